@@ -1,0 +1,38 @@
+"""A small classifier under Lightning's `Trainer`."""
+
+import os
+import time
+
+import lightning
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
+
+    def training_step(self, batch, index):
+        return nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
+
+    def on_train_batch_end(self, *_):
+        with open(os.environ["STEP_LOG"], "a") as log:
+            log.write(f"{self.global_rank} {os.getpid()} {time.monotonic()}\n")
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+lightning.seed_everything(0)
+data = TensorDataset(torch.randn(16384, 64), torch.randint(10, (16384,)))
+trainer = lightning.Trainer(
+    accelerator="cpu",
+    strategy="ddp",
+    devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+    max_epochs=10**6,
+    logger=False,
+    enable_checkpointing=False,
+)
+trainer.fit(Classifier(), DataLoader(data, batch_size=32))

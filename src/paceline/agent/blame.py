@@ -1,0 +1,100 @@
+"""Chooses the one cause of a failed attempt from what its ranks reported. Pure."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+PATIENCE = 3.0
+"""How long to wait for the real cause while every report is a consequence."""
+
+DONE = "done"
+
+_LIBRARY = re.compile(r"gloo|nccl|c10d|tcpstore|Dist(Network|Store|Backend)Error", re.IGNORECASE)
+_LOST_PEER = re.compile(
+    r"connection (was likely )?(reset|closed|refused)|broken pipe|socket (closed|unexpectedly)"
+    r"|remote (process|peer)|ncclRemoteError|communicator was aborted|failed to (recv|send)"
+    r"|connectFullMesh|read error|timed out|timeout",
+    re.IGNORECASE,
+)
+
+
+class Report(NamedTuple):
+    """How one rank's script ended."""
+
+    rank: int | None
+    node: int | None
+    kind: str
+    """A kind of failure, or `DONE` for a clean end."""
+    message: str = ""
+    traceback: str = ""
+    exit_code: int = 1
+    consequence: bool = False
+
+
+def lost_a_peer(text: str) -> bool:
+    """Whether an error is a collective library's complaint about another rank.
+
+    The library must be named: a download's "connection reset" is the script's own failure.
+    """
+    return bool(_LIBRARY.search(text) and _LOST_PEER.search(text))
+
+
+def conclusive(reports: Iterable[Report]) -> Report | None:
+    return next((r for r in reports if r.kind != DONE and not r.consequence), None)
+
+
+def best_guess(reports: Sequence[Report], world_size: int) -> Report:
+    """The cause when every failure so far is a consequence. `reports` are in order of arrival."""
+    first = next(report for report in reports if report.kind != DONE)
+    if done := next((report for report in reports if report.kind == DONE), None):
+        return early_exit(done)
+    silent = sorted(set(range(world_size)) - {report.rank for report in reports})
+    if silent:
+        note = f"this is a lost connection, and {name_ranks(silent)} gave no report"
+        return first._replace(message=f"{first.message} ({note})")
+    return first
+
+
+def early_exit(done: Report) -> Report:
+    message = "exited with 0 while other ranks still needed it"
+    return done._replace(kind="early-exit", message=message, exit_code=1)
+
+
+def describe(cause: Report, reports: Iterable[Report], world_size: int) -> dict[str, Any]:
+    """The fields of a failure event: the cause, and the other ranks folded into a line."""
+    fates: dict[str, list[int]] = {}
+    reported = {report.rank: report for report in reports}
+    for rank in range(world_size):
+        if rank != cause.rank:
+            fates.setdefault(_fate(reported.get(rank), cause), []).append(rank)
+    fields = cause._asdict()
+    del fields["consequence"]
+    others = [f"{name_ranks(ranks)} {fate}" for fate, ranks in fates.items()]
+    return {**fields, "others": "; ".join(others[:5] + ["and more"] * (len(others) > 5))}
+
+
+def _fate(report: Report | None, cause: Report) -> str:
+    if report is None:
+        return "had to be stopped"
+    if report.kind == DONE:
+        return "had finished"
+    if report.consequence:
+        return "lost the connection"
+    if report.message == cause.message:
+        return "failed in the same way"
+    return "also failed: " + report.message.partition("\n")[0][:100]
+
+
+def name_ranks(ranks: Sequence[int], noun: str = "rank") -> str:
+    """`rank 1`, or `ranks 0, 2-5`. The ranks are sorted."""
+    spans: list[list[int]] = []
+    for rank in ranks:
+        if spans and spans[-1][1] == rank - 1:
+            spans[-1][1] = rank
+        else:
+            spans.append([rank, rank])
+    words = [str(low) if low == high else f"{low}-{high}" for low, high in spans]
+    listed = ", ".join(words[:12]) + (", ..." if len(words) > 12 else "")
+    return f"{noun}{'s' if len(ranks) > 1 else ''} {listed}"

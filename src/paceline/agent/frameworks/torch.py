@@ -1,0 +1,59 @@
+"""torchrun's variables, which every worker gets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ..orders import Orders
+from . import Membership
+
+_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+
+
+def job_variables(orders: Orders, procs: int, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Those that hold for the node's whole life."""
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if procs > 1:
+        defaults["OMP_NUM_THREADS"] = "1"
+    return {
+        **{name: value for name, value in defaults.items() if name not in inherited},
+        "LOCAL_WORLD_SIZE": str(procs),
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": orders.run_id,
+        "TORCHELASTIC_MAX_RESTARTS": str(orders.max_restarts),
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+        # Rank 0 serves a fresh store in each attempt, so that no dead peer's address lingers.
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        "PACELINE_RUN_ID": orders.run_id,
+        "PACELINE_OUTPUT_DIR": orders.output_dir,
+    }
+
+
+def worker_variables(membership: Membership, local_rank: int, error_file: str) -> dict[str, str]:
+    """Those that can differ between workers or attempts."""
+    rank = str(membership.first_rank + local_rank)
+    return {
+        "RANK": rank,
+        "ROLE_RANK": rank,
+        "LOCAL_RANK": str(local_rank),
+        "WORLD_SIZE": str(membership.world_size),
+        "ROLE_WORLD_SIZE": str(membership.world_size),
+        "GROUP_RANK": str(membership.node_rank),
+        "GROUP_WORLD_SIZE": str(membership.nodes),
+        "MASTER_ADDR": membership.address,
+        "MASTER_PORT": str(membership.port),
+        "TORCHELASTIC_RESTART_COUNT": str(membership.restarts),
+        "TORCHELASTIC_ERROR_FILE": error_file,
+        "PACELINE_ATTEMPT": str(membership.attempt),
+    }
+
+
+def interface_variables(interface: str | None, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Without these, gloo resolves the host's name, which often gives 127.0.1.1 or nothing."""
+    return {name: interface for name in _INTERFACES if interface and name not in inherited}
+
+
+def varying(inherited: Mapping[str, str]) -> list[str]:
+    """The names whose values are not known before an attempt starts."""
+    anyone = Membership(0, 0, 0, 1, 0, 1, "", 0)
+    return [*worker_variables(anyone, 0, ""), *interface_variables("any", inherited)]

@@ -1,0 +1,222 @@
+"""One node's workers in one attempt, from their start until none of their descendants is left."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from typing import Callable
+
+from . import blame, processes
+from .blame import Report
+from .coordinator import AT_ONCE, GENTLY
+from .host import Host
+from .loop import Timer
+from .oom import OomCounter
+from .warm.warmer import Start, Warmer
+from .wire import Message
+from .worker import Worker
+
+_PROMPT = 2.0  # from SIGTERM to SIGKILL, for a process that is saving nothing
+_UNKILLABLE = 30.0
+_POLL = 0.05
+
+
+class Group:
+    def __init__(
+        self,
+        host: Host,
+        warmer: Warmer,
+        oom: OomCounter,
+        tell: Callable[[Message], None],
+        on_gone: Callable[[], None],
+    ) -> None:
+        self._host = host
+        self._warmer = warmer
+        self._oom = oom
+        self._tell = tell
+        self._on_gone = on_gone
+        self._workers: list[Worker] = []
+        self._starting = True
+        self._manner: str | None = None
+        self._halted_at = 0.0
+        self._swept_at: float | None = None
+        self._asked: set[int] = set()
+        self._cut_off: set[int] = set()
+        self._timer = Timer()
+
+    def start(self, attempt: int, first_rank: int, variables: list[dict[str, str]]) -> None:
+        self._oom.reset()
+        self._workers = [
+            Worker(self._host, first_rank + local_rank, local_rank, own, self._on_message)
+            for local_rank, own in enumerate(variables)
+        ]
+        fds = [worker.child_fds for worker in self._workers]
+        self._warmer.fork(fds, lambda start: self._launch(attempt, start))
+
+    def halt(self, manner: str) -> None:
+        if self._manner is None:
+            self._halted_at = time.monotonic()
+            for worker in self._workers:
+                # One that ended by itself is in its exit handlers, which flush and upload.
+                if worker.alive and (worker.report is None or worker.report.consequence):
+                    worker.terminate()
+        self._manner = manner
+        if self._starting and self._warmer.cancel():
+            self._starting = False
+        self._check()
+
+    def pass_on(self, number: int) -> None:
+        """Deliver a signal where it is handled. Elsewhere it would kill."""
+        for worker in self._workers:
+            if worker.alive and processes.catches(worker.pid, number):
+                processes.send(worker.pid, number)
+
+    def _launch(self, attempt: int, start: Start) -> None:
+        self._starting = False
+        children = self._host.children
+        for worker in self._workers:
+            on_exit = self._on_exit(worker)
+            if start.pids:
+                pid = start.pids[worker.local_rank]
+                children.adopt(pid, on_exit)
+            elif self._manner:
+                break
+            else:
+                env = {**self._host.env, **worker.variables}
+                try:
+                    pid = children.start(self._host.command(), env, worker.child_fds)
+                except OSError as error:
+                    self._cannot_start(error)
+                    break
+                children.watch(pid, on_exit)
+            worker.started(pid, {"type": "go", "variables": worker.variables, **start.advice})
+            if self._manner:
+                worker.kill()
+        if not self._manner:
+            ranks = [worker.rank for worker in self._workers]
+            pids = [worker.pid for worker in self._workers]
+            self._host.log.event(
+                "workers", attempt=attempt, ranks=ranks, pids=pids, **start.account
+            )
+        self._check()
+
+    def _cannot_start(self, error: OSError) -> None:
+        message = f"cannot start {self._host.command()[0]}: {error.strerror}"
+        code = 127 if isinstance(error, FileNotFoundError) else 126
+        self._tell({"type": "broken", "message": message, "traceback": "", "exit_code": code})
+        self._manner = AT_ONCE
+
+    def _on_message(self, worker: Worker, message: Message) -> None:
+        kind = message["type"]
+        if kind == "ended":
+            self._on_ended(worker, message)
+        elif kind == "printed":
+            worker.fold(message["text"])
+        elif kind == "handling":
+            worker.handling = True
+        elif kind == "finished":
+            worker.finished = True
+            self._check()
+        elif kind == "mismatch":
+            self._redo(worker, message)
+        else:
+            self._warmer.learn(worker.local_rank, message)
+
+    def _on_ended(self, worker: Worker, message: Message) -> None:
+        if self._warmer.blames_the_fork(message["message"]):
+            self._redo(worker, {"reason": f"a warm worker failed with {message['message']}"})
+            return
+        fields = {name: message[name] for name in ("kind", "message", "traceback", "exit_code")}
+        report = Report(
+            worker.rank, None, **fields, consequence=blame.lost_a_peer(message["origin"])
+        )
+        if report.kind == blame.DONE:
+            self._warmer.learn(worker.local_rank, {"type": "settled"})
+        if worker.signalled and not report.consequence and report.kind != "exception":
+            worker.report = report  # it did as we asked, which is no news
+        else:
+            self._report(worker, report)
+
+    def _redo(self, worker: Worker, mismatch: Message) -> None:
+        worker.kill()
+        if not self._manner:
+            self._warmer.mismatch(mismatch)
+            self._tell({"type": "redo"})
+
+    def _on_exit(self, worker: Worker) -> Callable[[int], None]:
+        def exited(code: int) -> None:
+            if report := worker.exited(code, code == -signal.SIGKILL and self._oom.rose()):
+                self._report(worker, report)
+            self._check()
+
+        return exited
+
+    def _report(self, worker: Worker, report: Report) -> None:
+        worker.report = report
+        self._tell({"type": "report", "report": report._asdict()})
+
+    def _check(self) -> None:
+        if self._starting or not self._workers:
+            return
+        self._timer.cancel()
+        alive = [worker for worker in self._workers if worker.alive]
+        waited = time.monotonic() - self._halted_at
+        if self._manner and alive and waited > self._host.orders.grace + _UNKILLABLE:
+            stuck = blame.name_ranks([worker.rank for worker in alive])
+            self._host.log.warn(f"{stuck} outlived SIGKILL, stuck in the kernel; going on")
+            self._finish()
+        elif self._manner and alive:
+            for worker in alive:
+                self._enforce(worker, waited)
+            self._timer = self._host.loop.after(_POLL, self._check)
+        elif not alive:
+            self._sweep()
+
+    def _enforce(self, worker: Worker, waited: float) -> None:
+        grace = self._host.orders.grace
+        patient = self._manner == GENTLY or worker.saving
+        if self._manner == AT_ONCE or (
+            worker.finished and worker.report and worker.report.consequence
+        ):
+            worker.kill()
+        elif waited >= (grace if patient else min(grace, _PROMPT)):
+            if patient and worker.rank not in self._cut_off:
+                self._cut_off.add(worker.rank)
+                self._host.log.warn(
+                    f"rank {worker.rank} was cut off: it was still running when --grace "
+                    f"({grace:g}s) ran out"
+                )
+            worker.kill()
+
+    def _sweep(self) -> None:
+        """End what the workers left behind: SIGTERM first, as for the workers themselves."""
+        strays = self._host.children.strays()
+        now = time.monotonic()
+        self._swept_at = self._swept_at or now
+        if not strays or now - self._swept_at > self._host.orders.grace + _UNKILLABLE:
+            self._finish()
+            return
+        # A shell wrapper dies of SIGTERM at once, while the trainer in its group is still saving.
+        wrapped = {w.pid for w in self._workers if w.signalled and not w.handling}
+        for pid in strays:
+            with contextlib.suppress(ProcessLookupError):
+                warned = os.getpgid(pid) in wrapped
+                limit = self._swept_at + _PROMPT
+                if warned and self._manner == GENTLY:
+                    limit = self._halted_at + self._host.orders.grace
+                if now >= limit or self._manner == AT_ONCE:
+                    processes.send(pid, signal.SIGKILL)
+                elif not warned and pid not in self._asked:
+                    self._asked.add(pid)
+                    processes.send(pid, signal.SIGTERM)
+        self._host.children.on_reaped = self._check
+        self._timer = self._host.loop.after(_POLL, self._check)
+
+    def _finish(self) -> None:
+        self._host.children.on_reaped = None
+        workers, self._workers = self._workers, []
+        for worker in workers:
+            worker.close()
+        self._on_gone()

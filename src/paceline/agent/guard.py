@@ -1,0 +1,31 @@
+"""A parent above the agent. Whichever of the two is killed, the other ends every descendant."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Collection
+
+from . import processes
+
+
+def split(forwarded: Collection[int]) -> int:
+    """Fork. Only the agent returns, with a pipe that closes when the guard dies.
+
+    The `forwarded` signals are left blocked, for the agent to unblock once it has handlers.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, forwarded)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, no exit status could be read
+    processes.adopt_orphans()
+    read_end, write_end = os.pipe()
+    agent = os.fork()
+    if not agent:
+        os.close(write_end)
+        return read_end
+    for number in forwarded:
+        signal.signal(number, lambda number, _: processes.send(agent, number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, forwarded)
+    code = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
+    signal.pthread_sigmask(signal.SIG_BLOCK, forwarded)
+    processes.kill_descendants()
+    os._exit(code if code >= 0 else 128 - code)

@@ -1,0 +1,32 @@
+"""What all parts of one agent share."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from .log import Log
+from .loop import Loop
+from .orders import BOOT, Orders
+from .processes import Children
+
+
+class Host(NamedTuple):
+    loop: Loop
+    log: Log
+    children: Children
+    orders: Orders
+    procs: int
+    env: dict[str, str]
+    """What every worker gets, whatever its rank and attempt."""
+    adopts_orphans: bool
+
+    def command(self) -> list[str]:
+        """The command line of a cold worker, and of the template too."""
+        if self.orders.python is None:
+            return self.orders.command
+        return [self.orders.python, "-u", BOOT, "python", *self.orders.command]
+
+
+def null_input() -> int:
+    return os.open(os.devnull, os.O_RDONLY)

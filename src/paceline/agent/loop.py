@@ -1,0 +1,113 @@
+"""A one-thread event loop. asyncio would double the agent's start-up time."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+import os
+import selectors
+import signal
+import time
+from typing import Callable
+
+Callback = Callable[[], None]
+
+_LONGEST_SLEEP = 3600.0  # epoll refuses timeouts of a few weeks
+
+
+class Timer:
+    def __init__(self, callback: Callback | None = None) -> None:
+        self.callback = callback
+
+    @property
+    def pending(self) -> bool:
+        return self.callback is not None
+
+    def cancel(self) -> None:
+        self.callback = None
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._readers: dict[int, Callback] = {}
+        self._writers: dict[int, Callback] = {}
+        self._timers: list[tuple[float, int, Timer]] = []
+        self._tiebreak = itertools.count()
+        self._signals: dict[int, Callback] = {}
+        self._wakeup = -1
+        self._running = False
+
+    def on_readable(self, fd: int, callback: Callback | None) -> None:
+        self._watch(self._readers, fd, callback)
+
+    def on_writable(self, fd: int, callback: Callback | None) -> None:
+        self._watch(self._writers, fd, callback)
+
+    def after(self, delay: float, callback: Callback) -> Timer:
+        timer = Timer(callback)
+        heapq.heappush(self._timers, (time.monotonic() + delay, next(self._tiebreak), timer))
+        return timer
+
+    def on_signal(self, number: int, callback: Callback) -> None:
+        """Call back from the loop, not from the handler, so that nothing is re-entered."""
+        if self._wakeup < 0:
+            self._wakeup, write_end = os.pipe()
+            os.set_blocking(self._wakeup, False)
+            os.set_blocking(write_end, False)
+            signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+            self.on_readable(self._wakeup, self._dispatch_signals)
+        self._signals[number] = callback
+        signal.signal(number, lambda *_: None)
+
+    def run(self) -> None:
+        self._running = True
+        while self._running:
+            timeout = _LONGEST_SLEEP
+            if self._timers:
+                timeout = min(timeout, max(0.0, self._timers[0][0] - time.monotonic()))
+            ready = self._selector.select(timeout)
+            # A death comes before the errors that it causes elsewhere.
+            ready.sort(key=lambda item: item[0].fd != self._wakeup)
+            for key, events in ready:
+                if events & selectors.EVENT_READ and key.fd in self._readers:
+                    self._readers[key.fd]()
+                if events & selectors.EVENT_WRITE and key.fd in self._writers:
+                    self._writers[key.fd]()
+            now = time.monotonic()
+            while self._timers and self._timers[0][0] <= now:
+                timer = heapq.heappop(self._timers)[2]
+                callback, timer.callback = timer.callback, None
+                if callback:
+                    callback()
+
+    def stop(self) -> None:
+        self._running = False
+
+    def _dispatch_signals(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            for number in os.read(self._wakeup, 4096):
+                if number in self._signals:
+                    self._signals[number]()
+
+    def _watch(self, table: dict[int, Callback], fd: int, callback: Callback | None) -> None:
+        before = self._interest(fd)
+        if callback:
+            table[fd] = callback
+        else:
+            table.pop(fd, None)
+        after = self._interest(fd)
+        if after == before:
+            return
+        if not before:
+            self._selector.register(fd, after)
+        elif not after:
+            self._selector.unregister(fd)
+        else:
+            self._selector.modify(fd, after)
+
+    def _interest(self, fd: int) -> int:
+        return (selectors.EVENT_READ if fd in self._readers else 0) | (
+            selectors.EVENT_WRITE if fd in self._writers else 0
+        )

@@ -1,0 +1,116 @@
+"""The format of a node's log, for its writer and its readers.
+
+Each line is one record:
+
+    [3] text                       a line of rank 3's standard output
+    [3!] text                      of its standard error
+    [3#] text                      of a traceback that the failure's summary stands for
+    [3+] text   [3!+] text         the start of a line whose end has not come yet
+    @paceline 1 SEQ PART/PARTS CRC JSON       an event, or a part of one
+
+All output is behind a `[`, so none can pass for an event.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+FORMAT = 1
+STDOUT, STDERR, FOLDED = "", "!", "#"
+
+Event = dict[str, Any]
+
+_PART_SIZE = 3900  # platforms split longer lines
+_EVENT = re.compile(rb"@paceline (\d{1,9}) (\d{1,15}) (\d{1,6})/(\d{1,6}) ([0-9a-f]{8}) (.*)\n")
+_OUTPUT = re.compile(rb"(\[(\w{1,20})([!#]?)(\+?)\] ).*\n(?:\1.*\n)*")
+
+
+class Output(NamedTuple):
+    source: str
+    """A rank, `setup` or `warm`."""
+    stream: str
+    data: bytes
+    """Whole lines, or a piece of one line with no newline."""
+
+
+class NewerFormatError(Exception):
+    """The record was written by a later release."""
+
+
+def encode_output(source: str, stream: str, data: bytes) -> bytes:
+    lines, newline, rest = data.rpartition(b"\n")
+    encoded = b""
+    if newline:
+        label = f"[{source}{stream}] ".encode()
+        encoded = label + lines.replace(b"\n", b"\n" + label) + b"\n"
+    if rest:
+        encoded += f"[{source}{stream}+] ".encode() + rest + b"\n"
+    return encoded
+
+
+def encode_event(sequence: int, event: Event) -> bytes:
+    text = json.dumps(event, separators=(",", ":")).encode()
+    parts = [text[start : start + _PART_SIZE] for start in range(0, len(text), _PART_SIZE)]
+    return b"".join(
+        b"@paceline %d %d %d/%d %08x %s\n"
+        % (FORMAT, sequence, number, len(parts), zlib.crc32(text), part)
+        for number, part in enumerate(parts, 1)
+    )
+
+
+class Decoder:
+    """Turns one node's log back into output and events, in pieces of any size.
+
+    Damaged lines and repeated events are passed over; `gaps` counts the events that never came.
+    """
+
+    def __init__(self) -> None:
+        self._rest = b""
+        self._parts: dict[tuple[int, bytes], dict[int, bytes]] = {}
+        self._seen: set[int] = set()
+
+    @property
+    def gaps(self) -> int:
+        return max(self._seen, default=-1) + 1 - len(self._seen)
+
+    def feed(self, data: bytes) -> Iterator[Output | Event]:
+        data = self._rest + data
+        position, end = 0, data.rfind(b"\n") + 1
+        self._rest = data[end:]
+        while position < end:
+            if match := _OUTPUT.match(data, position, end):
+                label, source, stream, unfinished = match.groups()
+                text = match[0][len(label) :].replace(b"\n" + label, b"\n")
+                if unfinished:
+                    text = text.replace(b"\n", b"")
+                yield Output(source.decode(), stream.decode(), text)
+            elif (match := _EVENT.match(data, position, end)) and (event := self._event(match)):
+                yield event
+            position = data.index(b"\n", match.end() - 1 if match else position) + 1
+
+    def _event(self, match: re.Match[bytes]) -> Event | None:
+        version, sequence, number, count = map(int, match.groups()[:4])
+        if version > FORMAT:
+            raise NewerFormatError
+        if sequence in self._seen:
+            return None
+        key = (sequence, match[5])
+        parts = self._parts.setdefault(key, {})
+        parts[number] = match[6]
+        if len(parts) < count:
+            return None
+        text = b"".join(part for _, part in sorted(self._parts.pop(key).items()))
+        if zlib.crc32(text) != int(match[5], 16):
+            return None
+        try:
+            event = json.loads(text)
+        except (ValueError, RecursionError):
+            return None
+        if not (isinstance(event, dict) and isinstance(event.get("type"), str)):
+            return None
+        self._seen.add(sequence)
+        return event

@@ -1,0 +1,120 @@
+"""Reports how the script ended the moment it does, before any exit handler can hang."""
+
+from __future__ import annotations
+
+import io
+import sys
+import traceback
+from types import TracebackType
+
+from .channel import Channel
+from .places import OURS
+
+_MACHINERY = ("<frozen importlib.", "<frozen runpy>")
+_MESSAGE_LIMIT = 2000
+_TRACEBACK_LIMIT = 30_000
+
+
+def done(channel: Channel) -> None:
+    _send(channel, "done", "", "", 0, "")
+
+
+def exited(channel: Channel, request: SystemExit) -> None:
+    code = request.code
+    if isinstance(code, int) or code is None:
+        status = (code or 0) & 0xFF
+        message = f"exited with {status}"
+    else:
+        status, message = 1, _text(code)
+    if status == 0:
+        done(channel)
+        return
+    _trim(request)
+    frames = "".join(traceback.format_tb(request.__traceback__))
+    stack = f"Stack (most recent call last):\n{frames}" if frames else ""
+    origin = _summary(_origin(request)) if request.__context__ else ""
+    _send(channel, "exit", message, stack, status, origin)
+
+
+def raised(channel: Channel | None, error: BaseException) -> int:
+    """Report the exception, show it as the interpreter would, and return the exit status."""
+    _trim(error)
+    status = 130 if isinstance(error, KeyboardInterrupt) else 1
+    details = (type(error), error, error.__traceback__)
+    sys.last_type, sys.last_value, sys.last_traceback = details
+    if channel:
+        text = "".join(traceback.format_exception(*details))
+        _send(channel, "exception", _summary(error), text, status, _summary(_origin(error)))
+    hook = sys.excepthook
+    plain = hook is sys.__excepthook__ or getattr(hook, "__module__", "").startswith("torch.")
+    stderr = sys.stderr
+    if channel and plain:
+        # The agent stores this text, and shows one summary in place of every rank's traceback.
+        sys.stderr = printed = io.StringIO()
+    try:
+        hook(*details)
+    except Exception:
+        sys.__excepthook__(*details)
+    finally:
+        if channel and plain:
+            sys.stderr = stderr
+            channel.send("printed", text=_shorten(printed.getvalue(), _TRACEBACK_LIMIT))
+    return status
+
+
+def _send(channel: Channel, kind: str, message: str, stack: str, status: int, origin: str) -> None:
+    channel.send(
+        "ended",
+        kind=kind,
+        message=_shorten(message, _MESSAGE_LIMIT),
+        traceback=_shorten(stack, _TRACEBACK_LIMIT),
+        exit_code=status,
+        origin=_shorten(origin, _MESSAGE_LIMIT),
+    )
+
+
+def _shorten(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [{len(text) - limit} characters left out] {text[-limit // 2 :]}"
+
+
+def _text(value: object) -> str:
+    try:
+        return str(value)
+    except Exception:
+        return "<str() failed>"
+
+
+def _summary(error: BaseException) -> str:
+    text = _text(error)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) is not None:
+        if any(earlier is seen for seen in chain):
+            break
+        chain.append(earlier)
+    return chain
+
+
+def _origin(error: BaseException) -> BaseException:
+    """The exception that began it: a wrapped connection error is still a connection error."""
+    return _chain(error)[-1]
+
+
+def _trim(error: BaseException) -> None:
+    """Leave only the frames of the script and its libraries."""
+    for link in _chain(error):
+        kept: list[TracebackType] = []
+        entry = link.__traceback__
+        while entry:
+            if not entry.tb_frame.f_code.co_filename.startswith((OURS, *_MACHINERY)):
+                kept.append(entry)
+            entry = entry.tb_next
+        following = None
+        for entry in reversed(kept):
+            entry.tb_next, following = following, entry
+        link.__traceback__ = following

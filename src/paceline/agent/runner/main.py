@@ -1,0 +1,96 @@
+"""A Python worker or the template: `boot.py python SCRIPT ARGS...`."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import os
+import sys
+from typing import TYPE_CHECKING, Any, Callable
+
+from . import ending, script, sigterm, torch_hooks
+from .channel import Channel, move_away
+from .places import Places
+from .recorder import Recorder
+
+if TYPE_CHECKING:
+    from ..warm.preloaded import Preloaded
+
+LIFELINE_FD, CHANNEL_FD, FAULTS_FD = 3, 4, 5
+
+
+def main(command: list[str]) -> None:
+    last_words: list[Callable[[], None]] = []
+    atexit.register(_call_each, last_words)  # registered first, so run last
+    channel = Channel(CHANNEL_FD)
+    greeting = channel.receive()
+    preloaded = None
+    if greeting["type"] == "build":
+        from ..warm import rebirth, template  # before the user's folder is on sys.path
+
+        script.arrange(command)
+        preloaded = template.serve(channel, greeting, last_words)  # returns in a worker only
+        channel = Channel(CHANNEL_FD)
+        greeting = channel.receive()
+        rebirth.take_variables(greeting["variables"])
+    else:
+        script.arrange(command)
+        for name in Places().shadowed():
+            del sys.modules[name]  # we loaded the standard one; the script must get its own
+    _work(command, channel, greeting, preloaded, last_words)
+
+
+def _call_each(functions: list[Callable[[], None]]) -> None:
+    for function in functions:
+        function()
+
+
+def _work(
+    command: list[str],
+    channel: Channel,
+    greeting: dict[str, Any],
+    preloaded: Preloaded | None,
+    last_words: list[Callable[[], None]],
+) -> None:
+    pid = os.getpid()
+
+    def tell(type: str, **fields: Any) -> None:
+        if os.getpid() == pid:  # a child that the script forked does not speak for it
+            channel.send(type, **fields)
+
+    move_away(LIFELINE_FD)
+    faulthandler.enable(move_away(FAULTS_FD))
+    sigterm.watch(lambda: tell("handling"))
+    last_words.insert(0, lambda: tell("finished"))
+    if greeting["variables"]["LOCAL_RANK"] != "0" and "PYTHONBREAKPOINT" not in os.environ:
+        sys.breakpointhook = _skip_breakpoint
+
+    recorder = Recorder(channel, tell, greeting, preloaded)
+
+    def hook_torch() -> None:
+        torch_hooks.on_optimizer_step(recorder.settle)
+        torch_hooks.watch_rendezvous(lambda met: tell("rendezvous", met=met))
+
+    recorder.when_loaded("torch", hook_torch)
+
+    failure: BaseException | None = None
+    try:
+        script.run(command)
+    except BaseException as error:
+        failure = error
+    recorder.stop()
+    ours = os.getpid() == pid
+    if isinstance(failure, SystemExit):
+        code = failure.code
+        if ours:
+            ending.exited(channel, failure)
+        del failure  # its frames hold the script's objects, whose finalisers must run
+        sys.exit(code)
+    if failure is not None:
+        sys.exit(ending.raised(channel if ours else None, failure))
+    if ours:
+        ending.done(channel)
+
+
+def _skip_breakpoint(*_: object, **__: object) -> None:
+    print("breakpoint() skipped: only local rank 0 has standard input", file=sys.stderr)

@@ -1,0 +1,90 @@
+"""Notices when a module that the script uses is changed from outside: a monkey patch."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from .places import STANDARD, Places, namespace, top_level
+
+# Their state is followed in detail elsewhere.
+_UNWATCHED = {"sys", "warnings", "__main__", "os.putenv", "os.unsetenv"}
+_GONE = object()
+
+
+class _Table:
+    """The attributes of one module or class, as they were."""
+
+    def __init__(self, label: str, live: Mapping[str, object], names: list[str]) -> None:
+        self.label = label
+        self.live = live
+        self.names = names
+        self.values = [live[name] for name in names]
+        self.sizes = [
+            (name, value, len(value))
+            for name, value in zip(names, self.values)
+            if type(value) in (dict, list, set) and isinstance(value, (dict, list, set))
+        ]
+
+    def change(self) -> str | None:
+        now = [self.live.get(name, _GONE) for name in self.names]
+        if not all(map(operator.is_, now, self.values)):
+            changed = (name for name, a, b in zip(self.names, now, self.values) if a is not b)
+            return f"{self.label}.{next(changed)}"
+        return next((f"{self.label}.{n}" for n, v, size in self.sizes if len(v) != size), None)
+
+
+def _torch_settings() -> object:
+    """They live in C++, and shape every tensor that a later import makes."""
+    torch: Any = sys.modules.get("torch")
+    getters = ("get_default_dtype", "get_default_device", "is_grad_enabled")
+    return [getattr(torch, name)() for name in getters if name in namespace(torch)]
+
+
+class Patches:
+    def __init__(self, places: Places) -> None:
+        self._places = places
+        self._tables: dict[str, list[_Table]] = {}
+        self._torch: object = None
+
+    def watch(self, name: str) -> None:
+        if name not in self._tables and name not in _UNWATCHED and name in sys.modules:
+            self._record(name)
+
+    def refresh(self) -> None:
+        for name in [name for name in self._tables if name in sys.modules]:
+            self._record(name)
+
+    def found(self) -> dict[str, str]:
+        """For each changed package, one of its changed attributes."""
+        changes = {
+            top_level(name): change
+            for name, tables in list(self._tables.items())
+            for change in map(_Table.change, tables)
+            if change
+        }
+        if "torch" in self._tables and "torch" in sys.modules and self._torch != _torch_settings():
+            changes["torch"] = "torch's defaults"
+        return changes
+
+    def _record(self, name: str) -> None:
+        live = namespace(sys.modules[name])
+        standard = self._places.of_module(name) == STANDARD
+        names = [
+            key
+            for key, value in list(live.items())
+            if not key.startswith("_")
+            and f"{name}.{key}" not in _UNWATCHED
+            and (callable(value) or not standard)  # the standard library caches in public names
+        ]
+        tables = [_Table(name, live, names)]
+        for key in names:
+            if issubclass(type(live[key]), type):
+                members = vars(live[key])
+                public = [k for k in list(members) if k.endswith("__") or not k.startswith("_")]
+                tables.append(_Table(f"{name}.{key}", members, public))
+        self._tables[name] = tables
+        if name == "torch":
+            self._torch = _torch_settings()

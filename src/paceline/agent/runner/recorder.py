@@ -1,0 +1,210 @@
+"""Follows a worker's imports: the agent learns from them, and each preloaded one is checked."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from _thread import get_ident
+from collections.abc import Sequence
+from importlib.machinery import PathFinder
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Callable
+
+from . import importlib_bootstrap
+from .channel import Channel
+from .patches import Patches
+from .places import OWN, STANDARD, Places, is_machinery, lineage, namespace, top_level
+from .surroundings import HOOK, PATCHED, Surroundings, Variables
+
+if TYPE_CHECKING:
+    from ..warm.preloaded import Preloaded
+
+_MOST_RECORDS = 5000
+
+
+class Recorder(importlib_bootstrap.Listener):
+    """Reports *steps*: the outermost imports that a template could make in the script's stead."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        tell: Callable[..., None],
+        advice: dict[str, Any],
+        preloaded: Preloaded | None,
+    ) -> None:
+        self._channel = channel
+        self._tell = tell
+        self._preloaded = preloaded
+        self._records_left = _MOST_RECORDS if advice["learn"] else 0
+        self._left_out = set(advice["left_out"])
+        self._prologue = advice["prologue"]
+        self._guarding = True
+        self._places = preloaded.places if preloaded else Places()
+        self._patches = preloaded.patches if preloaded else Patches(self._places)
+        self._patched: set[str] = set()
+        self._surroundings = Surroundings()
+        self._variables = Variables(advice["varying"], self._on_write)
+        self._replaying = False
+        self._statements: set[tuple[object, ...]] = set()
+        self._loading: dict[int, list[tuple[str, dict[str, Any] | None]]] = {}
+        self._callbacks: dict[str, Callable[[], None]] = {}
+        if preloaded:
+            preloaded.hide()
+        importlib_bootstrap.listen(self)
+
+    def when_loaded(self, name: str, callback: Callable[[], None]) -> None:
+        self._callbacks[name] = callback
+        self._run_callbacks()
+
+    def settle(self) -> None:
+        """Training has begun. What is imported from now on delays no restart."""
+        self._record("settled")
+        self._records_left = 0
+
+    def stop(self) -> None:
+        """The script is over, so an exit handler's import must not have it redone."""
+        self._guarding = False
+
+    def wanted(self, name: str, names: Sequence[str], importer: Any) -> bool:
+        if self._preloaded and (roots := self._preloaded.unclaimed(name, names)):
+            self._claim(self._preloaded, roots)
+        if not isinstance(importer, dict) or not (self._records_left or self._preloaded):
+            return False
+        statement = (importer.get("__name__"), name, *names)
+        if statement in self._statements:
+            return False
+        self._statements.add(statement)
+        return self._is_users(importer)
+
+    def got(self, name: str, names: Sequence[str]) -> None:
+        for used in (*lineage(name), *(f"{name}.{member}" for member in names)):
+            if used in sys.modules and self._places.of_module(used) != OWN:
+                self._patches.watch(used)
+                self._record("uses", module=used)
+
+    def begin(self, name: str) -> None:
+        step = None
+        if self._records_left and not self._inside_a_step():
+            step = {**self._circumstances(name), "seconds": time.monotonic()}
+            self._record("loading")
+        self._loading.setdefault(get_ident(), []).append((name, step))
+
+    def end(self, name: str, error: BaseException | None) -> None:
+        step = self._loading[get_ident()].pop()[1]
+        if step:
+            self._record("loaded")
+        if error or name not in sys.modules:
+            return
+        self._run_callbacks(name)
+        if step is None:
+            return
+        place = self._places.of_module(name)
+        if place == OWN:
+            self._record("own", file=namespace(sys.modules[name]).get("__file__"))
+            return
+        if step["by_user"] and place != STANDARD:
+            self._patches.refresh()  # what the import itself changed is not the script's doing
+        if not self._is_left_out(name):
+            step["seconds"] = time.monotonic() - step["seconds"]
+            self._record("import", **step, standard=place == STANDARD)
+
+    def _claim(self, preloaded: Preloaded, roots: list[str]) -> None:
+        for root in roots:
+            if not preloaded.is_unclaimed(root):
+                continue
+            step = self._circumstances(root)
+            self._replaying = True
+            try:
+                mismatch = preloaded.claim(root, self._variables.changes, step["disturbed"])
+            finally:
+                self._replaying = False
+            if mismatch and self._guarding:
+                self._channel.send("mismatch", **mismatch)
+                while True:  # the agent kills us; exiting would look like a failure to our peers
+                    self._channel.receive()
+            if root.partition(":")[0] in sys.modules and not self._inside_a_step():
+                standard = self._places.of_module(top_level(root)) == STANDARD
+                self._record("import", **step, seconds=0, standard=standard)
+        self._run_callbacks()
+
+    def _circumstances(self, name: str) -> dict[str, Any]:
+        frames = []
+        frame: FrameType | None = sys._getframe()
+        while frame:
+            if not is_machinery(frame.f_code.co_filename):
+                frames.append(frame)
+            frame = frame.f_back
+        by_user = bool(frames) and self._is_users(frames[0].f_globals)
+        lines = [[f.f_code.co_filename, f.f_lineno] for f in frames if self._is_users(f.f_globals)]
+        disturbed = self._surroundings.disturbed()
+        in_prologue = (
+            len(lines) == 1
+            and frames[0].f_globals.get("__name__") == "__main__"
+            and frames[0].f_lineno <= self._prologue
+        )
+        if by_user and not in_prologue:
+            self._patched.update(PATCHED + package for package in self._patches.found())
+            disturbed |= self._patched
+        if by_user and self._hooked():
+            disturbed.add(HOOK)
+        return {
+            "module": name,
+            "by_user": by_user,
+            "lazy": bool(frames) and frames[0].f_code.co_name == "__getattr__",
+            "lines": lines if by_user else [],
+            "disturbed": sorted(disturbed),
+        }
+
+    def _hooked(self) -> bool:
+        """Whether code that no template runs has put a finder ahead of the usual one."""
+        for finder in sys.meta_path:
+            if finder is PathFinder:
+                break
+            home = getattr(finder, "__module__", None) or ""
+            if home == "__main__" or self._is_left_out(home):
+                return True
+            if home in sys.modules and self._places.of_module(home) == OWN:
+                return True
+        return False
+
+    def _is_users(self, module: dict[str, Any]) -> bool:
+        file = module.get("__file__")
+        return module.get("__name__") == "__main__" or (
+            isinstance(file, str) and os.path.isabs(file) and self._places.of_file(file) == OWN
+        )
+
+    def _is_left_out(self, name: str) -> bool:
+        return not self._left_out.isdisjoint(lineage(name))
+
+    def _running(self) -> list[str]:
+        """The modules whose code this thread is in, outermost first."""
+        return [name for name, _ in self._loading.get(get_ident(), ()) if name in sys.modules]
+
+    def _inside_a_step(self) -> bool:
+        return any(
+            self._places.of_module(name) != OWN and not self._is_left_out(name)
+            for name in self._running()
+        )
+
+    def _on_write(self, name: str, value: str | None) -> None:
+        if self._records_left:
+            running = self._running()
+            self._record(
+                "write",
+                name=name,
+                value=value,
+                inner=self._replaying or self._inside_a_step(),
+                at_import=bool(running) and self._places.of_module(running[-1]) != OWN,
+            )
+
+    def _record(self, type: str, **fields: Any) -> None:
+        if self._records_left:
+            self._records_left -= 1
+            self._tell(type, **fields)
+
+    def _run_callbacks(self, just_loaded: str = "") -> None:
+        for name in list(self._callbacks):
+            spec = namespace(sys.modules.get(name)).get("__spec__")
+            if spec and (name == just_loaded or not getattr(spec, "_initializing", False)):
+                self._callbacks.pop(name, lambda: None)()

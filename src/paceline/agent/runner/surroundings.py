@@ -1,0 +1,89 @@
+"""What the script has changed around itself, as far as an import could notice."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Collection
+from typing import Any, Callable, Optional
+
+Changes = dict[str, Optional[str]]
+
+CWD, ARGV, STDOUT, STDERR, HOOK = "cwd", "argv", "stdout", "stderr", "hook"
+PATCHED = "patched:"
+
+_WORDS = {
+    CWD: "changes its folder",
+    ARGV: "changes sys.argv",
+    STDOUT: "replaces sys.stdout",
+    STDERR: "replaces sys.stderr",
+    HOOK: "installs an import hook",
+}
+
+
+def explain(disturbance: str) -> str:
+    words = _WORDS.get(disturbance) or f"changes {disturbance[len(PATCHED) :]}"
+    return f"is imported after the script {words}"
+
+
+def set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+class Variables:
+    """Follows writes to the process's environment, also those that bypass `os.environ`."""
+
+    def __init__(self, ignored: Collection[str], on_write: Callable[[str, str | None], None]):
+        self.changes: Changes = {}
+        """Those that now differ from what the process began with."""
+        self._inherited = dict(os.environ)
+        self._ignored = ignored
+        self._on_write = on_write
+        self._real = put, unset = os.putenv, os.unsetenv
+
+        def putenv(name: Any, value: Any, /) -> None:
+            put(name, value)
+            self._note(os.fsdecode(name), os.fsdecode(value))
+
+        def unsetenv(name: Any, /) -> None:
+            unset(name)
+            self._note(os.fsdecode(name), None)
+
+        os.putenv, os.unsetenv = putenv, unsetenv
+
+    def undo(self) -> None:
+        os.putenv, os.unsetenv = self._real
+        for name in self.changes:
+            os.unsetenv(name)
+            set_variable(name, self._inherited.get(name))
+
+    def _note(self, name: str, value: str | None) -> None:
+        if name in self._ignored:
+            return
+        if value == self._inherited.get(name):
+            self.changes.pop(name, None)
+        else:
+            self.changes[name] = value
+        self._on_write(name, value)
+
+
+def _cwd() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
+
+
+class Surroundings:
+    def __init__(self) -> None:
+        self._began = self._now()
+
+    def disturbed(self) -> set[str]:
+        return {name for name, value in self._now().items() if value != self._began[name]}
+
+    @staticmethod
+    def _now() -> dict[str, object]:
+        return {CWD: _cwd(), ARGV: list(sys.argv), STDOUT: sys.stdout, STDERR: sys.stderr}

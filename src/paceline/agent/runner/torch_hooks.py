@@ -1,0 +1,72 @@
+"""What the runner does once the script has loaded torch. It never imports torch itself.
+
+Parts of this rest on torch's private names. Where one is missing, we do without.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from typing import Any, Callable
+
+_LONGEST_WAIT = 20.0
+
+
+def on_optimizer_step(callback: Callable[[], None]) -> None:
+    torch: Any = sys.modules["torch"]
+    register = getattr(
+        sys.modules.get("torch.optim.optimizer"), "register_optimizer_step_post_hook", None
+    )
+    is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None)
+    if register is None or is_compiling is None:
+        return
+
+    def stepped(*_: object) -> None:
+        if not is_compiling():  # tracing into our callback would break the graph
+            callback()
+
+    register(stepped)
+
+
+def watch_rendezvous(tell: Callable[[bool], None]) -> None:
+    """Call `tell(False)` when the rank begins to wait for the others, `tell(True)` once all met.
+
+    Also connect as soon as rank 0 listens. torch's client sleeps for about half a second after a
+    refusal, which is several times all the rest of a warm restart.
+    """
+    module: Any = sys.modules.get("torch.distributed.rendezvous")
+    create = getattr(module, "_create_c10d_store", None)
+    if create is None:
+        return
+    ours = (os.environ.get("MASTER_PORT"), os.environ.get("WORLD_SIZE"))
+
+    def _create_c10d_store(
+        hostname: str, port: int, rank: int, size: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if (str(port), str(size)) != ours:
+            return create(hostname, port, rank, size, *args, **kwargs)
+        tell(False)
+        if rank != 0:
+            timeout = args[0].total_seconds() if args else _LONGEST_WAIT
+            _await_listener(hostname, port, min(timeout, _LONGEST_WAIT))
+        store = create(hostname, port, rank, size, *args, **kwargs)
+        tell(True)
+        return store
+
+    module._create_c10d_store = _create_c10d_store
+
+
+def _await_listener(hostname: str, port: int, timeout: float) -> None:
+    import socket
+
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < timeout:
+        try:
+            socket.create_connection((hostname, port), timeout=1).close()
+        except ConnectionRefusedError:
+            time.sleep(min(0.001 + waited / 20, 0.05))
+        except OSError:
+            return
+        else:
+            return

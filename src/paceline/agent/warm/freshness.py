@@ -1,0 +1,62 @@
+"""Whether the files that the template was built from are still the same."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from collections.abc import Collection, Iterable
+
+from ..runner.places import OWN, Places
+
+
+def _listing(folder: str) -> list[str]:
+    try:
+        return sorted(set(os.listdir(folder or ".")) - {"__pycache__"})
+    except OSError:
+        return []
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def site_digest(places: Places) -> str:
+    """Changes when a package is installed, upgraded or removed."""
+    folders = [f for f in sys.path if places.of_file(os.path.join(f, "_")) != OWN]
+    return hashlib.sha256(ascii([_listing(folder) for folder in folders]).encode()).hexdigest()
+
+
+class Freshness:
+    def __init__(
+        self, places: Places, site: str, files: Iterable[str], packages: Collection[str]
+    ) -> None:
+        """`packages`: the top-level names that were looked for, found or not."""
+        self._places = places
+        self._site = site
+        self._packages = packages
+        self._stamps = {file: _stamp(file) for file in files}
+        self._rivals = self._find_rivals()
+
+    def change(self) -> str | None:
+        if site_digest(self._places) != self._site:
+            return "the installed packages have changed"
+        if new := self._find_rivals() - self._rivals:
+            return f"{min(new)} has appeared"
+        changed = (file for file, stamp in self._stamps.items() if _stamp(file) != stamp)
+        return next((f"{file} has changed" for file in changed), None)
+
+    def _find_rivals(self) -> set[str]:
+        """The user's files that are named like a preloaded package."""
+        return {
+            os.path.join(folder, entry)
+            for folder in sys.path
+            if self._places.of_file(os.path.join(folder, "_")) == OWN
+            for entry in _listing(folder)
+            if (entry.partition(".")[0] if entry.endswith((".py", ".so")) else entry)
+            in self._packages
+        }

@@ -1,0 +1,130 @@
+"""The template's process: imports once, then forks workers on request."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+import os
+import shutil
+import socket
+import sys
+import time
+from random import Random
+from typing import Any, Callable, NoReturn
+
+from ..runner.channel import Channel, move_away
+from ..runner.places import Places, namespace, top_level
+from . import plan, rebirth
+from .freshness import Freshness, site_digest
+from .observer import Observer
+from .preloaded import Preloaded
+
+_CARRIER_FD = 5
+_FDS_PER_WORKER = 6
+_JUST_BUILT = 0.1
+
+
+def serve(channel: Channel, order: dict[str, Any], at_exit: list[Callable[[], None]]) -> Preloaded:
+    """Return in each worker, and never in the template."""
+    os.environ.pop(rebirth.PADDING, None)
+    # A worker's own descriptors go here, so no other may come to lie on these numbers.
+    carrier = socket.socket(fileno=move_away(_CARRIER_FD))
+    for number in range(3, _FDS_PER_WORKER):
+        os.dup2(0, number, inheritable=False)
+    # Collecting while importing frees next to nothing, and costs a tenth of the time.
+    gc.disable()
+    preloaded, freshness, generators = _build(channel, order)
+    built_at = time.monotonic()
+    # A collection would write to every object, and so copy every page into every worker.
+    gc.freeze()
+    gc.enable()
+    at_exit.append(gc.unfreeze)
+    while True:
+        count = channel.receive()["count"]
+        handed = [socket.recv_fds(carrier, 1, _FDS_PER_WORKER)[1] for _ in range(count)]
+        change = time.monotonic() - built_at > _JUST_BUILT and freshness.change()
+        if change:
+            _give_up(channel, "stale", reason=change)
+        local_rank = _fork(channel, count)
+        if local_rank is not None:
+            rebirth.take_descriptors(handed[local_rank])
+        for fd in (fd for fds in handed for fd in fds):
+            os.close(fd)
+        if local_rank is not None:
+            carrier.close()
+            os.close(channel.fd)
+            rebirth.reseed(generators)
+            return preloaded
+
+
+def _give_up(channel: Channel, type: str, **fields: Any) -> NoReturn:
+    channel.send(type, **fields)
+    os._exit(0)  # libraries' exit handlers are for workers
+
+
+def _build(channel: Channel, order: dict[str, Any]) -> tuple[Preloaded, Freshness, list[Random]]:
+    places = Places()
+    if shadowed := places.shadowed():
+        name = top_level(shadowed[0])
+        _give_up(channel, "refused", reason=f"your own module {name} hides the standard one")
+    site = site_digest(places)
+    left_out = order["left_out"] if site == order["site"] else {}
+    channel.send("site", digest=site)
+    steps = plan.from_json(order["steps"])
+    observer = Observer(places, set(order["varying"]), left_out, order["uses"])
+    observer.run(steps, lambda module: channel.send("loading", module=module))
+    journal = observer.journal
+    if journal.offences:
+        for path in observer.spies.temporary_paths():
+            shutil.rmtree(path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        left_out, rest = observer.verdict()
+        offences = {module: reason for module, reason in journal.offences.items() if reason}
+        _give_up(
+            channel, "offended", offences=offences, left_out=left_out, steps=plan.to_json(rest)
+        )
+    if observer.refusal:
+        _give_up(channel, "refused", reason=observer.refusal)
+
+    files = [namespace(sys.modules.get(name)).get("__file__") for name in journal.imports]
+    loaded = [file for file in files if isinstance(file, str)]
+    tops = {top_level(name) for name in journal.imports}
+    freshness = Freshness(places, site, [*loaded, *observer.spies.files], tops)
+    generators = [g for reference in observer.spies.generators.values() if (g := reference())]
+    preloaded = Preloaded(journal, steps, places, observer.patches)
+    channel.send(
+        "built", modules=len(loaded), packages=preloaded.packages, own_module=observer.own_module
+    )
+    return preloaded, freshness, generators
+
+
+def _fork(channel: Channel, count: int) -> int | None:
+    """Return a worker's local rank, or None in the template.
+
+    A go-between forks them and exits, so that they become the agent's children like cold ones.
+    """
+    read_end, write_end = os.pipe()
+    go_between = os.fork()
+    if not go_between:
+        os.close(read_end)
+        pids = []
+        try:
+            for local_rank in range(count):
+                pid = os.fork()
+                if not pid:
+                    os.close(write_end)
+                    os.setsid()
+                    return local_rank
+                pids.append(pid)
+        except OSError:
+            pass  # the agent sees that some are missing
+        os.write(write_end, json.dumps(pids).encode())
+        os._exit(0)
+    os.close(write_end)
+    with open(read_end, "rb") as pipe:
+        answer = pipe.read()
+    os.waitpid(go_between, 0)
+    channel.send("forked", pids=json.loads(answer))
+    return None

@@ -1,0 +1,106 @@
+"""Messages between our processes: one JSON object a line, limited in length, never a pickle."""
+
+from __future__ import annotations
+
+import json
+import socket
+from typing import Any, Callable
+
+from .loop import Loop
+
+Message = dict[str, Any]
+
+MESSAGE_LIMIT = 1 << 20
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+
+
+def decode(line: bytes) -> Message | None:
+    try:
+        message = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return message if isinstance(message, dict) and isinstance(message.get("type"), str) else None
+
+
+class Connection:
+    """A socket on the loop. `on_close` gets the reason, unless we closed it ourselves."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        sock: socket.socket,
+        on_message: Callable[[Message], None],
+        on_close: Callable[[str], None],
+        limit: int = MESSAGE_LIMIT,
+    ) -> None:
+        self.socket = sock
+        self.on_message = on_message
+        self.on_close = on_close
+        self.limit = limit
+        self.closed = False
+        self._loop = loop
+        self._received = b""
+        self._unsent = bytearray()
+        sock.setblocking(False)
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        loop.on_readable(sock.fileno(), self._on_readable)
+
+    def send(self, message: Message) -> None:
+        if not self.closed:
+            self._unsent += encode(message)
+            self._flush()
+
+    def drain(self) -> None:
+        """Deliver what has already arrived."""
+        while not self.closed and self._read():
+            pass
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._loop.on_readable(self.socket.fileno(), None)
+            self._loop.on_writable(self.socket.fileno(), None)
+            self.socket.close()
+
+    def _on_readable(self) -> None:
+        self._read()
+
+    def _read(self) -> bool:
+        try:
+            data = self.socket.recv(1 << 16)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        if not data:
+            self._fail("closed the connection")
+            return False
+        *lines, self._received = (self._received + data).split(b"\n")
+        for line in lines:
+            message = decode(line) if len(line) <= self.limit else None
+            if message is None:
+                self._fail("sent something that is no Paceline message")
+            if self.closed or message is None:
+                return False
+            self.on_message(message)
+        if len(self._received) > self.limit:
+            self._fail(f"sent a message of more than {self.limit} bytes")
+        return True
+
+    def _flush(self) -> None:
+        try:
+            del self._unsent[: self.socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()  # the reading side reports the loss, after the last messages
+        self._loop.on_writable(self.socket.fileno(), self._flush if self._unsent else None)
+
+    def _fail(self, reason: str) -> None:
+        if not self.closed:
+            self.close()
+            self.on_close(reason)

@@ -1,0 +1,153 @@
+"""The agent's side of one worker: its descriptors, its process, and how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+from typing import Callable
+
+from . import blame, processes, records
+from .blame import Report
+from .host import Host, null_input
+from .output import standard_streams
+from .runner.places import OURS
+from .wire import Connection, Message
+
+_FAULT_LIMIT = 1 << 16
+_TAIL_LINES = 15
+
+
+class Worker:
+    """`child_fds` become the process's descriptors 0 to 5.
+
+    They are the three standard streams, the lifeline, and for a Python worker the runner's channel
+    and faulthandler's pipe.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        rank: int,
+        local_rank: int,
+        variables: dict[str, str],
+        on_message: Callable[[Worker, Message], None],
+    ) -> None:
+        self.rank = rank
+        self.local_rank = local_rank
+        self.variables = variables
+        self.pid = 0
+        self.alive = False
+        self.report: Report | None = None
+        self.signalled = False
+        self.handling = False
+        """The script's own SIGTERM handler has begun."""
+        self.finished = False
+        """The script and its exit handlers are through; the interpreter's teardown is left."""
+        self._host = host
+        self._out, self._err = standard_streams(host.loop, host.log, str(rank), host.orders.columns)
+        self._lifeline_end, self._lifeline = os.pipe()
+        stdin = os.dup(0) if local_rank == 0 else null_input()
+        self.child_fds = [stdin, self._out.child_end, self._err.child_end, self._lifeline_end]
+        self._channel: Connection | None = None
+        self._faults = -1
+        if host.orders.python:
+            ours, theirs = socket.socketpair()
+            self._channel = Connection(
+                host.loop, ours, lambda message: on_message(self, message), lambda _: None
+            )
+            self._faults, faults_end = os.pipe()
+            os.set_blocking(self._faults, False)
+            os.set_blocking(faults_end, False)  # a crash must never wait for us
+            self.child_fds += [theirs.detach(), faults_end]
+
+    def started(self, pid: int, greeting: Message) -> None:
+        self.pid, self.alive = pid, True
+        if processes.LINUX:
+            # If agent and guard are both killed, the kernel itself kills the worker's group.
+            fcntl.fcntl(self._lifeline_end, fcntl.F_SETSIG, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                fcntl.fcntl(self._lifeline_end, fcntl.F_SETOWN, -pid)
+            fcntl.fcntl(self._lifeline_end, fcntl.F_SETFL, os.O_ASYNC)
+        self._close_child_fds()
+        self.send(greeting)
+
+    def send(self, message: Message) -> None:
+        if self._channel:
+            self._channel.send(message)
+
+    def terminate(self) -> None:
+        """SIGTERM. A script that handles it gets it alone: it may need its data loaders to save."""
+        self.signalled = True
+        alone = self._channel is not None and processes.catches(self.pid, signal.SIGTERM)
+        processes.send(self.pid if alone else -self.pid, signal.SIGTERM)
+        processes.send(-self.pid, signal.SIGCONT)
+
+    def kill(self) -> None:
+        self.signalled = True
+        processes.send(-self.pid, signal.SIGKILL)
+        processes.send(self.pid, signal.SIGKILL)
+
+    @property
+    def saving(self) -> bool:
+        """Whether a SIGTERM handler of its own may still be at work."""
+        if self._channel is None:
+            return processes.catches(self.pid, signal.SIGTERM)
+        return self.handling and not (self.report and self.report.consequence)
+
+    def fold(self, text: str) -> None:
+        """Store a traceback, after all that the script printed before it."""
+        self._err.drain()
+        data = text.rstrip("\n").encode(errors="backslashreplace") + b"\n"
+        self._host.log.output(str(self.rank), records.FOLDED, self._host.log.mask.data(data))
+
+    def exited(self, code: int, out_of_memory: bool) -> Report | None:
+        """Return what the exit status adds to the worker's own last words, if anything."""
+        if self._channel:
+            self._channel.drain()
+        self.alive = False
+        self._err.drain()
+        if fault := self._read_fault():
+            self.fold(fault)
+        if self.signalled or (self.report and (code == 0 or self.report.kind != blame.DONE)):
+            return None
+        if code == 0:
+            return Report(self.rank, None, blame.DONE, exit_code=0)
+        lines = self._err.tail.decode(errors="replace").replace("\r", "\n").splitlines()
+        tail = "\n".join(lines[-_TAIL_LINES:])
+        # A library that loses a peer may abort, and a plain program can only say so in words.
+        consequence = (code > 0 or code == -signal.SIGABRT) and blame.lost_a_peer(tail)
+        if code > 0:
+            return Report(self.rank, None, "exit", f"exited with {code}", "", code, consequence)
+        kind = "out-of-memory" if out_of_memory else "signal"
+        name = processes.signal_name(-code)
+        return Report(self.rank, None, kind, name, _own_frames(fault), 128 - code, consequence)
+
+    def close(self) -> None:
+        self._close_child_fds()
+        self._out.close()
+        self._err.close()
+        os.close(self._lifeline)
+        if self._channel:
+            self._channel.close()
+            os.close(self._faults)
+
+    def _close_child_fds(self) -> None:
+        while self.child_fds:
+            os.close(self.child_fds.pop())
+
+    def _read_fault(self) -> str:
+        try:
+            return os.read(self._faults, _FAULT_LIMIT).decode(errors="replace")
+        except OSError:
+            return ""
+
+
+def _own_frames(dump: str) -> str:
+    """The crashed thread's part of a faulthandler dump, less our frames, in traceback order."""
+    blocks = dump.split("\n\n")
+    current = next((b for b in blocks if b.startswith(("Current thread", "Stack ("))), "")
+    frames = [line for line in current.splitlines()[1:] if OURS not in line]
+    return "\n".join(["Stack (most recent call last):", *frames[::-1]]) if frames else ""

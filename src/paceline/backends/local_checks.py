@@ -1,0 +1,126 @@
+"""Finds the workers' interpreter and script on this machine, before anything starts."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from paceline.job.errors import UsageError, quote
+
+if TYPE_CHECKING:
+    from paceline.job.spec import Job
+
+_TOOL_MARKERS = ("pipx_metadata.json", "uv-receipt.toml")
+_FRAMEWORKS = ("torch", "jax", "tensorflow", "mpi4py")
+
+# Finds a module without importing its packages, whose code belongs in a worker.
+_PROBE = """
+import sys
+if sys.version_info < (3, 9):
+    sys.exit(3)
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+for name in sys.argv[1:]:
+    first, *rest = name.split(".")
+    spec = find_spec(first) if first else None
+    for part in rest:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    if not spec:
+        sys.exit(4)
+"""
+
+
+def choose_python(job: Job, where: str) -> str:
+    if job.python:
+        found = shutil.which(os.path.expanduser(job.python))
+        if not found and not job.setup:
+            raise UsageError(f"{quote(job.python)} is no program. Give a Python's path.", where)
+        return os.path.abspath(found or job.python)
+    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        if prefix := os.environ.get(variable):
+            python = os.path.join(prefix, "bin", "python")
+            ours = os.path.realpath(prefix) == os.path.realpath(sys.prefix)
+            if not ours and os.access(python, os.X_OK) and _installed_apart():
+                return python
+            break
+    return sys.executable
+
+
+def _installed_apart() -> bool:
+    """By pipx or uv, or by hand into an environment that could train nothing."""
+    return any(os.path.exists(os.path.join(sys.prefix, name)) for name in _TOOL_MARKERS) or not any(
+        map(importlib.util.find_spec, _FRAMEWORKS)
+    )
+
+
+def check_command(job: Job, python: str | None, origins: Mapping[str, str]) -> None:
+    env = {**os.environ, **job.env}
+    first, where = job.command[0], origins["command"]
+    if python is None:
+        _check_program(job, first, env, where)
+        return
+    if first != "-m":
+        _check_script(first, where)
+    if job.setup or (python == sys.executable and first != "-m"):
+        return  # --setup may yet install the module, or the interpreter itself
+    modules = job.command[1:2] if first == "-m" else ()
+    try:
+        probe = [python, "-c", _PROBE, *modules]
+        code = subprocess.run(
+            probe, env=env, stdin=subprocess.DEVNULL, capture_output=True
+        ).returncode
+    except OSError:
+        code = 1
+    if code == 4:
+        problem = f"{python} finds no module {quote(modules[0])}. Check the name and the folder."
+        raise UsageError(problem, where)
+    if code:
+        problem = f"{python} is not a working Python 3.9 or later. Name one with --python."
+        raise UsageError(problem, origins.get("python", ""))
+
+
+def _check_script(script: str, where: str) -> None:
+    if os.path.isdir(script):
+        raise UsageError(f"{quote(script)} is a folder. Name the script in it, or use -m.", where)
+    if not os.path.exists(script):
+        if os.path.basename(script) in ("torchrun", "accelerate", "deepspeed", "mpirun"):
+            remedy = "Paceline is the launcher here: name the training script itself."
+        elif shutil.which(script):
+            remedy = "To run a program, add --no-python."
+        else:
+            remedy = _nearest_file(script)
+        raise UsageError(f"there is no script {quote(script)}. {remedy}", where)
+    if not os.access(script, os.R_OK):
+        raise UsageError(f"{quote(script)} may not be read. Check its permissions.", where)
+    if script.endswith(".sh"):
+        raise UsageError(f"{quote(script)} is a shell script. Add --no-python.", where)
+    if script.endswith((".yaml", ".yml")):
+        raise UsageError(f"{quote(script)} looks like a job file. Put -f before it.", where)
+
+
+def _check_program(job: Job, program: str, env: Mapping[str, str], where: str) -> None:
+    if shutil.which(program, path=env.get("PATH")) or job.setup:
+        return
+    if not os.path.isfile(program):
+        raise UsageError(f"there is no program {quote(program)}. {_nearest_file(program)}", where)
+    remedy = "Make it so with chmod +x." if os.sep in program else f"Write ./{program}."
+    what = "is not executable" if os.sep in program else "is not on PATH"
+    raise UsageError(f"{quote(program)} {what}. {remedy}", where)
+
+
+def _nearest_file(path: str) -> str:
+    import difflib
+
+    folder, name = os.path.split(path)
+    try:
+        nearest = difflib.get_close_matches(name[:200], os.listdir(folder or "."), n=1, cutoff=0.75)
+    except OSError:
+        nearest = []
+    if nearest:
+        return f"Did you mean {os.path.join(folder, nearest[0])!r}?"
+    return f"Check the path; it is read from {os.getcwd()}."

@@ -1,0 +1,172 @@
+"""The commands that read runs: `ls`, `status`, `logs` and `why`."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from paceline.runs.run import Run
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+run_argument = click.argument("reference", metavar="[RUN]", required=False)
+
+_LEVELS = {"succeeded": "good", "failed": "error", "stopped": "warning"}
+_RECENT = 20
+
+
+def _state(state: str, width: int = 0) -> str:
+    from paceline.cli.console import colour
+
+    return colour(state.ljust(width), _LEVELS[state]) if state in _LEVELS else state.ljust(width)
+
+
+def _times(summary: dict[str, Any]) -> tuple[str, str]:
+    from paceline.runs.narration import duration
+
+    started = time.strftime("%Y-%m-%d %H:%M", time.localtime(summary["created"]))
+    end = summary["ended"] or (None if summary["exit_code"] is not None else time.time())
+    return started, "-" if end is None else duration(end - summary["created"])
+
+
+@click.command()
+@click.option("-a", "--all", "everything", is_flag=True, help=f"Not only the last {_RECENT}.")
+@json_option
+def ls(everything: bool, as_json: bool) -> None:
+    """List runs, the newest first. --json lists all."""
+    from paceline.cli.console import print_json
+    from paceline.job.errors import UsageError
+    from paceline.runs import store
+    from paceline.runs.narration import plain
+
+    runs = store.all_runs()
+    shown = runs if everything or as_json else runs[:_RECENT]
+    summaries = []
+    for run in shown:
+        try:
+            summaries.append(run.summary())
+        except UsageError as error:
+            print(f"paceline: {error}", file=sys.stderr)
+    if as_json:
+        print_json(summaries)
+        return
+    if not runs:
+        print("No runs yet. Start one with: paceline run train.py")
+        return
+    print(f"{'ID':8}  {'STATE':9}  EXIT  ATTEMPTS  {'STARTED':16}  {'TIME':>7}  NAME")
+    for summary in summaries:
+        started, took = _times(summary)
+        code = "-" if summary["exit_code"] is None else summary["exit_code"]
+        print(
+            f"{summary['id']}  {_state(summary['state'], 9)}  {code:>4}  {summary['attempts']!s:>8}"
+            f"  {started}  {took:>7}  {plain(summary['name'], one_line=True)}"
+        )
+    if len(shown) < len(runs):
+        print(f"and {len(runs) - len(shown)} older: paceline ls --all")
+
+
+def full_status(run: Run) -> dict[str, Any]:
+    from dataclasses import asdict
+
+    history = run.history()
+    start = history.start or {}
+    running = zip(start["ranks"], start["pids"], strict=True) if start and not history.over else ()
+    return {
+        **run.summary(),
+        **history.summary(),
+        "command": run.job.get("command"),
+        "output_dir": run.output_dir,
+        "warm": start.get("warm"),
+        "cold_reason": start.get("reason"),
+        "left_out": start.get("left_out", {}),
+        "workers": [{"rank": rank, "pid": pid} for rank, pid in running],
+        "cause": asdict(history.failures[-1]) if history.failures else None,
+    }
+
+
+@click.command()
+@run_argument
+@json_option
+def status(reference: str | None, as_json: bool) -> None:
+    """Show the state of a run."""
+    import shlex
+
+    from paceline.cli.console import print_json
+    from paceline.runs import narration, store
+
+    run = store.find(reference)
+    facts = full_status(run)
+    if as_json:
+        print_json(facts)
+        return
+    history = run.history()
+    started, took = _times(facts)
+    pids = " ".join(f"{worker['rank']}:{worker['pid']}" for worker in facts["workers"])
+    command = facts["command"] if isinstance(facts["command"], list) else []
+    rows = {
+        "exit status": facts["exit_code"],
+        "reason": facts["reason"],
+        "command": shlex.join(map(str, command)),
+        "started": f"{started} ({took})",
+        "attempts": facts["attempts"],
+        "workers": facts["world_size"],
+        "rank:pid": pids,
+        "start": history.start and narration.start(history.start),
+        "last failure": history.failures and narration.headline(history.failures[-1]),
+        "outputs": facts["output_dir"],
+    }
+    print(f"run {run.id} ({narration.plain(run.name, one_line=True)}): {_state(facts['state'])}")
+    for label, value in rows.items():
+        if value or value == 0:
+            print(f"  {label:12}  {narration.plain(value, one_line=True)}")
+
+
+@click.command()
+@run_argument
+@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
+@click.option("--rank", metavar="0,3", multiple=True, help="Only these ranks.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each line.")
+def logs(reference: str | None, follow: bool, rank: tuple[str, ...], as_json: bool) -> None:
+    """Print a run's output, with every rank's traceback."""
+    from paceline.cli.console import Console
+    from paceline.cli.follow import print_json_lines, show
+    from paceline.job import values
+    from paceline.job.errors import UsageError
+    from paceline.runs import store
+
+    try:
+        ranks = values.ranks(rank) if rank else None
+    except ValueError as error:
+        raise UsageError(str(error), "--rank") from None
+    run = store.find(reference)
+    if as_json:
+        print_json_lines(run, follow, ranks)
+        return
+    console = Console(live=follow, merged=True)
+    show(run, console, follow=follow, ranks=ranks, tracebacks=True, on_reader_left=sys.exit)
+
+
+@click.command()
+@run_argument
+@click.option("--json", "as_json", is_flag=True, help="Print the last failure as JSON, or null.")
+def why(reference: str | None, as_json: bool) -> None:
+    """Name the cause of each failure of a run."""
+    from dataclasses import asdict
+
+    from paceline.cli.console import colour, print_json
+    from paceline.runs import narration, store
+
+    run = store.find(reference)
+    history = run.history()
+    if as_json:
+        print_json(asdict(history.failures[-1]) if history.failures else None)
+        return
+    for failure in history.failures:
+        first, newline, rest = narration.plain(narration.block(failure, whole=True)).partition("\n")
+        print(colour(first, "error") + newline + rest + "\n")
+    ending = narration.outcome(history, run.created).text if history.over else f"is {history.state}"
+    nothing = "" if history.failures else " Nothing has failed."
+    print(f"Run {run.id} {narration.plain(ending)}.{nothing}")

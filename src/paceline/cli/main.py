@@ -1,0 +1,66 @@
+"""The `paceline` command."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+
+import click
+
+from paceline import __version__
+from paceline.cli import inspect, manage, run
+from paceline.job.errors import UsageError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="paceline")
+def paceline() -> None:
+    """Run an unchanged distributed training script, restart it fast, and say why it failed.
+
+    RUN is a run's id, a unique start of it, or its name. Reading commands default to the latest.
+    """
+
+
+for _command in (
+    run.run,
+    *(inspect.ls, inspect.status, inspect.logs, inspect.why),
+    *(manage.wait, manage.stop, manage.rm),
+):
+    paceline.add_command(_command)
+
+
+def main() -> None:
+    # A closed standard stream would hand its number to the next file that we open.
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            paceline.main(prog_name="paceline", standalone_mode=False)
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(130)
+    except UsageError as error:
+        _fail(str(error), 2)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit fails once more
+        if isinstance(error, BrokenPipeError):
+            sys.exit(141)
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+
+
+def _fail(message: str, status: int) -> None:
+    from paceline.runs.narration import plain
+
+    with contextlib.suppress(OSError):
+        print(f"paceline: {plain(message, one_line=True)}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,74 @@
+"""The commands that act on runs: `wait`, `stop` and `rm`."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from paceline.cli.inspect import full_status, json_option, run_argument
+
+
+@click.command()
+@run_argument
+@click.option("--timeout", metavar="T", help="Give up after this long, with exit status 124.")
+@json_option
+def wait(reference: str | None, timeout: str | None, as_json: bool) -> None:
+    """Wait for a run to end, and exit with its status."""
+    from paceline.cli.console import print_json
+    from paceline.job import values
+    from paceline.job.errors import UsageError
+    from paceline.runs import narration, store
+
+    try:
+        seconds = None if timeout is None else values.duration(timeout)
+    except ValueError as error:
+        raise UsageError(str(error), "--timeout") from None
+    run = store.find(reference)
+    ended = run.wait(seconds)
+    history = run.history()
+    if as_json:
+        print_json(full_status(run))
+    elif ended:
+        print(f"run {run.id} {narration.plain(narration.outcome(history, run.created).text)}")
+    else:
+        print(f"run {run.id} is still {history.state}")
+    sys.exit(history.exit_code if ended else 124)
+
+
+@click.command()
+@click.argument("references", metavar="RUN...", nargs=-1, required=True)
+@click.option("--now", is_flag=True, help="Kill the workers, with no time to save.")
+def stop(references: tuple[str, ...], now: bool) -> None:
+    """Stop runs, and wait until nothing of them is left.
+
+    The workers get SIGTERM, and --grace to save.
+    """
+    from paceline.runs import store
+
+    runs = [store.find(reference) for reference in references]
+    over = {run.id for run in runs if run.wait(0)}
+    for run in runs:
+        run.backend.stop(at_once=now)
+    for run in runs:
+        run.wait()
+        print(f"run {run.id} {'had already ' * (run.id in over)}{run.summary()['state']}")
+
+
+@click.command()
+@click.argument("references", metavar="RUN...", nargs=-1, required=True)
+@click.option("-f", "--force", is_flag=True, help="Kill a run that is still going.")
+def rm(references: tuple[str, ...], force: bool) -> None:
+    """Remove runs, with their logs and the outputs kept inside them."""
+    from paceline.job.errors import UsageError
+    from paceline.runs import store
+
+    runs = {run.id: run for run in map(store.find, references)}
+    for run in runs.values():
+        if not force and not run.wait(0):
+            raise UsageError(f"run {run.id} is still going. Stop it first, or add --force.")
+    for run in runs.values():
+        run.backend.stop(at_once=True)
+        run.wait()
+        run.remove()
+        print(f"run {run.id} removed")

@@ -1,0 +1,73 @@
+"""The flags that describe a job. `paceline.job` checks their values, as it does a file's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from paceline.job.settings import Settings
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _value(*names: str, metavar: str, help: str, multiple: bool = False) -> Callable[[F], F]:
+    return click.option(*names, metavar=metavar, help=help, multiple=multiple)
+
+
+def _switch(name: str, help: str) -> Callable[[F], F]:
+    return click.option(name, is_flag=True, help=help)
+
+
+JOB_OPTIONS: list[Callable[[Any], Any]] = [
+    click.option("-f", "--file", metavar="FILE", help="A YAML job file. Flags win over it."),
+    click.option("-m", "--module", is_flag=True, help="Run a module, as python -m does."),
+    _switch("--no-python", "Run a program instead of a Python script."),
+    _value("--nodes", "--nnodes", "nodes", metavar="N", help="Nodes. This release runs on 1."),
+    _value(
+        "--procs",
+        "--nproc-per-node",
+        "procs",
+        metavar="P|auto",
+        help="Workers on each node. Default: one for each accelerator, else 1.",
+    ),
+    _value("--max-restarts", metavar="K", help="Restarts after a failure. Default: 0."),
+    _value("--grace", metavar="T", help="Time for workers to save on a stop. Default: 30s."),
+    _value("--time", metavar="T", help="Stop the job after this long: 90s, 15m, 12:00:00."),
+    _switch("--cold", "No warm start: each worker imports everything itself."),
+    _value("--env", metavar="K=V", help="Set a variable for the workers.", multiple=True),
+    _value("--secret", metavar="K", help="Pass a variable on, and never store it.", multiple=True),
+    _value("--python", metavar="PATH", help="The workers' interpreter."),
+    _value("--setup", metavar="COMMAND", help="A shell command to run once, before any worker."),
+    _value("--output-dir", metavar="DIR", help="PACELINE_OUTPUT_DIR. Default: inside the run."),
+    _value("--show-ranks", metavar="0,3", help="Whose output to show. All of it is stored."),
+    _value("--name", metavar="NAME", help="A name for the run. Default: the script's."),
+]
+
+# Everything after the script is the script's.
+SCRIPT_LAST = {"allow_interspersed_args": False}
+
+
+def job_options(command: F) -> F:
+    for option in reversed(JOB_OPTIONS):
+        command = option(command)
+    script = click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]...")
+    return script(command)
+
+
+def as_settings(flags: dict[str, Any]) -> Settings:
+    """The flags that were given."""
+    from paceline.job.errors import UsageError
+    from paceline.job.settings import Setting
+
+    given = {name: value for name, value in flags.items() if value not in (None, False, ())}
+    if given.pop("module", False):
+        if "no_python" in given:
+            raise UsageError("-m runs Python, and --no-python does not. Drop one of them.")
+        given["command"] = ("-m", *given.get("command", ()))
+    return {
+        name: Setting(value, "" if name == "command" else f"--{name.replace('_', '-')}")
+        for name, value in given.items()
+    }

@@ -1,0 +1,1 @@
+"""What to run: the validated spec, job files and targets. Private."""

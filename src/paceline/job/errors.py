@@ -1,0 +1,27 @@
+"""The error for a wrong call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """The user's to fix. Its text says where, what, and what to do next."""
+
+    def __init__(self, problem: str, where: str = "") -> None:
+        super().__init__(f"{where}: {problem}" if where else problem)
+
+
+def quote(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def suggest(word: str, known: Iterable[str], noun: str) -> str:
+    """`Did you mean ...?`, or else the list of what is valid."""
+    import difflib
+
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(word[:100].lower(), choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"The {noun} are: {', '.join(choices)}."

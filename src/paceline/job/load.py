@@ -1,0 +1,103 @@
+"""Makes the job from flags, a job file and a target. They win in that order."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from paceline.job import values
+from paceline.job.errors import UsageError, quote, suggest
+from paceline.job.settings import Setting, Settings
+from paceline.job.spec import Job, without_interpreter
+
+T = TypeVar("T")
+
+
+def load(flags: Settings, file: Path | None, backends: Collection[str]) -> tuple[Job, Settings]:
+    """Return the job, and where each of its values came from."""
+    layers = [flags]
+    if file:
+        from paceline.job import jobfile
+
+        layers.insert(0, jobfile.read(file))
+        if "command" in flags:
+            layers[0].pop("no_python", None)  # it belongs to the file's own command
+    chosen = _merge(layers).get("on")
+    if chosen and chosen.value not in backends:
+        target = _target(chosen, backends)
+        layers = [target, *layers, {"on": target["on"]}]
+    settings = _merge(layers)
+    if "command" not in settings:
+        if file:
+            raise UsageError("there is no command. Add one, as in 'command: train.py'.", str(file))
+        raise UsageError("no script was named. Try: paceline run train.py")
+    job = _validate(settings)
+    beside = file.parent if file and "command" not in flags else None
+    return _settle_command(job, settings["command"], beside), settings
+
+
+def _checked(read: Callable[[object], T], setting: Setting) -> T:
+    try:
+        return read(setting.value)
+    except ValueError as error:
+        raise UsageError(str(error), setting.where) from None
+
+
+def _merge(layers: list[Settings]) -> Settings:
+    merged: Settings = {}
+    for layer in layers:
+        for name, setting in layer.items():
+            value = setting.value
+            if name == "env":
+                earlier = _checked(values.variables, merged[name]) if name in merged else {}
+                value = {**earlier, **_checked(values.variables, setting)}
+            elif name == "secret":
+                names = _checked(values.secret_names, merged[name]) if name in merged else ()
+                value = (*names, *_checked(values.secret_names, setting))
+            elif name == "on":
+                value = _checked(values.filled, setting)
+            merged[name] = Setting(value, setting.where)
+    return merged
+
+
+def _target(chosen: Setting, backends: Collection[str]) -> Settings:
+    from paceline.job import targets
+
+    known = {name: found for path in targets.files() for name, found in targets.read(path).items()}
+    name = str(chosen.value)
+    if name not in known:
+        hint = suggest(name, [*backends, *known], "back ends and targets")
+        raise UsageError(f"{quote(name)} is no back end or target. {hint}", chosen.where)
+    backend = _checked(values.filled, known[name]["on"])
+    if backend not in backends:
+        hint = suggest(backend, backends, "back ends")
+        raise UsageError(f"{quote(backend)} is no back end. {hint}", known[name]["on"].where)
+    return known[name]
+
+
+def _validate(settings: Settings) -> Job:
+    try:
+        job = Job.model_validate({name: setting.value for name, setting in settings.items()})
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = first["msg"].removeprefix("Value error, ")
+        raise UsageError(problem, settings[str(first["loc"][0])].where) from None
+    for name in job.secret:
+        if name in job.env:
+            problem = f"{name} is in env too, where it would be stored. Remove it there."
+            raise UsageError(problem, settings["secret"].where)
+    return job
+
+
+def _settle_command(job: Job, given: Setting, beside: Path | None) -> Job:
+    python, command = None, job.command
+    if not job.no_python:
+        python, command = _checked(lambda _: without_interpreter(job.command), given)
+    # A job file may be run from anywhere, so its script is also looked for beside it.
+    if beside and not os.path.exists(command[0]) and os.path.isfile(beside / command[0]):
+        command = (os.path.join(beside, command[0]), *command[1:])
+    return job.model_copy(update={"command": command, "python": job.python or python})

@@ -1,0 +1,66 @@
+"""Options as they were given, each with the place where it stands."""
+
+from __future__ import annotations
+
+import codecs
+from pathlib import Path
+from typing import NamedTuple
+
+from paceline.job.errors import UsageError, quote, suggest
+from paceline.job.spec import Job
+
+SIZE_LIMIT = 128 << 10
+
+_ALIASES = {"nnodes": "nodes", "nproc_per_node": "procs", "secrets": "secret"}
+
+
+class Setting(NamedTuple):
+    value: object
+    where: str
+
+
+Settings = dict[str, Setting]
+
+
+def add(settings: Settings, key: str, value: object, where: str) -> None:
+    """Add a file's key in any of its spellings."""
+    name = key.replace("-", "_")
+    name = _ALIASES.get(name, name)
+    if name not in Job.model_fields:
+        hint = suggest(name, Job.model_fields, "keys")
+        raise UsageError(f"unknown key {quote(key)}. {hint}", where)
+    if name in settings:
+        first = settings[name].where.rpartition(": ")[0]
+        raise UsageError(f"{quote(key)} repeats the key at {first}. Remove one of them.", where)
+    settings[name] = Setting(value, f"{where}: {key}")
+
+
+def read_text(path: Path) -> str:
+    """A file as any editor saves it: UTF-8, 16 or 32, with or without a mark, any line ends."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(SIZE_LIMIT + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read it: {error.strerror}. Check the path.", str(path)) from None
+    if len(data) > SIZE_LIMIT:
+        raise UsageError(
+            f"the file is larger than {SIZE_LIMIT >> 10} KiB. Keep data in a file of its own.",
+            str(path),
+        )
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise UsageError("this is not UTF-8 text. Save it as UTF-8.", f"{path}:{line}") from None
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if data[:1] == b"\0":
+        return "utf-16-be"
+    return "utf-16-le" if data[1:2] == b"\0" else "utf-8"

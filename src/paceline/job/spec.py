@@ -1,0 +1,113 @@
+"""The job: one validated, immutable description of what to run."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, PlainValidator
+
+from paceline.job import values
+from paceline.job.errors import quote
+from paceline.job.values import NodeRange
+
+_MOST_PROCS = 1024
+_INTERPRETER = re.compile(r"python(3(\.\d+)?)?")
+
+
+def _procs(value: object) -> int | Literal["auto"]:
+    if values.text(value).strip().lower() == "auto":
+        return "auto"
+    return values.count(value, 1, _MOST_PROCS, ", or auto")
+
+
+def _nodes(value: object) -> NodeRange:
+    nodes = values.node_range(value)
+    if nodes.max > 1:
+        raise ValueError("this release runs a job on one node. Use --procs for more workers.")
+    return nodes
+
+
+def _positive_duration(value: object) -> float:
+    if seconds := values.duration(value):
+        return seconds
+    raise ValueError("the time must be above zero. Leave the option out for no limit.")
+
+
+def _name(value: object) -> str:
+    name = values.filled(value)
+    if len(name) > 200:
+        raise ValueError(f"{quote(name)} is longer than 200 characters. Shorten it.")
+    return name
+
+
+def _command(value: object) -> tuple[str, ...]:
+    words = values.words(value)
+    if not words or not words[0]:
+        raise ValueError("there is no script. Name one, as in: train.py --lr 0.1")
+    return words
+
+
+Text = Annotated[str, PlainValidator(values.filled)]
+Switch = Annotated[bool, PlainValidator(values.switch)]
+Duration = Annotated[float, PlainValidator(values.duration)]
+Limit = Annotated[float | None, PlainValidator(_positive_duration)]
+OptionalText = Annotated[str | None, PlainValidator(values.filled)]
+
+
+class Job(BaseModel):
+    """The fields are the job file's keys. Durations are in seconds."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    command: Annotated[tuple[str, ...], PlainValidator(_command)]
+    """`SCRIPT ARGS...` or `-m MODULE ARGS...`; with `no_python`, a program and its arguments."""
+    no_python: Switch = False
+    nodes: Annotated[NodeRange, PlainValidator(_nodes)] = NodeRange(1, 1)
+    procs: Annotated[int | Literal["auto"], PlainValidator(_procs)] = "auto"
+    max_restarts: Annotated[int, PlainValidator(lambda v: values.count(v, 0, 10**8))] = 0
+    grace: Duration = 30.0
+    time: Limit = None
+    cold: Switch = False
+    env: Annotated[dict[str, str], PlainValidator(values.variables)] = {}
+    secret: Annotated[tuple[str, ...], PlainValidator(values.secret_names)] = ()
+    on: Text = "local"
+    python: OptionalText = None
+    setup: OptionalText = None
+    output_dir: OptionalText = None
+    show_ranks: Annotated[tuple[int, ...] | None, PlainValidator(values.ranks)] = None
+    name: Annotated[str | None, PlainValidator(_name)] = None
+    detach: Switch = False
+
+    @property
+    def title(self) -> str:
+        """The name, or else the script's."""
+        if self.name:
+            return self.name
+        if self.command[0] == "-m":
+            return self.command[1]
+        return os.path.basename(self.command[0]).removesuffix(".py")
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            name: str(value) if isinstance(value, NodeRange) else value
+            for name, value in self
+            if value is not None
+        }
+
+
+def without_interpreter(command: tuple[str, ...]) -> tuple[str | None, tuple[str, ...]]:
+    """Split off a leading `python -u`. The first result is the interpreter, if it is a path."""
+    python = None
+    if _INTERPRETER.fullmatch(os.path.basename(command[0])):
+        python = command[0] if command[0] not in ("python", "python3") else None
+        command = command[2:] if command[1:2] == ("-u",) else command[1:]
+    if not command or command == ("-m",):
+        raise ValueError("there is no script or module. Name one, as in: train.py --lr 0.1")
+    if command[0].startswith("-") and command[0] != "-m":
+        raise ValueError(
+            f"{quote(command[0])} is no script. Of Python's own flags only -u and -m are taken; "
+            "for others, set their variable with --env (PYTHONOPTIMIZE, PYTHONWARNINGS)."
+        )
+    return python, command

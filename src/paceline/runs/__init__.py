@@ -1,0 +1,1 @@
+"""What happened: the run store, and what is told from a run's events. Private."""

@@ -1,0 +1,118 @@
+"""Events in words."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from paceline.agent.records import Event
+from paceline.runs.history import Failure, History
+
+_CONTROL = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+_TRACEBACK_LINES = 40
+_NAMED_OFFENDERS = 3
+
+
+class Remark(NamedTuple):
+    level: str
+    """`info`, `good`, `notable`, `warning` or `error`."""
+    text: str
+
+
+def plain(text: object, one_line: bool = False) -> str:
+    """Users' text must not steer the terminal."""
+    shown = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+    return shown.replace("\n", "\\n").replace("\t", " ") if one_line else shown
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{max(seconds, 0):.1f}s"
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def headline(failure: Failure) -> str:
+    who = f"rank {failure.rank}"
+    if failure.node and failure.rank is not None:
+        who += f" (node {failure.node})"
+    if failure.kind == "exception":
+        return f"{who} raised {failure.message}"
+    if failure.kind == "signal":
+        return f"{who} was killed by {failure.message}"
+    if failure.kind == "out-of-memory":
+        return f"{who} ran out of memory, and the kernel killed it with {failure.message}"
+    if failure.rank is None:
+        return failure.message
+    if failure.message.startswith("exited with"):
+        return f"{who} {failure.message}"
+    return f"{who} exited: {failure.message}"
+
+
+def block(failure: Failure, whole: bool = False) -> str:
+    """The cause, the script's own traceback, and the other ranks in a line."""
+    title, *more = headline(failure).split("\n")
+    lines = failure.traceback.rstrip("\n").split("\n") if failure.traceback else more
+    if not whole and len(lines) > _TRACEBACK_LINES:
+        left = f"... {len(lines) - _TRACEBACK_LINES} more lines: paceline why"
+        lines = [*lines[: _TRACEBACK_LINES // 4], left, *lines[-_TRACEBACK_LINES * 3 // 4 :]]
+    if failure.others:
+        lines.append(f"Then {failure.others}.")
+    return "\n".join([f"attempt {failure.attempt} failed: {title}", *(f"  {x}" for x in lines)])
+
+
+def start(event: Event) -> str:
+    """How the workers were started, and what stood in the way of a warm start."""
+    if not event["warm"]:
+        return f"cold start: {event['reason']}"
+    text = f"warm start, {counted(event['preloaded'], 'module')} preloaded"
+    offenders = [f"{module} ({reason})" for module, reason in event["left_out"].items()]
+    if len(offenders) > _NAMED_OFFENDERS:
+        offenders[_NAMED_OFFENDERS:] = [f"{len(offenders) - _NAMED_OFFENDERS} more"]
+    return f"{text}; left out: {', '.join(offenders)}" if offenders else text
+
+
+def outcome(history: History, created: float) -> Remark:
+    text = history.state
+    if history.state == "failed":
+        text += f" with exit status {history.exit_code}"
+    if history.ended:
+        text += f" after {duration(history.ended - created)}"
+    if history.restarts:
+        text += f" and {counted(history.restarts, 'restart')}"
+    if history.reason:
+        text += f": {history.reason}"
+    return Remark({"succeeded": "good", "failed": "error"}.get(history.state, "notable"), text)
+
+
+class Narrator:
+    def __init__(self, created: float) -> None:
+        self.history = History()
+        self._created = created
+        self._last_start = ""
+
+    def tell(self, event: Event) -> Remark | None:
+        restarts = self.history.restarts
+        self.history.add(event)
+        kind = event["type"]
+        if kind == "note":
+            return Remark(event["level"], event["text"])
+        if kind == "failure":
+            return Remark("error", block(Failure.of(event)))
+        if kind == "attempt" and event["restarts"] > restarts:
+            return Remark("notable", f"restart {event['restarts']} of {event['max_restarts']}")
+        if kind == "workers":
+            how, before = start(event), self._last_start
+            self._last_start = how
+            workers = counted(len(event["ranks"]), "worker")
+            short = how.partition(";")[0] if how == before else how
+            return Remark("info", f"attempt {event['attempt']}: {workers}, {short}")
+        if kind == "verdict":
+            return outcome(self.history, self._created)
+        return None

@@ -1,0 +1,158 @@
+"""One run: its record, its state and its output."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from paceline import backends
+from paceline.agent.records import Decoder, Event, NewerFormatError, Output
+from paceline.backends.base import Backend
+from paceline.job.errors import UsageError
+from paceline.runs.history import FINAL_STATES, History
+
+FORMAT = 1
+RECORD = "run.json"
+
+_SUMMARY = "summary.json"
+_POLL = 0.02
+_SUBMISSION = 10.0  # a run this young may still be being submitted by another process
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(json.dumps({"format": FORMAT, **value}, indent=1))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _read_json(path: str) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            value = json.load(file)
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+class Run:
+    """A run whose record is damaged still opens: its folder and its events say the rest."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.id = folder.name
+        record = _read_json(f"{folder}/{RECORD}")
+
+        def field(name: str, kind: type, otherwise: Any) -> Any:
+            return record[name] if isinstance(record.get(name), kind) else otherwise
+
+        self.format: int = field("format", int, FORMAT)
+        self.name: str = field("name", str, "(damaged record)")
+        self.backend_name: str = field("backend", str, "local")
+        self.job: dict[str, Any] = field("job", dict, {})
+        self.output_dir: str | None = field("output_dir", str, None)
+        self.created: float = field("created", float, 0.0)
+        if not 0 < self.created < 1e11:
+            self.created = 0.0
+            with contextlib.suppress(OSError):
+                self.created = folder.stat().st_mtime
+
+    @cached_property
+    def backend(self) -> Backend:
+        if self.format > FORMAT or self.backend_name not in backends.NAMES:
+            raise self._too_new()
+        return backends.open_backend(self.backend_name, self.folder)
+
+    def history(self) -> History:
+        history = History()
+        active = self._active()  # first: once it is over, every event has been written
+        for item in self.records(events_only=True):
+            if isinstance(item, dict):
+                history.add(item)
+        if not active and not history.over:
+            history.vanish()
+        return history
+
+    def summary(self) -> dict[str, Any]:
+        """Cheap for a run that has ended."""
+        state = _read_json(f"{self.folder}/{_SUMMARY}")
+        if state.pop("format", None) != FORMAT or not _is_summary(state):
+            history = self.history()
+            state = history.summary()
+            if history.over and history.ended and not self._active():
+                with contextlib.suppress(OSError):
+                    write_json(self.folder / _SUMMARY, state)
+        own = {"id": self.id, "name": self.name, "backend": self.backend_name}
+        return {**own, "created": self.created, **state}
+
+    def records(
+        self, follow: bool = False, events_only: bool = False
+    ) -> Iterator[Output | Event | None]:
+        """All that the agents have logged. When following, None marks each pause."""
+        logs = self.backend.logs(events_only)
+        decoders: defaultdict[str, Decoder] = defaultdict(Decoder)
+        last_round = not follow
+        while True:
+            chunks = logs.read()
+            for chunk in chunks:
+                try:
+                    yield from decoders[chunk.log].feed(chunk.data)
+                except NewerFormatError:
+                    raise self._too_new() from None
+            if chunks:
+                continue
+            if last_round:
+                break
+            yield None
+            last_round = not self._active()
+            if not last_round:
+                logs.wait(_POLL)
+        if gaps := sum(decoder.gaps for decoder in decoders.values()):
+            text = f"{gaps} events are missing from this run's log"
+            yield {"type": "note", "time": time.time(), "level": "warning", "text": text}
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Return whether the run has ended."""
+        began = time.monotonic()
+        while self._active():
+            waited = time.monotonic() - began
+            if timeout is not None and waited >= timeout:
+                return False
+            time.sleep(min(_POLL + waited / 100, 0.25))
+        return True
+
+    def remove(self) -> None:
+        try:
+            shutil.rmtree(self.folder)
+        except OSError as error:
+            raise UsageError(f"cannot remove {error.filename}: {error.strerror}.") from None
+
+    def _active(self) -> bool:
+        if self.backend.active():
+            return True
+        submitting = self.folder / "submitting"
+        return time.time() - self.created < _SUBMISSION and (
+            submitting.exists() or self.backend.active()
+        )
+
+    def _too_new(self) -> UsageError:
+        return UsageError(f"run {self.id} was made by a later release. Upgrade Paceline.")
+
+
+def _is_summary(state: dict[str, Any]) -> bool:
+    return (
+        state.keys() == History().summary().keys()
+        and state["state"] in FINAL_STATES
+        and isinstance(state["ended"], float)
+        and isinstance(state["exit_code"], int)
+    )

@@ -1,0 +1,76 @@
+"""Turns a job into a run."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from paceline import __version__, backends
+from paceline.backends.base import Context, Request
+from paceline.job.errors import UsageError
+from paceline.runs import store
+from paceline.runs.run import RECORD, Run, write_json
+
+if TYPE_CHECKING:
+    from paceline.job.spec import Job
+
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+def plan(job: Job, context: Context) -> list[Request]:
+    return backends.open_backend(job.on, store.runs_folder() / context.run_id).plan(job, context)
+
+
+def submit(job: Job, context: Context, warn: Callable[[str], None]) -> Run:
+    home = store.runs_folder()
+    try:
+        return _submit_in(home, job, context)
+    except OSError as error:
+        problem = f"cannot write to {error.filename or home}: {error.strerror}"
+        if error.errno not in _FULL:
+            raise UsageError(f"{problem}. Set PACELINE_HOME to a folder of yours.") from None
+    for place in (None, "/dev/shm"):
+        try:
+            elsewhere = tempfile.mkdtemp(prefix="paceline-", dir=place)
+            run = _submit_in(Path(elsewhere, "runs"), job, context)
+        except OSError:
+            continue
+        warn(f"{problem}. This run is kept apart: PACELINE_HOME={elsewhere} paceline status")
+        return run
+    raise UsageError(f"{problem}. Free some space, or set PACELINE_HOME.")
+
+
+def _submit_in(home: Path, job: Job, context: Context) -> Run:
+    folder = home / context.run_id
+    requests = backends.open_backend(job.on, folder).plan(job, context)
+    record = {
+        "id": context.run_id,
+        "name": job.title,
+        "created": time.time(),
+        "paceline": __version__,
+        "backend": job.on,
+        "folder": os.getcwd(),
+        "output_dir": requests[0].get("output_dir"),
+        "job": job.to_json(),
+    }
+    # Made under another name, so that no reader meets a run with no record.
+    unborn = folder.with_name(f".{folder.name}")
+    try:
+        unborn.mkdir(mode=0o700, parents=True)
+        (unborn / "submitting").touch()
+        write_json(unborn / RECORD, record)
+        unborn.rename(folder)
+        run = Run(folder)
+        run.backend.submit(requests, attached=not job.detach)
+    except BaseException:
+        shutil.rmtree(unborn, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    (folder / "submitting").unlink()
+    return run
