@@ -23,7 +23,7 @@ Split = tuple[Tensor, Tensor]
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="folder of MNIST-format files (default: digits)")
-    parser.add_argument("--epochs", type=int, help="default: 40, or 6 with --data")
+    parser.add_argument("--epochs", type=int, help="default: 40, or 4 with --data")
     parser.add_argument("--batch-size", type=int, default=128, help="over all workers")
     parser.add_argument("--lr", type=float, default=0.005)
     parser.add_argument("--seed", type=int, default=0)
@@ -34,7 +34,7 @@ def parse_args() -> argparse.Namespace:
         help="folder for checkpoint.pt and model.pt",
     )
     args = parser.parse_args()
-    args.epochs = args.epochs or (6 if args.data else 40)
+    args.epochs = args.epochs or (4 if args.data else 40)
     return args
 
 

@@ -45,6 +45,28 @@ def conclusive(reports: Iterable[Report]) -> Report | None:
     return next((r for r in reports if r.kind != DONE and not r.consequence), None)
 
 
+class Rendezvous:
+    """Who is waiting to make a process group. No error tells them of a rank that never comes."""
+
+    def __init__(self) -> None:
+        self._entered: dict[int | None, int] = {}
+        self._waiting: dict[int, int] = {}
+
+    def note(self, rank: int, met: bool) -> None:
+        if met:
+            self._waiting.pop(rank, None)
+        else:
+            self._waiting[rank] = self._entered[rank] = self._entered.get(rank, 0) + 1
+
+    def deserter(self, reports: Sequence[Report]) -> Report | None:
+        if not reports or not self._waiting:
+            return None
+        ended = {report.rank for report in reports}
+        wanted = max((n for rank, n in self._waiting.items() if rank not in ended), default=0)
+        absent = (r for r in reports if r.kind == DONE and self._entered.get(r.rank, 0) < wanted)
+        return next(map(early_exit, absent), None)
+
+
 def best_guess(reports: Sequence[Report], world_size: int) -> Report:
     """The cause when every failure so far is a consequence. `reports` are in order of arrival."""
     first = next(report for report in reports if report.kind != DONE)

@@ -45,6 +45,7 @@ class Attempt:
         self.node_ranks = {member.id: rank for rank, member in enumerate(members)}
         self.busy = set(self.node_ranks)
         self.reports: dict[int | None, Report] = {}
+        self.rendezvous = blame.Rendezvous()
         self.cause: Report | None = None
         self.guessed = False
         self.guess_at: float | None = None
@@ -129,6 +130,8 @@ class Coordinator:
         if message["type"] == "redo" and not attempt.halting:
             attempt.redo = True
             self._halt(attempt, PROMPTLY)
+        elif message["type"] == "rendezvous":
+            attempt.rendezvous.note(message["rank"], message["met"])
         elif message["type"] == "report":
             report = Report(**{**message["report"], "node": attempt.node_ranks[sender]})
             attempt.reports[report.rank] = report
@@ -139,7 +142,7 @@ class Coordinator:
         if attempt.halting and not attempt.guessed:
             return
         reports = list(attempt.reports.values())
-        if cause := blame.conclusive(reports):
+        if cause := blame.conclusive(reports) or attempt.rendezvous.deserter(reports):
             attempt.cause, attempt.guessed = cause, False
         elif attempt.guess_at is not None and (
             now >= attempt.guess_at or len(reports) >= attempt.world_size or not attempt.busy

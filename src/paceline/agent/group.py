@@ -119,6 +119,8 @@ class Group:
         elif kind == "finished":
             worker.finished = True
             self._check()
+        elif kind == "rendezvous":
+            self._tell({**message, "rank": worker.rank})
         elif kind == "mismatch":
             self._redo(worker, message)
         else:

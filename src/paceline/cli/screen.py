@@ -52,6 +52,8 @@ class Screen:
 
     def _show(self, key: Hashable, label: bytes, data: bytes) -> None:
         if not self._open or self._open[0] != key:
+            if self._open and self._open[1] == label and b"\r" not in self._visible:
+                self._erasable = False  # most likely a prompt that has been answered
             self._leave_line()
             data = bytes(self._held.pop(key, (label, b""))[1]) + data
         finished = data.endswith(b"\n")

@@ -13,6 +13,8 @@ from paceline.job.errors import quote
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _AMOUNT = re.compile(r"(\d+\.?\d*|\.\d+) ?(ms|[dhms]) ?", re.ASCII)
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", re.ASCII)
+# A backslash that continues the line, outside quotes. YAML may have folded the newline to a space.
+_CONTINUATION = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\\S)|(?<=\s)\\ |\\\n""")
 _LONGEST = 3650 * 86400
 _SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
@@ -116,8 +118,7 @@ def words(value: object) -> tuple[str, ...]:
         return tuple(map(text, value))
     line = text(value)
     try:
-        # As in a shell, a backslash at the end of a line continues it.
-        return tuple(shlex.split(line.replace("\\\n", "")))
+        return tuple(shlex.split(_CONTINUATION.sub(r"\1", line)))
     except ValueError as error:
         raise ValueError(f"{str(error).lower()}. Close the quote, or write a list.") from None
 

@@ -29,7 +29,9 @@ def main(command: list[str]) -> None:
         from ..warm import rebirth, template  # before the user's folder is on sys.path
 
         script.arrange(command)
+        title = rebirth.title()
         preloaded = template.serve(channel, greeting, last_words)  # returns in a worker only
+        rebirth.set_title(*title)
         channel = Channel(CHANNEL_FD)
         greeting = channel.receive()
         rebirth.take_variables(greeting["variables"])

@@ -62,6 +62,7 @@ class Patches:
         changes = {
             top_level(name): change
             for name, tables in list(self._tables.items())
+            if name in sys.modules
             for change in map(_Table.change, tables)
             if change
         }

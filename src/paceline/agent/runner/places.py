@@ -45,9 +45,15 @@ class Places:
         self._native = tuple(
             os.path.realpath(path) + os.sep for path in sys.path if path.endswith("lib-dynload")
         )
+        self._files: dict[str, str] = {}
         self._folders: dict[str, str] = {}
 
     def of_file(self, path: str) -> str:
+        if path not in self._files:
+            self._files[path] = self._classify(path)
+        return self._files[path]
+
+    def _classify(self, path: str) -> str:
         if path.startswith("<frozen "):
             return STANDARD
         if os.path.islink(path):  # how some tools make an editable install
@@ -77,7 +83,7 @@ class Places:
     def of_module(self, name: str) -> str:
         attributes = namespace(sys.modules.get(name))
         file = attributes.get("__file__")
-        if isinstance(file, str) and os.path.isabs(file):
+        if isinstance(file, str) and file.startswith("/"):
             return self.of_file(file)
         if "." in name and self.of_module(top_level(name)) == OWN:
             return OWN

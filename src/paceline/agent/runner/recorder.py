@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 from _thread import get_ident
@@ -71,11 +70,11 @@ class Recorder(importlib_bootstrap.Listener):
             self._claim(self._preloaded, roots)
         if not isinstance(importer, dict) or not (self._records_left or self._preloaded):
             return False
-        statement = (importer.get("__name__"), name, *names)
-        if statement in self._statements:
+        statement = (name, *names)
+        if statement in self._statements or not self._is_users(importer):
             return False
         self._statements.add(statement)
-        return self._is_users(importer)
+        return True
 
     def got(self, name: str, names: Sequence[str]) -> None:
         for used in (*lineage(name), *(f"{name}.{member}" for member in names)):
@@ -85,15 +84,20 @@ class Recorder(importlib_bootstrap.Listener):
 
     def begin(self, name: str) -> None:
         step = None
-        if self._records_left and not self._inside_a_step():
-            step = {**self._circumstances(name), "seconds": time.monotonic()}
+        loading = self._loading.setdefault(get_ident(), [])
+        if not loading:
             self._record("loading")
-        self._loading.setdefault(get_ident(), []).append((name, step))
+        if self._records_left and not self._is_left_out(name) and not self._inside_a_step():
+            step = {**self._circumstances(name), "seconds": time.monotonic()}
+        loading.append((name, step))
 
     def end(self, name: str, error: BaseException | None) -> None:
-        step = self._loading[get_ident()].pop()[1]
-        if step:
+        loading = self._loading[get_ident()]
+        step = loading.pop()[1]
+        if not loading:
             self._record("loaded")
+            if self._is_left_out(name):
+                self._patches.refresh()
         if error or name not in sys.modules:
             return
         self._run_callbacks(name)
@@ -105,9 +109,8 @@ class Recorder(importlib_bootstrap.Listener):
             return
         if step["by_user"] and place != STANDARD:
             self._patches.refresh()  # what the import itself changed is not the script's doing
-        if not self._is_left_out(name):
-            step["seconds"] = time.monotonic() - step["seconds"]
-            self._record("import", **step, standard=place == STANDARD)
+        step["seconds"] = time.monotonic() - step["seconds"]
+        self._record("import", **step, standard=place == STANDARD)
 
     def _claim(self, preloaded: Preloaded, roots: list[str]) -> None:
         for root in roots:
@@ -171,11 +174,11 @@ class Recorder(importlib_bootstrap.Listener):
     def _is_users(self, module: dict[str, Any]) -> bool:
         file = module.get("__file__")
         return module.get("__name__") == "__main__" or (
-            isinstance(file, str) and os.path.isabs(file) and self._places.of_file(file) == OWN
+            isinstance(file, str) and file.startswith("/") and self._places.of_file(file) == OWN
         )
 
     def _is_left_out(self, name: str) -> bool:
-        return not self._left_out.isdisjoint(lineage(name))
+        return name in self._left_out or not self._left_out.isdisjoint(lineage(name))
 
     def _running(self) -> list[str]:
         """The modules whose code this thread is in, outermost first."""
@@ -183,8 +186,8 @@ class Recorder(importlib_bootstrap.Listener):
 
     def _inside_a_step(self) -> bool:
         return any(
-            self._places.of_module(name) != OWN and not self._is_left_out(name)
-            for name in self._running()
+            not self._is_left_out(name) and self._places.of_module(name) != OWN
+            for name in reversed(self._running())
         )
 
     def _on_write(self, name: str, value: str | None) -> None:

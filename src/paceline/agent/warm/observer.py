@@ -6,8 +6,10 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import itertools
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from importlib.machinery import ExtensionFileLoader
 from typing import Any, Callable
@@ -21,6 +23,9 @@ from .spies import Spies
 from .vitals import Vitals
 
 _FILTERS = warnings.filters
+# Sampling around every module of torch would add a fifth to the import. Past this many modules
+# a package is sampled only where it is entered and left, until it has offended once.
+_CLOSELY_WATCHED = 30
 _NEVER = {"readline": "takes hold of the terminal at import"}
 
 
@@ -44,6 +49,8 @@ class Observer(importlib_bootstrap.Listener):
         self._places = places
         self._left_out = left_out
         self._uses = uses
+        self._seen: Counter[str] = Counter()
+        self._suspects = set(map(top_level, left_out))
         self._lists: dict[str, list[Any]] = {"filters": list(_FILTERS), "path": list(sys.path)}
         self._original = dict(self._lists)
         self._step = Import("")
@@ -94,8 +101,11 @@ class Observer(importlib_bootstrap.Listener):
         if self.journal.stack:
             imported = self.journal.imports[self.journal.current]
             imported.add(name)
-            for member in names:
-                imported.update((f"{name}.{member}", f"{name}:{member}"))
+            # Only a package has submodules, and only a lazy one loads for a plain name.
+            if (
+                names and "__path__" in namespace(sys.modules.get(name))
+            ) or name not in sys.modules:
+                imported.update(f"{name}{joint}{member}" for member in names for joint in ".:")
         return False
 
     def begin(self, name: str) -> None:
@@ -103,7 +113,8 @@ class Observer(importlib_bootstrap.Listener):
         if journal.stack and "." not in name and self._is_own(name):
             journal.offend(f"imports your own module {name}")
             raise _OwnModuleError
-        self._sample()
+        self._sample(name)
+        self._seen[top_level(name)] += 1
         if journal.stack:
             journal.timeline.append((Import(name, disturbed=self._step.disturbed), journal.current))
         journal.enter(name)
@@ -126,7 +137,7 @@ class Observer(importlib_bootstrap.Listener):
             fact = surroundings.PATCHED + top_level(imported)
             if fact in journal.disturbed:
                 journal.offend(surroundings.explain(fact))
-        self._sample()
+        self._sample(journal.stack[-2] if journal.stack[1:] else "")
         journal.stack.pop()
 
     def _write(self, step: Write) -> None:
@@ -199,8 +210,15 @@ class Observer(importlib_bootstrap.Listener):
             return spec is not None and self._places.of_spec(spec) == OWN
         return False
 
-    def _sample(self) -> None:
-        self._vitals.sample()
+    def _sample(self, neighbour: str) -> None:
+        """Control is about to pass from the running module to `neighbour`."""
+        stack = self.journal.stack
+        package = top_level(self.journal.current)
+        if self._seen[package] <= _CLOSELY_WATCHED or package in self._suspects:
+            self._vitals.sample(self.journal.current)
+        elif top_level(neighbour) != package:
+            entered = itertools.takewhile(lambda name: top_level(name) == package, reversed(stack))
+            self._vitals.sample(list(entered)[-1])
         if warnings.filters != self._lists["filters"]:
             self._note_additions("filters", warnings.filters, _add_filter)
         if sys.path != self._lists["path"]:

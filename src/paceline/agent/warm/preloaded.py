@@ -36,7 +36,7 @@ class Preloaded:
         self._entries = journal.entries
         self._imports = journal.imports
         self._unclaimed = {
-            name: tuple(imported.intersection(journal.imports))
+            name: tuple(filter(journal.imports.__contains__, imported))
             for name, imported in journal.imports.items()
         }
         self._position = {name: at for at, name in enumerate(journal.imports)}

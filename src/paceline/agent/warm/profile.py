@@ -132,7 +132,7 @@ class Profile:
         try:
             os.makedirs(os.path.dirname(self._path), mode=0o700, exist_ok=True)
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-                json.dump(stored, file)
+                json.dump({**stored, "checksum": _digest(stored)}, file)
             os.replace(partial, self._path)
         except OSError:
             with contextlib.suppress(OSError):
@@ -144,7 +144,7 @@ class Profile:
             if status.st_uid != os.getuid() or status.st_mode & 0o022:
                 return  # it names modules to run, so nobody else may have written it
             stored = json.load(file)
-        if stored["format"] != _FORMAT:
+        if stored["format"] != _FORMAT or stored.pop("checksum") != _digest(stored):
             return
         self.read(stored["sources"])
         if any(self.sources[file].digest != old for file, old in stored["sources"].items()):
@@ -167,7 +167,7 @@ class Profile:
         offences, left_out = dict(stored["offences"]), dict(stored["left_out"])
         if stored["steps"]:
             self.steps, self.stop, self.earlier = usable, stop, usable
-        self.uses, self.site, self.offences, self.left_out = uses, site, offences, left_out
+            self.uses, self.site, self.offences, self.left_out = uses, site, offences, left_out
 
     def _literals(self) -> list[tuple[str, str]]:
         return [pair for _, source in sorted(self.sources.items()) for pair in source.literals]

@@ -18,6 +18,7 @@ PADDING = "PACELINE_TEMPLATE"
 def take_descriptors(fds: Sequence[int]) -> None:
     for number, fd in enumerate(fds):
         os.dup2(fd, number)
+        os.close(fd)
     # The old object has cached that it can seek, since the template read /dev/null.
     old: Any = sys.stdin
     binary = open(0, "rb", closefd=False)  # noqa: SIM115
@@ -49,13 +50,32 @@ def take_variables(variables: Mapping[str, str]) -> None:
     # People find a rank's process through /proc/PID/environ, which shows the memory of the
     # original environment. Only the padding is overwritten: C code may point into the rest.
     ours = b"".join(os.fsencode(f"{name}={value}\0") for name, value in variables.items())
-    with contextlib.suppress(OSError, ValueError, IndexError):
+    with contextlib.suppress(OSError, ValueError):
         with open("/proc/self/environ", "rb") as file:
             block = file.read()
-        with open("/proc/self/stat") as stat:
-            address = int(stat.read().rpartition(")")[2].split()[47])
         start = block.index(f"{PADDING}=".encode())
-        room = block.index(b"\0", start) - start
-        if len(ours) <= room:
-            with open("/proc/self/mem", "r+b", buffering=0) as memory:
-                os.pwrite(memory.fileno(), ours.ljust(room, b"\0"), address + start)
+        _overwrite(_addresses()[2] + start, block.index(b"\0", start) - start, ours)
+
+
+def title() -> list[str]:
+    with open("/proc/self/cmdline", "rb") as file:
+        return [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
+
+
+def set_title(*words: str) -> None:
+    """What `ps` shows, so that a search for the script's name finds its workers alone."""
+    with contextlib.suppress(OSError, ValueError):
+        start, end, _ = _addresses()
+        _overwrite(start, end - start, b"".join(os.fsencode(word) + b"\0" for word in words))
+
+
+def _addresses() -> list[int]:
+    """Where the command line starts and ends, and where the environment starts."""
+    with open("/proc/self/stat", "rb") as stat:
+        return [int(field) for field in stat.read().rpartition(b")")[2].split()[45:48]]
+
+
+def _overwrite(address: int, room: int, data: bytes) -> None:
+    if len(data) <= room:
+        with open("/proc/self/mem", "r+b", buffering=0) as memory:
+            os.pwrite(memory.fileno(), data.ljust(room, b"\0"), address)

@@ -28,6 +28,7 @@ _JUST_BUILT = 0.1
 def serve(channel: Channel, order: dict[str, Any], at_exit: list[Callable[[], None]]) -> Preloaded:
     """Return in each worker, and never in the template."""
     os.environ.pop(rebirth.PADDING, None)
+    rebirth.set_title("paceline: template")
     # A worker's own descriptors go here, so no other may come to lie on these numbers.
     carrier = socket.socket(fileno=move_away(_CARRIER_FD))
     for number in range(3, _FDS_PER_WORKER):
@@ -35,27 +36,40 @@ def serve(channel: Channel, order: dict[str, Any], at_exit: list[Callable[[], No
     # Collecting while importing frees next to nothing, and costs a tenth of the time.
     gc.disable()
     preloaded, freshness, generators = _build(channel, order)
-    built_at = time.monotonic()
+    fresh_until = time.monotonic() + _JUST_BUILT
     # A collection would write to every object, and so copy every page into every worker.
     gc.freeze()
     gc.enable()
     at_exit.append(gc.unfreeze)
     while True:
-        count = channel.receive()["count"]
-        handed = [socket.recv_fds(carrier, 1, _FDS_PER_WORKER)[1] for _ in range(count)]
-        change = time.monotonic() - built_at > _JUST_BUILT and freshness.change()
-        if change:
-            _give_up(channel, "stale", reason=change)
-        local_rank = _fork(channel, count)
-        if local_rank is not None:
-            rebirth.take_descriptors(handed[local_rank])
-        for fd in (fd for fds in handed for fd in fds):
+        request = channel.receive()
+        if request["type"] == "check":
+            if time.monotonic() > fresh_until and (change := freshness.change()):
+                _give_up(channel, "stale", reason=change)
+            fresh_until = 0
+            channel.send("fresh")
+            continue
+        lines = [socket.recv_fds(carrier, 1, 1)[1][0] for _ in range(request["count"])]
+        index = _fork(channel, len(lines))
+        own = None if index is None else lines.pop(index)
+        for fd in lines:
             os.close(fd)
-        if local_rank is not None:
+        if own is not None:
             carrier.close()
             os.close(channel.fd)
             rebirth.reseed(generators)
+            _stand_by(own)
             return preloaded
+
+
+def _stand_by(line: int) -> None:
+    """Wait, as a spare, for the descriptors that make this process a worker."""
+    rebirth.set_title("paceline: spare worker")
+    with socket.socket(fileno=line) as sock:
+        fds = socket.recv_fds(sock, 1, _FDS_PER_WORKER)[1]
+    if len(fds) < _FDS_PER_WORKER:
+        os._exit(0)
+    rebirth.take_descriptors(fds)
 
 
 def _give_up(channel: Channel, type: str, **fields: Any) -> NoReturn:
@@ -101,7 +115,7 @@ def _build(channel: Channel, order: dict[str, Any]) -> tuple[Preloaded, Freshnes
 
 
 def _fork(channel: Channel, count: int) -> int | None:
-    """Return a worker's local rank, or None in the template.
+    """Return its index in each new process, and None in the template.
 
     A go-between forks them and exits, so that they become the agent's children like cold ones.
     """
@@ -111,12 +125,12 @@ def _fork(channel: Channel, count: int) -> int | None:
         os.close(read_end)
         pids = []
         try:
-            for local_rank in range(count):
+            for index in range(count):
                 pid = os.fork()
                 if not pid:
                     os.close(write_end)
                     os.setsid()
-                    return local_rank
+                    return index
                 pids.append(pid)
         except OSError:
             pass  # the agent sees that some are missing

@@ -17,7 +17,7 @@ from ..runner.places import INSTALLED, Places, namespace, top_level
 from .journal import CALL, Journal
 
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)  # pyarrow's allocator, which handles forks
-_HARMLESS_DRAWS = ("rich.style",)  # numbers its hyperlinks; scikit-learn imports it
+_HARMLESS_DRAWS = ("rich",)  # numbers its hyperlinks; scikit-learn imports it
 _DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri", "/dev/accel")
 # Their native code reads the rank when a process group is made, not when it is loaded.
 _LATE_RANK_READERS = ("torch", "jaxlib", "tensorflow", "nvidia", "triton")
@@ -61,11 +61,12 @@ def _has_children() -> bool:
     return True
 
 
-def _describe(fd: str) -> str | None:
-    try:
-        return os.readlink(f"/proc/self/fd/{fd}")
-    except OSError:
-        return None
+def _open_files() -> list[str]:
+    listed = os.listdir("/proc/self/fd")
+    # The listing shows its own descriptor, which is the lowest free one again by now.
+    free = os.open("/", os.O_RDONLY)
+    os.close(free)
+    return [fd for fd in listed if fd != str(free)]
 
 
 class Vitals:
@@ -81,30 +82,26 @@ class Vitals:
         self.sample()
         self.sample_maps()
 
-    def sample(self) -> None:
-        """Charge the running module with whatever changed since the last sample."""
+    def sample(self, module: str = "") -> None:
+        """Charge the module with whatever changed since the last sample."""
         journal = self._journal
         states, settings = _random_states(), _settings()
         for name, state in self._random.items():
-            if states.get(name, state) != state and not self._redo_draws(name, state):
-                journal.offend(f"draws from or seeds {name} at import")
+            if states.get(name, state) != state and not self._redo_draws(module, name, state):
+                journal.offend(f"draws from or seeds {name} at import", module)
         for change, value in self._settings.items():
             if settings[change] != value:
-                journal.offend(f"{change} at import")
+                journal.offend(f"{change} at import", module)
         self._random, self._settings = states, settings
         held = [("thread", tid) for tid in os.listdir("/proc/self/task")]
-        held += [
-            ("file", f"{fd} {path}")
-            for fd in os.listdir("/proc/self/fd")
-            if (path := _describe(fd))
-        ]
+        held += [("file", fd) for fd in _open_files()]
         if _has_children():
             held += [("child", str(pid)) for pid in processes.children(_own_pid())]
-        self._owners = {item: self._owners.get(item, journal.current) for item in held}
+        self._owners = {item: self._owners.get(item, module) for item in held}
 
-    def _redo_draws(self, generator: str, before: Any) -> bool:
+    def _redo_draws(self, module: str, generator: str, before: Any) -> bool:
         """Where the numbers do not matter, a worker need only advance its generator as far."""
-        if generator != "random" or self._journal.current not in _HARMLESS_DRAWS:
+        if generator != "random" or top_level(module) not in _HARMLESS_DRAWS:
             return False
         after = random.getstate()
         bits = (after[1][-1] - before[1][-1]) % 624 * 32
@@ -139,7 +136,7 @@ class Vitals:
         for (kind, item), owner in self._owners.items():
             reason = None
             if kind == "file":
-                path = item.partition(" ")[2]
+                path = os.readlink(f"/proc/self/fd/{item}")
                 verb = "opens the device" if path.startswith(_DEVICES) else "leaves open"
                 reason = f"{verb} {path} at import"
             elif kind == "child":

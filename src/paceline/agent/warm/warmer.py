@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import re
-import signal
 import sys
 from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
-from .. import processes
 from ..host import Host
 from ..loop import Callback, Timer
 from ..runner.places import lineage, top_level
@@ -23,6 +21,7 @@ _MOST_BUILDS = 6
 _MOST_REDOS = 3
 _WORTH_A_REBUILD = 0.03  # seconds of importing that a restart would save
 _QUIET = 1.5
+_RESTOCK = 0.5  # after the new workers are through their own start
 _FORK_TROUBLE = re.compile(
     r"in forked subprocess|(CUDA|HIP) (driver |error: )initialization (error|failed)"
     r"|cudaErrorInitializationError|CUDA_ERROR_NOT_INITIALIZED"
@@ -58,6 +57,7 @@ class Warmer:
         self._on_prepared: Callback | None = None
         self._request: _Request | None = None
         self._forking = False
+        self._started = False
         self._warm = False
         self._lessons = Lessons(host.procs)
         self._compare_with: list[Step] = []
@@ -189,8 +189,10 @@ class Warmer:
             if profile.site != answer["digest"]:
                 profile.clear_verdicts()
                 profile.site = answer["digest"]
-        elif kind == "forked":
-            self._on_forked(answer["pids"])
+        elif kind == "workers":
+            self._forking = False
+            self._answer(answer["pids"])
+            self._host.loop.after(_RESTOCK, self._restock)
         elif kind == "built":
             self._on_built(template)
         else:
@@ -209,6 +211,7 @@ class Warmer:
             if self._ready:
                 self._ready.close()
             self._ready = template
+            self._host.loop.after(_RESTOCK, self._restock)
 
     def _retry_swap(self, template: Template) -> None:
         if self._building is template:
@@ -219,23 +222,26 @@ class Warmer:
         template.close()
         kind = answer["type"]
         if template is self._ready:
-            self._ready, self._forking = None, False
-            if kind == "stale":
-                self._host.log.note(f"importing afresh for the warm start: {answer['reason']}")
-                self._discard()
-            if not self._building:
+            self._forking = False
+            self._discard()
+            self._why_cold = answer.get("reason", "the template was killed")
+            if kind == "refused":
+                self._profile = None
+            else:
+                self._host.log.note(f"importing afresh for the warm start: {self._why_cold}")
                 self._build()
             return
         self._building = None
         if kind == "offended":
             profile.leave_out(answer["offences"], answer["left_out"])
-            profile.steps = plan.from_json(answer["steps"])
+            # Stored too, since these steps stand in for those of the modules that are left out.
+            profile.steps = profile.earlier = plan.from_json(answer["steps"])
         elif kind == "died" and template.loading:
             module = template.loading
             profile.leave_out({module: "ends or blocks the process at import"}, {module: module})
         else:
             self._why_cold = answer.get("reason", "the template process could not start")
-            self._give_up()
+            self._profile = profile if self._ready else None
             return
         profile.save()
         if self._builds < _MOST_BUILDS:
@@ -245,20 +251,14 @@ class Warmer:
         else:
             self._why_cold = f"{self._builds} templates in a row held an unsafe module"
 
-    def _on_forked(self, pids: list[int]) -> None:
-        self._forking = False
-        if len(pids) == self._host.procs:
-            self._answer(pids)
+    def _restock(self) -> None:
+        if not self._ready or self._forking or not self._started:
             return
-        for pid in pids:
-            processes.send(pid, signal.SIGKILL)
-        self._why_cold = "the template could not fork"
-        self._give_up()
-
-    def _give_up(self) -> None:
-        if not self._ready or self._why_cold.endswith("fork"):
-            self._discard()
-            self._profile = None
+        if self._host.orders.max_restarts:
+            self._ready.stock()
+        else:
+            self._ready.close()  # nothing more will be forked, so free its memory
+            self._ready = None
 
     def _discard(self) -> None:
         for template in (self._ready, self._building):
@@ -276,7 +276,7 @@ class Warmer:
         elif self._request and not self._forking:
             if self._ready:
                 self._forking = True
-                self._ready.fork(self._request.fds)
+                self._ready.request(self._request.fds)
             else:
                 self._answer([])
 
@@ -284,7 +284,7 @@ class Warmer:
         request, self._request = self._request, None
         assert request
         profile = self._profile
-        self._warm, self._redoing = bool(pids), False
+        self._started, self._warm, self._redoing = True, bool(pids), False
         self._compare_with = profile.earlier if profile else []
         advice = {
             "learn": profile is not None,

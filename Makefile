@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+LOCK := requirements-dev.txt
+INSTALL := $(BIN)/pip install --quiet --constraint $(LOCK) --editable
+
+.PHONY: demo test test-slow lint bench lock compiled
+
+demo: .venv/examples.done compiled
+	$(BIN)/python examples/demo.py
+
+test: .venv/dev.done compiled
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow"
+
+test-slow: .venv/dev.done compiled
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+
+lint: .venv/dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev.done compiled
+	$(BIN)/python benchmarks/one_machine.py
+
+# Pins the newest releases that fit. torch is held, since its private names matter to the runner.
+lock:
+	$(PYTHON) -m venv --clear build/lock
+	build/lock/bin/pip install --quiet '.[dev]' "$$(grep '^torch==' $(LOCK))"
+	build/lock/bin/pip freeze --exclude paceline | sed 's/+cpu$$//' > $(LOCK)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "The pinned versions need Python 3.11 or later: make PYTHON=python3.11"; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/%.done: pyproject.toml $(LOCK) | $(BIN)/pip
+	$(INSTALL) '.[$*]'
+	@touch $@
+
+# As an install from a wheel would be, also where Python may not write bytecode by itself.
+compiled: | $(BIN)/pip
+	@$(BIN)/python -m compileall -q src

@@ -1,0 +1,33 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from support import Sandbox
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def box(tmp_path):
+    sandbox = Sandbox(tmp_path)
+    yield sandbox
+    assert sandbox.clean_up() == [], "processes outlived their run"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not shutil.which("nvidia-smi"):
+        pytest.skip("no NVIDIA GPU")
+
+
+@pytest.fixture
+def need():
+    """Skip where something is missing; in CI, fail."""
+
+    def need(present, what):
+        if not present:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+    return need
