@@ -31,6 +31,11 @@ def _cache_dir() -> Path:
     return cache.absolute() / "warm"
 
 
+def _needs_utf8_mode() -> bool:
+    """Under an ASCII locale, a job file's other characters could not be passed on."""
+    return sys.getfilesystemencoding() in ("ascii", "utf-8")
+
+
 class Local:
     """Each agent holds a lock on its `.lock` file for as long as anything below it lives."""
 
@@ -109,7 +114,8 @@ class Local:
 
     def _start_agent(self, log: str, token: str, attached: bool) -> None:
         # -I -S: the user's PYTHONPATH and site-packages are for the workers, not for the agent.
-        command = [sys.executable, "-I", "-S", BOOT, "agent", log + ".json"]
+        flags = ["-I", "-S", *(["-X", "utf8"] if _needs_utf8_mode() else [])]
+        command = [sys.executable, *flags, BOOT, "agent", log + ".json"]
         with contextlib.ExitStack() as stack:
             # Locked and filled before it gets its name, so that no reader sees it half made.
             lock = stack.enter_context(open(log + ".new", "w"))

@@ -155,6 +155,8 @@ def _syntax_error(path: Path, text: str, error: Any) -> UsageError:
     remedy = "Check the indentation, and quote text that holds ': ', '#' or brackets."
     if "\\t" in problem:
         remedy = "Use spaces, not tabs."
+    elif "\u00a0" in text:
+        remedy = "The file holds no-break spaces, as text from a web page does: use plain ones."
     elif (context := getattr(error, "context_mark", None)) and context.line + 1 != line:
         problem += f" ({error.context} from line {context.line + 1})"
     return UsageError(f"not valid YAML: {problem}. {remedy}", f"{path}:{line}")

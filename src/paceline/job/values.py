@@ -38,7 +38,7 @@ def text(value: object) -> str:
         raise ValueError(f"expected one value, not {found}. Put text with ': ' in quotes.")
     result = str(value)
     try:
-        if b"\0" in os.fsencode(result):
+        if b"\0" in result.encode(errors="surrogateescape"):
             raise ValueError(f"{quote(result)} holds a NUL character. Remove it.")
     except UnicodeEncodeError:
         raise ValueError(f"{quote(result)} is not valid text. Remove the escape.") from None
