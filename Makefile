@@ -22,6 +22,8 @@ lint: .venv/dev.done
 
 bench: .venv/dev.done compiled
 	$(BIN)/python benchmarks/one_machine.py
+	$(BIN)/python benchmarks/elastic.py
+	$(BIN)/python benchmarks/many_nodes.py
 
 # Pins the newest releases that fit. torch is held, since its private names matter to the runner.
 lock:

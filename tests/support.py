@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from paceline.agent.network import free_port
+
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 PACELINE = str(BIN / "paceline")
@@ -93,6 +95,18 @@ class Background:
 
         wait_for(seen, repr(text))
 
+    @property
+    def run_id(self):
+        self.wait_for("paceline: run ")
+        return self.so_far().err.partition("paceline: run ")[2][:8]
+
+    def signal_all(self, number):
+        """As if its whole machine were hit."""
+        launcher = psutil.Process(self.pid)
+        for process in [launcher, *launcher.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
     def finish(self, code=0):
         self.process.wait(120)
         result = self.so_far()
@@ -116,6 +130,7 @@ class Sandbox:
             HF_HUB_OFFLINE="1",
             SANDBOX=str(root),
         )
+        self.port = free_port()
         self._started = []
         self.write("helpers.py", _HELPERS)
 
@@ -173,6 +188,12 @@ class Sandbox:
 
     def start(self, *arguments, **options):
         return self.background(PACELINE, "run", *arguments, **options)
+
+    def node(self, *arguments, host=(), env=None):
+        """One `paceline node` of this sandbox's job. `host`: the command that enters a machine."""
+        where = () if "--coordinator" in arguments else ("--coordinator", f"127.0.0.1:{self.port}")
+        env = {"PACELINE_TOKEN": "generated-" + self.root.name, **(env or {})}
+        return self.background(*host, PACELINE, "node", *where, *arguments, env=env)
 
     def mark(self, name):
         (self.work / name).touch()

@@ -172,6 +172,8 @@ def test_each_failure_is_kept_and_the_budget_holds(box):
         ("DistBackendError: NCCL error: remote process exited or there was a network error", True),
         ("DistNetworkError: failed to recv, got 0 bytes", True),
         ("ConnectionResetError: [Errno 104] Connection reset by peer", False),
+        ("KeyError: 'nccl_timeout'", False),
+        ("TypeError: init_gloo() got an unexpected keyword argument 'timeout'", False),
         ("DistBackendError: NCCL error: Duplicate GPU detected", False),
         ("DistNetworkError: The server socket has failed to listen: address already in use", False),
     ],

@@ -60,7 +60,7 @@ def test_nothing_outlives_a_sigkill(box, with_child, victim):
     line[["agent", "guard", "launcher"].index(victim)].kill()
     result = launcher.finish(None)
     wait_for(lambda: not box.processes(), "all processes to end")
-    assert box.json("status")["state"] == ("failed" if victim == "agent" else "stopped")
+    assert box.json("status")["state"] == ("stopped" if victim == "launcher" else "failed")
     if victim == "agent":
         assert result.code == 1 and "no verdict" in result.err
 

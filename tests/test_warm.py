@@ -4,6 +4,7 @@ Each script here goes wrong under a plain fork. `base` is a harmless installed p
 which process imported it, so that a test can tell that a worker really was forked.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ import sys
 import sysconfig
 import textwrap
 
+import psutil
 import pytest
 
 from support import wait_for
@@ -110,6 +112,7 @@ OFFENDERS = {
         "signal handler",
     ),
     "chdir": ("os.chdir('/')", "os.getcwd()", alike("/"), "changes the folder"),
+    "input": ("import sys; V = sys.stdin.isatty()", "lib.V", alike("False"), "standard input"),
     "timer": ("signal.alarm(999)", "signal.alarm(0) > 0", TRUE, "timer"),
     "root-logger": ("import logging; logging.basicConfig()", "True", TRUE, "root logger"),
     "own-module": ("from helpers import rank", "lib.rank", BY_RANK, "your own module helpers"),
@@ -382,7 +385,7 @@ def test_native_code_that_reads_the_rank(box, native):
 
 def test_a_native_thread_that_a_fork_would_lose(box, native):
     native("MODE", "pthread_t thread; pthread_create(&thread, 0, (void *)pause, 0);")
-    script(box, "import native, os\nprint(len(os.listdir(f'/proc/self/task')) > 1)")
+    script(box, "import native, os\nprint(len(os.listdir(f'/proc/self/task')) > 2)")
     check(box, TRUE, {"native": "leaves a thread"})
 
 
@@ -448,8 +451,17 @@ def test_a_restart_sees_changed_packages(box, change):
     assert "importing afresh" in result.err
 
 
+SETTINGS = """
+    import types
+    SIZE, ALL, BY, NS = 1, [], {"a": 1}, types.SimpleNamespace(a=1)
+    class C:
+        def f(): return 1
+"""
 DISTURBANCES = {
     "chdir": ("os.chdir('/')", "V = os.getcwd()", "/", "changes its folder"),
+    "relative": ("os.chdir('/')", "V = os.path.exists('etc')", "True", "changes its folder"),
+    "entry": ("settings.BY['a'] = 2", "import settings; V = settings.BY['a']", "2", "settings"),
+    "field": ("settings.NS.a = 2", "import settings; V = settings.NS.a", "2", "settings"),
     "argv": ("sys.argv.append('x')", "V = sys.argv[1:]", "['x']", "changes sys.argv"),
     "stderr": (
         "sys.stderr = io.StringIO()",
@@ -460,7 +472,7 @@ DISTURBANCES = {
     "patch": ("settings.SIZE = 2", "from settings import SIZE as V", "2", "changes settings"),
     "method": ("settings.C.f = int", "from settings import C; V = C.f()", "0", "changes settings"),
     "registry": (
-        "settings.ALL.append(1)",
+        "_ = settings.ALL.append(1)",
         "from settings import ALL; V = len(ALL)",
         "1",
         "settings",
@@ -478,7 +490,7 @@ DISTURBANCES = {
 @pytest.mark.parametrize("foreseen", [True, False])
 def test_what_the_script_changes_before_an_import(box, case, foreseen):
     action, source, value, reason = DISTURBANCES[case]
-    box.install("settings", "SIZE = 1\nALL = []\nclass C:\n    def f(): return 1")
+    box.install("settings", SETTINGS)
     box.install("lib", f"import os, sys\n{source}")
     script(
         box,
@@ -525,29 +537,118 @@ def test_a_stub_in_sys_modules_wins(box):
     assert redone(box, "train.py")[1] == alike("stub")
 
 
-@pytest.mark.parametrize("condition", ["sys.argv[1:]", "os.path.exists('flag')", "rank == '0'"])
-def test_an_import_that_is_not_always_made(box, condition):
-    box.install("lib", "_plugins = []")
-    box.install("plugin", "import lib; lib._plugins.append(1)")
+@pytest.fixture
+def plugin(box):
+    box.install("lib", "_plugins = []\ndef register(name): _plugins.append(name)")
+    box.install("plugin", "import lib; lib.register('plugin')")
+
+
+@pytest.mark.parametrize("condition", ["os.getenv('FAST')", "os.getenv('RANK') == '0'"])
+def test_an_import_under_a_condition_is_the_workers_own(box, plugin, condition):
+    script(box, f"import os, lib\nif {condition}:\n    import plugin\nprint(lib._plugins)")
+    launch(box, "--env", "FAST=1", "train.py")
+    check(box, [["['plugin']" if "RANK" in condition else "[]"], ["[]"]])
+
+
+@pytest.mark.parametrize("condition", ["sys.argv[1:]", "os.path.exists('flag')"])
+def test_an_import_that_the_script_returns_before(box, plugin, condition):
     script(
         box,
         f"""
         import os, sys
-        rank = os.environ["RANK"]
-        if {condition}:
+        def extend():
+            if not {condition}: return
             import plugin
+        extend()
         import lib
         print(lib._plugins)
         """,
     )
     box.mark("flag")
-    by_rank = "rank" in condition
-    check(box, [["[1]"], ["[]" if by_rank else "[1]"]], arguments=["x"])
+    check(box, alike("['plugin']"), arguments=["x"])
     if "argv" in condition:
         assert launch(box, "train.py")[1] == alike("[]")
-    elif not by_rank:
+    else:
         (box.work / "flag").unlink()
         assert redone(box, "train.py", "x") == ("plugin is not imported every time", alike("[]"))
+
+
+def test_a_call_into_a_library_comes_before_a_later_imports(box, plugin):
+    script(box, "import lib\nlib.register('mine')\nimport plugin\nprint(lib._plugins)")
+    check(box, alike("['mine', 'plugin']"), {"plugin": "after the script changes lib"})
+
+
+def test_a_start_method_chosen_before_an_import(box):
+    box.install("lib", "import multiprocessing; V = multiprocessing.get_start_method()")
+    script(
+        box, "import multiprocessing as mp\nmp.set_start_method('spawn')\nimport lib\nprint(lib.V)"
+    )
+    check(box, alike("spawn"), {"lib": "changes multiprocessing"})
+
+
+def test_a_missing_optional_module_causes_no_redo(box):
+    attempt = "try: import absent\n    except ImportError: pass"
+    box.install("lib", f"if True:\n    {attempt}")
+    script(box, f"def main():\n    {attempt}\n    import lib\nmain()")
+    check(box, alike())
+
+
+def test_a_file_that_the_script_writes_and_an_import_reads(box):
+    box.install("lib", f"V = open({str(box.root / 'config')!r}).read()")
+    script(
+        box,
+        """
+        import os, sys
+        with open(f"{os.getpid()}", "w") as file: file.write(sys.argv[1])
+        os.rename(file.name, "../config")
+        import lib
+        print(lib.V)
+        """,
+    )
+    launch(box, "train.py", "one")
+    assert redone(box, "train.py", "two")[1] == alike("two")
+    assert launch(box, "train.py", "three")[1] == alike("three")
+
+
+def test_input_is_never_lost_to_a_redo(box):
+    box.install("lib", READER)
+    script(box, "import os, sys\nos.environ['MODE'] = sys.stdin.read()\nimport lib\nprint(lib.V)")
+    for typed in ("a", "b"):
+        assert launch(box, "train.py", procs=1, input=typed.encode())[1] == [[typed]]
+
+
+def test_writes_that_cancel_out_do_not_end_the_template(box):
+    box.install("lib", READER)
+    script(
+        box,
+        "import os\nold = dict(os.environ); os.environ.clear(); os.environ.update(old)" + SHOW_LIB,
+    )
+    launch(box, "train.py")
+    assert launch(box, "train.py")[1] == alike("None True")
+    assert "SANDBOX" not in next((box.home / "cache/warm").iterdir()).read_text()
+
+
+def test_what_an_import_sees_of_and_leaves_in_the_interpreter(box):
+    box.install(
+        "lib",
+        """
+        import __main__, sys, tempfile
+        MAIN, INPUT = __main__.__file__, sys.stdin
+        sys.setrecursionlimit(5000)
+        tempfile.gettempdir()
+        """,
+    )
+    script(
+        box,
+        """
+        import os, sys, tempfile
+        print(sys.getrecursionlimit(), tempfile.tempdir)
+        sys.setrecursionlimit(2000)
+        import lib
+        print(sys.getrecursionlimit(), lib.MAIN == __file__, lib.INPUT is sys.stdin)
+        """,
+    )
+    check(box, alike("1000 None", "5000 True True"))
 
 
 def test_an_imports_effects_come_when_the_script_imports(box):
@@ -678,11 +779,15 @@ def test_the_template_or_a_spare_is_killed(box, victim):
     script(box, "import helpers\nhelpers.until('go')\nassert helpers.attempt")
     launcher = box.start("--max-restarts", 1, "train.py")
 
-    def titled(title):
-        return [p for p in box.processes() if p.cmdline()[:1] == [f"paceline: {title}"]]
+    def kill_one():
+        with contextlib.suppress(psutil.NoSuchProcess):  # a better template may replace them
+            titled = {"".join(process.cmdline()[:1]): process for process in box.processes()}
+            if {"paceline: spare worker", "paceline: template"} <= titled.keys():
+                titled[f"paceline: {victim}"].kill()
+                return True
+        return False
 
-    wait_for(lambda: titled("spare worker"))
-    titled(victim)[0].kill()
+    wait_for(kill_one)
     box.mark("go")
     assert launcher.finish().lines() == ["forked True"]
 

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import venv
+import zipapp
 
 import pytest
 
@@ -61,6 +62,12 @@ def test_the_script_sees_what_plain_python_shows_it(box, command, start):
     for _ in range(2):
         assert box.run(*start, *command, input=b"typed").lines() == plain
     assert box.json("status")["warm"] == (not start)
+
+
+def test_a_zipapp(box):
+    box.write("app/__main__.py", SHOW_ARGUMENTS)
+    zipapp.create_archive(box.work / "app")
+    assert box.run("app.pyz", "x").lines() == ['["x"]']
 
 
 def test_a_leading_python_is_fine(box):

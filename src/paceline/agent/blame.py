@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 PATIENCE = 3.0
@@ -11,7 +11,10 @@ PATIENCE = 3.0
 
 DONE = "done"
 
-_LIBRARY = re.compile(r"gloo|nccl|c10d|tcpstore|Dist(Network|Store|Backend)Error", re.IGNORECASE)
+_LIBRARY = re.compile(
+    r"gloo(/|::)\w|Gloo connect|NCCL (error|communicator)|ProcessGroup(NCCL|Gloo)|\[c10d\]|c10d::"
+    r"|TCPStore|Dist(Network|Store|Backend)Error"
+)
 _LOST_PEER = re.compile(
     r"connection (was likely )?(reset|closed|refused)|broken pipe|socket (closed|unexpectedly)"
     r"|remote (process|peer)|ncclRemoteError|communicator was aborted|failed to (recv|send)"
@@ -41,10 +44,6 @@ def lost_a_peer(text: str) -> bool:
     return bool(_LIBRARY.search(text) and _LOST_PEER.search(text))
 
 
-def conclusive(reports: Iterable[Report]) -> Report | None:
-    return next((r for r in reports if r.kind != DONE and not r.consequence), None)
-
-
 class Rendezvous:
     """Who is waiting to make a process group. No error tells them of a rank that never comes."""
 
@@ -58,18 +57,17 @@ class Rendezvous:
         else:
             self._waiting[rank] = self._entered[rank] = self._entered.get(rank, 0) + 1
 
-    def deserter(self, reports: Sequence[Report]) -> Report | None:
-        if not reports or not self._waiting:
+    def deserter(self, done: Sequence[Report], ended: Container[int | None]) -> Report | None:
+        if not self._waiting:
             return None
-        ended = {report.rank for report in reports}
         wanted = max((n for rank, n in self._waiting.items() if rank not in ended), default=0)
-        absent = (r for r in reports if r.kind == DONE and self._entered.get(r.rank, 0) < wanted)
+        absent = (r for r in done if self._entered.get(r.rank, 0) < wanted)
         return next(map(early_exit, absent), None)
 
 
 def best_guess(reports: Sequence[Report], world_size: int) -> Report:
     """The cause when every failure so far is a consequence. `reports` are in order of arrival."""
-    first = next(report for report in reports if report.kind != DONE)
+    first = next((report for report in reports if report.kind != DONE), reports[0])
     if done := next((report for report in reports if report.kind == DONE), None):
         return early_exit(done)
     silent = sorted(set(range(world_size)) - {report.rank for report in reports})
@@ -89,7 +87,8 @@ def describe(cause: Report, reports: Iterable[Report], world_size: int) -> dict[
     fates: dict[str, list[int]] = {}
     reported = {report.rank: report for report in reports}
     for rank in range(world_size):
-        if rank != cause.rank:
+        # Of a failure that is no one rank's, only what the ranks said is worth telling.
+        if rank != cause.rank and (cause.rank is not None or rank in reported):
             fates.setdefault(_fate(reported.get(rank), cause), []).append(rank)
     fields = cause._asdict()
     del fields["consequence"]

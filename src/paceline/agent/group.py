@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import time
@@ -10,10 +11,13 @@ from typing import Callable
 
 from . import blame, processes
 from .blame import Report
-from .coordinator import AT_ONCE, GENTLY
+from .coordinator import AT_ONCE, GENTLY, MANNERS, PROMPTLY
+from .frameworks import Membership
 from .host import Host
+from .layout import Seat
 from .loop import Timer
 from .oom import OomCounter
+from .survey import Pulse, Survey
 from .warm.warmer import Start, Warmer
 from .wire import Message
 from .worker import Worker
@@ -21,6 +25,8 @@ from .worker import Worker
 _PROMPT = 2.0  # from SIGTERM to SIGKILL, for a process that is saving nothing
 _UNKILLABLE = 30.0
 _POLL = 0.05
+_WEDGED = 0.25
+_SIGHTINGS_PER_MESSAGE = 16
 
 
 class Group:
@@ -42,18 +48,20 @@ class Group:
         self._manner: str | None = None
         self._halted_at = 0.0
         self._swept_at: float | None = None
+        self._idle: tuple[list[int], float] = ([], 0.0)
         self._asked: set[int] = set()
         self._cut_off: set[int] = set()
         self._timer = Timer()
+        self._helpers: list[Pulse | Survey] = []
 
-    def start(self, attempt: int, first_rank: int, variables: list[dict[str, str]]) -> None:
+    def start(self, membership: Membership, seats: list[Seat]) -> None:
         self._oom.reset()
-        self._workers = [
-            Worker(self._host, first_rank + local_rank, local_rank, own, self._on_message)
-            for local_rank, own in enumerate(variables)
-        ]
+        self._workers = [Worker(self._host, seat, self._on_message) for seat in seats]
+        period = min(1.0, (self._host.orders.hang_timeout or 8) / 8)
+        progress = functools.partial(self._tell, {"type": "progress"})
+        self._helpers.append(Pulse(self._host.loop, self._workers, period, progress))
         fds = [worker.child_fds for worker in self._workers]
-        self._warmer.fork(fds, lambda start: self._launch(attempt, start))
+        self._warmer.fork(fds, lambda start: self._launch(membership, start))
 
     def halt(self, manner: str) -> None:
         if self._manner is None:
@@ -62,10 +70,19 @@ class Group:
                 # One that ended by itself is in its exit handlers, which flush and upload.
                 if worker.alive and (worker.report is None or worker.report.consequence):
                     worker.terminate()
-        self._manner = manner
+        self._manner = max(manner, self._manner or manner, key=MANNERS.index)
         if self._starting and self._warmer.cancel():
             self._starting = False
         self._check()
+
+    def survey(self, inquiry: int) -> None:
+        def answer(sightings: list[Message]) -> None:
+            for start in range(0, len(sightings) or 1, _SIGHTINGS_PER_MESSAGE):
+                end = start + _SIGHTINGS_PER_MESSAGE
+                part = {"ranks": sightings[start:end], "last": end >= len(sightings)}
+                self._tell({"type": "sightings", "inquiry": inquiry, **part})
+
+        self._helpers.append(Survey(self._host.loop, self._workers, answer))
 
     def pass_on(self, number: int) -> None:
         """Deliver a signal where it is handled. Elsewhere it would kill."""
@@ -73,7 +90,7 @@ class Group:
             if worker.alive and processes.catches(worker.pid, number):
                 processes.send(worker.pid, number)
 
-    def _launch(self, attempt: int, start: Start) -> None:
+    def _launch(self, membership: Membership, start: Start) -> None:
         self._starting = False
         children = self._host.children
         for worker in self._workers:
@@ -84,26 +101,37 @@ class Group:
             elif self._manner:
                 break
             else:
-                env = {**self._host.env, **worker.variables}
+                env = {**self._host.env, **worker.seat.variables}
                 try:
-                    pid = children.start(self._host.command(), env, worker.child_fds)
+                    pid = children.start(
+                        self._host.command_line(worker.seat.command), env, worker.child_fds
+                    )
                 except OSError as error:
                     self._cannot_start(error)
                     break
                 children.watch(pid, on_exit)
-            worker.started(pid, {"type": "go", "variables": worker.variables, **start.advice})
+            own = {
+                name: getattr(worker.seat, name) for name in ("variables", "command", "local_rank")
+            }
+            worker.started(pid, {"type": "go", **own, **start.advice})
             if self._manner:
                 worker.kill()
         if not self._manner:
             ranks = [worker.rank for worker in self._workers]
             pids = [worker.pid for worker in self._workers]
             self._host.log.event(
-                "workers", attempt=attempt, ranks=ranks, pids=pids, **start.account
+                "workers",
+                attempt=membership.attempt,
+                node=membership.node_rank,
+                ranks=ranks,
+                pids=pids,
+                **start.account,
             )
         self._check()
 
     def _cannot_start(self, error: OSError) -> None:
-        message = f"cannot start {self._host.command()[0]}: {error.strerror}"
+        program = self._host.orders.python or self._host.orders.command[0]
+        message = f"cannot start {program}: {error.strerror}"
         code = 127 if isinstance(error, FileNotFoundError) else 126
         self._tell({"type": "broken", "message": message, "traceback": "", "exit_code": code})
         self._manner = AT_ONCE
@@ -116,6 +144,15 @@ class Group:
             worker.fold(message["text"])
         elif kind == "handling":
             worker.handling = True
+        elif kind == "handler":
+            worker.cooperative = message["cooperative"]
+        elif kind == "pulse":
+            worker.note_pulse(message)
+        elif kind == "position":
+            worker.position = message["position"]
+        elif kind == "metrics":
+            if worker.rank == 0:
+                self._host.log.event("metrics", values=message["values"], step=message["step"])
         elif kind == "finished":
             worker.finished = True
             self._check()
@@ -170,18 +207,34 @@ class Group:
             self._host.log.warn(f"{stuck} outlived SIGKILL, stuck in the kernel; going on")
             self._finish()
         elif self._manner and alive:
+            if self._manner == PROMPTLY and self._wedged(alive, waited):
+                self._manner = AT_ONCE
             for worker in alive:
                 self._enforce(worker, waited)
             self._timer = self._host.loop.after(_POLL, self._check)
         elif not alive:
             self._sweep()
 
+    def _wedged(self, alive: list[Worker], waited: float) -> bool:
+        """Whether all that are left sit idle in a broken collective, where no handler can run."""
+        if any(worker.report or worker.handling for worker in alive):
+            return False
+        used = [processes.cpu_ticks(worker.pid) for worker in alive]
+        if self._idle[0] != used:
+            self._idle = (used, waited)
+        for worker in alive:
+            if self._idle[1] == waited or worker.position is None:
+                worker.position = None
+                worker.ask("where")
+        in_collective = all(w.position and w.position["in_collective"] for w in alive)
+        return in_collective and waited - self._idle[1] >= _WEDGED
+
     def _enforce(self, worker: Worker, waited: float) -> None:
         grace = self._host.orders.grace
         patient = self._manner == GENTLY or worker.saving
-        if self._manner == AT_ONCE or (
-            worker.finished and worker.report and worker.report.consequence
-        ):
+        spent = worker.finished and worker.report and worker.report.consequence
+        futile = self._manner == PROMPTLY and worker.cooperative and not worker.report
+        if self._manner == AT_ONCE or spent or futile:
             worker.kill()
         elif waited >= (grace if patient else min(grace, _PROMPT)):
             if patient and worker.rank not in self._cut_off:
@@ -218,6 +271,8 @@ class Group:
 
     def _finish(self) -> None:
         self._host.children.on_reaped = None
+        for helper in self._helpers:
+            helper.close()
         workers, self._workers = self._workers, []
         for worker in workers:
             worker.close()

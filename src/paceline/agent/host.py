@@ -21,11 +21,11 @@ class Host(NamedTuple):
     """What every worker gets, whatever its rank and attempt."""
     adopts_orphans: bool
 
-    def command(self) -> list[str]:
-        """The command line of a cold worker, and of the template too."""
+    def command_line(self, command: list[str]) -> list[str]:
+        """Of a cold worker, and of the template too."""
         if self.orders.python is None:
-            return self.orders.command
-        return [self.orders.python, "-u", BOOT, "python", *self.orders.command]
+            return command
+        return [self.orders.python, "-u", BOOT, "python", *command]
 
 
 def null_input() -> int:

@@ -12,8 +12,6 @@ from .loop import Callback, Loop
 from .masking import Mask
 
 _BACKLOG_LIMIT = 4 << 20
-# Events' own words must survive a secret that happens to be one of them.
-_NEVER_MASKED = ("type", "kind", "state", "level", "key")
 
 
 class _File:
@@ -64,8 +62,10 @@ class Log:
         self._write(records.encode_output(source, stream, data))
 
     def event(self, type: str, **fields: Any) -> None:
-        fields = {k: v if k in _NEVER_MASKED else self.mask.value(v) for k, v in fields.items()}
-        event = {"type": type, "time": round(time.time(), 4), **fields}
+        self.write_event({"type": type, **fields})
+
+    def write_event(self, event: records.Event) -> None:
+        event = {**self.mask.message(event), "time": round(time.time(), 4)}
         data = records.encode_event(self._sequence, event)
         self._sequence += 1
         self._events.append(data)

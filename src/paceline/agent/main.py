@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import resource
 import signal
+import socket
 import sys
 
-from . import devices, guard, processes
+from . import devices, guard, layout, network, processes
 from .coordinator import Rules
 from .frameworks import torch
 from .host import Host
@@ -16,11 +18,12 @@ from .log import Log
 from .loop import Loop
 from .masking import Mask
 from .node import Node
-from .orders import SIGNALS, STOP, STOP_AT_ONCE, TOKEN_VARIABLE, Orders
-from .server import Server
+from .orders import RETIRE, SIGNALS, STACKS, STOP, STOP_AT_ONCE, TOKEN_VARIABLE, Orders
+from .server import Door, Server
 
-_EXIT_CODES = {"succeeded": 0, "failed": 70, "stopped": 143}
-_FDS_PER_WORKER = 12
+_EXIT_CODES = {"succeeded": 0, "stopped": 143}
+_FAILED = 70
+_FDS_PER_WORKER = 14
 
 
 def main(arguments: list[str]) -> None:
@@ -31,29 +34,66 @@ def main(arguments: list[str]) -> None:
     adopts_orphans = processes.adopt_orphans()
 
     loop = Loop()
-    token = os.environ.pop(TOKEN_VARIABLE)
+    token = os.environ.pop(TOKEN_VARIABLE, None) or None
     env = {**os.environ, **orders.env}
     log = Log(loop, orders.log, launcher, Mask(env.get(name, "") for name in orders.secrets))
-    if orders.python and orders.python != sys.executable:
+    if orders.python and orders.python != sys.executable and not orders.node_rank:
         log.note(f"the workers' Python is {orders.python}")
     procs = _count_workers(orders, env, log)
     env.update(torch.job_variables(orders, procs, env))
-    for name in torch.varying(env):
+    for name in layout.varying(env):
         env.pop(name, None)
     host = Host(loop, log, processes.Children(loop), orders, procs, env, adopts_orphans)
-    _make_room_for(procs)
+    _make_room_for(256 + procs * _FDS_PER_WORKER + 3 * orders.max_nodes)
 
-    server = Server(loop, Rules(1, orders.max_restarts, orders.time_limit), token)
-    node = Node(host, server.address, token)
-    _listen(loop, node, guard_pipe, launcher)
     try:
-        loop.run()
-    finally:
-        processes.kill_descendants()
-    assert node.verdict
-    log.event(**node.verdict)
+        listener = _claim_the_address(orders)
+    except OSError as error:
+        where = network.endpoint(orders.host, orders.port)
+        reason = f"cannot listen on {where}: {os.strerror(error.errno or 0)}. Choose another port"
+        ending = {"type": "left", "state": "failed", "exit_code": 2, "reason": reason}
+    else:
+        node = _make_node(host, listener, token)
+        _listen(loop, node, guard_pipe, launcher)
+        try:
+            loop.run()
+        finally:
+            processes.kill_descendants()
+        assert node.ending
+        ending = node.ending
+    log.write_event(ending)
     log.close()
-    sys.exit(_EXIT_CODES[node.verdict["state"]])
+    sys.exit(_EXIT_CODES.get(str(ending["state"]), _FAILED))
+
+
+def _claim_the_address(orders: Orders) -> socket.socket | None:
+    """Node rank 0 coordinates; with no ranks, whoever owns the address and binds it first."""
+    if orders.coordinates is not None:
+        return network.listen(orders.host, orders.port) if orders.coordinates else None
+    try:
+        return network.listen(orders.host, orders.port) if network.is_ours(orders.host) else None
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            return None
+        raise
+
+
+def _make_node(host: Host, listener: socket.socket | None, token: str | None) -> Node:
+    orders, id = host.orders, os.urandom(6).hex()
+    if listener is None:
+        return Node(host, id, (orders.host, orders.port), token, None)
+    rules = Rules(*(getattr(orders, name) for name in Rules._fields))
+    door = Door(orders.job, token, id, orders.node_timeout)
+    server = Server(host.loop, listener, rules, door, host.log.warn)
+    address, port = listener.getsockname()[:2]
+    if not network.is_loopback(address):
+        address = "127.0.0.1"
+        if token is None:
+            host.log.warn(
+                f"port {port} is open to the network with no token. Set one {TOKEN_VARIABLE} on "
+                "all nodes, so that nobody else can join or stop the job"
+            )
+    return Node(host, id, (address, port), token, lambda: server.others_connected)
 
 
 def _keep_descriptors_to_ourselves() -> None:
@@ -63,14 +103,12 @@ def _keep_descriptors_to_ourselves() -> None:
                 os.set_inheritable(int(name), False)
 
 
-def _make_room_for(procs: int) -> None:
+def _make_room_for(descriptors: int) -> None:
     """Raise the open-file limit only when we must, since the workers inherit it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = 64 + procs * _FDS_PER_WORKER
-    if 0 <= soft < needed:
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard)
-        )
+    if 0 <= soft < descriptors:
+        wanted = descriptors if hard < 0 else min(descriptors, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _count_workers(orders: Orders, env: dict[str, str], log: Log) -> int:
@@ -89,18 +127,20 @@ def _count_workers(orders: Orders, env: dict[str, str], log: Log) -> int:
 def _listen(loop: Loop, node: Node, guard_pipe: int, launcher: int | None) -> None:
     loop.on_signal(STOP, lambda: node.stop("asked by the user"))
     loop.on_signal(STOP_AT_ONCE, lambda: node.stop("asked by the user", at_once=True))
-    loop.on_signal(signal.SIGTERM, lambda: node.stop("the agent got SIGTERM"))
+    loop.on_signal(signal.SIGTERM, lambda: node.leave(preempted=True))
+    loop.on_signal(RETIRE, lambda: node.leave(preempted=False))
+    loop.on_signal(STACKS, node.ask_for_stacks)
     loop.on_signal(signal.SIGUSR1, lambda: node.pass_on(signal.SIGUSR1))
     loop.on_signal(signal.SIGUSR2, lambda: node.pass_on(signal.SIGUSR2))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
-    def abandon_when_closed(fd: int, reason: str) -> None:
+    def when_closed(fd: int, reason: str, whole_job: bool) -> None:
         def closed() -> None:
             loop.on_readable(fd, None)
-            node.abandon(reason)
+            node.abandon(reason, whole_job)
 
         loop.on_readable(fd, closed)
 
-    abandon_when_closed(guard_pipe, "the agent's guard was killed")
+    when_closed(guard_pipe, "the agent was killed", whole_job=False)
     if launcher is not None:
-        abandon_when_closed(launcher, "the launcher was killed")
+        when_closed(launcher, "the launcher was killed", whole_job=True)

@@ -8,6 +8,8 @@ from typing import Any
 
 _SHORTEST = 4  # masking "1" would wreck the output and hide nothing
 _MASK = "***"
+# These must survive a secret that happens to be one of them.
+_OUR_WORDS = ("type", "kind", "state", "level", "key")
 
 
 class Mask:
@@ -33,13 +35,15 @@ class Mask:
             default=0,
         )
 
-    def value(self, value: Any) -> Any:
-        """Mask every string in a JSON value."""
+    def message(self, message: dict[str, Any]) -> dict[str, Any]:
+        return {k: v if k in _OUR_WORDS else self._value(v) for k, v in message.items()}
+
+    def _value(self, value: Any) -> Any:
         if isinstance(value, str):
             for secret in self._texts:
                 value = value.replace(secret, _MASK)
         elif isinstance(value, list):
-            value = [self.value(item) for item in value]
+            value = [self._value(item) for item in value]
         elif isinstance(value, dict):
-            value = {key: self.value(item) for key, item in value.items()}
+            value = self.message(value)
         return value

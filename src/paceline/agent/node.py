@@ -2,125 +2,208 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import socket
+import ipaddress
+import time
+from typing import Callable
 
-from . import network, setup_command
-from .coordinator import AT_ONCE, PROMPTLY
-from .frameworks import Membership, torch
+from . import layout, network, setup_command
+from .coordinator import AT_ONCE, MANNERS, PROMPTLY, STOPPED_EXIT_CODE, Past
+from .frameworks import Membership
 from .group import Group
 from .host import Host
+from .link import Link
 from .oom import OomCounter
-from .server import proof
 from .warm.warmer import Warmer
-from .wire import Connection, Message
+from .wire import Message
+
+_SHARED_EVENTS = ("attempt", "failure", "note", "stacks")
+_PARTING = 2.0
+
+
+def _left(state: str, exit_code: int, reason: str) -> Message:
+    """How this node ended, where that is not the job's verdict."""
+    return {"type": "left", "state": state, "exit_code": exit_code, "reason": reason}
 
 
 class Node:
-    def __init__(self, host: Host, coordinator: tuple[str, int], token: str) -> None:
-        self.verdict: Message | None = None
+    def __init__(
+        self,
+        host: Host,
+        id: str,
+        coordinator: tuple[str, int],
+        token: str | None,
+        serving: Callable[[], bool] | None,
+    ) -> None:
+        """`serving`, on the coordinator's node: whether other nodes are still connected."""
+        self.ending: Message | None = None
         self._host = host
-        self._token = token
-        self._warmer = Warmer(host, torch.varying(host.env))
+        self._id = id
+        self._serving = serving
+        self._warmer = Warmer(host, layout.varying(host.env))
         self._oom = OomCounter()
         self._group: Group | None = None
+        self._prepared = False
+        self._broken: Message | None = None
+        self._stopping: Message | None = None
+        self._leaving: Message | None = None
+        self._coordinator = ""
+        self._past, self._past_at = Past(), 0.0
         self._round = 0
-        self._welcome = False
-        self._unsent: list[Message] = []
-        self._link = Connection(
-            host.loop, socket.create_connection(coordinator), self._receive, self._on_lost
-        )
-        if host.orders.setup:
-            setup_command.run(host, host.orders.setup, self._prepare)
+        orders = host.orders
+        silence = float("inf") if serving else orders.node_timeout
+        self._link = Link(host.loop, coordinator, token, (silence, orders.join_timeout), self)
+        if orders.setup:
+            setup_command.run(host, orders.setup, self._prepare)
         else:
             self._prepare(None)
 
     def stop(self, reason: str, at_once: bool = False) -> None:
-        self._tell({"type": "stop", "reason": reason, "at_once": at_once})
+        """End the whole job."""
+        self._stopping = {"type": "stop", "reason": reason, "at_once": at_once}
+        self._tell(self._stopping)
+        if not (self._link.linked or self._serving):
+            self._end(_left("stopped", STOPPED_EXIT_CODE, reason), AT_ONCE if at_once else PROMPTLY)
 
-    def abandon(self, reason: str) -> None:
-        """Stop with no long grace: whoever started us is gone."""
-        self.stop(reason)
-        self._host.loop.after(2.0, lambda: self.stop(reason, at_once=True))
+    def leave(self, preempted: bool) -> None:
+        """End this node's part in it."""
+        reason = "this node got SIGTERM" if preempted else "the job was scaled down"
+        self._leaving = _left("stopped", STOPPED_EXIT_CODE, reason)
+        self._tell({"type": "leave", "preempted": preempted})
+        if not self._link.linked:
+            self._end(self._leaving)
+
+    def abandon(self, reason: str, whole_job: bool) -> None:
+        """Whoever started us is gone, so there is no long grace."""
+        if self._host.orders.independent or not whole_job:  # to the job, a machine has died
+            self._end(_left("failed", 1, reason), AT_ONCE)
+        else:
+            self.stop(reason)
+            self._host.loop.after(_PARTING, lambda: self.stop(reason, at_once=True))
+
+    def ask_for_stacks(self) -> None:
+        self._tell({"type": "stacks"})
 
     def pass_on(self, number: int) -> None:
         if self._group:
             self._group.pass_on(number)
 
-    def _prepare(self, broken: Message | None) -> None:
-        if broken:
-            self._tell(broken)
-        else:
-            self._warmer.prepare(self._offer)
+    def hello(self) -> Message:
+        orders, past = self._host.orders, self._past
+        if past.coordinator:
+            past = past._replace(elapsed=past.elapsed + time.monotonic() - self._past_at)
+        return {
+            "job": orders.job,
+            "id": self._id,
+            "name": orders.name,
+            "nodes": f"{orders.min_nodes}:{orders.max_nodes}",
+            "procs": self._host.procs,
+            "node_rank": orders.node_rank,
+            "past": past._asdict(),
+        }
 
-    def _offer(self) -> None:
-        self._tell({"type": "ready", "port": network.free_port()})
+    def on_linked(self, coordinator: str) -> None:
+        self._coordinator = coordinator
+        if unsent := self._stopping or self._broken:
+            self._tell(unsent)
+        self._offer()
 
-    def _tell(self, message: Message) -> None:
-        message = {**message, "round": self._round}
-        if self._welcome:
-            self._link.send(message)
-        else:
-            self._unsent.append(message)
-
-    def _receive(self, message: Message) -> None:
+    def on_message(self, message: Message) -> None:
         kind = message["type"]
-        if kind == "challenge":
-            hello = {"type": "hello", "id": os.urandom(8).hex(), "procs": self._host.procs}
-            self._link.send({**hello, "proof": proof(self._token, message["challenge"])})
-        elif kind == "welcome":
-            self._welcome = True
-            while self._unsent:
-                self._link.send(self._unsent.pop(0))
-        elif kind == "event":
-            self._host.log.event(**message["event"])
-        elif kind == "start":
-            self._round = message["round"]
-            self._start(Membership(*(message[name] for name in Membership._fields)))
-        elif kind == "halt" and self._group:
+        if kind == "event" and message["event"].get("type") in _SHARED_EVENTS:
+            self._host.log.write_event(message["event"])
+        elif kind == "start" and not (self._group or self.ending):
+            self._start(message)
+        elif kind == "halt" and self._group and message["manner"] in MANNERS:
             self._group.halt(message["manner"])
+        elif kind == "inquire" and self._group:
+            self._group.survey(message["inquiry"])
         elif kind == "verdict":
-            self.verdict = message
+            self._end(message)
+        elif kind == "dismissed" and self._leaving:
+            self._end(self._leaving)
+        elif kind == "refused":
+            self._end(_left("failed", 2, f"the coordinator refused this node: {message['reason']}"))
+
+    def on_unlinked(self, reason: str) -> None:
+        if self.ending:
+            return
+        self._round = 0  # what our workers still report is of no attempt that will count
+        if self._stopping:
+            self.stop(self._stopping["reason"], self._stopping["at_once"])
+        elif self._leaving:
+            self._end(self._leaving)
+        else:
+            self._host.log.warn(f"lost the coordinator, which {reason}; dialling it again")
             if self._group:
                 self._group.halt(PROMPTLY)
-            else:
-                self._leave()
 
-    def _on_lost(self, reason: str) -> None:
-        self.verdict = self.verdict or {
-            "type": "verdict",
-            "state": "failed",
-            "exit_code": 1,
-            "reason": f"the coordinator {reason}",
-        }
-        if self._group:
-            self._group.halt(AT_ONCE)
-        else:
-            self._leave()
+    def on_unreachable(self, problem: str, final: bool) -> None:
+        if self.ending:
+            return
+        if not final:
+            self._host.log.note(f"waiting for {problem}")
+            return
+        timeout = self._host.orders.join_timeout
+        message = f"after --join-timeout ({timeout:g}s), there is still no sign of {problem}"
+        cause = {"kind": "node-lost", "rank": None, "node": 0, "message": message}
+        attempt = max(self._past.attempt, 0)
+        self._host.log.event("failure", **cause, attempt=attempt, traceback="", others="")
+        self._end(_left("failed", 1, ""), AT_ONCE)
 
-    def _start(self, membership: Membership) -> None:
-        host = self._host
-        interfaces = torch.interface_variables(network.loopback_interface(), host.env)
-        folder = f"{host.orders.log}.errors"
-        with contextlib.suppress(OSError):
-            os.makedirs(folder, exist_ok=True)
-        variables = []
-        for local_rank in range(host.procs):
-            error_file = os.path.join(folder, f"attempt_{membership.attempt}.{local_rank}.json")
-            own = torch.worker_variables(membership, local_rank, error_file)
-            variables.append({**own, **interfaces})
-        self._group = Group(host, self._warmer, self._oom, self._tell, self._on_gone)
-        self._group.start(membership.attempt, membership.first_rank, variables)
+    def _prepare(self, broken: Message | None) -> None:
+        self._broken = broken
+        if broken:
+            self._tell(broken)
+        elif not self.ending:
+            self._warmer.prepare(self._on_prepared)
+
+    def _on_prepared(self) -> None:
+        self._prepared = True
+        self._offer()
+
+    def _offer(self) -> None:
+        if self._prepared and not self._group:
+            self._tell({"type": "ready", "port": network.free_port()})
+
+    def _tell(self, message: Message) -> None:
+        # Masked here, since other nodes log it and may not know our secrets.
+        self._link.send({**self._host.log.mask.message(message), "round": self._round})
+
+    def _start(self, message: Message) -> None:
+        membership = Membership(*(message[name] for name in Membership._fields))
+        try:
+            ipaddress.ip_address(membership.address)
+        except ValueError:
+            self._end(_left("failed", 1, "the coordinator named no valid address"))
+            return
+        self._round, self._past_at = message["round"], time.monotonic()
+        counters = (membership.attempt, self._round, membership.restarts, message["elapsed"])
+        self._past = Past(self._coordinator, *counters)
+        own = self._link.own_address
+        interface = network.interface_of(membership.address if network.is_loopback(own) else own)
+        self._group = Group(self._host, self._warmer, self._oom, self._tell, self._on_gone)
+        self._group.start(membership, layout.seats(self._host, membership, interface))
 
     def _on_gone(self) -> None:
         self._group = None
         self._warmer.attempt_over()
-        if self.verdict:
-            self._leave()
+        if self.ending:
+            self._part(time.monotonic() + _PARTING)
         else:
             self._offer()
 
-    def _leave(self) -> None:
+    def _end(self, ending: Message, manner: str = PROMPTLY) -> None:
+        self.ending = self.ending or ending
+        if self._group:
+            self._group.halt(manner)
+        else:
+            self._part(time.monotonic() + _PARTING)
+
+    def _part(self, deadline: float) -> None:
+        """Closing on unread data resets a connection, which could cost others the verdict."""
         self._warmer.close()
-        self._host.loop.stop()
+        has_verdict = self.ending and self.ending["type"] == "verdict"
+        if has_verdict and self._serving and self._serving() and time.monotonic() < deadline:
+            self._host.loop.after(0.01, lambda: self._part(deadline))
+        else:
+            self._host.loop.stop()

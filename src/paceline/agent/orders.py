@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import signal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FORMAT = 1
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
@@ -13,12 +13,27 @@ TOKEN_VARIABLE = "PACELINE_TOKEN"
 
 # Once it runs, an agent takes its orders as signals.
 STOP, STOP_AT_ONCE = signal.SIGINT, signal.SIGQUIT
+RETIRE, STACKS = signal.SIGALRM, signal.SIGURG
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
-SIGNALS = (STOP, STOP_AT_ONCE, signal.SIGTERM, *PASSED_ON)
+SIGNALS = (STOP, STOP_AT_ONCE, signal.SIGTERM, RETIRE, STACKS, *PASSED_ON)
 
 
 class Orders(NamedTuple):
     run_id: str
+    job: str
+    """What the nodes of one job have in common."""
+    name: str
+    """This node's, in messages."""
+    host: str
+    port: int
+    """The coordinator's. 0: any, for a job of one node."""
+    coordinates: bool | None
+    """None: if this machine owns the address, and no other agent has bound it."""
+    node_rank: int | None
+    min_nodes: int
+    max_nodes: int
+    independent: bool
+    """Its launcher started this node alone, not the job."""
     command: list[str]
     """With `python`: what follows the interpreter, `SCRIPT ARGS...` or `-m MODULE ARGS...`."""
     python: str | None
@@ -32,6 +47,12 @@ class Orders(NamedTuple):
     max_restarts: int
     grace: float
     time_limit: float | None
+    hang_timeout: float | None
+    node_timeout: float
+    join_timeout: float
+    last_call: float
+    torchrun: dict[str, Any] | None
+    """What only `paceline torchrun` asks for."""
     output_dir: str
     cache_dir: str
     log: str

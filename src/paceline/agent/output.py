@@ -6,6 +6,7 @@ import fcntl
 import os
 import struct
 import termios
+from typing import Callable
 
 from . import records
 from .log import Log
@@ -42,6 +43,8 @@ class Stream:
         self._fd, self.child_end = _open(columns)
         self.tail = b""
         self.written = 0
+        self.sink: Callable[[bytes], None] | None = None
+        """Gets a copy."""
         self._loop = loop
         self._log = log
         self._source = source
@@ -105,7 +108,10 @@ class Stream:
         data, self._held = self._held[:length], self._held[length:]
         if data:
             self._mid_line = not data.endswith(b"\n")
-            self._log.output(self._source, self._stream, self._log.mask.data(data))
+            data = self._log.mask.data(data)
+            self._log.output(self._source, self._stream, data)
+            if self.sink:
+                self.sink(data)
 
     def _finish(self) -> None:
         if self._fd < 0:

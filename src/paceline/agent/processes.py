@@ -59,6 +59,15 @@ def status(pid: int, field: str) -> str:
     return ""
 
 
+def cpu_ticks(pid: int) -> int:
+    """Of its main thread; -1 if unknown."""
+    try:
+        with open(f"/proc/{pid}/task/{pid}/stat", "rb") as file:
+            return sum(map(int, file.read().rpartition(b")")[2].split()[11:13]))
+    except OSError:
+        return -1
+
+
 def catches(pid: int, number: int) -> bool:
     return bool(int(status(pid, "SigCgt") or "0", 16) >> (number - 1) & 1)
 

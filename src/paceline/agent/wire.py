@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import socket
 from typing import Any, Callable
@@ -45,13 +46,16 @@ class Connection:
         self._received = b""
         self._unsent = bytearray()
         sock.setblocking(False)
-        if sock.family != socket.AF_UNIX:
+        with contextlib.suppress(OSError):  # not TCP, or reset already
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         loop.on_readable(sock.fileno(), self._on_readable)
 
     def send(self, message: Message) -> None:
+        self.send_encoded(encode(message))
+
+    def send_encoded(self, data: bytes) -> None:
         if not self.closed:
-            self._unsent += encode(message)
+            self._unsent += data
             self._flush()
 
     def drain(self) -> None:

@@ -12,8 +12,9 @@ from typing import Callable
 from . import blame, processes, records
 from .blame import Report
 from .host import Host, null_input
+from .layout import Seat
 from .output import standard_streams
-from .runner.places import OURS
+from .runner import stacks
 from .wire import Connection, Message
 
 _FAULT_LIMIT = 1 << 16
@@ -30,14 +31,13 @@ class Worker:
     def __init__(
         self,
         host: Host,
-        rank: int,
-        local_rank: int,
-        variables: dict[str, str],
+        seat: Seat,
         on_message: Callable[[Worker, Message], None],
     ) -> None:
-        self.rank = rank
-        self.local_rank = local_rank
-        self.variables = variables
+        self.seat = seat
+        self.rank = rank = seat.rank
+        self.local_rank = seat.local_rank
+        self.has_runner = host.orders.python is not None
         self.pid = 0
         self.alive = False
         self.report: Report | None = None
@@ -46,10 +46,20 @@ class Worker:
         """The script's own SIGTERM handler has begun."""
         self.finished = False
         """The script and its exit handlers are through; the interpreter's teardown is left."""
+        self.cooperative = False
+        """Its SIGTERM handler is `Checkpoint`'s."""
+        self.advances = 0
+        """How many of its pulses have shown progress."""
+        self.steps = 0
+        self.collectives: dict[str, int] = {}
+        self.position: Message | None = None
+        self._pulse: Message = {}
+        self._unanswered = 0
         self._host = host
         self._out, self._err = standard_streams(host.loop, host.log, str(rank), host.orders.columns)
+        self._out.sink, self._err.sink = seat.sinks
         self._lifeline_end, self._lifeline = os.pipe()
-        stdin = os.dup(0) if local_rank == 0 else null_input()
+        stdin = os.dup(0) if seat.local_rank == 0 else null_input()
         self.child_fds = [stdin, self._out.child_end, self._err.child_end, self._lifeline_end]
         self._channel: Connection | None = None
         self._faults = -1
@@ -78,6 +88,22 @@ class Worker:
         if self._channel:
             self._channel.send(message)
 
+    def ask(self, question: str) -> None:
+        if self.alive and (question != "pulse" or not self._unanswered):
+            self._unanswered += 1
+            self.send({"type": question})
+
+    def note_pulse(self, pulse: Message) -> None:
+        self._unanswered = 0
+        self.steps, self.collectives = pulse["steps"], pulse["collectives"]
+        begun = self.steps or pulse["metric_calls"] or any(self.collectives.values())
+        self.advances += bool(begun and pulse != self._pulse)
+        self._pulse = pulse
+
+    @property
+    def written(self) -> int:
+        return self._out.written + self._err.written
+
     def terminate(self) -> None:
         """SIGTERM. A script that handles it gets it alone: it may need its data loaders to save."""
         self.signalled = True
@@ -101,7 +127,10 @@ class Worker:
         """Store a traceback, after all that the script printed before it."""
         self._err.drain()
         data = text.rstrip("\n").encode(errors="backslashreplace") + b"\n"
-        self._host.log.output(str(self.rank), records.FOLDED, self._host.log.mask.data(data))
+        data = self._host.log.mask.data(data)
+        self._host.log.output(str(self.rank), records.FOLDED, data)
+        if self._err.sink:
+            self._err.sink(data)
 
     def exited(self, code: int, out_of_memory: bool) -> Report | None:
         """Return what the exit status adds to the worker's own last words, if anything."""
@@ -109,7 +138,7 @@ class Worker:
             self._channel.drain()
         self.alive = False
         self._err.drain()
-        if fault := self._read_fault():
+        if fault := self.read_fault():
             self.fold(fault)
         if self.signalled or (self.report and (code == 0 or self.report.kind != blame.DONE)):
             return None
@@ -123,7 +152,8 @@ class Worker:
             return Report(self.rank, None, "exit", f"exited with {code}", "", code, consequence)
         kind = "out-of-memory" if out_of_memory else "signal"
         name = processes.signal_name(-code)
-        return Report(self.rank, None, kind, name, _own_frames(fault), 128 - code, consequence)
+        stack = stacks.describe(stacks.parse_dump(fault))["stack"]
+        return Report(self.rank, None, kind, name, stack, 128 - code, consequence)
 
     def close(self) -> None:
         self._close_child_fds()
@@ -138,16 +168,8 @@ class Worker:
         while self.child_fds:
             os.close(self.child_fds.pop())
 
-    def _read_fault(self) -> str:
+    def read_fault(self) -> str:
         try:
             return os.read(self._faults, _FAULT_LIMIT).decode(errors="replace")
         except OSError:
             return ""
-
-
-def _own_frames(dump: str) -> str:
-    """The crashed thread's part of a faulthandler dump, less our frames, in traceback order."""
-    blocks = dump.split("\n\n")
-    current = next((b for b in blocks if b.startswith(("Current thread", "Stack ("))), "")
-    frames = [line for line in current.splitlines()[1:] if OURS not in line]
-    return "\n".join(["Stack (most recent call last):", *frames[::-1]]) if frames else ""

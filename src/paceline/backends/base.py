@@ -11,6 +11,18 @@ if TYPE_CHECKING:
 Request = dict[str, Any]
 
 
+class Placement(NamedTuple):
+    """For a launcher that starts one node of a job, not the job. See `agent.orders.Orders`."""
+
+    job: str
+    host: str
+    port: int
+    coordinates: bool | None
+    node_rank: int | None
+    last_call: float = 1.0
+    torchrun: dict[str, Any] | None = None
+
+
 class Context(NamedTuple):
     """What a plan depends on besides the job."""
 
@@ -19,6 +31,7 @@ class Context(NamedTuple):
     """The width of each of the launcher's output streams that is a terminal."""
     origins: Mapping[str, str]
     """Where each option was given, for error messages."""
+    placement: Placement | None = None
 
 
 class Chunk(NamedTuple):
@@ -51,5 +64,10 @@ class Backend(Protocol):
 
     def stop(self, at_once: bool = False) -> None: ...
 
+    def scale(self, nodes: int) -> None: ...
+
+    def ask_for_stacks(self) -> None:
+        """The answer comes as an event."""
+
     def signal(self, number: int) -> None:
-        """Pass SIGUSR1 or SIGUSR2 on to the workers."""
+        """Signal every agent."""

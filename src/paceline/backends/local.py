@@ -13,10 +13,16 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import platformdirs
-
-from paceline.agent.orders import BOOT, SIGNALS, STOP, STOP_AT_ONCE, TOKEN_VARIABLE, Orders
-from paceline.backends import local_checks
+from paceline.agent.orders import (
+    BOOT,
+    RETIRE,
+    SIGNALS,
+    STACKS,
+    STOP,
+    STOP_AT_ONCE,
+    TOKEN_VARIABLE,
+    Orders,
+)
 from paceline.backends.base import Context, Logs, Request
 from paceline.backends.local_logs import LocalLogs
 from paceline.job.errors import UsageError, quote
@@ -25,15 +31,18 @@ if TYPE_CHECKING:
     from paceline.job.spec import Job
 
 
-def _cache_dir() -> Path:
-    home = os.environ.get("PACELINE_HOME")
-    cache = Path(home).expanduser() / "cache" if home else platformdirs.user_cache_path("paceline")
-    return cache.absolute() / "warm"
-
-
 def _needs_utf8_mode() -> bool:
     """Under an ASCII locale, a job file's other characters could not be passed on."""
     return sys.getfilesystemencoding() in ("ascii", "utf-8")
+
+
+def _slot(lock: Path) -> int:
+    return int(lock.name.split(".")[0].removeprefix("node-"))
+
+
+def _send(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
 
 
 class Local:
@@ -45,41 +54,42 @@ class Local:
         self._started: list[subprocess.Popen[bytes]] = []
 
     def plan(self, job: Job, context: Context) -> list[Request]:
-        origins = context.origins
-        python = None
-        if not job.no_python:
-            python = local_checks.choose_python(job, origins.get("python", ""))
-        local_checks.check_command(job, python, origins)
-        for name in job.secret:
-            if name not in os.environ:
-                problem = f"{name} is not set. Export it in the shell that runs paceline."
-                raise UsageError(problem, origins["secret"])
-        orders = Orders(
-            run_id=context.run_id,
-            command=list(job.command),
-            python=python,
-            procs=None if job.procs == "auto" else job.procs,
-            env=job.env,
-            secrets=list(job.secret),
-            setup=job.setup,
-            cold=job.cold,
-            max_restarts=job.max_restarts,
-            grace=job.grace,
-            time_limit=job.time,
-            output_dir=self._output_dir(job, origins.get("output_dir", "")),
-            cache_dir=str(_cache_dir()),
-            log=str(self._folder / "node-0"),
-            columns=context.columns,
-        )
-        return [orders.to_json()]
+        from paceline.backends.local_plan import plan
+
+        return [orders.to_json() for orders in plan(job, context, self._folder)]
 
     def submit(self, requests: list[Request], attached: bool) -> None:
-        token = os.urandom(16).hex()
+        first = requests[0]
+        env = dict(os.environ)
+        if not (first["independent"] and first["max_nodes"] > 1):
+            env[TOKEN_VARIABLE] = os.urandom(16).hex()
+        os.makedirs(first["output_dir"], exist_ok=True)
         for request in requests:
-            os.makedirs(request["output_dir"], exist_ok=True)
             Path(request["log"] + ".json").write_text(json.dumps(request))
         for request in requests:
-            self._start_agent(request["log"], token, attached)
+            self._start_agent(request["log"], env, attached, request is first)
+
+    def scale(self, nodes: int) -> None:
+        agents = {_slot(lock): pid for lock, pid in self._agents().items()}
+        first = Orders.read(str(self._folder / "node-0.json"))
+        if first.independent:
+            raise UsageError(
+                "this run is one node of a job. Start or stop `paceline node`s instead."
+            )
+        if not first.min_nodes <= nodes <= first.max_nodes:
+            span = f"{first.min_nodes}:{first.max_nodes}"
+            raise UsageError(f"{nodes} is outside the run's --nodes {span}. Give a number within.")
+        wanted = sorted({0, *agents})[:nodes]
+        wanted += [slot for slot in range(first.max_nodes) if slot not in wanted]
+        for slot in wanted[:nodes]:
+            if slot not in agents:
+                self._add_agent(slot, next(iter(agents.values())))
+        for slot in agents.keys() - wanted[:nodes]:
+            _send(agents[slot], RETIRE)
+
+    def ask_for_stacks(self) -> None:
+        for pid in list(self._agents().values())[:1]:
+            _send(pid, STACKS)
 
     def active(self) -> bool:
         self._started = [process for process in self._started if process.poll() is None]
@@ -94,25 +104,35 @@ class Local:
         self.signal(STOP_AT_ONCE if at_once else STOP)
 
     def signal(self, number: int) -> None:
-        for lock in self._live_locks():
-            host, _, pid = lock.read_text().partition(" ")
+        for pid in self._agents().values():
+            _send(pid, number)
+
+    def _agents(self) -> dict[Path, int]:
+        found = {}
+        for lock in sorted(self._live_locks()):
+            host, pid = lock.read_text().split()
             if host != socket.gethostname():
                 raise UsageError(f"this run is on the machine {quote(host)}. Try again there.")
-            with contextlib.suppress(ProcessLookupError, ValueError):
-                os.kill(int(pid), number)
+            found[lock] = int(pid)
+        return found
 
-    def _output_dir(self, job: Job, where: str) -> str:
-        if job.output_dir is None:
-            return str(self._folder / "outputs")
-        if "://" in job.output_dir:
-            raise UsageError("a local run writes to a folder. Give its path.", where)
-        path = Path(os.path.abspath(os.path.expanduser(job.output_dir)))
-        nearest = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise UsageError(f"{nearest} is no folder that you can write to. Name another.", where)
-        return str(path)
+    def _add_agent(self, slot: int, sibling: int) -> None:
+        """Start it as a live agent was started, whose variables hold the token and the secrets."""
+        try:
+            pairs = Path(f"/proc/{sibling}/environ").read_bytes().split(b"\0")
+            cwd = os.readlink(f"/proc/{sibling}/cwd")
+        except OSError:
+            raise UsageError("adding a node to a local run needs Linux, and a live run.") from None
+        env = dict(os.fsdecode(pair).split("=", 1) for pair in pairs if b"=" in pair)
+        orders = Orders.read(str(self._folder / f"node-{slot}.json"))
+        # A log of its own, since each agent numbers its events from 0.
+        log = f"{orders.log}.{len(list(self._folder.glob('*.lock')))}"
+        Path(log + ".json").write_text(json.dumps(orders._replace(log=log).to_json()))
+        self._start_agent(log, env, attached=False, first=False, cwd=cwd)
 
-    def _start_agent(self, log: str, token: str, attached: bool) -> None:
+    def _start_agent(
+        self, log: str, env: dict[str, str], attached: bool, first: bool, cwd: str | None = None
+    ) -> None:
         # -I -S: the user's PYTHONPATH and site-packages are for the workers, not for the agent.
         flags = ["-I", "-S", *(["-X", "utf8"] if _needs_utf8_mode() else [])]
         command = [sys.executable, *flags, BOOT, "agent", log + ".json"]
@@ -135,8 +155,9 @@ class Local:
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
             process = subprocess.Popen(
                 command,
-                env={**os.environ, TOKEN_VARIABLE: token},
-                stdin=None if attached else subprocess.DEVNULL,
+                env=env,
+                cwd=cwd,
+                stdin=None if attached and first else subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=None if attached else stack.enter_context(open(log + ".stderr", "wb")),
                 pass_fds=passed,

@@ -32,6 +32,7 @@ for name in sys.argv[1:]:
         spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
     if not spec:
         sys.exit(4)
+sys.exit(5)  # any program can exit with 0
 """
 
 
@@ -79,7 +80,7 @@ def check_command(job: Job, python: str | None, origins: Mapping[str, str]) -> N
     if code == 4:
         problem = f"{python} finds no module {quote(modules[0])}. Check the name and the folder."
         raise UsageError(problem, where)
-    if code:
+    if code != 5:
         problem = f"{python} is not a working Python 3.9 or later. Name one with --python."
         raise UsageError(problem, origins.get("python", ""))
 

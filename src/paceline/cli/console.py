@@ -51,9 +51,9 @@ class Console:
         if not os.path.sameopenfile(1, 2):
             self._err = Screen(functools.partial(self._write, 2), _width(2), live)
 
-    def output(self, output: Output) -> None:
+    def output(self, output: Output, label: bytes) -> None:
         screen = self._out if self._merged or output.stream == STDOUT else self._err
-        screen.output((output.source, output.stream), f"[{output.source}] ".encode(), output.data)
+        screen.output((output.source, output.stream), label, output.data)
         self._last_output = time.monotonic()
 
     def remark(self, remark: Remark) -> None:

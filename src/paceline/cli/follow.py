@@ -11,34 +11,41 @@ from paceline.runs.history import History
 from paceline.runs.narration import Narrator, Remark, block, outcome
 from paceline.runs.run import Run
 
+Labeller = Callable[[Output, History], bytes | None]
+"""The label of some output, or None to leave it out."""
+
+
+def by_rank(ranks: Collection[int] | None, tracebacks: bool) -> Labeller:
+    """`tracebacks`: every rank's own, besides the one in a failure's summary."""
+
+    def label(output: Output, _: History) -> bytes | None:
+        shown = _wanted(output, ranks) and (tracebacks or output.stream != FOLDED)
+        return f"[{output.source}] ".encode() if shown else None
+
+    return label
+
 
 def show(
-    run: Run,
-    console: Console,
-    *,
-    follow: bool,
-    ranks: Collection[int] | None,
-    tracebacks: bool,
-    on_reader_left: Callable[[], None],
+    run: Run, console: Console, follow: bool, labeller: Labeller, on_reader_left: Callable[[], None]
 ) -> History:
-    """`tracebacks`: every rank's own, besides the one in a failure's summary."""
-    narrator = Narrator(run.created)
-    told = False
+    narrator = Narrator()
+    history, told = narrator.history, False
+    over = follow or run.wait(0)
     for item in run.records(follow):
         if item is None:
             console.pause()
         elif isinstance(item, Output):
-            if _wanted(item, ranks) and (tracebacks or item.stream != FOLDED):
-                console.output(item)
+            if (label := labeller(item, history)) is not None:
+                console.output(item, label)
         elif remark := narrator.tell(item):
             console.remark(remark)
         if console.reader_left and not told:
             told = True
             on_reader_left()
     console.close()
-    history = narrator.history
-    if follow and not history.over:
-        console.remark(Remark("error", block(history.vanish())))
+    if over:
+        if failure := history.close():
+            console.remark(Remark("error", block(failure)))
         console.remark(outcome(history, run.created))
     return history
 

@@ -1,4 +1,4 @@
-"""The commands that read runs: `ls`, `status`, `logs` and `why`."""
+"""The commands that read runs: `ls`, `status`, `logs`, `why` and `stacks`."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def full_status(run: Run) -> dict[str, Any]:
 
     history = run.history()
     start = history.start or {}
-    running = zip(start["ranks"], start["pids"], strict=True) if start and not history.over else ()
+    running = [] if history.over else sorted(history.workers.items())
     return {
         **run.summary(),
         **history.summary(),
@@ -83,6 +83,7 @@ def full_status(run: Run) -> dict[str, Any]:
         "cold_reason": start.get("reason"),
         "left_out": start.get("left_out", {}),
         "workers": [{"rank": rank, "pid": pid} for rank, pid in running],
+        "metrics": history.metrics,
         "cause": asdict(history.failures[-1]) if history.failures else None,
     }
 
@@ -112,7 +113,9 @@ def status(reference: str | None, as_json: bool) -> None:
         "command": shlex.join(map(str, command)),
         "started": f"{started} ({took})",
         "attempts": facts["attempts"],
+        "nodes": facts["nodes"],
         "workers": facts["world_size"],
+        "metrics": " ".join(f"{name}={value:g}" for name, value in history.metrics.items()),
         "rank:pid": pids,
         "start": history.start and narration.start(history.start),
         "last failure": history.failures and narration.headline(history.failures[-1]),
@@ -132,7 +135,7 @@ def status(reference: str | None, as_json: bool) -> None:
 def logs(reference: str | None, follow: bool, rank: tuple[str, ...], as_json: bool) -> None:
     """Print a run's output, with every rank's traceback."""
     from paceline.cli.console import Console
-    from paceline.cli.follow import print_json_lines, show
+    from paceline.cli.follow import by_rank, print_json_lines, show
     from paceline.job import values
     from paceline.job.errors import UsageError
     from paceline.runs import store
@@ -146,7 +149,7 @@ def logs(reference: str | None, follow: bool, rank: tuple[str, ...], as_json: bo
         print_json_lines(run, follow, ranks)
         return
     console = Console(live=follow, merged=True)
-    show(run, console, follow=follow, ranks=ranks, tracebacks=True, on_reader_left=sys.exit)
+    show(run, console, follow, by_rank(ranks, tracebacks=True), on_reader_left=sys.exit)
 
 
 @click.command()
@@ -170,3 +173,24 @@ def why(reference: str | None, as_json: bool) -> None:
     ending = narration.outcome(history, run.created).text if history.over else f"is {history.state}"
     nothing = "" if history.failures else " Nothing has failed."
     print(f"Run {run.id} {narration.plain(ending)}.{nothing}")
+
+
+@click.command()
+@run_argument
+@json_option
+def stacks(reference: str | None, as_json: bool) -> None:
+    """Show where every rank of a live run is now. Equal stacks are grouped."""
+    from paceline.cli.console import print_json
+    from paceline.job.errors import UsageError
+    from paceline.runs import narration, store
+
+    run = store.find(reference)
+    event = run.stacks()
+    if event is None and run.wait(0):
+        raise UsageError(f"run {run.id} has ended. See: paceline why {run.id}")
+    if event is None:
+        raise UsageError(f"run {run.id} does not answer. See: paceline logs {run.id}")
+    if as_json:
+        print_json({name: event[name] for name in ("groups", "silent_nodes")})
+    else:
+        print(narration.plain(narration.stacks(event)) or "No worker is running just now.")

@@ -10,7 +10,7 @@ import sys
 import click
 
 from paceline import __version__
-from paceline.cli import inspect, manage, run
+from paceline.cli import inspect, manage, run, torchrun
 from paceline.job.errors import UsageError
 
 
@@ -24,9 +24,9 @@ def paceline() -> None:
 
 
 for _command in (
-    run.run,
-    *(inspect.ls, inspect.status, inspect.logs, inspect.why),
-    *(manage.wait, manage.stop, manage.rm),
+    *(run.run, run.node, torchrun.torchrun),
+    *(inspect.ls, inspect.status, inspect.logs, inspect.why, inspect.stacks),
+    *(manage.wait, manage.stop, manage.scale, manage.rm),
 ):
     paceline.add_command(_command)
 
@@ -40,6 +40,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
+            _check_folder()
             paceline.main(prog_name="paceline", standalone_mode=False)
         finally:
             if sys.stdout:
@@ -56,6 +57,13 @@ def main() -> None:
         if isinstance(error, BrokenPipeError):
             sys.exit(141)
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+
+
+def _check_folder() -> None:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise UsageError("the current folder has been deleted. Change to another.") from None
 
 
 def _fail(message: str, status: int) -> None:

@@ -1,4 +1,4 @@
-"""The commands that act on runs: `wait`, `stop` and `rm`."""
+"""The commands that act on runs: `wait`, `stop`, `scale` and `rm`."""
 
 from __future__ import annotations
 
@@ -72,3 +72,18 @@ def rm(references: tuple[str, ...], force: bool) -> None:
         run.wait()
         run.remove()
         print(f"run {run.id} removed")
+
+
+@click.command()
+@click.argument("reference", metavar="RUN")
+@click.argument("nodes", type=int)
+def scale(reference: str, nodes: int) -> None:
+    """Add or remove nodes of a run, within its --nodes range."""
+    from paceline.job.errors import UsageError
+    from paceline.runs import narration, store
+
+    run = store.find(reference)
+    if run.wait(0):
+        raise UsageError(f"run {run.id} has ended, so it cannot be scaled.")
+    run.backend.scale(nodes)
+    print(f"run {run.id} is going to {narration.counted(nodes, 'node')}")

@@ -25,10 +25,17 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
     click.option("-f", "--file", metavar="FILE", help="A YAML job file. Flags win over it."),
     click.option("-m", "--module", is_flag=True, help="Run a module, as python -m does."),
     _switch("--no-python", "Run a program instead of a Python script."),
-    _value("--nodes", "--nnodes", "nodes", metavar="N", help="Nodes. This release runs on 1."),
+    _value(
+        "--nodes",
+        "--nnodes",
+        "nodes",
+        metavar="N|MIN:MAX",
+        help="Nodes; a range is elastic. Default: 1.",
+    ),
     _value(
         "--procs",
         "--nproc-per-node",
+        "--nproc_per_node",
         "procs",
         metavar="P|auto",
         help="Workers on each node. Default: one for each accelerator, else 1.",
@@ -36,6 +43,9 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
     _value("--max-restarts", metavar="K", help="Restarts after a failure. Default: 0."),
     _value("--grace", metavar="T", help="Time for workers to save on a stop. Default: 30s."),
     _value("--time", metavar="T", help="Stop the job after this long: 90s, 15m, 12:00:00."),
+    _value("--hang-timeout", metavar="T", help="Fail an attempt after T with no progress."),
+    _value("--node-timeout", metavar="T", help="Silence after which a node is lost. Default: 20s."),
+    _value("--join-timeout", metavar="T", help="The wait for enough nodes. Default: 15m."),
     _switch("--cold", "No warm start: each worker imports everything itself."),
     _value("--env", metavar="K=V", help="Set a variable for the workers.", multiple=True),
     _value("--secret", metavar="K", help="Pass a variable on, and never store it.", multiple=True),
@@ -43,6 +53,7 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
     _value("--setup", metavar="COMMAND", help="A shell command to run once, before any worker."),
     _value("--output-dir", metavar="DIR", help="PACELINE_OUTPUT_DIR. Default: inside the run."),
     _value("--show-ranks", metavar="0,3", help="Whose output to show. All of it is stored."),
+    _switch("--detach", "Print the run's id and return."),
     _value("--name", metavar="NAME", help="A name for the run. Default: the script's."),
 ]
 

@@ -1,8 +1,7 @@
-"""`paceline run`."""
+"""`paceline run` and `paceline node`."""
 
 from __future__ import annotations
 
-import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,96 +9,80 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from paceline.cli.options import SCRIPT_LAST, as_settings, job_options
+from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:
     from paceline.backends.base import Context
     from paceline.job.spec import Job
 
-_EXAMPLES = """\b
+COORDINATOR_PORT = 29400
+
+_RUN_EXAMPLES = """\b
 Examples:
   paceline run --procs 4 --max-restarts 3 train.py --lr 0.1
   paceline run -f job.yaml --detach
 """
+_NODE_EXAMPLES = """\b
+Example, on each machine:
+  export PACELINE_TOKEN=one-long-secret
+  paceline node --nodes 2:4 --coordinator first-host:29400 train.py
+"""
 
 
-@click.command(context_settings=SCRIPT_LAST, epilog=_EXAMPLES)
+@click.command(context_settings=SCRIPT_LAST, epilog=_RUN_EXAMPLES)
 @job_options
 @click.option("--on", metavar="NAME", help="local, or a target in paceline.toml.")
-@click.option("--detach", is_flag=True, help="Print the run's id and return.")
 @click.option("--dry-run", is_flag=True, help="Check the job and print what would be started.")
 @click.option("--json", "as_json", is_flag=True, help="JSON from --dry-run or --detach.")
 def run(file: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Run a training script and follow it."""
-    from paceline import backends
-    from paceline.backends.base import Context
-    from paceline.cli.console import print_json, terminal_columns
-    from paceline.job.errors import UsageError
-    from paceline.job.load import load
-    from paceline.runs import store, submit
+    from paceline.cli.console import print_json
+    from paceline.cli.launch import prepare
+    from paceline.runs.submit import plan
 
-    job, settings = load(as_settings(flags), None if file is None else Path(file), backends.NAMES)
-    origins = {name: setting.where for name, setting in settings.items()}
+    job, context = prepare(as_settings(flags), None if file is None else Path(file))
     if as_json and not (dry_run or job.detach):
         raise UsageError("--json goes with --dry-run or --detach. Add one, or drop it.")
     if dry_run:
-        requests = submit.plan(job, Context("RUN_ID", {}, origins))
+        requests = plan(job, context._replace(run_id="RUN_ID", columns={}))
         print_json(requests if as_json or len(requests) > 1 else requests[0])
-    elif job.detach:
-        _detach(job, Context(store.new_id(), {}, origins), as_json)
     else:
-        sys.exit(_attend(job, Context(store.new_id(), terminal_columns(), origins)))
+        _start(job, context, as_json)
 
 
-def _detach(job: Job, context: Context, as_json: bool) -> None:
-    from paceline.cli.console import Console, print_json
-    from paceline.runs.narration import Remark
-    from paceline.runs.submit import submit
+@click.command(context_settings=SCRIPT_LAST, epilog=_NODE_EXAMPLES)
+@click.option("--coordinator", metavar="HOST:PORT", help="The first node; the same on all nodes.")
+@click.option(
+    "--node-rank", type=click.IntRange(0, 99_999), help="This node's place. Rank 0 coordinates."
+)
+@job_options
+def node(coordinator: str | None, node_rank: int | None, file: str | None, **flags: Any) -> None:
+    """Run one node of a job that spans machines."""
+    from paceline.backends.base import Placement
+    from paceline.cli.launch import prepare
+    from paceline.job import values
 
-    console = Console(live=False)
-    started = submit(job, context, lambda text: console.remark(Remark("warning", text)))
-    if as_json:
-        print_json(started.summary())
+    job, context = prepare(as_settings(flags), None if file is None else Path(file))
+    if coordinator is None and job.nodes.max > 1:
+        raise UsageError("the nodes cannot find each other. Add --coordinator HOST:PORT.")
+    if node_rank is not None and node_rank >= job.nodes.max:
+        raise UsageError(f"with --nodes {job.nodes}, give 0 to {job.nodes.max - 1}.", "--node-rank")
+    try:
+        host, port = values.endpoint(coordinator or "127.0.0.1:0", COORDINATOR_PORT)
+    except ValueError as error:
+        raise UsageError(str(error), "--coordinator") from None
+    if port == 0 and job.nodes.max > 1:
+        raise UsageError("the other nodes cannot know port 0. Name a port.", "--coordinator")
+    coordinates = None if node_rank is None else node_rank == 0
+    placement = Placement(job.title, host, port, coordinates, node_rank)
+    _start(job, context._replace(placement=placement), as_json=False)
+
+
+def _start(job: Job, context: Context, as_json: bool) -> None:
+    from paceline.cli.follow import by_rank
+    from paceline.cli.launch import attend, detach
+
+    if job.detach:
+        detach(job, context, as_json)
     else:
-        console.remark(Remark("info", f"follow it with: paceline logs --follow {started.id}"))
-        print(started.id)
-
-
-def _attend(job: Job, context: Context) -> int:
-    """Run the job in the foreground, and return our exit status."""
-    from paceline.agent.orders import PASSED_ON
-    from paceline.cli.console import Console
-    from paceline.cli.follow import show
-    from paceline.runs.narration import Remark, plain
-    from paceline.runs.submit import submit
-
-    # Ignored already means nohup, or a shell's background job.
-    stoppers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
-    stoppers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_BLOCK, [*stoppers, *PASSED_ON])
-    console = Console(live=True)
-    started = submit(job, context, lambda text: console.remark(Remark("warning", text)))
-    received: list[int] = []
-
-    def stop(number: int, _: object = None) -> None:
-        again = number == signal.SIGINT and number in received
-        received.append(number)
-        started.backend.stop(at_once=again or number == signal.SIGQUIT)
-
-    for number in stoppers:
-        signal.signal(number, stop)
-    for number in PASSED_ON:
-        signal.signal(number, lambda number, _: started.backend.signal(number))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [*stoppers, *PASSED_ON])
-
-    console.remark(Remark("info", f"run {started.id} ({plain(started.name, one_line=True)})"))
-    history = show(
-        started,
-        console,
-        follow=True,
-        ranks=job.show_ranks,
-        tracebacks=False,
-        on_reader_left=lambda: stop(signal.SIGPIPE),
-    )
-    if history.state == "stopped" and received:
-        return 128 + received[0]
-    return history.exit_code or 0
+        sys.exit(attend(job, context, by_rank(job.show_ranks, tracebacks=False))[0])

@@ -22,17 +22,14 @@ def _procs(value: object) -> int | Literal["auto"]:
     return values.count(value, 1, _MOST_PROCS, ", or auto")
 
 
-def _nodes(value: object) -> NodeRange:
-    nodes = values.node_range(value)
-    if nodes.max > 1:
-        raise ValueError("this release runs a job on one node. Use --procs for more workers.")
-    return nodes
-
-
 def _positive_duration(value: object) -> float:
     if seconds := values.duration(value):
         return seconds
-    raise ValueError("the time must be above zero. Leave the option out for no limit.")
+    raise ValueError("the time must be above zero. Leave the option out for its default.")
+
+
+def _timeout_or_off(value: object) -> float | None:
+    return None if values.text(value).lower() == "off" else _positive_duration(value)
 
 
 def _name(value: object) -> str:
@@ -64,11 +61,14 @@ class Job(BaseModel):
     command: Annotated[tuple[str, ...], PlainValidator(_command)]
     """`SCRIPT ARGS...` or `-m MODULE ARGS...`; with `no_python`, a program and its arguments."""
     no_python: Switch = False
-    nodes: Annotated[NodeRange, PlainValidator(_nodes)] = NodeRange(1, 1)
+    nodes: Annotated[NodeRange, PlainValidator(values.node_range)] = NodeRange(1, 1)
     procs: Annotated[int | Literal["auto"], PlainValidator(_procs)] = "auto"
     max_restarts: Annotated[int, PlainValidator(lambda v: values.count(v, 0, 10**8))] = 0
     grace: Duration = 30.0
     time: Limit = None
+    hang_timeout: Annotated[float | None, PlainValidator(_timeout_or_off)] = None
+    node_timeout: Annotated[float, PlainValidator(_positive_duration)] = 20.0
+    join_timeout: Annotated[float, PlainValidator(_positive_duration)] = 900.0
     cold: Switch = False
     env: Annotated[dict[str, str], PlainValidator(values.variables)] = {}
     secret: Annotated[tuple[str, ...], PlainValidator(values.secret_names)] = ()

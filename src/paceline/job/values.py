@@ -97,6 +97,15 @@ def node_range(value: object) -> NodeRange:
     return nodes
 
 
+def endpoint(value: object, default_port: int | None) -> tuple[str, int]:
+    """`HOST`, `HOST:PORT` or `[IPv6]:PORT`."""
+    found = re.fullmatch(r"(?:\[([0-9a-fA-F:.%\w]+)\]|([\w.-]{1,253}))(?::(\d{1,5}))?", text(value))
+    port = int(found[3]) if found and found[3] else default_port
+    if not found or port is None or port > 65535:
+        raise ValueError(f"got {quote(value)}. Give HOST:PORT, with an IPv6 address in brackets.")
+    return found[1] or found[2], port
+
+
 def items(value: object) -> list[object]:
     """A list, or one string with commas."""
     if isinstance(value, list | tuple):

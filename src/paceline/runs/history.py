@@ -38,35 +38,56 @@ class History:
     failures: list[Failure] = field(default_factory=list)
     start: Event | None = None
     """The last `workers` event: how they were started."""
+    workers: dict[int, int] = field(default_factory=dict)
+    """The last attempt's pids, by rank."""
+    metrics: dict[str, float] = field(default_factory=dict)
     last_heard: float | None = None
+    _left: Event | None = None
 
     @property
     def over(self) -> bool:
         return self.state in FINAL_STATES
 
     def add(self, event: Event) -> None:
+        """Events of different nodes may come in any order."""
         kind = event["type"]
-        self.last_heard = event["time"]
-        if kind == "attempt":
-            self.state = "running"
+        self.last_heard = max(event["time"], self.last_heard or 0)
+        if kind == "attempt" and event["attempt"] + 1 >= self.attempts:
+            self.state = self.state if self.over else "running"
             self.attempts = event["attempt"] + 1
             self.restarts = event["restarts"]
             self.nodes, self.world_size = event["nodes"], event["world_size"]
         elif kind == "workers":
-            self.start = event
+            if self.start is None or event["attempt"] > self.start["attempt"]:
+                self.workers = {}
+            if self.start is None or event["attempt"] >= self.start["attempt"]:
+                self.start = event
+                self.workers.update(zip(event["ranks"], event["pids"], strict=True))
         elif kind == "failure":
             self.failures.append(Failure.of(event))
-        elif kind == "verdict":
-            self.state, self.exit_code = event["state"], event["exit_code"]
-            self.reason, self.ended = event["reason"], event["time"]
+        elif kind == "metrics":
+            self.metrics.update(event["values"])
+        elif kind == "left":
+            self._left = event
+        elif kind == "verdict" and not self.over:
+            self._end(event)
 
-    def vanish(self) -> Failure:
-        """Nothing of the run is left, and it gave no verdict."""
+    def close(self) -> Failure | None:
+        """Nothing of the run is left here. Return the failure, if no agent said how it ended."""
+        if self.over:
+            return None
+        if self._left:
+            self._end(self._left)
+            return None
         message = "the agent ended with no verdict: it was killed, or could not write its log"
         failure = Failure("node-lost", None, 0, max(self.attempts - 1, 0), message)
         self.failures.append(failure)
         self.state, self.exit_code, self.ended = "failed", 1, self.last_heard
         return failure
+
+    def _end(self, event: Event) -> None:
+        self.state, self.exit_code = event["state"], event["exit_code"]
+        self.reason, self.ended = event["reason"], event["time"]
 
     def summary(self) -> dict[str, Any]:
         names = ("state", "exit_code", "reason", "attempts", "restarts", "nodes", "world_size")

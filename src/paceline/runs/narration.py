@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from paceline.agent.blame import name_ranks
 from paceline.agent.records import Event
 from paceline.runs.history import Failure, History
 
@@ -48,7 +49,7 @@ def headline(failure: Failure) -> str:
         return f"{who} was killed by {failure.message}"
     if failure.kind == "out-of-memory":
         return f"{who} ran out of memory, and the kernel killed it with {failure.message}"
-    if failure.rank is None:
+    if failure.rank is None or failure.kind == "hang":
         return failure.message
     if failure.message.startswith("exited with"):
         return f"{who} {failure.message}"
@@ -78,6 +79,16 @@ def start(event: Event) -> str:
     return f"{text}; left out: {', '.join(offenders)}" if offenders else text
 
 
+def stacks(event: Event, most: int | None = None) -> str:
+    lines = []
+    for group in event["groups"][:most]:
+        lines.append(f"{name_ranks(group['ranks'])} {group['trouble']}".rstrip() + ":")
+        lines += group["stack"].split("\n")[1:][-_TRACEBACK_LINES // 2 if most else 0 :]
+    if event["silent_nodes"]:
+        lines.append(f"no answer from {name_ranks(event['silent_nodes'], 'node')}")
+    return "\n".join(lines)
+
+
 def outcome(history: History, created: float) -> Remark:
     text = history.state
     if history.state == "failed":
@@ -92,13 +103,12 @@ def outcome(history: History, created: float) -> Remark:
 
 
 class Narrator:
-    def __init__(self, created: float) -> None:
+    def __init__(self) -> None:
         self.history = History()
-        self._created = created
-        self._last_start = ""
+        self._last_start = (-1, "")
 
     def tell(self, event: Event) -> Remark | None:
-        restarts = self.history.restarts
+        restarts, known = self.history.restarts, self.history.attempts
         self.history.add(event)
         kind = event["type"]
         if kind == "note":
@@ -107,12 +117,26 @@ class Narrator:
             return Remark("error", block(Failure.of(event)))
         if kind == "attempt" and event["restarts"] > restarts:
             return Remark("notable", f"restart {event['restarts']} of {event['max_restarts']}")
-        if kind == "workers":
-            how, before = start(event), self._last_start
-            self._last_start = how
-            workers = counted(len(event["ranks"]), "worker")
-            short = how.partition(";")[0] if how == before else how
-            return Remark("info", f"attempt {event['attempt']}: {workers}, {short}")
-        if kind == "verdict":
-            return outcome(self.history, self._created)
+        if kind == "workers" and event["attempt"] + 1 >= known:
+            return self._tell_start(event)
+        if kind == "stacks" and event["stall"]:
+            return Remark("warning", f"{event['stall']}\n{stacks(event, most=3)}")
         return None
+
+    def _tell_start(self, event: Event) -> Remark | None:
+        """Once for all nodes that started alike."""
+        history, how = self.history, start(event)
+        (attempt, before), self._last_start = self._last_start, (event["attempt"], how)
+        if (attempt, before) == self._last_start:
+            return None
+        who = counted(history.world_size or len(event["ranks"]), "worker")
+        if (history.nodes or 1) > 1:
+            who = (
+                f"node {event['node']}"
+                if attempt == event["attempt"]
+                else f"{who} on {history.nodes} nodes"
+            )
+        return Remark(
+            "info",
+            f"attempt {event['attempt']}: {who}, {how.partition(';')[0] if how == before else how}",
+        )

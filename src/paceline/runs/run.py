@@ -23,7 +23,8 @@ FORMAT = 1
 RECORD = "run.json"
 
 _SUMMARY = "summary.json"
-_POLL = 0.02
+_POLL, _SLOWEST_POLL = 0.03, 0.1
+_STACKS_TIMEOUT = 15.0
 _SUBMISSION = 10.0  # a run this young may still be being submitted by another process
 
 
@@ -76,11 +77,11 @@ class Run:
     def history(self) -> History:
         history = History()
         active = self._active()  # first: once it is over, every event has been written
-        for item in self.records(events_only=True):
-            if isinstance(item, dict):
-                history.add(item)
-        if not active and not history.over:
-            history.vanish()
+        events = [item for item in self.records(events_only=True) if isinstance(item, dict)]
+        for event in sorted(events, key=lambda event: event["time"]):
+            history.add(event)
+        if not active:
+            history.close()
         return history
 
     def summary(self) -> dict[str, Any]:
@@ -101,25 +102,46 @@ class Run:
         """All that the agents have logged. When following, None marks each pause."""
         logs = self.backend.logs(events_only)
         decoders: defaultdict[str, Decoder] = defaultdict(Decoder)
-        last_round = not follow
+        last_round, pause = not follow, _POLL
+        keys: set[str] = set()
         while True:
             chunks = logs.read()
             for chunk in chunks:
                 try:
-                    yield from decoders[chunk.log].feed(chunk.data)
+                    for item in decoders[chunk.log].feed(chunk.data):
+                        if isinstance(item, dict) and "key" in item:
+                            if item["key"] in keys:
+                                continue  # another node's copy
+                            keys.add(item["key"])
+                        yield item
                 except NewerFormatError:
                     raise self._too_new() from None
             if chunks:
+                pause = _POLL
                 continue
             if last_round:
                 break
             yield None
             last_round = not self._active()
             if not last_round:
-                logs.wait(_POLL)
+                logs.wait(pause)
+                pause = min(pause * 1.5, _SLOWEST_POLL)
         if gaps := sum(decoder.gaps for decoder in decoders.values()):
             text = f"{gaps} events are missing from this run's log"
             yield {"type": "note", "time": time.time(), "level": "warning", "text": text}
+
+    def stacks(self) -> Event | None:
+        """Where every rank is now. None if the run ends, or does not answer."""
+        asked = 0.0
+        for item in self.records(follow=True, events_only=True):
+            if item is None and not asked:
+                asked = time.monotonic()
+                self.backend.ask_for_stacks()
+            elif asked and isinstance(item, dict) and item["type"] == "stacks":
+                return item
+            elif asked and time.monotonic() - asked > _STACKS_TIMEOUT:
+                break
+        return None
 
     def wait(self, timeout: float | None = None) -> bool:
         """Return whether the run has ended."""

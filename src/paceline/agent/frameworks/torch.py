@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from ..orders import Orders
 from . import Membership
 
+SIGNALS_TO_HANDLE = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
@@ -18,10 +20,12 @@ def job_variables(orders: Orders, procs: int, inherited: Mapping[str, str]) -> d
     return {
         **{name: value for name, value in defaults.items() if name not in inherited},
         "LOCAL_WORLD_SIZE": str(procs),
-        "ROLE_NAME": "default",
-        "TORCHELASTIC_RUN_ID": orders.run_id,
+        "ROLE_NAME": orders.torchrun["role"] if orders.torchrun else "default",
+        "TORCHELASTIC_RUN_ID": orders.job,
         "TORCHELASTIC_MAX_RESTARTS": str(orders.max_restarts),
-        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": orders.torchrun["signals"]
+        if orders.torchrun
+        else SIGNALS_TO_HANDLE,
         # Rank 0 serves a fresh store in each attempt, so that no dead peer's address lingers.
         "TORCHELASTIC_USE_AGENT_STORE": "False",
         "PACELINE_RUN_ID": orders.run_id,
@@ -51,9 +55,3 @@ def worker_variables(membership: Membership, local_rank: int, error_file: str) -
 def interface_variables(interface: str | None, inherited: Mapping[str, str]) -> dict[str, str]:
     """Without these, gloo resolves the host's name, which often gives 127.0.1.1 or nothing."""
     return {name: interface for name in _INTERFACES if interface and name not in inherited}
-
-
-def varying(inherited: Mapping[str, str]) -> list[str]:
-    """The names whose values are not known before an attempt starts."""
-    anyone = Membership(0, 0, 0, 1, 0, 1, "", 0)
-    return [*worker_variables(anyone, 0, ""), *interface_variables("any", inherited)]

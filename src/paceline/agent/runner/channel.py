@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import fcntl
 import json
@@ -27,24 +28,35 @@ class Channel:
         self.fd = move_away(fd)
         self._inode = os.fstat(self.fd).st_ino
         self._received = b""
+        self._renew_lock()
+        os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = _thread.RLock()  # re-entrant, since a signal handler may send too
 
     def send(self, type: str, **fields: Any) -> None:
         data = json.dumps({"type": type, **fields}).encode() + b"\n"
-        with contextlib.suppress(OSError):
-            # A script may close every descriptor, and open a file of its own under this number.
-            while data and os.fstat(self.fd).st_ino == self._inode:
+        with contextlib.suppress(OSError), self._lock:
+            while data and self._is_ours():
                 data = data[os.write(self.fd, data) :]
 
     def receive(self) -> dict[str, Any]:
         """Wait for the agent's next message. With no agent, there is nothing left to do."""
+        return self.listen() or os._exit(1)
+
+    def listen(self) -> dict[str, Any] | None:
         while b"\n" not in self._received:
             try:
-                data = os.read(self.fd, 1 << 16)
+                data = os.read(self.fd, 1 << 16) if self._is_ours() else b""
             except OSError:
                 data = b""
             if not data:
-                os._exit(1)
+                return None
             self._received += data
         line, _, self._received = self._received.partition(b"\n")
         message: dict[str, Any] = json.loads(line)
         return message
+
+    def _is_ours(self) -> bool:
+        """A script may close every descriptor, and open a file of its own under this number."""
+        return os.fstat(self.fd).st_ino == self._inode

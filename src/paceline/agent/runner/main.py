@@ -8,9 +8,10 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any, Callable
 
-from . import ending, script, sigterm, torch_hooks
+from . import ending, script, sigterm, stacks, torch_hooks
 from .channel import Channel, move_away
-from .places import Places
+from .places import OwnPackage, Places
+from .probe import Probe
 from .recorder import Recorder
 
 if TYPE_CHECKING:
@@ -61,16 +62,33 @@ def _work(
             channel.send(type, **fields)
 
     move_away(LIFELINE_FD)
-    faulthandler.enable(move_away(FAULTS_FD))
-    sigterm.watch(lambda: tell("handling"))
-    last_words.insert(0, lambda: tell("finished"))
-    if greeting["variables"]["LOCAL_RANK"] != "0" and "PYTHONBREAKPOINT" not in os.environ:
+    faults = move_away(FAULTS_FD)
+    faulthandler.enable(faults)
+    faulthandler.register(stacks.DUMP_SIGNAL, faults, all_threads=False)
+    sigterm.watch(tell)
+    probe = vars(sys.modules["_paceline"])["probe"] = Probe(channel, tell)
+
+    def finish() -> None:
+        if os.getpid() == pid:
+            probe.retire()
+            tell("finished")
+
+    last_words.insert(0, finish)
+    sys.meta_path.append(OwnPackage())
+    if greeting["local_rank"] and "PYTHONBREAKPOINT" not in os.environ:
         sys.breakpointhook = _skip_breakpoint
 
     recorder = Recorder(channel, tell, greeting, preloaded)
+    # Only `paceline torchrun` gives ranks their own. Set now, so that it counts as a change.
+    sys.argv[1:] = greeting["command"][2 if command[0] == "-m" else 1 :]
+
+    def stepped() -> None:
+        probe.steps += 1
+        if probe.steps == 1:
+            recorder.settle()
 
     def hook_torch() -> None:
-        torch_hooks.on_optimizer_step(recorder.settle)
+        torch_hooks.on_optimizer_step(stepped)
         torch_hooks.watch_rendezvous(lambda met: tell("rendezvous", met=met))
 
     recorder.when_loaded("torch", hook_torch)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib.machinery import ModuleSpec, PathFinder
 
 STANDARD, INSTALLED, OWN = "standard", "installed", "own"
 
@@ -33,6 +34,16 @@ def namespace(module: object) -> dict[str, object]:
     except AttributeError:
         return {}
     return found if isinstance(found, dict) else {}
+
+
+class OwnPackage:
+    """A last finder, so that `paceline.train` can be imported where Paceline is not installed."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object, **__: object) -> ModuleSpec | None:
+        if name != "paceline":
+            return None
+        return PathFinder.find_spec(name, [os.path.dirname(os.path.dirname(OURS.rstrip(os.sep)))])
 
 
 class Places:

@@ -119,13 +119,15 @@ class Recorder(importlib_bootstrap.Listener):
             step = self._circumstances(root)
             self._replaying = True
             try:
-                mismatch = preloaded.claim(root, self._variables.changes, step["disturbed"])
+                mismatch = preloaded.claim(
+                    root, self._variables.changes, step["disturbed"], step["midway"]
+                )
             finally:
                 self._replaying = False
             if mismatch and self._guarding:
                 self._channel.send("mismatch", **mismatch)
                 while True:  # the agent kills us; exiting would look like a failure to our peers
-                    self._channel.receive()
+                    time.sleep(1)
             if root.partition(":")[0] in sys.modules and not self._inside_a_step():
                 standard = self._places.of_module(top_level(root)) == STANDARD
                 self._record("import", **step, seconds=0, standard=standard)
@@ -154,6 +156,7 @@ class Recorder(importlib_bootstrap.Listener):
         return {
             "module": name,
             "by_user": by_user,
+            "midway": by_user and not in_prologue,
             "lazy": bool(frames) and frames[0].f_code.co_name == "__getattr__",
             "lines": lines if by_user else [],
             "disturbed": sorted(disturbed),
@@ -197,6 +200,7 @@ class Recorder(importlib_bootstrap.Listener):
                 "write",
                 name=name,
                 value=value,
+                inherited=name not in self._variables.changes,
                 inner=self._replaying or self._inside_a_step(),
                 at_import=bool(running) and self._places.of_module(running[-1]) != OWN,
             )

@@ -6,6 +6,8 @@ import sys
 from types import FrameType
 from typing import Any, Callable
 
+from ..emit import COOPERATIVE
+
 _SIGTERM = 15
 
 
@@ -23,14 +25,16 @@ def _plain(handler: Any) -> Any:
     return handler.handler if isinstance(handler, _Announced) else handler
 
 
-def watch(announce: Callable[[], None]) -> None:
+def watch(tell: Callable[..., None]) -> None:
     """The script still gets its own handlers back from `signal.signal` and `getsignal`."""
     module: Any = sys.modules["_signal"]
     set_handler, get_handler = module.signal, module.getsignal
 
     def signal(number: int, handler: Any) -> Any:
-        if number == _SIGTERM and callable(handler):
-            handler = _Announced(handler, announce)
+        if number == _SIGTERM:
+            tell("handler", cooperative=getattr(handler, COOPERATIVE, False) is True)
+            if callable(handler):
+                handler = _Announced(handler, lambda: tell("handling"))
         return _plain(set_handler(number, handler))
 
     module.signal = signal

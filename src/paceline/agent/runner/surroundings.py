@@ -10,6 +10,7 @@ from typing import Any, Callable, Optional
 Changes = dict[str, Optional[str]]
 
 CWD, ARGV, STDOUT, STDERR, HOOK = "cwd", "argv", "stdout", "stderr", "hook"
+CPUS = "cpus"
 PATCHED = "patched:"
 
 _WORDS = {
@@ -17,6 +18,7 @@ _WORDS = {
     ARGV: "changes sys.argv",
     STDOUT: "replaces sys.stdout",
     STDERR: "replaces sys.stderr",
+    CPUS: "chooses its CPUs",
     HOOK: "installs an import hook",
 }
 
@@ -86,4 +88,6 @@ class Surroundings:
 
     @staticmethod
     def _now() -> dict[str, object]:
-        return {CWD: _cwd(), ARGV: list(sys.argv), STDOUT: sys.stdout, STDERR: sys.stderr}
+        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+        streams = {STDOUT: sys.stdout, STDERR: sys.stderr}
+        return {CWD: _cwd(), ARGV: list(sys.argv), CPUS: cpus, **streams}

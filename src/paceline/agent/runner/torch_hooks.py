@@ -5,6 +5,7 @@ Parts of this rest on torch's private names. Where one is missing, we do without
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import time
@@ -27,6 +28,16 @@ def on_optimizer_step(callback: Callable[[], None]) -> None:
             callback()
 
     register(stepped)
+
+
+def collectives() -> dict[str, int]:
+    """How many this rank has begun in each of its process groups."""
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    counts = {}
+    for group, name in list(getattr(world, "pg_names", {}).items()):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            counts[str(name)] = int(group._get_sequence_number_for_group())
+    return counts
 
 
 def watch_rendezvous(tell: Callable[[bool], None]) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 
-from ..runner.places import OWN, Places
+from ..runner.places import OWN, Places, top_level
 
 
 def _listing(folder: str) -> list[str]:
@@ -32,14 +32,13 @@ def site_digest(places: Places) -> str:
 
 
 class Freshness:
-    def __init__(
-        self, places: Places, site: str, files: Iterable[str], packages: Collection[str]
-    ) -> None:
-        """`packages`: the top-level names that were looked for, found or not."""
+    def __init__(self, places: Places, site: str, files: Mapping[str, Collection[str]]) -> None:
+        """`files`: for each module that was looked for, found or not, those that it read."""
         self._places = places
         self._site = site
-        self._packages = packages
-        self._stamps = {file: _stamp(file) for file in files}
+        self._files = files
+        self._packages = set(map(top_level, files))
+        self._stamps = {file: _stamp(file) for read in files.values() for file in read}
         self._rivals = self._find_rivals()
 
     def change(self) -> str | None:
@@ -49,6 +48,9 @@ class Freshness:
             return f"{min(new)} has appeared"
         changed = (file for file, stamp in self._stamps.items() if _stamp(file) != stamp)
         return next((f"{file} has changed" for file in changed), None)
+
+    def changed_file(self, module: str) -> str | None:
+        return next((f for f in self._files[module] if _stamp(f) != self._stamps[f]), None)
 
     def _find_rivals(self) -> set[str]:
         """The user's files that are named like a preloaded package."""

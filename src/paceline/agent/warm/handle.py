@@ -43,7 +43,8 @@ class Template:
         self._channel = Connection(host.loop, ours, self._receive, self._died, limit=64 << 20)
         self._pid = 0
         try:
-            self._pid = host.children.start(host.command(), {**host.env, **_PADDING}, fds)
+            command = host.command_line(host.orders.command)
+            self._pid = host.children.start(command, {**host.env, **_PADDING}, fds)
             host.children.lasting.add(self._pid)
             host.children.watch(self._pid, self._exited)
         except OSError:

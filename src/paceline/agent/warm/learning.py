@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..runner.places import top_level
+from ..runner.surroundings import PATCHED
 from ..wire import Message
 from .plan import Import, Step, Write
 from .scan import UNREADABLE, Source
@@ -37,6 +38,7 @@ class Lessons:
             self.uses.add(message["module"])
         elif kind == "own" and isinstance(message["file"], str):
             self.files.add(message["file"])
+            self._records[local_rank].append(message)
         elif kind in ("loading", "loaded"):
             self._loading += 1 if kind == "loading" else -1
 
@@ -53,33 +55,75 @@ class Lessons:
         if not self.complete:  # a worker that is merely behind does not differ
             records = [_up_to_last(record, shared) for record in records]
         differing = _differing_writes(records, shared)
-        literals = {literal for source in sources.values() for literal in source.literals}
-        before = _values(earlier)
-
-        steps: list[Step] = []
-        packages: set[str] = set()
+        draft = _Draft(sources, earlier)
         # The last rank's record, since rank 0 tends to import things for itself.
         for record in records[-1]:
             if record["type"] == "write":
-                name, value = record["name"], record["value"]
-                firm = record["at_import"] or (name, value) in literals
-                changed = name in before and value not in before[name]
-                if not record["inner"]:
-                    steps.append(Write(name, value, firm, varies=changed))
-                continue
-            module = record["module"]
-            firm = (
-                record["standard"]
-                or top_level(module) in packages
-                or all(line in sources.get(f, UNREADABLE).always for f, line in record["lines"])
-            )
-            if module in shared or firm:
-                steps += [Write(name, None, varies=True) for name in differing.pop(module, ())]
-                steps.append(
-                    Import(module, record["by_user"], firm, record["lazy"], record["disturbed"])
-                )
-                packages.add(top_level(module))
-        return steps
+                draft.write(record)
+            elif record["type"] == "own":
+                draft.ran(record["file"])
+            else:
+                module = record["module"]
+                draft.varying.update(differing.pop(module, ()))
+                draft.load(record, module in shared)
+        return draft.steps
+
+
+class _Draft:
+    def __init__(self, sources: Mapping[str, Source], earlier: Sequence[Step]) -> None:
+        self.steps: list[Step] = []
+        self.varying: set[str] = set()
+        self._sources = sources
+        self._literals = {literal for source in sources.values() for literal in source.literals}
+        self._before = _values(earlier)
+        self._writes: dict[str, Message] = {}
+        self._written: dict[str, str | None] = {}
+        self._packages: set[str] = set()
+        self._passed_over: set[str] = set()
+        self._called: set[str] = set()
+
+    def write(self, record: Message) -> None:
+        if not record["inner"]:
+            self._writes[record["name"]] = record
+
+    def ran(self, file: str) -> None:
+        self._called.update(package for _, package, top in self._source(file).calls if top)
+
+    def load(self, record: Message, by_all_ranks: bool) -> None:
+        package, lines = top_level(record["module"]), record["lines"]
+        familiar = record["standard"] or package in self._packages
+        firm = familiar or all(line in self._source(file).always for file, line in lines)
+        if not familiar and (
+            (package in self._passed_over and not (lines and firm))
+            or not (firm or by_all_ranks)
+            or any(line in self._source(file).sometimes for file, line in lines)
+        ):
+            self._passed_over.add(package)  # it would run in the template even when not wanted
+            return
+        disturbed = set(record["disturbed"])
+        if record["midway"] and not record["standard"]:
+            called = {p for f, line in lines for at, p, _ in self._source(f).calls if at < line}
+            disturbed.update(PATCHED + other for other in (called | self._called) - {package})
+        self._flush_writes()
+        step = Import(record["module"], record["by_user"], firm, record["lazy"], sorted(disturbed))
+        self.steps.append(step)
+        self._packages.add(package)
+
+    def _flush_writes(self) -> None:
+        """Only their sum counts: Accelerate, for one, clears the environment and restores it."""
+        for name, record in self._writes.items():
+            value = record["value"]
+            same = self._written[name] == value if name in self._written else record["inherited"]
+            if not same:
+                self._written[name] = value
+                firm = record["at_import"] or (name, value) in self._literals
+                changed = name in self._before and value not in self._before[name]
+                self.steps.append(Write(name, value, firm, varies=changed))
+        self.steps += [Write(name, None, varies=True) for name in sorted(self.varying)]
+        self._writes, self.varying = {}, set()
+
+    def _source(self, file: str) -> Source:
+        return self._sources.get(file, UNREADABLE)
 
 
 def _values(steps: Sequence[Step]) -> dict[str, set[str | None]]:

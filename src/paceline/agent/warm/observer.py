@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import itertools
 import sys
+import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -55,6 +56,7 @@ class Observer(importlib_bootstrap.Listener):
         self._original = dict(self._lists)
         self._step = Import("")
         self._native = False
+        self._recursion_limits = [sys.getrecursionlimit()]
         self._patched: set[str] = set()
         self._vitals = Vitals(self.journal, places)
         self.spies = Spies(self.journal, places, varying)
@@ -79,6 +81,7 @@ class Observer(importlib_bootstrap.Listener):
         filters: Any = warnings.filters
         filters[:], sys.path[:] = self._original["filters"], self._original["path"]
         _filters_changed()
+        sys.setrecursionlimit(self._recursion_limits[0])
         self.patches.refresh()
 
     def verdict(self) -> tuple[dict[str, str], list[Step]]:
@@ -133,6 +136,7 @@ class Observer(importlib_bootstrap.Listener):
             elif place == INSTALLED and isinstance(loader, ExtensionFileLoader):
                 self._native = True
                 self.spies.read_all("loads native code")
+                self.spies.notice(surroundings.CPUS)  # thread pools size themselves by them
         for imported in journal.imports[name] if journal.disturbed else ():
             fact = surroundings.PATCHED + top_level(imported)
             if fact in journal.disturbed:
@@ -223,6 +227,12 @@ class Observer(importlib_bootstrap.Listener):
             self._note_additions("filters", warnings.filters, _add_filter)
         if sys.path != self._lists["path"]:
             self._note_additions("path", sys.path, _add_to_path)
+        if (limit := sys.getrecursionlimit()) != self._recursion_limits[-1]:
+            self._recursion_limits.append(limit)
+            self.journal.add(CALL, functools.partial(sys.setrecursionlimit, limit))
+        if tempfile.tempdir:  # cached from TMPDIR, which the script may yet set
+            tempfile.tempdir = None
+            self.journal.add(CALL, tempfile.gettempdir)
         references = self._count_stream_references()
         if references != self._stream_references:
             for fact, count in references.items():

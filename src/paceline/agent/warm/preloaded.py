@@ -16,6 +16,7 @@ from ..runner import surroundings
 from ..runner.patches import Patches
 from ..runner.places import INSTALLED, STANDARD, Places, lineage, namespace, top_level
 from ..runner.surroundings import Changes
+from .freshness import Freshness
 from .journal import CALL, NOTICED, READ, READ_ALL, Journal
 from .plan import Import, Step
 
@@ -29,10 +30,16 @@ def _origin(name: str, path: list[str]) -> object:
 
 class Preloaded:
     def __init__(
-        self, journal: Journal, steps: Sequence[Step], places: Places, patches: Patches
+        self,
+        journal: Journal,
+        steps: Sequence[Step],
+        places: Places,
+        patches: Patches,
+        freshness: Freshness,
     ) -> None:
         self.places = places
         self.patches = patches
+        self.freshness = freshness
         self._entries = journal.entries
         self._imports = journal.imports
         self._unclaimed = {
@@ -48,6 +55,7 @@ class Preloaded:
         ]
         self._tops = set(tops)
         imports = [s for s in steps if isinstance(s, Import) and s.module in self._position]
+        self._planned = {step.module for step in imports}
         self._conditional = [step.module for step in imports if not step.firm]
         self._lazy: dict[str, tuple[dict[str, object], str, object]] = {}
         for step in imports:
@@ -78,8 +86,13 @@ class Preloaded:
     def is_unclaimed(self, name: str) -> bool:
         return name in self._unclaimed
 
-    def claim(self, root: str, changes: Changes, disturbed: Collection[str]) -> Mismatch | None:
-        """Make `root` and all that it imported the worker's. Return the first difference."""
+    def claim(
+        self, root: str, changes: Changes, disturbed: Collection[str], midway: bool
+    ) -> Mismatch | None:
+        """Make `root` and all that it imported the worker's. Return the first difference.
+
+        `midway`: the user's code asks for it, after doing more than importing.
+        """
         mismatch = self._reveal(top_level(root))
         claimed = [root]
         for name in claimed:
@@ -95,7 +108,8 @@ class Preloaded:
             attributes.setdefault(attribute, module)
         return (
             mismatch
-            or self._check_order(root)
+            or self._check_order(root, midway)
+            or (self._check_contents(claimed) if midway else None)
             or self._check_files(claimed)
             or self._check_patches(claimed, disturbed)
             or self._replay(claimed, changes, disturbed)
@@ -123,8 +137,16 @@ class Preloaded:
                 queue += self._needs[name]
         return mismatch
 
-    def _check_order(self, root: str) -> Mismatch | None:
+    def _check_contents(self, claimed: list[str]) -> Mismatch | None:
+        for name in claimed:
+            if file := self.freshness.changed_file(name):
+                return _mismatch(name, f"read {file}, which the script has changed since")
+        return None
+
+    def _check_order(self, root: str, midway: bool) -> Mismatch | None:
         """A module that the script passed over has still run, before the one that it wants now."""
+        if root not in sys.modules or not (midway or root in self._planned):
+            return None
         for name in self._conditional:
             passed = name in self._unclaimed and self._position[name] < self._position[root]
             if passed and self.places.of_module(top_level(root)) != STANDARD:

@@ -159,10 +159,12 @@ class Profile:
                 stop = f"the value that the script gives {fields['name']} is not known ahead"
                 break
             steps.append(step)
-        same = stored["arguments"] == self._arguments
+        # Input is like an argument that we cannot see, and a redo could not read it again.
+        reads_input = any(source.reads_input for source in self.sources.values())
+        same = stored["arguments"] == self._arguments and not reads_input
         usable = steps if same else plan.firm_part(steps)
         if len(usable) < len(steps):
-            stop = "the arguments have changed, and the script's imports may depend on them"
+            stop = "the script's imports may depend on its input, or on arguments that changed"
         uses, site = set(map(str, stored["uses"])), str(stored["site"])
         offences, left_out = dict(stored["offences"]), dict(stored["left_out"])
         if stored["steps"]:

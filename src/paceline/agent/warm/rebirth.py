@@ -19,14 +19,12 @@ def take_descriptors(fds: Sequence[int]) -> None:
     for number, fd in enumerate(fds):
         os.dup2(fd, number)
         os.close(fd)
-    # The old object has cached that it can seek, since the template read /dev/null.
-    old: Any = sys.stdin
-    binary = open(0, "rb", closefd=False)  # noqa: SIM115
-    raw: Any = binary.raw
-    raw.name = "<stdin>"
-    new: Any = io.TextIOWrapper(binary, old.encoding, old.errors, "\n", write_through=True)
-    new.mode = "r"
-    vars(sys).update(stdin=new, __stdin__=new)
+    # The object has cached that it can seek, since the template read /dev/null. It is made anew
+    # in place, as a library may hold it.
+    stdin: Any = sys.__stdin__
+    stdin.buffer.__init__(io.FileIO(0, "rb", closefd=False))
+    stdin.buffer.raw.name = "<stdin>"
+    stdin.__init__(stdin.buffer, stdin.encoding, stdin.errors, "\n", write_through=True)
 
 
 def reseed(generators: Iterable[Random]) -> None:

@@ -6,8 +6,10 @@ import ast
 import hashlib
 import re
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..runner.places import top_level
 from .plan import Import, Step, Write
 
 _SIZE_LIMIT = 2 << 20
@@ -15,6 +17,12 @@ _TOUCHES_PROCESS = re.compile(r"environ|putenv|unsetenv|sys\.path|addsitedir|dot
 # Calls that may stand between imports, since a worker redoes or checks all that they affect.
 _HARMLESS = re.compile(
     r"print|(warnings\.)?(filterwarnings|simplefilter)|(logging\.)?(getLogger|basicConfig)"
+)
+# What a call to these changes is checked in detail, or bears on no import.
+_FOLLOWED = {"atexit", "dotenv", "gc", "json", "logging", "os", "pathlib", "pprint", "random"}
+_FOLLOWED |= {"shutil", "signal", "site", "subprocess", "sys", "time", "warnings"}
+_NO_BEARING = re.compile(
+    r"seed|init_process_group|set_device|barrier|all_reduce|broadcast|verbosity|precision|save$"
 )
 
 
@@ -29,11 +37,16 @@ class Source(NamedTuple):
     """Variables that the top level always sets to a literal."""
     always: frozenset[int]
     """The lines of imports that run whatever the arguments are."""
+    sometimes: frozenset[int]
+    """The lines that stand under a condition."""
+    calls: list[tuple[int, str, bool]]
+    """Calls into a package that are made for their effect: line, package, at the top level."""
+    reads_input: bool
     digest: str
     """Of all that bears on imports, so that other edits cost no warm start."""
 
 
-UNREADABLE = Source([], 0, "", [], frozenset(), "")
+UNREADABLE = Source([], 0, "", [], frozenset(), frozenset(), [], False, "")
 
 
 def read(path: str) -> Source:
@@ -78,14 +91,43 @@ def _analyse(tree: ast.Module, text: str) -> Source:
     ]
     relevant += [line.strip() for line in lines if _TOUCHES_PROCESS.search(line)]
     relevant += [ast.dump(s) for s in body if s.lineno <= last_import and not _is_inert(s)]
+    calls = _calls_for_effect(tree)
+    relevant += sorted({package for _, package, _ in calls})
     return Source(
         steps,
         prologue,
         stop,
         [literal for literal in map(_literal_write, body) if literal],
         frozenset(line for s in imports for line in range(s.lineno, (s.end_lineno or 0) + 1)),
+        frozenset(_conditional_lines(tree)),
+        calls,
+        bool(re.search(r"\bstdin\b|\binput\(", text)),
         hashlib.sha256("\n".join(relevant).encode(errors="replace")).hexdigest(),
     )
+
+
+def _conditional_lines(tree: ast.Module) -> Iterator[int]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If) and "__name__" not in ast.unparse(node.test):
+            yield from range(node.body[0].lineno, (node.end_lineno or 0) + 1)
+
+
+def _calls_for_effect(tree: ast.Module) -> list[tuple[int, str, bool]]:
+    """Such a call may change private or native state, where no comparison would find it."""
+    packages = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            packages.update({a.asname or top_level(a.name): a.name for a in node.names})
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            packages.update({a.asname or a.name: node.module for a in node.names})
+    found = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            called = ast.unparse(node.value.func)
+            package = top_level(packages.get(top_level(called), ""))
+            if package and package not in _FOLLOWED and not _NO_BEARING.search(called):
+                found.append((node.lineno, package, node.col_offset == 0))
+    return found
 
 
 def _will_load_dynamo(steps: list[Step], rest: str) -> bool:

@@ -46,6 +46,12 @@ class _Spy:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(*args, **kwargs)
 
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.real  # for `os.stat in os.supports_fd`
+
+    def __hash__(self) -> int:
+        return hash(self.real)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("real"), name)
 
@@ -75,8 +81,8 @@ class _Decoy(str):
 
 class Spies:
     def __init__(self, journal: Journal, places: Places, varying: Collection[str]) -> None:
-        self.files: set[str] = set()
-        """Files that imports opened."""
+        self.files: dict[str, set[str]] = {}
+        """The files that each import opened."""
         self.generators: dict[int, weakref.ref[random.Random]] = {}
         """Those that imports last seeded from the system, so that each worker must again."""
         self._journal = journal
@@ -244,19 +250,27 @@ class Spies:
         return made
 
     def _spy_on_surroundings(self) -> None:
+        def looked_at(file: object = ".") -> None:
+            if isinstance(file, (str, bytes, os.PathLike)) and not os.path.isabs(file):
+                self.notice(surroundings.CWD)
+
         def opened(file: object = None) -> None:
             if not isinstance(file, (str, bytes, os.PathLike)):
                 return
+            looked_at(file)
             path = os.fsdecode(file)
-            if not os.path.isabs(path):
-                self.notice(surroundings.CWD)
             if path == "/proc/self/environ":
                 self._journal.offend("reads /proc/self/environ at import")
             if not path.startswith(("/proc/", "/sys/", "/dev/")):
-                self.files.add(path)
+                self.files.setdefault(self._journal.current, set()).add(path)
 
         self._before(builtins, "open", opened)
         self._replace(io, "open", builtins.open)
+        for name in ("stat", "listdir", "scandir"):
+            self._before(os, name, looked_at)
+        for name in ("isatty", "read", "readline"):
+            self._before(sys.stdin, name, lambda *_: self._journal.offend("uses standard input"))
+        self._before(os, "sched_getaffinity", lambda *_: self.notice(surroundings.CPUS))
         self._before(os, "getcwd", lambda: self.notice(surroundings.CWD))
 
         def noticing(name: str) -> Callable[..., Any]:

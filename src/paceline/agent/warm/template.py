@@ -35,7 +35,7 @@ def serve(channel: Channel, order: dict[str, Any], at_exit: list[Callable[[], No
         os.dup2(0, number, inheritable=False)
     # Collecting while importing frees next to nothing, and costs a tenth of the time.
     gc.disable()
-    preloaded, freshness, generators = _build(channel, order)
+    preloaded, generators = _build(channel, order)
     fresh_until = time.monotonic() + _JUST_BUILT
     # A collection would write to every object, and so copy every page into every worker.
     gc.freeze()
@@ -44,7 +44,7 @@ def serve(channel: Channel, order: dict[str, Any], at_exit: list[Callable[[], No
     while True:
         request = channel.receive()
         if request["type"] == "check":
-            if time.monotonic() > fresh_until and (change := freshness.change()):
+            if time.monotonic() > fresh_until and (change := preloaded.freshness.change()):
                 _give_up(channel, "stale", reason=change)
             fresh_until = 0
             channel.send("fresh")
@@ -77,7 +77,7 @@ def _give_up(channel: Channel, type: str, **fields: Any) -> NoReturn:
     os._exit(0)  # libraries' exit handlers are for workers
 
 
-def _build(channel: Channel, order: dict[str, Any]) -> tuple[Preloaded, Freshness, list[Random]]:
+def _build(channel: Channel, order: dict[str, Any]) -> tuple[Preloaded, list[Random]]:
     places = Places()
     if shadowed := places.shadowed():
         name = top_level(shadowed[0])
@@ -102,16 +102,19 @@ def _build(channel: Channel, order: dict[str, Any]) -> tuple[Preloaded, Freshnes
     if observer.refusal:
         _give_up(channel, "refused", reason=observer.refusal)
 
-    files = [namespace(sys.modules.get(name)).get("__file__") for name in journal.imports]
-    loaded = [file for file in files if isinstance(file, str)]
-    tops = {top_level(name) for name in journal.imports}
-    freshness = Freshness(places, site, [*loaded, *observer.spies.files], tops)
+    files = {name: observer.spies.files.get(name, set()) for name in journal.imports}
+    loaded = 0
+    for name, read in files.items():
+        if isinstance(file := namespace(sys.modules.get(name)).get("__file__"), str):
+            read.add(file)
+            loaded += 1
+    freshness = Freshness(places, site, files)
     generators = [g for reference in observer.spies.generators.values() if (g := reference())]
-    preloaded = Preloaded(journal, steps, places, observer.patches)
+    preloaded = Preloaded(journal, steps, places, observer.patches, freshness)
     channel.send(
-        "built", modules=len(loaded), packages=preloaded.packages, own_module=observer.own_module
+        "built", modules=loaded, packages=preloaded.packages, own_module=observer.own_module
     )
-    return preloaded, freshness, generators
+    return preloaded, generators
 
 
 def _fork(channel: Channel, count: int) -> int | None:

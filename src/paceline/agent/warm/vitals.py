@@ -6,6 +6,7 @@ import contextlib
 import functools
 import mmap
 import os
+import posix
 import random
 import signal
 import sys
@@ -44,7 +45,7 @@ def _settings() -> dict[str, object]:
     umask = os.umask(0o077)
     os.umask(umask)
     return {
-        "changes the folder": os.stat(".")[1:3],
+        "changes the folder": posix.stat(".")[1:3],
         "changes the umask": umask,
         "replaces sys.stdout or sys.stderr": (id(sys.stdout), id(sys.stderr)),
         "replaces sys.excepthook": id(sys.excepthook),

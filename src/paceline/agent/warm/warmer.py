@@ -130,6 +130,7 @@ class Warmer:
     def close(self) -> None:
         self._quiet.cancel()
         self._discard()
+        self._profile = None
 
     def _study(self) -> None:
         self._quiet.cancel()
@@ -254,7 +255,7 @@ class Warmer:
     def _restock(self) -> None:
         if not self._ready or self._forking or not self._started:
             return
-        if self._host.orders.max_restarts:
+        if self._host.orders.max_restarts or self._host.orders.max_nodes > 1:
             self._ready.stock()
         else:
             self._ready.close()  # nothing more will be forked, so free its memory
@@ -326,6 +327,8 @@ def _obstacle(host: Host) -> str:
         return "--cold"
     if host.orders.python is None:
         return "--no-python"
+    if host.orders.torchrun and host.orders.torchrun["virtual_local_rank"]:
+        return "--virtual-local-rank gives each rank its own CUDA_VISIBLE_DEVICES"
     if not host.adopts_orphans:
         return "warm start needs Linux"
     return ""

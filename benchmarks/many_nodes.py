@@ -1,0 +1,114 @@
+"""How long one coordinator takes to regroup many nodes: real sockets, no workers. Prints Markdown."""
+
+import argparse
+import multiprocessing
+import resource
+import socket
+import time
+from multiprocessing.connection import Connection as Pipe
+
+import psutil
+
+from harness import spread
+from paceline.agent import protocol
+from paceline.agent.coordinator import Past, Rules
+from paceline.agent.loop import Loop
+from paceline.agent.server import Door, Server
+from paceline.agent.wire import Connection, Message
+
+TOKEN = "benchmark"
+PROCS = 8
+
+
+def coordinate(size: int, pipe: Pipe) -> None:
+    loop, listener = Loop(), socket.create_server(("127.0.0.1", 0), backlog=4096)
+    rules = Rules(1, size, last_call=60)
+    Server(loop, listener, rules, Door("job", TOKEN, "0", 600), print)
+    pipe.send(listener.getsockname())
+    loop.run()
+
+
+class Crowd:
+    """Nodes that answer at once."""
+
+    def __init__(self, address: tuple[str, int], size: int) -> None:
+        self._loop, self._size = Loop(), size
+        self._starts: dict[int, Message] = {}
+        self._nodes = [self._connect(address, number) for number in range(size)]
+        self._await_the_start()
+
+    def lose_one(self) -> float:
+        """Seconds until each of the others has its place in the next attempt."""
+        began = time.perf_counter()
+        self._nodes.pop().close()
+        self._await_the_start()
+        return time.perf_counter() - began
+
+    def _await_the_start(self) -> None:
+        self._starts.clear()
+        self._loop.run()
+        firsts = sorted(start["first_rank"] for start in self._starts.values())
+        assert firsts == list(range(0, len(self._nodes) * PROCS, PROCS))
+
+    def _connect(self, address: tuple[str, int], number: int) -> Connection:
+        round = 0
+
+        def receive(message: Message) -> None:
+            nonlocal round
+            if message["type"] == "challenge":
+                node.send(self._hello(number, message["challenge"]))
+            elif message["type"] in ("welcome", "halt"):
+                node.send({"type": "ready", "round": round, "port": 1})
+            elif message["type"] == "start":
+                round, self._starts[number] = message["round"], message
+                if len(self._starts) == len(self._nodes):
+                    self._loop.stop()
+
+        node = Connection(self._loop, socket.create_connection(address), receive, SystemExit)
+        return node
+
+    def _hello(self, number: int, challenge: str) -> Message:
+        return {
+            "type": "hello",
+            "version": protocol.VERSION,
+            "job": "job",
+            "proof": protocol.proof(TOKEN, "node", challenge),
+            "challenge": "",
+            "id": str(number),
+            "name": f"host-{number}",
+            "nodes": f"1:{self._size}",
+            "procs": PROCS,
+            "node_rank": None,
+            "past": Past()._asdict(),
+        }
+
+
+def measure(size: int, rounds: int) -> tuple[list[float], float]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    coordinator = context.Process(target=coordinate, args=(size, theirs), daemon=True)
+    coordinator.start()
+    address, process = ours.recv(), psutil.Process(coordinator.pid)
+    idle = process.memory_info().rss
+    crowd = Crowd(address, size)
+    times = [crowd.lose_one() * 1000 for _ in range(rounds)]
+    grown = process.memory_info().rss - idle
+    coordinator.kill()
+    return times, grown / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", type=int, nargs="*", default=[100, 300, 1000])
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    print("| Nodes | Regroup | Coordinator's memory, over idle |\n| --- | --- | --- |")
+    for size in arguments.sizes:
+        times, memory = measure(size, arguments.rounds)
+        print(f"| {size} | {spread(times, ' ms')} | {memory:.1f} MB |")
+
+
+if __name__ == "__main__":
+    main()

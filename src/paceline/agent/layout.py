@@ -1,0 +1,58 @@
+"""What each of a node's workers is started with in one attempt."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import string
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .frameworks import Membership, torch
+from .host import Host
+from .logtree import LogTree, Sinks
+
+_DEVICES = "CUDA_VISIBLE_DEVICES"
+
+
+class Seat(NamedTuple):
+    rank: int
+    local_rank: int
+    variables: dict[str, str]
+    command: list[str]
+    """As in `Orders`."""
+    sinks: Sinks
+
+
+def varying(inherited: Mapping[str, str]) -> list[str]:
+    """The variables whose values are not known before an attempt starts."""
+    anyone = Membership(0, 0, 0, 1, 0, 1, "", 0)
+    return [*torch.worker_variables(anyone, 0, ""), *torch.interface_variables("any", inherited)]
+
+
+def seats(host: Host, membership: Membership, interface: str | None) -> list[Seat]:
+    orders, extras = host.orders, host.orders.torchrun
+    tree = LogTree(extras, membership.attempt) if extras and extras["log_dir"] else None
+    errors = f"{orders.log}.errors"
+    with contextlib.suppress(OSError):
+        os.makedirs(errors, exist_ok=True)
+    found = []
+    for local_rank in range(host.procs):
+        rank = membership.first_rank + local_rank
+        error_file = os.path.join(errors, f"attempt_{membership.attempt}.{local_rank}.json")
+        if tree:
+            error_file = tree.error_file(local_rank)
+        variables = torch.worker_variables(membership, local_rank, error_file)
+        variables.update(torch.interface_variables(interface, host.env))
+        command = orders.command
+        if extras:
+            variables.update(extras["variables"])
+            words = (string.Template(word) for word in command)
+            command = [word.safe_substitute(local_rank=local_rank) for word in words]
+        if extras and extras["virtual_local_rank"]:
+            listed = host.env.get(_DEVICES)
+            device = listed.split(",")[local_rank].strip() if listed else str(local_rank)
+            variables.update({"LOCAL_RANK": "0", _DEVICES: device})
+        sinks = tree.sinks(rank, local_rank) if tree else Sinks()
+        found.append(Seat(rank, local_rank, variables, command, sinks))
+    return found

@@ -1,0 +1,101 @@
+"""The nodes that have called in, and which of them the next attempt takes. Pure."""
+
+from __future__ import annotations
+
+import ipaddress
+
+from .blame import name_ranks
+
+
+class Member:
+    def __init__(
+        self, id: str, name: str, procs: int, node_rank: int | None, via: str, first: bool
+    ) -> None:
+        self.id = id
+        self.name = name
+        self.procs = procs
+        self.node_rank = node_rank
+        """The place that it asked for, if any."""
+        self.via = via
+        """The coordinator's address, as this node reached it."""
+        self.first = first
+        """It runs the coordinator, and is in every attempt."""
+        self.remote = not ipaddress.ip_address(via).is_loopback
+        self.port = 0
+        self.leaving = False
+
+
+class Roster:
+    def __init__(self, least: int, most: int) -> None:
+        self.least, self.most = least, most
+        self.members: dict[str, Member] = {}
+        self.ready: set[str] = set()
+        """Those that are warm and have no workers."""
+        self._staying = 0
+        self._first: Member | None = None
+        self._by_rank: dict[int, Member] = {}
+        self._gone: list[str] = []
+
+    def holder(self, node_rank: int | None) -> Member | None:
+        return None if node_rank is None else self._by_rank.get(node_rank)
+
+    def add(self, member: Member) -> None:
+        self.members[member.id] = member
+        self._staying += 1
+        if member.first:
+            self._first = member
+        if member.node_rank is not None:
+            self._by_rank[member.node_rank] = member
+        if member.name in self._gone:
+            self._gone.remove(member.name)
+
+    def offer(self, member: Member, port: int) -> None:
+        member.port = port
+        if not member.leaving:
+            self.ready.add(member.id)
+
+    def excuse(self, member: Member) -> None:
+        """It takes part in no further attempt."""
+        if not member.leaving:
+            member.leaving = True
+            self._staying -= 1
+            self.ready.discard(member.id)
+            self._gone = [*self._gone[-4:], member.name]
+
+    def remove(self, member: Member) -> None:
+        self.excuse(member)
+        del self.members[member.id]
+        if member.node_rank is not None:
+            del self._by_rank[member.node_rank]
+
+    @property
+    def present(self) -> int:
+        return self._staying
+
+    @property
+    def can_start(self) -> bool:
+        return len(self.ready) >= self.least and bool(self._first and self._first.id in self.ready)
+
+    def take(self) -> list[Member]:
+        """The next attempt's nodes, in rank order. Those that came first are preferred."""
+        ready = [member for member in self.members.values() if member.id in self.ready]
+        chosen = sorted(ready, key=lambda member: not member.first)[: self.most]
+        chosen.sort(key=lambda m: (not m.first, m.node_rank is None, m.node_rank or 0))
+        self.ready.difference_update(member.id for member in chosen)
+        return chosen
+
+    def shortfall(self) -> str:
+        """Who is here, and who is missing."""
+        here = [member for member in self.members.values() if not member.leaving]
+        if len(here) >= self.least:
+            late = [member.name for member in here if member.id not in self.ready]
+            return f"{_some(late)} still setting up"
+        text = f"{len(here)} of {self.least} nodes here ({_some([m.name for m in here])})"
+        if all(member.node_rank is not None for member in here) and self.least == self.most:
+            absent = sorted(set(range(self.most)) - {member.node_rank for member in here})
+            return f"{text}; missing: {name_ranks(absent, 'node rank')}"
+        return f"{text}; gone: {_some(self._gone)}" if self._gone else text
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

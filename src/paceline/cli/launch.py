@@ -1,0 +1,87 @@
+"""Starts a job for `run`, `node` and `torchrun`, and stays with it."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from paceline import backends
+from paceline.agent.orders import PASSED_ON
+from paceline.backends.base import Context, Placement
+from paceline.cli.console import Console, print_json, terminal_columns
+from paceline.cli.follow import Labeller, show
+from paceline.job.load import load
+from paceline.runs import store
+from paceline.runs.history import History
+from paceline.runs.narration import Remark, plain
+from paceline.runs.submit import submit
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from paceline.job.settings import Settings
+    from paceline.job.spec import Job
+
+
+def prepare(flags: Settings, file: Path | None) -> tuple[Job, Context]:
+    job, settings = load(flags, file, backends.NAMES)
+    origins = {name: setting.where for name, setting in settings.items()}
+    return job, Context(store.new_id(), {} if job.detach else terminal_columns(), origins)
+
+
+def detach(job: Job, context: Context, as_json: bool) -> None:
+    console = Console(live=False)
+    started = submit(job, context, lambda text: console.remark(Remark("warning", text)))
+    if as_json:
+        print_json(started.summary())
+    else:
+        console.remark(Remark("info", f"follow it with: paceline logs --follow {started.id}"))
+        print(started.id)
+
+
+def attend(
+    job: Job, context: Context, labeller: Labeller, also_ending: Collection[int] = ()
+) -> tuple[int, History]:
+    """Run the job in the foreground, and return our exit status.
+
+    `also_ending`: those of the signals that are passed on which then end this node too.
+    """
+    stoppers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
+    stoppers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
+    signal.pthread_sigmask(signal.SIG_BLOCK, [*stoppers, *PASSED_ON])
+    console = Console(live=True)
+    started = submit(job, context, lambda text: console.remark(Remark("warning", text)))
+    received: list[int] = []
+
+    def stop(number: int, _: object = None) -> None:
+        at_once = number == signal.SIGQUIT or (number == signal.SIGINT and number in received)
+        received.append(number)
+        if _is_one_of_many(job, context.placement) and number not in (
+            signal.SIGINT,
+            signal.SIGQUIT,
+        ):
+            started.backend.signal(signal.SIGTERM)  # a preemption: the job goes on without us
+        else:
+            started.backend.stop(at_once)
+
+    def pass_on(number: int, _: object) -> None:
+        started.backend.signal(number)
+        if number in also_ending:
+            stop(number)
+
+    for number in stoppers:
+        signal.signal(number, stop)
+    for number in PASSED_ON:
+        signal.signal(number, pass_on)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [*stoppers, *PASSED_ON])
+
+    console.remark(Remark("info", f"run {started.id} ({plain(started.name, one_line=True)})"))
+    history = show(started, console, True, labeller, on_reader_left=lambda: stop(signal.SIGPIPE))
+    if history.state == "stopped" and received:
+        return 128 + received[0], history
+    return history.exit_code or 0, history
+
+
+def _is_one_of_many(job: Job, placement: Placement | None) -> bool:
+    return placement is not None and job.nodes.max > 1

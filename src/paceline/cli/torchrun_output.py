@@ -1,0 +1,44 @@
+"""What torchrun shows and leaves behind."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from paceline.agent import logtree
+from paceline.agent.records import FOLDED, STDOUT, Output
+from paceline.cli.follow import Labeller
+from paceline.runs.history import Failure, History
+
+
+def labeller(extras: Mapping[str, Any], shown_local_ranks: Collection[int]) -> Labeller:
+    """Plain output has no label, teed output has torchrun's, and redirected output is not shown."""
+
+    def label(output: Output, history: History) -> bytes | None:
+        if not (output.source.isdigit() and history.start):
+            return b""
+        rank = int(output.source)
+        local_rank = rank - history.start["ranks"][0]
+        stream = "stdout" if output.stream == STDOUT else "stderr"
+        if output.stream == FOLDED or (shown_local_ranks and local_rank not in shown_local_ranks):
+            return None
+        if logtree.selects(extras["tee"], local_rank, stream):
+            return logtree.prefix(extras, rank, local_rank)
+        return None if logtree.selects(extras["redirects"], local_rank, stream) else b""
+
+    return label
+
+
+def write_error_file(failure: Failure, exit_code: int) -> None:
+    """Where the launcher's own TORCHELASTIC_ERROR_FILE says, as schedulers expect."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        extra = {"py_callstack": failure.traceback, "timestamp": str(int(time.time()))}
+        message = {"message": failure.message, "extraInfo": extra, "errorCode": exit_code}
+        with contextlib.suppress(OSError):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Path(path).write_text(json.dumps({"message": message}))

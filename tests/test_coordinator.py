@@ -1,0 +1,215 @@
+"""The pure core, driven with a made-up clock."""
+
+import itertools
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from paceline.agent import hangs, protocol
+from paceline.agent.blame import Report
+from paceline.agent.coordinator import Coordinator, Past, Rules
+from paceline.agent.hangs import Sighting, Watchdog
+from paceline.agent.roster import Member
+
+
+class FakeNode:
+    def __init__(self, procs):
+        self.procs = procs
+        self.start = None
+        self.unreported = []
+        self.halted = self.offered = False
+        self.inquiry = None
+
+
+class Job(RuleBasedStateMachine):
+    """Nodes that keep to the protocol, in any order and with any fault."""
+
+    @initialize(least=st.integers(1, 3), more=st.integers(0, 2), budget=st.integers(0, 3))
+    def begin(self, least, more, budget):
+        self.rules = Rules(least, least + more, budget, join_timeout=50, hang_timeout=10)
+        self.now, self.nodes, self.events = 0.0, {}, []
+        self.ids = map(str, itertools.count())
+        self.core = Coordinator("0", self.rules, self.now)
+        for _ in range(least):
+            self.join(2)
+        for id in list(self.nodes):
+            self.offer(id)
+
+    def deliver(self):
+        outbox, self.core.outbox = self.core.outbox, []
+        starts = []
+        for to, message in outbox:
+            assert protocol.is_valid(message, protocol.FROM_COORDINATOR), message
+            kind = message["type"]
+            if kind == "event":
+                self.events.append(message["event"])
+            for id in list(self.nodes) if to is None else [to]:
+                node = self.nodes[id]
+                if kind == "start":
+                    assert node.offered and node.start is None
+                    starts.append((node, message))
+                elif kind == "halt":
+                    node.halted = True
+                elif kind == "inquire" and node.start:
+                    node.inquiry = message["inquiry"]
+                elif kind == "dismissed":
+                    del self.nodes[id]
+                    self.core.lose(self.now, id, "left")
+        if starts:
+            self.check_and_begin(starts)
+        if self.core.outbox:
+            self.deliver()
+
+    def check_and_begin(self, starts):
+        assert not any(node.start for node in self.nodes.values()), "two attempts are live"
+        assert self.rules.min_nodes <= len(starts) <= self.rules.max_nodes
+        ranks = []
+        for node_rank, (node, start) in enumerate(starts):
+            node.start, node.halted, node.offered = start, False, False
+            node.unreported = list(range(start["first_rank"], start["first_rank"] + node.procs))
+            ranks += node.unreported
+            assert (start["node_rank"], start["nodes"]) == (node_rank, len(starts))
+        assert ranks == list(range(starts[0][1]["world_size"])), "ranks are dense"
+        assert len({(s["attempt"], s["round"], s["port"], s["world_size"]) for _, s in starts}) == 1
+
+    def send(self, id, type, **fields):
+        start = self.nodes[id].start
+        message = {"type": type, "round": start["round"] if start else 0, **fields}
+        assert protocol.is_valid(message, protocol.FROM_NODES), message
+        self.core.receive(self.now, id, message)
+
+    def pick(self, data, fits=lambda id, node: True):
+        ids = [id for id, node in self.nodes.items() if fits(id, node)]
+        return data.draw(st.sampled_from(ids)) if ids else None
+
+    def offer(self, id):
+        node = self.nodes[id]
+        self.send(id, "ready", port=1000 + int(id))
+        node.start, node.offered, node.inquiry = None, True, None
+        self.deliver()
+
+    def end_rank(self, id, kind, consequence=False):
+        rank = self.nodes[id].unreported.pop()
+        self.send(id, "report", report=Report(rank, None, kind, "", "", 1, consequence)._asdict())
+        self.deliver()
+
+    @precondition(lambda self: len(self.nodes) < 7)
+    @rule(procs=st.integers(1, 3))
+    def join(self, procs):
+        id = next(self.ids)
+        self.nodes[id] = FakeNode(procs)
+        self.core.join(self.now, Member(id, id, procs, None, "127.0.0.1", id == "0"), Past())
+        self.deliver()
+
+    @rule(data=st.data())
+    def become_ready(self, data):
+        def idle(_, n):
+            return not n.offered and (not n.start or n.halted or not n.unreported)
+
+        if id := self.pick(data, idle):
+            self.offer(id)
+
+    @rule(
+        data=st.data(), kind=st.sampled_from(["done", "exception", "signal"]), effect=st.booleans()
+    )
+    def a_rank_ends(self, data, kind, effect):
+        if id := self.pick(data, lambda _, node: node.start and node.unreported):
+            self.end_rank(id, kind, effect and kind != "done")
+
+    @rule(data=st.data(), how=st.sampled_from(["lost", "preempted", "retired"]))
+    def a_node_goes(self, data, how):
+        if id := self.pick(data, lambda id, _: id != "0"):
+            if how == "lost":
+                del self.nodes[id]
+                self.core.lose(self.now, id, "was lost")
+            else:
+                self.send(id, "leave", preempted=how == "preempted")
+            self.deliver()
+
+    @rule(data=st.data(), kind=st.sampled_from(["redo", "progress", "stacks", "sightings"]))
+    def a_node_speaks(self, data, kind):
+        if id := self.pick(data, lambda _, node: node.start):
+            answer = {"inquiry": self.nodes[id].inquiry or 0, "ranks": [], "last": True}
+            self.send(id, kind, **(answer if kind == "sightings" else {}))
+            self.deliver()
+
+    @rule(seconds=st.sampled_from([0.5, 4, 20]))
+    def time_passes(self, seconds):
+        end = self.now + seconds
+        while (due := self.core.deadline) is not None and due <= end:
+            self.now = max(due, self.now)
+            self.core.tick(self.now)
+            self.deliver()
+            assert (self.core.deadline or end + 1) > self.now, "a deadline that never clears"
+        self.now = end
+
+    @precondition(lambda self: len(self.events) > 8)
+    @rule(at_once=st.booleans())
+    def stop(self, at_once):
+        self.send("0", "stop", reason="asked", at_once=at_once)
+        self.deliver()
+
+    @invariant()
+    def the_budget_is_kept(self):
+        spent, last = 0, -1
+        for event in self.events:
+            if event["type"] == "failure":
+                spent += event["kind"] not in ("node-lost", "preempted")
+                last = event["attempt"]
+            elif event["type"] == "attempt":
+                assert event["restarts"] == spent <= self.rules.max_restarts
+                assert event["attempt"] > last
+
+    def teardown(self):
+        """With no further fault, every run ends."""
+        for _ in range(100):
+            if not hasattr(self, "core") or self.core.verdict:
+                return
+            for id in list(self.nodes):
+                while (
+                    (node := self.nodes.get(id))
+                    and node.start
+                    and node.unreported
+                    and not node.halted
+                ):
+                    self.end_rank(id, "done")
+                if node and not node.offered:
+                    self.offer(id)
+            self.time_passes(4)
+        raise AssertionError("the run never ends")
+
+
+TestJob = Job.TestCase
+TestJob.settings = settings(settings.default, max_examples=300, stateful_step_count=60)
+
+
+def test_the_hang_clock_starts_at_the_first_progress():
+    clock = Watchdog(0, timeout=5)
+    assert [clock.due(59), clock.due(60), clock.due(100)] == [None, hangs.STALL, None]
+    clock.progress(100)
+    assert [clock.due(104.9), clock.due(105)] == [None, hangs.HANG]
+
+
+def test_with_no_timeout_a_stall_is_only_ever_told_of():
+    clock = Watchdog(0, timeout=None)
+    clock.progress(0)
+    due = {now: purpose for now in range(1000) if (purpose := clock.due(now))}
+    assert due == dict.fromkeys([60, 120, 240, 480, 960], hangs.STALL)
+
+
+def test_nobody_is_named_without_evidence():
+    alike = [Sighting(rank, 0, "stack", "load (t.py:3)") for rank in range(2)]
+    cause = hangs.culprit(alike, [], 9)
+    assert (cause.rank, cause.message) == (
+        None,
+        "no progress for 9s, and all ranks are in load (t.py:3)",
+    )
+
+
+def test_in_a_chain_of_groups_the_rank_that_waits_for_nobody_is_named():
+    def seen(rank, waits, **groups):
+        return Sighting(rank, 0, "", f"f{waits}", 1, waits, groups)
+
+    chain = [seen(0, True, a=5), seen(1, True, a=4, b=8), seen(2, False, b=7)]
+    assert hangs.culprit(chain, [], 9).rank == 2
