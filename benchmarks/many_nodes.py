@@ -1,4 +1,4 @@
-"""How long one coordinator takes to regroup many nodes: real sockets, no workers. Prints Markdown."""
+"""How long one coordinator takes to regroup many nodes, on real sockets. Prints Markdown."""
 
 import argparse
 import multiprocessing

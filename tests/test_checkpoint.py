@@ -173,7 +173,8 @@ def test_a_folder_that_ranks_do_not_share_is_refused(box):
 
 @pytest.mark.slow
 def test_the_elastic_example(box):
-    launcher = box.start("--nodes", "1:3", "--name", "job", ROOT / "examples/elastic/train.py")
+    script = ROOT / "examples/elastic/train.py"
+    launcher = box.start("--nodes", "1:3", "--name", "job", script, "--epochs", 60)
     launcher.wait_for("epoch 10/")
     box.paceline("scale", "job", 2)
     result = launcher.finish()

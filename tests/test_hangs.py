@@ -39,7 +39,7 @@ TRAINING = """
             id="deadlocks",
         ),
         pytest.param(
-            "while True: ctypes.PyDLL(None).sleep(999)",
+            "[*map(ctypes.PyDLL(None).pthread_mutex_lock, [ctypes.c_buffer(64)] * 2)]",
             "load_batch (train.py:5) and does not answer",
             id="holds-the-gil",
         ),

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from paceline.train import Checkpoint, metric
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--epochs", type=int, default=300)
+parser.add_argument("--epochs", type=int, default=150)
 parser.add_argument("--batch-size", type=int, default=120, help="over all workers")
 args = parser.parse_args()
 

@@ -23,6 +23,10 @@ def selects(setting: Mapping[str, int], local_rank: int, stream: str) -> bool:
     return bool(setting.get(str(local_rank), setting.get("*", 0)) & STREAM_BITS[stream])
 
 
+def is_shown(extras: Mapping[str, Any], local_rank: int) -> bool:
+    return not extras["shown"] or local_rank in extras["shown"]
+
+
 def prefix(extras: Mapping[str, Any], rank: int, local_rank: int) -> bytes:
     template = string.Template(extras["prefix"])
     text = template.safe_substitute(role_name=extras["role"], rank=rank, local_rank=local_rank)
@@ -55,7 +59,8 @@ class LogTree:
             return None
         path = os.path.join(self._folder, str(local_rank), f"{stream}.log")
         filtered = os.path.join(self._folder, f"filtered_{stream}.log")
-        wanted = [os.fsencode(text) for text in extras["filters"][stream] if teed]
+        shown = teed and is_shown(extras, local_rank)
+        wanted = [os.fsencode(text) for text in extras["filters"][stream] if shown]
         label, unfinished = prefix(extras, rank, local_rank), b""
         _append(path, b"")
 

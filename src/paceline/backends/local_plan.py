@@ -63,12 +63,14 @@ def plan(job: Job, context: Context, folder: Path) -> list[Orders]:
     _check_size(job, context)
     if job.nodes.max == 1:
         return [first]
+    # Together the nodes are several workers on one machine, each of which would take all cores.
+    threads = {} if "OMP_NUM_THREADS" in os.environ else {"OMP_NUM_THREADS": "1"}
     return [
         first._replace(
             name=f"local-{slot}",
             coordinates=slot == 0,
             node_rank=slot,
-            env={**job.env, **share},
+            env={**threads, **job.env, **share},
             log=str(folder / f"node-{slot}"),
         )
         for slot, share in enumerate(_divide_devices(job, origins["nodes"]))

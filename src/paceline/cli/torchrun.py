@@ -18,7 +18,7 @@ def torchrun(arguments: tuple[str, ...]) -> None:
     call = torchrun_flags.translate(sys.argv[sys.argv.index("torchrun", 1) + 1 :])
     job, context = prepare(call.settings, None)
     context = context._replace(placement=call.placement)
-    labeller = torchrun_output.labeller(call.extras, call.shown_local_ranks)
+    labeller = torchrun_output.labeller(call.extras)
     status, history = attend(job, context, labeller, call.also_ending)
     if history.state == "failed" and history.failures:
         torchrun_output.write_error_file(history.failures[-1], status)

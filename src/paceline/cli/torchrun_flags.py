@@ -67,7 +67,6 @@ class Call(NamedTuple):
     settings: Settings
     placement: Placement
     extras: dict[str, Any]
-    shown_local_ranks: tuple[int, ...]
     also_ending: list[int]
 
 
@@ -139,7 +138,9 @@ def translate(arguments: list[str]) -> Call:
     procs = flags.read("nproc-per-node", _procs)
     if flags["virtual-local-rank"] and visible and len(visible.split(",")) < procs:
         flags.refuse("virtual-local-rank", "CUDA_VISIBLE_DEVICES has too few devices. List more.")
+    shown = flags.read("local-ranks-filter", values.ranks) if flags["local-ranks-filter"] else ()
     extras = {
+        "shown": list(shown or ()),
         "role": flags["role"],
         "signals": flags["signals-to-handle"],
         "variables": variables,
@@ -152,9 +153,8 @@ def translate(arguments: list[str]) -> Call:
             flags["log-dir"], placement.job, any([*tee.values(), *redirects.values()])
         ),
     }
-    shown = flags.read("local-ranks-filter", values.ranks) if flags["local-ranks-filter"] else ()
     also_ending = [number for number in ending if number in PASSED_ON]
-    return Call(settings, placement._replace(torchrun=extras), extras, shown or (), also_ending)
+    return Call(settings, placement._replace(torchrun=extras), extras, also_ending)
 
 
 def _refuse_the_unsupported(flags: _Flags) -> None:

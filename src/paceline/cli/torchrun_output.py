@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from paceline.cli.follow import Labeller
 from paceline.runs.history import Failure, History
 
 
-def labeller(extras: Mapping[str, Any], shown_local_ranks: Collection[int]) -> Labeller:
+def labeller(extras: Mapping[str, Any]) -> Labeller:
     """Plain output has no label, teed output has torchrun's, and redirected output is not shown."""
 
     def label(output: Output, history: History) -> bytes | None:
@@ -25,7 +25,7 @@ def labeller(extras: Mapping[str, Any], shown_local_ranks: Collection[int]) -> L
         rank = int(output.source)
         local_rank = rank - history.start["ranks"][0]
         stream = "stdout" if output.stream == STDOUT else "stderr"
-        if output.stream == FOLDED or (shown_local_ranks and local_rank not in shown_local_ranks):
+        if output.stream == FOLDED or not logtree.is_shown(extras, local_rank):
             return None
         if logtree.selects(extras["tee"], local_rank, stream):
             return logtree.prefix(extras, rank, local_rank)
