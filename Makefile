@@ -5,13 +5,13 @@ INSTALL := $(BIN)/pip install --quiet --constraint $(LOCK) --editable
 
 .PHONY: demo test test-slow lint bench lock compiled
 
-demo: .venv/examples.done compiled
+demo: .venv/demo.done compiled
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.done compiled
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow"
 
-test-slow: .venv/dev.done compiled
+test-slow: .venv/engines.done compiled
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 lint: .venv/dev.done
@@ -20,10 +20,11 @@ lint: .venv/dev.done
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev.done compiled
+bench: .venv/engines.done compiled
 	$(BIN)/python benchmarks/one_machine.py
 	$(BIN)/python benchmarks/elastic.py
 	$(BIN)/python benchmarks/many_nodes.py
+	$(BIN)/python benchmarks/frameworks.py
 
 # Pins the newest releases that fit. torch is held, since its private names matter to the runner.
 lock:
@@ -36,8 +37,17 @@ $(BIN)/pip:
 		{ echo "The pinned versions need Python 3.11 or later: make PYTHON=python3.11"; exit 1; }
 	$(PYTHON) -m venv .venv
 
-.venv/%.done: pyproject.toml $(LOCK) | $(BIN)/pip
-	$(INSTALL) '.[$*]'
+.venv/demo.done: pyproject.toml $(LOCK) | $(BIN)/pip
+	$(INSTALL) . scikit-learn torch
+	@touch $@
+
+.venv/dev.done: pyproject.toml $(LOCK) | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	@touch $@
+
+.venv/engines.done: .venv/dev.done
+	tests/testbeds/horovod.sh .venv
+	tests/testbeds/openmpi5.sh
 	@touch $@
 
 # As an install from a wheel would be, also where Python may not write bytecode by itself.

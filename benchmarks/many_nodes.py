@@ -23,7 +23,7 @@ PROCS = 8
 def coordinate(size: int, pipe: Pipe) -> None:
     loop, listener = Loop(), socket.create_server(("127.0.0.1", 0), backlog=4096)
     rules = Rules(1, size, last_call=60)
-    Server(loop, listener, rules, Door("job", TOKEN, "0", 600), print)
+    Server(loop, listener, rules, Door("job", TOKEN, "0", 600, "torch"), print)
     pipe.send(listener.getsockname())
     loop.run()
 
@@ -58,7 +58,7 @@ class Crowd:
             if message["type"] == "challenge":
                 node.send(self._hello(number, message["challenge"]))
             elif message["type"] in ("welcome", "halt"):
-                node.send({"type": "ready", "round": round, "port": 1})
+                node.send({"type": "ready", "round": round, "port": 1, "ports": []})
             elif message["type"] == "start":
                 round, self._starts[number] = message["round"], message
                 if len(self._starts) == len(self._nodes):
@@ -72,6 +72,7 @@ class Crowd:
             "type": "hello",
             "version": protocol.VERSION,
             "job": "job",
+            "framework": "torch",
             "proof": protocol.proof(TOKEN, "node", challenge),
             "challenge": "",
             "id": str(number),

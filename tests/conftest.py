@@ -4,6 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
+from hosts import Network
 from support import Sandbox
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -31,3 +32,12 @@ def need():
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
     return need
+
+
+@pytest.fixture
+def network(box, need):
+    tools = all(map(shutil.which, ("ip", "nft", "nsenter", "unshare")))
+    need(os.geteuid() == 0 and tools, "root, iproute2 and nftables")
+    made = Network(box.root)
+    yield made
+    made.close()

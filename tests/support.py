@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -17,6 +18,7 @@ ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 PACELINE = str(BIN / "paceline")
 DIGITS = str(ROOT / "examples/digits/train.py")
+FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 # What the machine's own settings could hide or disturb.
 _DROPPED = ("OMP_NUM_THREADS", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONUNBUFFERED")
@@ -49,6 +51,17 @@ def wait_for(condition, what="the condition", timeout=90):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.01)
     return value
+
+
+def accuracy(result):
+    return float(re.search(r"held-out accuracy ([\d.]+)", result.out)[1])
+
+
+def weights(result, ranks):
+    """The one fingerprint that all ranks ended with."""
+    found = re.findall(r"weights (\w{16})", result.out)
+    assert len(found) == ranks and len(set(found)) == 1, result
+    return found[0]
 
 
 def is_alive(pid):

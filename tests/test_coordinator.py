@@ -85,7 +85,7 @@ class Job(RuleBasedStateMachine):
 
     def offer(self, id):
         node = self.nodes[id]
-        self.send(id, "ready", port=1000 + int(id))
+        self.send(id, "ready", port=1000 + int(id), ports=[])
         node.start, node.offered, node.inquiry = None, True, None
         self.deliver()
 

@@ -1,11 +1,6 @@
 """Nodes on separate hosts, with the name and network troubles of real clusters."""
 
-import os
-import shutil
-
 import pytest
-
-from hosts import Network
 
 REDUCE = """
     import os, torch, torch.distributed as dist
@@ -22,15 +17,6 @@ AND_GO_ON = """
         time.sleep(0.05)
 """
 END = "\n    dist.destroy_process_group()"
-
-
-@pytest.fixture
-def network(box, need):
-    tools = all(map(shutil.which, ("ip", "nft", "nsenter", "unshare")))
-    need(os.geteuid() == 0 and tools, "root, iproute2 and nftables")
-    made = Network(box.root)
-    yield made
-    made.close()
 
 
 @pytest.mark.parametrize(

@@ -1,27 +1,12 @@
 """Real training: the example, and unchanged scripts for the big libraries."""
 
 import os
-import re
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 
-from support import BIN, DIGITS, ROOT, wait_for
-
-FASHION = Path("/usr/share/datasets/fashion-mnist")
-
-
-def accuracy(result):
-    return float(re.search(r"held-out accuracy ([\d.]+)", result.out)[1])
-
-
-def weights(result, ranks):
-    """The one fingerprint that all ranks ended with."""
-    found = re.findall(r"weights (\w{16})", result.out)
-    assert len(found) == ranks and len(set(found)) == 1, result
-    return found[0]
+from support import BIN, DIGITS, FASHION, ROOT, accuracy, wait_for, weights
 
 
 def kill_rank(box, rank):

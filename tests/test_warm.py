@@ -711,6 +711,13 @@ def test_rich_is_preloaded_and_still_advances_a_seeded_generator(box):
     check(box, alike(plain))
 
 
+def test_a_seed_set_before_jax_is_imported_gives_a_cold_starts_numbers(box):
+    box.script("import numpy\nnumpy.random.seed(1)\nimport jax\nprint(numpy.random.rand())")
+    cold = box.run("--cold", "train.py").lines()
+    assert box.run("train.py").lines() == box.run("train.py").lines() == cold
+    assert box.json("status")["warm"]
+
+
 def test_torchs_defaults_before_an_import(box):
     box.install("lib", "import torch; V = torch.ones(1).dtype")
     script(box, "import torch\ntorch.set_default_dtype(torch.float64)\nimport lib\nprint(lib.V)")

@@ -13,12 +13,14 @@ DONE = "done"
 
 _LIBRARY = re.compile(
     r"gloo(/|::)\w|Gloo connect|NCCL (error|communicator)|ProcessGroup(NCCL|Gloo)|\[c10d\]|c10d::"
-    r"|TCPStore|Dist(Network|Store|Backend)Error"
+    r"|TCPStore|Dist(Network|Store|Backend)Error|Gloo \w|Horovod has been|JAX distributed"
+    r"|[cC]oordination ?[sS]ervice|/job:worker/|[cC]ollective ops|MPI_ERR_|MPIDI?_|btl_tcp"
 )
 _LOST_PEER = re.compile(
     r"connection (was likely )?(reset|closed|refused)|broken pipe|socket (closed|unexpectedly)"
     r"|remote (process|peer)|ncclRemoteError|communicator was aborted|failed to (recv|send)"
-    r"|connectFullMesh|read error|timed out|timeout",
+    r"|connectFullMesh|read error|timed out|timeout|Horovod has been shut down"
+    r"|another task died|failed to connect|ops is aborted|Unavailable|process(es)? fail",
     re.IGNORECASE,
 )
 

@@ -1,4 +1,4 @@
-"""Entry point of our processes: `python boot.py agent|python ARGS...`.
+"""Entry point of our processes: `python boot.py agent|python|mpi ARGS...`.
 
 The package is loaded as `_paceline`, with nothing added to `sys.path`. A script thus sees its own
 environment's packages alone, even if they include another version of Paceline.
@@ -6,7 +6,11 @@ environment's packages alone, even if they include another version of Paceline.
 
 import sys
 
-_ENTRIES = {"agent": "_paceline.main", "python": "_paceline.runner.main"}
+_ENTRIES = {
+    "agent": "_paceline.main",
+    "python": "_paceline.runner.main",
+    "mpi": "_paceline.frameworks.mpi_proxy",
+}
 
 if __name__ == "__main__":
     _folder = __file__.rpartition("/")[0]

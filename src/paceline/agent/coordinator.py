@@ -128,7 +128,7 @@ class Coordinator:
             if message["round"] == attempt.round:
                 self._hear(attempt, member, message)
         elif kind == "ready":
-            self.roster.offer(member, message["port"])
+            self.roster.offer(member, message["port"], message["ports"])
         self.tick(now)
 
     def tick(self, now: float) -> None:
@@ -224,12 +224,17 @@ class Coordinator:
         for node_rank, member in enumerate(members):
             place = {"node_rank": node_rank, "first_rank": attempt.ranks[member.id].start}
             address = member.via if member.remote else public
-            self.outbox.append(Send(member.id, {**start, **place, "address": address}))
+            peers = [
+                {"address": m.address if m.remote else address, "procs": m.procs, "ports": m.ports}
+                for m in (members if member.ports else ())
+            ]
+            network = {"address": address, "peers": peers}
+            self.outbox.append(Send(member.id, {**start, **place, **network}))
 
     def _hear(self, attempt: Attempt, member: Member, message: Message) -> None:
         kind, node = message["type"], attempt.node_ranks[member.id]
         if kind == "ready":
-            self.roster.offer(member, message["port"])
+            self.roster.offer(member, message["port"], message["ports"])
             self._no_longer_busy(attempt, member)
         elif kind == "progress":
             self._watchdog.progress(self._now)
@@ -237,6 +242,9 @@ class Coordinator:
             attempt.report(self._now, Report(**{**message["report"], "node": node}))
         elif kind == "rendezvous":
             attempt.rendezvous(message["rank"], message["met"])
+        elif kind == "shell" and member.first and attempt.manner is None:
+            order = {"type": "shell", "round": attempt.round, "command": message["command"]}
+            self.outbox += [Send(id, order) for id in attempt.nodes[message["node"] :][:1]]
         elif kind == "redo" and attempt.manner is None:
             attempt.redo = True
             self._halt(attempt, PROMPTLY)
@@ -343,7 +351,7 @@ class Coordinator:
 
     def _broken(self, member: Member, message: Message) -> None:
         """A node cannot run workers at all, so a restart would not help."""
-        text = message["message"] + (f" on {member.name}" if self._rules.max_nodes > 1 else "")
+        text = (f"{member.name}: " if self._rules.max_nodes > 1 else "") + message["message"]
         attempt = self._attempt
         if attempt and member.id not in attempt.node_ranks:  # a newcomer must not end the job
             self._note(f"not admitted: {text}")

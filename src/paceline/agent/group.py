@@ -9,12 +9,11 @@ import signal
 import time
 from typing import Callable
 
-from . import blame, processes
+from . import blame, layout, processes
 from .blame import Report
 from .coordinator import AT_ONCE, GENTLY, MANNERS, PROMPTLY
-from .frameworks import Membership
+from .frameworks import Addition, Membership, Service, catalogue
 from .host import Host
-from .layout import Seat
 from .loop import Timer
 from .oom import OomCounter
 from .survey import Pulse, Survey
@@ -34,12 +33,14 @@ class Group:
         self,
         host: Host,
         warmer: Warmer,
+        service: Service,
         oom: OomCounter,
         tell: Callable[[Message], None],
         on_gone: Callable[[], None],
     ) -> None:
         self._host = host
         self._warmer = warmer
+        self._service = service
         self._oom = oom
         self._tell = tell
         self._on_gone = on_gone
@@ -54,18 +55,26 @@ class Group:
         self._timer = Timer()
         self._helpers: list[Pulse | Survey] = []
 
-    def start(self, membership: Membership, seats: list[Seat]) -> None:
+    def start(self, membership: Membership, interface: str | None) -> None:
+        seats = layout.seats(self._host, membership, interface)
         self._oom.reset()
         self._workers = [Worker(self._host, seat, self._on_message) for seat in seats]
         period = min(1.0, (self._host.orders.hang_timeout or 8) / 8)
         progress = functools.partial(self._tell, {"type": "progress"})
         self._helpers.append(Pulse(self._host.loop, self._workers, period, progress))
-        fds = [worker.child_fds for worker in self._workers]
-        self._warmer.fork(fds, lambda start: self._launch(membership, start))
+
+        def fork(additions: list[Addition]) -> None:
+            for worker, addition in zip(self._workers, additions):
+                worker.add(addition)
+            fds = [worker.child_fds for worker in self._workers]
+            self._warmer.fork(fds, lambda start: self._launch(membership, start))
+
+        self._service.begin(layout.place(self._host, membership, interface), fork)
 
     def halt(self, manner: str) -> None:
         if self._manner is None:
             self._halted_at = time.monotonic()
+            self._service.halt()
             for worker in self._workers:
                 # One that ended by itself is in its exit handlers, which flush and upload.
                 if worker.alive and (worker.report is None or worker.report.consequence):
@@ -83,6 +92,12 @@ class Group:
                 self._tell({"type": "sightings", "inquiry": inquiry, **part})
 
         self._helpers.append(Survey(self._host.loop, self._workers, answer))
+
+    def abort(self, local_rank: int, code: int) -> None:
+        worker = self._workers[local_rank]
+        if worker.alive:
+            worker.aborted_with = code
+            processes.send(worker.pid, signal.SIGKILL)
 
     def pass_on(self, number: int) -> None:
         """Deliver a signal where it is handled. Elsewhere it would kill."""
@@ -113,6 +128,7 @@ class Group:
             own = {
                 name: getattr(worker.seat, name) for name in ("variables", "command", "local_rank")
             }
+            own["framework"] = self._host.orders.framework
             worker.started(pid, {"type": "go", **own, **start.advice})
             if self._manner:
                 worker.kill()
@@ -125,6 +141,7 @@ class Group:
                 node=membership.node_rank,
                 ranks=ranks,
                 pids=pids,
+                framework=self._host.orders.framework,
                 **start.account,
             )
         self._check()
@@ -158,10 +175,20 @@ class Group:
             self._check()
         elif kind == "rendezvous":
             self._tell({**message, "rank": worker.rank})
+        elif kind == "warning":
+            if worker.rank == 0:
+                self._host.log.warn(message["text"])
+        elif kind == "missing":
+            self._on_missing(message["module"])
         elif kind == "mismatch":
             self._redo(worker, message)
         else:
             self._warmer.learn(worker.local_rank, message)
+
+    def _on_missing(self, module: str | None) -> None:
+        if module in catalogue.REMEDIES and not self._manner:
+            problem = catalogue.missing(module, self._host.orders.python or "")
+            self._tell({"type": "broken", "message": problem, "traceback": "", "exit_code": 1})
 
     def _on_ended(self, worker: Worker, message: Message) -> None:
         if self._warmer.blames_the_fork(message["message"]):
@@ -186,8 +213,11 @@ class Group:
 
     def _on_exit(self, worker: Worker) -> Callable[[int], None]:
         def exited(code: int) -> None:
+            code = worker.aborted_with or code
             if report := worker.exited(code, code == -signal.SIGKILL and self._oom.rose()):
                 self._report(worker, report)
+            if code == 0 and not self._manner:
+                self._service.finished(worker.local_rank)
             self._check()
 
         return exited

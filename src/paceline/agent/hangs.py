@@ -74,9 +74,13 @@ class Inquiry:
 def culprit(sightings: Sequence[Sighting], ended: Sequence[Report], silence: float) -> Report:
     """`ended`: the reports of ranks whose scripts are over."""
     lead = f"no progress for {silence:.0f}s"
+    done = [report for report in ended if report.kind == blame.DONE]
+    # Under MPI and JAX, a rank whose script is over waits at exit for the others.
+    over = {report.rank for report in done}
+    if any(s.in_collective for s in sightings if s.rank not in over):
+        sightings = [s for s in sightings if s.rank not in over]
     waiting = [s.rank for s in sightings if s.in_collective]
     suspect, how = _suspect(sightings)
-    done = [report for report in ended if report.kind == blame.DONE]
     if suspect is None and done and waiting:
         return blame.early_exit(done[0])
     if suspect is None:

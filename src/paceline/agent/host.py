@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from .frameworks import Framework
 from .log import Log
 from .loop import Loop
 from .orders import BOOT, Orders
@@ -20,6 +21,8 @@ class Host(NamedTuple):
     env: dict[str, str]
     """What every worker gets, whatever its rank and attempt."""
     adopts_orphans: bool
+    framework: Framework
+    devices: list[str]
 
     def command_line(self, command: list[str]) -> list[str]:
         """Of a cold worker, and of the template too."""

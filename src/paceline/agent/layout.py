@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import string
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from .frameworks import Membership, torch
+from .frameworks import Membership, Place, foreign, torch
 from .host import Host
 from .logtree import LogTree, Sinks
 
@@ -24,10 +23,20 @@ class Seat(NamedTuple):
     sinks: Sinks
 
 
-def varying(inherited: Mapping[str, str]) -> list[str]:
+def place(host: Host, membership: Membership, interface: str | None, local_rank: int = 0) -> Place:
+    return Place(membership, local_rank, host.procs, interface, host.devices, host.env)
+
+
+def varying(host: Host) -> list[str]:
     """The variables whose values are not known before an attempt starts."""
-    anyone = Membership(0, 0, 0, 1, 0, 1, "", 0)
-    return [*torch.worker_variables(anyone, 0, ""), *torch.interface_variables("any", inherited)]
+    return list(_variables(host, place(host, Membership(), "any"), ""))
+
+
+def _variables(host: Host, place: Place, error_file: str) -> dict[str, str]:
+    variables = {**torch.worker_variables(place, error_file), **host.framework.variables(place)}
+    if not host.orders.torchrun:
+        variables.update(foreign.corrected(place))
+    return variables
 
 
 def seats(host: Host, membership: Membership, interface: str | None) -> list[Seat]:
@@ -42,8 +51,7 @@ def seats(host: Host, membership: Membership, interface: str | None) -> list[Sea
         error_file = os.path.join(errors, f"attempt_{membership.attempt}.{local_rank}.json")
         if tree:
             error_file = tree.error_file(local_rank)
-        variables = torch.worker_variables(membership, local_rank, error_file)
-        variables.update(torch.interface_variables(interface, host.env))
+        variables = _variables(host, place(host, membership, interface, local_rank), error_file)
         command = orders.command
         if extras:
             variables.update(extras["variables"])

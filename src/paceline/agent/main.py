@@ -12,7 +12,7 @@ import sys
 
 from . import devices, guard, layout, network, processes
 from .coordinator import Rules
-from .frameworks import torch
+from .frameworks import catalogue, foreign, torch
 from .host import Host
 from .log import Log
 from .loop import Loop
@@ -39,11 +39,13 @@ def main(arguments: list[str]) -> None:
     log = Log(loop, orders.log, launcher, Mask(env.get(name, "") for name in orders.secrets))
     if orders.python and orders.python != sys.executable and not orders.node_rank:
         log.note(f"the workers' Python is {orders.python}")
-    procs = _count_workers(orders, env, log)
-    env.update(torch.job_variables(orders, procs, env))
-    for name in layout.varying(env):
-        env.pop(name, None)
-    host = Host(loop, log, processes.Children(loop), orders, procs, env, adopts_orphans)
+    if orders.framework_reason and not orders.node_rank:
+        log.note(f"framework {orders.framework}: {orders.framework_reason}")
+    found = devices.visible(env)
+    procs = _count_workers(orders, found, log)
+    children, framework = processes.Children(loop), catalogue.load(orders.framework)
+    host = Host(loop, log, children, orders, procs, env, adopts_orphans, framework, found.ids)
+    _settle_variables(host)
     _make_room_for(256 + procs * _FDS_PER_WORKER + 3 * orders.max_nodes)
 
     try:
@@ -66,6 +68,22 @@ def main(arguments: list[str]) -> None:
     sys.exit(_EXIT_CODES.get(str(ending["state"]), _FAILED))
 
 
+def _settle_variables(host: Host) -> None:
+    orders, env = host.orders, host.env
+    env.update({**host.framework.defaults, **env, **torch.job_variables(orders, host.procs, env)})
+    for name in layout.varying(host):
+        env.pop(name, None)
+    if not orders.torchrun:
+        for name in [name for name in env if name.startswith(foreign.DROPPED)]:
+            if name not in orders.env and not name.startswith("PMIX_MCA_"):
+                del env[name]
+        several = host.procs > 1 or orders.max_nodes > 1
+        if several and orders.python is None and orders.framework not in ("horovod", "mpi"):
+            from .frameworks.horovod import TRIPWIRE  # in a Python worker, the runner sees to it
+
+            env.update({**TRIPWIRE, **env})
+
+
 def _claim_the_address(orders: Orders) -> socket.socket | None:
     """Node rank 0 coordinates; with no ranks, whoever owns the address and binds it first."""
     if orders.coordinates is not None:
@@ -83,7 +101,7 @@ def _make_node(host: Host, listener: socket.socket | None, token: str | None) ->
     if listener is None:
         return Node(host, id, (orders.host, orders.port), token, None)
     rules = Rules(*(getattr(orders, name) for name in Rules._fields))
-    door = Door(orders.job, token, id, orders.node_timeout)
+    door = Door(orders.job, token, id, orders.node_timeout, orders.framework)
     server = Server(host.loop, listener, rules, door, host.log.warn)
     address, port = listener.getsockname()[:2]
     if not network.is_loopback(address):
@@ -111,8 +129,7 @@ def _make_room_for(descriptors: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _count_workers(orders: Orders, env: dict[str, str], log: Log) -> int:
-    found = devices.visible(env)
+def _count_workers(orders: Orders, found: devices.Devices, log: Log) -> int:
     count = len(found.ids)
     if orders.procs is None:
         return max(count, 1)

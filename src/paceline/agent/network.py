@@ -8,6 +8,7 @@ import ipaddress
 import os
 import socket
 import sys
+from collections.abc import Container
 from typing import Any
 
 # Below the range that the kernel hands out, so that no outgoing connection takes the port in the
@@ -16,9 +17,11 @@ _PORTS = range(20000, 29400)
 _BACKLOG = 4096
 
 
-def free_port() -> int:
+def free_port(taken: Container[int] = ()) -> int:
     for _ in range(100):
         port = _PORTS[int.from_bytes(os.urandom(4), "big") % len(_PORTS)]
+        if port in taken:
+            continue
         with socket.socket() as probe:
             try:
                 probe.bind(("", port))

@@ -8,7 +8,7 @@ from typing import Callable
 
 from . import layout, network, setup_command
 from .coordinator import AT_ONCE, MANNERS, PROMPTLY, STOPPED_EXIT_CODE, Past
-from .frameworks import Membership
+from .frameworks import Membership, Outlet, Peer, Service
 from .group import Group
 from .host import Host
 from .link import Link
@@ -39,9 +39,13 @@ class Node:
         self._host = host
         self._id = id
         self._serving = serving
-        self._warmer = Warmer(host, layout.varying(host.env))
+        self._warmer = Warmer(host, layout.varying(host))
         self._oom = OomCounter()
         self._group: Group | None = None
+        self._trusted = token is not None
+        self._service: Service | None = None
+        """Of the last attempt, which other nodes may still be in."""
+        self._offered: Service | None = None
         self._prepared = False
         self._broken: Message | None = None
         self._stopping: Message | None = None
@@ -93,6 +97,7 @@ class Node:
             past = past._replace(elapsed=past.elapsed + time.monotonic() - self._past_at)
         return {
             "job": orders.job,
+            "framework": orders.framework,
             "id": self._id,
             "name": orders.name,
             "nodes": f"{orders.min_nodes}:{orders.max_nodes}",
@@ -115,6 +120,9 @@ class Node:
             self._start(message)
         elif kind == "halt" and self._group and message["manner"] in MANNERS:
             self._group.halt(message["manner"])
+        elif kind == "shell" and self._trusted and self._service:
+            if message["round"] == self._round:
+                self._service.hear(message)
         elif kind == "inquire" and self._group:
             self._group.survey(message["inquiry"])
         elif kind == "verdict":
@@ -163,16 +171,30 @@ class Node:
 
     def _offer(self) -> None:
         if self._prepared and not self._group:
-            self._tell({"type": "ready", "port": network.free_port()})
+            outlet, first = Outlet(self._tell, self._fail, self._abort), self._serving is not None
+            self._offered = self._offered or self._host.framework.service(self._host, outlet, first)
+            ports = self._offered.ports
+            self._tell({"type": "ready", "port": network.free_port(ports), "ports": ports})
+
+    def _abort(self, local_rank: int, code: int) -> None:
+        if self._group:
+            self._group.abort(local_rank, code)
+
+    def _fail(self, problem: str, output: str) -> None:
+        self._tell({"type": "broken", "message": problem, "traceback": output, "exit_code": 1})
 
     def _tell(self, message: Message) -> None:
         # Masked here, since other nodes log it and may not know our secrets.
         self._link.send({**self._host.log.mask.message(message), "round": self._round})
 
     def _start(self, message: Message) -> None:
-        membership = Membership(*(message[name] for name in Membership._fields))
+        fields = {**message, "peers": [Peer(**peer) for peer in message["peers"]]}
+        membership = Membership(*(fields[name] for name in Membership._fields))
+        if self._offered is None:
+            return
         try:
-            ipaddress.ip_address(membership.address)
+            for address in (membership.address, *(peer.address for peer in membership.peers)):
+                ipaddress.ip_address(address)
         except ValueError:
             self._end(_left("failed", 1, "the coordinator named no valid address"))
             return
@@ -181,8 +203,12 @@ class Node:
         self._past = Past(self._coordinator, *counters)
         own = self._link.own_address
         interface = network.interface_of(membership.address if network.is_loopback(own) else own)
-        self._group = Group(self._host, self._warmer, self._oom, self._tell, self._on_gone)
-        self._group.start(membership, layout.seats(self._host, membership, interface))
+        if self._service:
+            self._service.close()
+        self._service, self._offered = self._offered, None
+        parts = (self._warmer, self._service, self._oom)
+        self._group = Group(self._host, *parts, self._tell, self._on_gone)
+        self._group.start(membership, interface)
 
     def _on_gone(self) -> None:
         self._group = None
@@ -202,6 +228,9 @@ class Node:
     def _part(self, deadline: float) -> None:
         """Closing on unread data resets a connection, which could cost others the verdict."""
         self._warmer.close()
+        for service in filter(None, (self._service, self._offered)):
+            service.close()
+        self._service = self._offered = None
         has_verdict = self.ending and self.ending["type"] == "verdict"
         if has_verdict and self._serving and self._serving() and time.monotonic() < deadline:
             self._host.loop.after(0.01, lambda: self._part(deadline))

@@ -37,6 +37,9 @@ class Orders(NamedTuple):
     command: list[str]
     """With `python`: what follows the interpreter, `SCRIPT ARGS...` or `-m MODULE ARGS...`."""
     python: str | None
+    framework: str
+    framework_reason: str
+    """Why `auto` chose it; empty if the user did."""
     procs: int | None
     """None: one for each visible accelerator."""
     env: dict[str, str]

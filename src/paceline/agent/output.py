@@ -45,6 +45,7 @@ class Stream:
         self.written = 0
         self.sink: Callable[[bytes], None] | None = None
         """Gets a copy."""
+        self.muted = False
         self._loop = loop
         self._log = log
         self._source = source
@@ -106,7 +107,7 @@ class Stream:
 
     def _emit(self, length: int) -> None:
         data, self._held = self._held[:length], self._held[length:]
-        if data:
+        if data and not self.muted:
             self._mid_line = not data.endswith(b"\n")
             data = self._log.mask.data(data)
             self._log.output(self._source, self._stream, data)

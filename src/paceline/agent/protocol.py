@@ -30,11 +30,13 @@ _SIGHTING = {
     "steps": int,
     "trouble": str,
 }
+_PEER = {"address": str, "procs": int, "ports": [int]}
 _PAST = {"coordinator": str, "attempt": int, "round": int, "restarts": int, "elapsed": float}
 
 HELLO = {
     "version": int,
     "job": str,
+    "framework": str,
     "proof": (str, _NONE),
     "challenge": str,
     "id": str,
@@ -51,7 +53,8 @@ FROM_NODES: dict[str, dict[Any, Any]] = {
         progress={},
         redo={},
         stacks={},
-        ready={"port": int},
+        ready={"port": int, "ports": [int]},
+        shell={"node": int, "command": str},
         leave={"preempted": bool},
         stop={"reason": str, "at_once": bool},
         broken={"message": str, "traceback": str, "exit_code": int},
@@ -70,7 +73,8 @@ FROM_COORDINATOR: dict[str, dict[Any, Any]] = {
     "event": {"event": dict},
     "halt": {"manner": str},
     "inquire": {"inquiry": int},
-    "start": {**dict.fromkeys(_PLACE, int), "address": str, "elapsed": float},
+    "shell": {"round": int, "command": str},
+    "start": {**dict.fromkeys(_PLACE, int), "address": str, "elapsed": float, "peers": [_PEER]},
     "verdict": {"state": str, "exit_code": int, "reason": str},
 }
 

@@ -21,7 +21,11 @@ class Member:
         self.first = first
         """It runs the coordinator, and is in every attempt."""
         self.remote = not ipaddress.ip_address(via).is_loopback
+        self.address = via
+        """Its own, as the coordinator sees it."""
         self.port = 0
+        self.ports: list[int] = []
+        """For its framework."""
         self.leaving = False
 
 
@@ -49,8 +53,8 @@ class Roster:
         if member.name in self._gone:
             self._gone.remove(member.name)
 
-    def offer(self, member: Member, port: int) -> None:
-        member.port = port
+    def offer(self, member: Member, port: int, ports: list[int]) -> None:
+        member.port, member.ports = port, ports
         if not member.leaving:
             self.ready.add(member.id)
 

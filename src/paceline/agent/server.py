@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import time
@@ -28,6 +29,7 @@ class Door(NamedTuple):
     own_id: str
     """Of the node that runs this coordinator."""
     node_timeout: float
+    framework: str
 
 
 class Server:
@@ -104,6 +106,11 @@ class Server:
                 f"{hello['name']} was started with --nodes {hello['nodes']} and the coordinator "
                 f"with {nodes}. Give all nodes the same range"
             )
+        if hello["framework"] != door.framework:
+            return (
+                f"{hello['name']} runs {hello['framework']!r} and the coordinator "
+                f"{door.framework!r}. Give all nodes the same --framework"
+            )
         if not 1 <= hello["procs"] <= _MOST_PROCS:
             return f"it offers {hello['procs']} workers"
         holder = self._core.roster.holder(hello["node_rank"])
@@ -128,6 +135,8 @@ class Server:
         via = network.plain(peer.socket.getsockname()[0])
         first = id == self._door.own_id
         member = Member(id, hello["name"][:100], hello["procs"], hello["node_rank"], via, first)
+        with contextlib.suppress(OSError):  # gone again already
+            member.address = network.plain(peer.socket.getpeername()[0])
         self._core.join(now, member, Past(**hello["past"]))
         self._deliver()
 

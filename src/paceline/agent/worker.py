@@ -11,6 +11,7 @@ from typing import Callable
 
 from . import blame, processes, records
 from .blame import Report
+from .frameworks import Addition
 from .host import Host, null_input
 from .layout import Seat
 from .output import standard_streams
@@ -42,6 +43,7 @@ class Worker:
         self.alive = False
         self.report: Report | None = None
         self.signalled = False
+        self.aborted_with = 0
         self.handling = False
         """The script's own SIGTERM handler has begun."""
         self.finished = False
@@ -72,6 +74,13 @@ class Worker:
             os.set_blocking(self._faults, False)
             os.set_blocking(faults_end, False)  # a crash must never wait for us
             self.child_fds += [theirs.detach(), faults_end]
+
+    def add(self, addition: Addition) -> None:
+        variables = dict(addition.variables)
+        for name, fd in addition.descriptors.items():
+            variables[name] = str(len(self.child_fds))
+            self.child_fds.append(fd)
+        self.seat = self.seat._replace(variables={**variables, **self.seat.variables})
 
     def started(self, pid: int, greeting: Message) -> None:
         self.pid, self.alive = pid, True

@@ -7,12 +7,15 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from paceline.agent.frameworks import catalogue
+from paceline.agent.orders import TOKEN_VARIABLE
 from paceline.job.errors import UsageError, quote
 
 if TYPE_CHECKING:
+    from paceline.job.detection import Choice
     from paceline.job.spec import Job
 
 _TOOL_MARKERS = ("pipx_metadata.json", "uv-receipt.toml")
@@ -70,19 +73,44 @@ def check_command(job: Job, python: str | None, origins: Mapping[str, str]) -> N
     if job.setup or (python == sys.executable and first != "-m"):
         return  # --setup may yet install the module, or the interpreter itself
     modules = job.command[1:2] if first == "-m" else ()
-    try:
-        probe = [python, "-c", _PROBE, *modules]
-        code = subprocess.run(
-            probe, env=env, stdin=subprocess.DEVNULL, capture_output=True
-        ).returncode
-    except OSError:
-        code = 1
+    code = _probe(python, modules, env)
     if code == 4:
         problem = f"{python} finds no module {quote(modules[0])}. Check the name and the folder."
         raise UsageError(problem, where)
     if code != 5:
         problem = f"{python} is not a working Python 3.9 or later. Name one with --python."
         raise UsageError(problem, origins.get("python", ""))
+
+
+def check_framework(job: Job, python: str | None, choice: Choice, independent: bool) -> None:
+    env = {**os.environ, **job.env}
+    is_mpi = choice.framework == "mpi"
+    if is_mpi and independent and job.nodes.max > 1 and not os.environ.get(TOKEN_VARIABLE):
+        raise UsageError(
+            f"under MPI, nodes run commands for the first one. Set one {TOKEN_VARIABLE} on all."
+        )
+    if job.setup:
+        return  # it may yet install them
+    if python and choice.needs:
+        we_have_it = python == sys.executable and importlib.util.find_spec(choice.needs)
+        if not we_have_it and _probe(python, [choice.needs], env) == 4:
+            raise UsageError(catalogue.missing(choice.needs, python))
+    if is_mpi:
+        from paceline.agent.frameworks import mpi_launchers
+
+        try:
+            mpi_launchers.find(python, job.command[0], env)
+        except mpi_launchers.UnusableError as error:
+            raise UsageError(f"{error}.") from None
+
+
+def _probe(python: str, modules: Sequence[str], env: Mapping[str, str]) -> int:
+    command = [python, "-c", _PROBE, *modules]
+    try:
+        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError:
+        return 1
+    return done.returncode
 
 
 def _check_script(script: str, where: str) -> None:

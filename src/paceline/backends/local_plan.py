@@ -15,6 +15,7 @@ from paceline.agent import devices, network
 from paceline.agent.orders import Orders
 from paceline.backends import local_checks
 from paceline.backends.base import Context, Placement
+from paceline.job import detection
 from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:
@@ -26,7 +27,9 @@ _MOST_LOCAL_NODES = 64
 def plan(job: Job, context: Context, folder: Path) -> list[Orders]:
     origins = context.origins
     python = None if job.no_python else local_checks.choose_python(job, origins.get("python", ""))
+    choice = detection.settle(job, {**os.environ, **job.env})
     local_checks.check_command(job, python, origins)
+    local_checks.check_framework(job, python, choice, context.placement is not None)
     for name in job.secret:
         if name not in os.environ:
             problem = f"{name} is not set. Export it in the shell that runs paceline."
@@ -43,7 +46,9 @@ def plan(job: Job, context: Context, folder: Path) -> list[Orders]:
         command=list(job.command),
         python=python,
         procs=None if job.procs == "auto" else job.procs,
-        env=job.env,
+        framework=choice.framework,
+        framework_reason=choice.reason,
+        env={**choice.variables, **job.env},
         secrets=list(job.secret),
         setup=job.setup,
         cold=job.cold,
@@ -70,7 +75,7 @@ def plan(job: Job, context: Context, folder: Path) -> list[Orders]:
             name=f"local-{slot}",
             coordinates=slot == 0,
             node_rank=slot,
-            env={**threads, **job.env, **share},
+            env={**threads, **first.env, **share},
             log=str(folder / f"node-{slot}"),
         )
         for slot, share in enumerate(_divide_devices(job, origins["nodes"]))

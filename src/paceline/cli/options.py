@@ -40,6 +40,11 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
         metavar="P|auto",
         help="Workers on each node. Default: one for each accelerator, else 1.",
     ),
+    _value(
+        "--framework",
+        metavar="NAME",
+        help="torch, jax, tensorflow, horovod or mpi. Default: auto, from the script's imports.",
+    ),
     _value("--max-restarts", metavar="K", help="Restarts after a failure. Default: 0."),
     _value("--grace", metavar="T", help="Time for workers to save on a stop. Default: 30s."),
     _value("--time", metavar="T", help="Stop the job after this long: 90s, 15m, 12:00:00."),

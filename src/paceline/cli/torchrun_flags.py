@@ -174,6 +174,7 @@ def _job_settings(flags: _Flags, conf: dict[str, str]) -> Settings:
     settings = {
         "nodes": flags.setting("nnodes"),
         "procs": Setting(flags.read("nproc-per-node", _procs), "--nproc-per-node"),
+        "framework": Setting("torch", ""),
         "max_restarts": flags.setting("max-restarts"),
         "cold": flags.setting("cold"),
         "hang_timeout": flags.setting("hang-timeout"),

@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PlainValidator
 
+from paceline.agent.frameworks.catalogue import NAMES as FRAMEWORKS
 from paceline.job import values
-from paceline.job.errors import quote
+from paceline.job.errors import quote, suggest
 from paceline.job.values import NodeRange
 
 _MOST_PROCS = 1024
@@ -20,6 +21,13 @@ def _procs(value: object) -> int | Literal["auto"]:
     if values.text(value).strip().lower() == "auto":
         return "auto"
     return values.count(value, 1, _MOST_PROCS, ", or auto")
+
+
+def _framework(value: object) -> str:
+    name, known = values.text(value).strip().lower(), ("auto", *FRAMEWORKS)
+    if name not in known:
+        raise ValueError(f"{quote(value)} is no framework. {suggest(name, known, 'frameworks')}")
+    return name
 
 
 def _positive_duration(value: object) -> float:
@@ -63,6 +71,7 @@ class Job(BaseModel):
     no_python: Switch = False
     nodes: Annotated[NodeRange, PlainValidator(values.node_range)] = NodeRange(1, 1)
     procs: Annotated[int | Literal["auto"], PlainValidator(_procs)] = "auto"
+    framework: Annotated[str, PlainValidator(_framework)] = "auto"
     max_restarts: Annotated[int, PlainValidator(lambda v: values.count(v, 0, 10**8))] = 0
     grace: Duration = 30.0
     time: Limit = None

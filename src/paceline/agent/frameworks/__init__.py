@@ -1,19 +1,110 @@
-"""Membership to variables, a file for each framework."""
+"""Membership to variables, a file for each framework. `catalogue` lists them."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, NamedTuple
+
+if TYPE_CHECKING:
+    from ..host import Host
+    from ..wire import Message
+
+
+class Peer(NamedTuple):
+    address: str
+    procs: int
+    ports: list[int]
+    """What its `Service` offered."""
 
 
 class Membership(NamedTuple):
     """One node's place in one attempt."""
 
-    attempt: int
-    restarts: int
-    node_rank: int
-    nodes: int
-    first_rank: int
-    world_size: int
-    address: str
+    attempt: int = 0
+    restarts: int = 0
+    node_rank: int = 0
+    nodes: int = 1
+    first_rank: int = 0
+    world_size: int = 1
+    address: str = "127.0.0.1"
     """Of the first node."""
-    port: int
+    port: int = 0
+    peers: Sequence[Peer] = ()
+    """All nodes, in order, where the framework's `Service` offers ports."""
+
+
+class Place(NamedTuple):
+    """All that one worker's variables depend on."""
+
+    membership: Membership
+    local_rank: int
+    procs: int
+    interface: str | None
+    """The one that reaches the other nodes."""
+    devices: Sequence[str]
+    inherited: Mapping[str, str]
+
+    @property
+    def rank(self) -> int:
+        return self.membership.first_rank + self.local_rank
+
+    @property
+    def own_devices(self) -> range:
+        """Positions in `devices`: an even share, or one that is shared if there are too few."""
+        count = len(self.devices)
+        first, end = (count * at // self.procs for at in (self.local_rank, self.local_rank + 1))
+        return range(first, min(max(end, first + 1), count))
+
+    def unless_set(self, variables: Mapping[str, str | None]) -> dict[str, str]:
+        return {k: value for k, value in variables.items() if value and k not in self.inherited}
+
+
+class Addition(NamedTuple):
+    """What a service adds to one worker."""
+
+    variables: dict[str, str]
+    descriptors: dict[str, int]
+    """Open files, each under the variable that must name its number."""
+
+
+class Outlet(NamedTuple):
+    """How a service speaks."""
+
+    tell: Callable[[Message], None]
+    fail: Callable[[str, str], None]
+    """The job cannot run: why, and any output that shows it."""
+    abort: Callable[[int, int], None]
+    """This local rank asks to be ended, with this exit code."""
+
+
+class Service:
+    """What a framework needs on a node for one attempt. Made before the node says it is ready."""
+
+    def __init__(self, host: Host, outlet: Outlet, first: bool) -> None:
+        """`first`: this is the first node."""
+        self.ports: list[int] = []
+        """If it offers any, all nodes learn each other's."""
+
+    def begin(self, place: Place, then: Callable[[list[Addition]], None]) -> None:
+        """Call back when the workers may start. `place` is the node's first worker's."""
+        then([])
+
+    def hear(self, message: Message) -> None:
+        """From the first node's service."""
+
+    def finished(self, local_rank: int) -> None:
+        """That worker has exited with 0."""
+
+    def halt(self) -> None:
+        """The attempt is being ended, so that trouble from now on is no news."""
+
+    def close(self) -> None:
+        """No node has workers of its attempt any more."""
+
+
+class Framework(NamedTuple):
+    variables: Callable[[Place], dict[str, str]] = lambda _: {}
+    """Those that can differ between workers or attempts. All get torchrun's besides."""
+    defaults: Mapping[str, str] = {}
+    """Those that hold for the node's life, unless the user has set them."""
+    service: type[Service] = Service

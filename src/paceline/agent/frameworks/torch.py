@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..orders import Orders
-from . import Membership
+from . import Framework, Place
 
 SIGNALS_TO_HANDLE = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 
@@ -33,13 +33,13 @@ def job_variables(orders: Orders, procs: int, inherited: Mapping[str, str]) -> d
     }
 
 
-def worker_variables(membership: Membership, local_rank: int, error_file: str) -> dict[str, str]:
+def worker_variables(place: Place, error_file: str) -> dict[str, str]:
     """Those that can differ between workers or attempts."""
-    rank = str(membership.first_rank + local_rank)
+    membership, rank = place.membership, str(place.rank)
     return {
         "RANK": rank,
         "ROLE_RANK": rank,
-        "LOCAL_RANK": str(local_rank),
+        "LOCAL_RANK": str(place.local_rank),
         "WORLD_SIZE": str(membership.world_size),
         "ROLE_WORLD_SIZE": str(membership.world_size),
         "GROUP_RANK": str(membership.node_rank),
@@ -49,9 +49,9 @@ def worker_variables(membership: Membership, local_rank: int, error_file: str) -
         "TORCHELASTIC_RESTART_COUNT": str(membership.restarts),
         "TORCHELASTIC_ERROR_FILE": error_file,
         "PACELINE_ATTEMPT": str(membership.attempt),
+        # Without these, gloo resolves the host's name, which often gives 127.0.1.1 or nothing.
+        **place.unless_set(dict.fromkeys(_INTERFACES, place.interface)),
     }
 
 
-def interface_variables(interface: str | None, inherited: Mapping[str, str]) -> dict[str, str]:
-    """Without these, gloo resolves the host's name, which often gives 127.0.1.1 or nothing."""
-    return {name: interface for name in _INTERFACES if interface and name not in inherited}
+FRAMEWORK = Framework()

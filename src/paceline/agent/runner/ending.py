@@ -19,6 +19,10 @@ def done(channel: Channel) -> None:
     _send(channel, "done", "", "", 0, "")
 
 
+def is_failure(error: BaseException | None) -> bool:
+    return error.code not in (0, None) if isinstance(error, SystemExit) else error is not None
+
+
 def exited(channel: Channel, request: SystemExit) -> None:
     code = request.code
     if isinstance(code, int) or code is None:
@@ -44,6 +48,8 @@ def raised(channel: Channel | None, error: BaseException) -> int:
     sys.last_type, sys.last_value, sys.last_traceback = details
     if channel:
         text = "".join(traceback.format_exception(*details))
+        if isinstance(error, ModuleNotFoundError):
+            channel.send("missing", module=error.name)
         _send(channel, "exception", _summary(error), text, status, _summary(_origin(error)))
     hook = sys.excepthook
     plain = hook is sys.__excepthook__ or getattr(hook, "__module__", "").startswith("torch.")

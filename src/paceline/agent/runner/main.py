@@ -8,8 +8,9 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any, Callable
 
-from . import ending, script, sigterm, stacks, torch_hooks
+from . import ending, script, sigterm, stacks
 from .channel import Channel, move_away
+from .framework_hooks import Hooks
 from .places import OwnPackage, Places
 from .probe import Probe
 from .recorder import Recorder
@@ -87,11 +88,9 @@ def _work(
         if probe.steps == 1:
             recorder.settle()
 
-    def hook_torch() -> None:
-        torch_hooks.on_optimizer_step(stepped)
-        torch_hooks.watch_rendezvous(lambda met: tell("rendezvous", met=met))
-
-    recorder.when_loaded("torch", hook_torch)
+    hooks = Hooks(greeting["framework"], tell, stepped)
+    for module, hook in hooks.by_module.items():
+        recorder.when_loaded(module, hook)
 
     failure: BaseException | None = None
     try:
@@ -100,6 +99,8 @@ def _work(
         failure = error
     recorder.stop()
     ours = os.getpid() == pid
+    if ours and ending.is_failure(failure):
+        hooks.failed()
     if isinstance(failure, SystemExit):
         code = failure.code
         if ours:

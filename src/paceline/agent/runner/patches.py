@@ -12,6 +12,8 @@ from .places import STANDARD, Places, namespace, top_level
 
 # Their state is followed in detail elsewhere.
 _UNWATCHED = {"sys", "warnings", "__main__", "os.putenv", "os.unsetenv"}
+# ml_dtypes, under JAX and TensorFlow, adds names such as bfloat16, which were errors before.
+_UNWATCHED.add("numpy.sctypeDict")
 _GONE = object()
 _LARGE = 1000
 

@@ -6,6 +6,7 @@ import linecache
 import os
 import re
 import signal
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,14 @@ DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF + 1) - 1
 Frame = tuple[str, int, str]
 
 _DEEPEST = 60
-_WAITING_ROOMS = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", "/horovod/")
+_WAITING_ROOMS = re.compile(
+    r"-packages/(torch/(distributed|nn/parallel|autograd)|horovod|jax|tensorflow/python)/"
+    r"|/torch/distributed/"
+)
+# mpi4py's calls are native, so the innermost frame is the caller's.
+_MPI_CALL = re.compile(
+    r"(?i)\.(barrier|bcast|(all)?(reduce|gather)v?|alltoall[vw]?|(reduce_)?scatterv?|(send)?recv)\("
+)
 _LIBRARIES = ("-packages/", "<frozen ", os.path.dirname(os.__file__) + os.sep)
 _DUMPED = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
@@ -37,10 +45,12 @@ def describe(frames: Sequence[Frame]) -> dict[str, Any]:
         if source := linecache.getline(file, line).strip():
             lines.append(f"    {source[:200]}")
     own = [frame for frame in frames if not any(mark in frame[0] for mark in _LIBRARIES)]
+    innermost = frames[-1] if frames else ("", 0, "")
+    in_mpi = "mpi4py" in sys.modules and _MPI_CALL.search(linecache.getline(*innermost[:2]))
     file, line, name = (own or frames or [("", 0, "")])[-1]
     return {
         "stack": "\n".join(lines),
         "place": f"{name} ({os.path.basename(file)}:{line})" if file else "",
         "line": line,
-        "in_collective": bool(frames) and any(room in frames[-1][0] for room in _WAITING_ROOMS),
+        "in_collective": bool(in_mpi or _WAITING_ROOMS.search(innermost[0])),
     }

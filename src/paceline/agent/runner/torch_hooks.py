@@ -60,7 +60,7 @@ def watch_rendezvous(tell: Callable[[bool], None]) -> None:
         tell(False)
         if rank != 0:
             timeout = args[0].total_seconds() if args else _LONGEST_WAIT
-            _await_listener(hostname, port, min(timeout, _LONGEST_WAIT))
+            await_listener(hostname, port, min(timeout, _LONGEST_WAIT))
         store = create(hostname, port, rank, size, *args, **kwargs)
         tell(True)
         return store
@@ -68,7 +68,7 @@ def watch_rendezvous(tell: Callable[[bool], None]) -> None:
     module._create_c10d_store = _create_c10d_store
 
 
-def _await_listener(hostname: str, port: int, timeout: float) -> None:
+def await_listener(hostname: str, port: int, timeout: float) -> None:
     import socket
 
     began = time.monotonic()

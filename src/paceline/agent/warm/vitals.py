@@ -18,19 +18,24 @@ from ..runner.places import INSTALLED, Places, namespace, top_level
 from .journal import CALL, Journal
 
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)  # pyarrow's allocator, which handles forks
-_HARMLESS_DRAWS = ("rich",)  # numbers its hyperlinks; scikit-learn imports it
+# rich numbers its hyperlinks, and scikit-learn imports it. JAX jitters its retries.
+_HARMLESS_DRAWS = {"random": "rich", "numpy.random": "jax"}
 _DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri", "/dev/accel")
 # Their native code reads the rank when a process group is made, not when it is loaded.
-_LATE_RANK_READERS = ("torch", "jaxlib", "tensorflow", "nvidia", "triton")
+_LATE_RANK_READERS = ("torch", "jaxlib", "tensorflow", "horovod", "nvidia", "triton")
 _BAD_FORK = 17
+
+
+def _numpy_state(generator: Any) -> object:
+    _, words, *rest = generator.get_state()
+    return words.tobytes(), rest
 
 
 def _random_states() -> dict[str, object]:
     states: dict[str, object] = {"random": random.getstate()}
     numpy_generator: Any = namespace(sys.modules.get("numpy.random.mtrand")).get("_rand")
     if numpy_generator:
-        _, words, *rest = numpy_generator.get_state()
-        states["numpy.random"] = (words.tobytes(), rest)
+        states["numpy.random"] = _numpy_state(numpy_generator)
     torch: Any = sys.modules.get("torch")
     if torch and not getattr(torch.__spec__, "_initializing", False):
         with contextlib.suppress(AttributeError):  # some other package of that name
@@ -102,8 +107,10 @@ class Vitals:
 
     def _redo_draws(self, module: str, generator: str, before: Any) -> bool:
         """Where the numbers do not matter, a worker need only advance its generator as far."""
-        if generator != "random" or top_level(module) not in _HARMLESS_DRAWS:
+        if _HARMLESS_DRAWS.get(generator) != top_level(module):
             return False
+        if generator == "numpy.random":
+            return self._redo_numpy_draws(before)
         after = random.getstate()
         bits = (after[1][-1] - before[1][-1]) % 624 * 32
         trial = random.Random(0)
@@ -111,6 +118,15 @@ class Vitals:
         trial.getrandbits(bits)
         self._journal.add(CALL, functools.partial(random.getrandbits, bits))
         return trial.getstate() == after
+
+    def _redo_numpy_draws(self, before: Any) -> bool:
+        generator: Any = vars(sys.modules["numpy.random.mtrand"])["_rand"]
+        after = _numpy_state(generator)
+        size = (generator.get_state()[2] - before[1][0]) % 624 * 4
+        generator.set_state(("MT19937", memoryview(before[0]).cast("I").tolist(), *before[1]))
+        generator.bytes(size)
+        self._journal.add(CALL, functools.partial(generator.bytes, size))
+        return _numpy_state(generator) == after
 
     def sample_maps(self) -> bool:
         """Return whether an installed package's native code has been loaded since last time."""

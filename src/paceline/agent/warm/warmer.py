@@ -327,6 +327,8 @@ def _obstacle(host: Host) -> str:
         return "--cold"
     if host.orders.python is None:
         return "--no-python"
+    if host.orders.framework == "mpi":
+        return "MPI's library joins the other ranks as it is loaded"
     if host.orders.torchrun and host.orders.torchrun["virtual_local_rank"]:
         return "--virtual-local-rank gives each rank its own CUDA_VISIBLE_DEVICES"
     if not host.adopts_orphans:

@@ -1,0 +1,24 @@
+"""What mpirun runs in place of ssh, and in place of each rank: `boot.py mpi SOCKET ROLE...`."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import sys
+
+PMI_FD = "PMI_FD"
+
+
+def main(arguments: list[str]) -> None:
+    """Hand our arguments, variables and line to mpirun over, and exit as the agent says."""
+    os.chdir(os.path.dirname(arguments[0]))  # a socket's path may be about 100 bytes long
+    with socket.socket(socket.AF_UNIX) as agent:
+        agent.connect(os.path.basename(arguments[0]))
+        fds = [int(os.environ[PMI_FD])] if PMI_FD in os.environ else []
+        socket.send_fds(agent, [b"."], fds)
+        for fd in fds:
+            os.close(fd)
+        message = {"type": arguments[1], "words": arguments[2:], "env": dict(os.environ)}
+        agent.sendall(json.dumps(message).encode() + b"\n")
+        sys.exit(0 if agent.recv(1) else 1)
