@@ -3,16 +3,19 @@ BIN := .venv/bin
 LOCK := requirements-dev.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(LOCK) --editable
 
-.PHONY: demo test test-slow lint bench lock compiled
+.PHONY: demo test test-slow test-clusters lint bench lock compiled
 
 demo: .venv/demo.done compiled
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.done compiled
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow"
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow and not cluster"
 
 test-slow: .venv/engines.done compiled
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+
+test-clusters: .venv/dev.done compiled
+	tests/testbeds/with-kubernetes.sh $(BIN)/pytest --numprocesses 4 --dist worksteal -m cluster
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
+import clusters
 from hosts import Network
 from support import Sandbox
 
@@ -41,3 +42,23 @@ def network(box, need):
     made = Network(box.root)
     yield made
     made.close()
+
+
+@pytest.fixture
+def slurm(box, need):
+    yield from clusters.Slurm(box, need).living()
+
+
+@pytest.fixture
+def kubernetes(box, need):
+    yield from clusters.Kubernetes(box, need).living()
+
+
+@pytest.fixture
+def kubeflow(box, need):
+    yield from clusters.Kubeflow(box, need).living()
+
+
+@pytest.fixture
+def local(box):
+    return clusters.Cluster(box)

@@ -45,11 +45,11 @@ def forever():
 """
 
 
-def wait_for(condition, what="the condition", timeout=90):
+def wait_for(condition, what="the condition", timeout=90, pause=0.01):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.01)
+        time.sleep(pause)
     return value
 
 
@@ -144,6 +144,8 @@ class Sandbox:
             SANDBOX=str(root),
         )
         self.port = free_port()
+        self.enter = []
+        """Before every command: what takes it into a cluster's network."""
         self._started = []
         self.write("helpers.py", _HELPERS)
 
@@ -163,7 +165,7 @@ class Sandbox:
 
     def execute(self, *command, code=0, env=None, input=b"", cwd=None, timeout=240):
         done = subprocess.run(
-            list(map(str, command)),
+            list(map(str, (*self.enter, *command))),
             cwd=cwd or self.work,
             env={k: v for k, v in {**self.env, **(env or {})}.items() if v is not None},
             input=input,
@@ -177,6 +179,7 @@ class Sandbox:
     def paceline(self, *arguments, **options):
         result = self.execute(PACELINE, *arguments, **options)
         assert "/paceline/cli/" not in result.err, result
+        assert "/paceline/backends/" not in result.err, result
         assert "/paceline/agent/" not in result.err, result
         return result
 
@@ -196,7 +199,8 @@ class Sandbox:
     def background(self, *command, env=None):
         base = self.root / f"launcher{len(self._started)}"
         env = {**self.env, **(env or {})}
-        self._started.append(Background(list(map(str, command)), base, cwd=self.work, env=env))
+        words = list(map(str, (*self.enter, *command)))
+        self._started.append(Background(words, base, cwd=self.work, env=env))
         return self._started[-1]
 
     def start(self, *arguments, **options):

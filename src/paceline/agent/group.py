@@ -71,6 +71,10 @@ class Group:
 
         self._service.begin(layout.place(self._host, membership, interface), fork)
 
+    @property
+    def undisturbed(self) -> bool:
+        return self._manner is None
+
     def halt(self, manner: str) -> None:
         if self._manner is None:
             self._halted_at = time.monotonic()

@@ -49,7 +49,7 @@ class Link:
         self._subscriber = subscriber
         self._connection: Connection | None = None
         self._challenge = ""
-        self._heard = self._since = time.monotonic()
+        self._heard = self._since = self._last_linked = time.monotonic()
         self._reminder = _FIRST_REMINDER
         self._problem = "no answer"
         self._dial(0)
@@ -58,6 +58,9 @@ class Link:
     def send(self, message: Message) -> None:
         if self.linked and self._connection:
             self._connection.send(message)
+
+    def silence(self) -> float:
+        return time.monotonic() - self._last_linked
 
     def _dial(self, pause: float) -> None:
         self._loop.after(pause, lambda: self._in_a_thread(self._connect, self._on_dialled))
@@ -113,6 +116,7 @@ class Link:
         if not protocol.is_valid(message, protocol.FROM_COORDINATOR):
             self._lose("sent a malformed message")
         elif self.linked or kind == "refused":
+            self._last_linked = self._heard
             self._subscriber.on_message(message)
         elif kind == "challenge":
             self._challenge = os.urandom(16).hex()

@@ -42,16 +42,17 @@ class Log:
     """The log file, a file of the events alone, and the pipe to a waiting launcher.
 
     The launcher reads the file. From the first failed write on, the pipe carries the log too,
-    after one line that gives the size at which the file stopped being whole.
+    after one line that gives the size at which the file stopped being whole. With no path, the
+    pipe alone does: it is then standard output, which a platform collects.
     """
 
-    def __init__(self, loop: Loop, path: str, pipe: int | None, mask: Mask) -> None:
+    def __init__(self, loop: Loop, path: str | None, pipe: int | None, mask: Mask) -> None:
         self.mask = mask
         self._loop = loop
-        self._all = _File(path + ".log")
-        self._events = _File(path + ".events")
+        self._all = _File(path + ".log" if path else os.devnull)
+        self._events = _File(path + ".events" if path else os.devnull)
         self._pipe = pipe
-        self._spilling = False
+        self._spilling = path is None
         self._backlog = bytearray()
         self._waiting: list[Callback] = []
         self._sequence = 0

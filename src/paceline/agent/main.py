@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 
-from . import devices, guard, layout, network, processes
+from . import attendant, devices, guard, layout, network, processes
 from .coordinator import Rules
 from .frameworks import catalogue, foreign, torch
 from .host import Host
@@ -18,17 +18,18 @@ from .log import Log
 from .loop import Loop
 from .masking import Mask
 from .node import Node
-from .orders import RETIRE, SIGNALS, STACKS, STOP, STOP_AT_ONCE, TOKEN_VARIABLE, Orders
+from .orders import FAILED, RETIRE, SIGNALS, STACKS, STOP, STOP_AT_ONCE, TOKEN_VARIABLE, Orders
+from .platforms import MisplacedError
 from .server import Door, Server
 
-_EXIT_CODES = {"succeeded": 0, "stopped": 143}
-_FAILED = 70
 _FDS_PER_WORKER = 14
 
 
 def main(arguments: list[str]) -> None:
     orders = Orders.read(arguments[0])
     launcher = int(arguments[1]) if arguments[1:] else None
+    if orders.posting:
+        orders = _take_up_the_post(orders, os.path.dirname(os.path.abspath(arguments[0])))
     _keep_descriptors_to_ourselves()
     guard_pipe = guard.split(SIGNALS)
     adopts_orphans = processes.adopt_orphans()
@@ -36,8 +37,17 @@ def main(arguments: list[str]) -> None:
     loop = Loop()
     token = os.environ.pop(TOKEN_VARIABLE, None) or None
     env = {**os.environ, **orders.env}
-    log = Log(loop, orders.log, launcher, Mask(env.get(name, "") for name in orders.secrets))
-    if orders.python and orders.python != sys.executable and not orders.node_rank:
+    mask, posting = Mask(env.get(name, "") for name in orders.secrets), orders.posting
+    if posting and posting.to_stdout:
+        log = Log(loop, None, os.dup(1), mask)
+    else:
+        log = Log(loop, orders.log, launcher, mask)
+    if posting and (verdict := attendant.remembered(posting).get("verdict")):
+        # The platform has started a job again that was over.
+        log.write_event(verdict)
+        log.close()
+        sys.exit(attendant.exit_status(verdict))
+    if orders.python not in (None, sys.executable) and not (orders.node_rank or posting):
         log.note(f"the workers' Python is {orders.python}")
     if orders.framework_reason and not orders.node_rank:
         log.note(f"framework {orders.framework}: {orders.framework_reason}")
@@ -48,6 +58,7 @@ def main(arguments: list[str]) -> None:
     _settle_variables(host)
     _make_room_for(256 + procs * _FDS_PER_WORKER + 3 * orders.max_nodes)
 
+    clerk = None
     try:
         listener = _claim_the_address(orders)
     except OSError as error:
@@ -57,6 +68,9 @@ def main(arguments: list[str]) -> None:
     else:
         node = _make_node(host, listener, token)
         _listen(loop, node, guard_pipe, launcher)
+        if posting:
+            clerk = attendant.Attendant(host, node, posting)
+            loop.on_signal(signal.SIGTERM, clerk.on_sigterm)
         try:
             loop.run()
         finally:
@@ -65,7 +79,15 @@ def main(arguments: list[str]) -> None:
         ending = node.ending
     log.write_event(ending)
     log.close()
-    sys.exit(_EXIT_CODES.get(str(ending["state"]), _FAILED))
+    sys.exit(clerk.close(ending) if clerk else attendant.exit_status(ending))
+
+
+def _take_up_the_post(orders: Orders, folder: str) -> Orders:
+    try:
+        return attendant.report_for_duty(orders, folder)
+    except (OSError, MisplacedError) as error:
+        print(f"paceline: this node cannot start: {error}", file=sys.stderr)
+        sys.exit(FAILED)
 
 
 def _settle_variables(host: Host) -> None:

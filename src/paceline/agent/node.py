@@ -36,6 +36,7 @@ class Node:
     ) -> None:
         """`serving`, on the coordinator's node: whether other nodes are still connected."""
         self.ending: Message | None = None
+        self.last_failure: Message | None = None
         self._host = host
         self._id = id
         self._serving = serving
@@ -68,9 +69,9 @@ class Node:
         if not (self._link.linked or self._serving):
             self._end(_left("stopped", STOPPED_EXIT_CODE, reason), AT_ONCE if at_once else PROMPTLY)
 
-    def leave(self, preempted: bool) -> None:
+    def leave(self, preempted: bool, reason: str = "the job was scaled down") -> None:
         """End this node's part in it."""
-        reason = "this node got SIGTERM" if preempted else "the job was scaled down"
+        reason = "this node got SIGTERM" if preempted else reason
         self._leaving = _left("stopped", STOPPED_EXIT_CODE, reason)
         self._tell({"type": "leave", "preempted": preempted})
         if not self._link.linked:
@@ -91,10 +92,20 @@ class Node:
         if self._group:
             self._group.pass_on(number)
 
+    def past(self) -> Past:
+        since = time.monotonic() - self._past_at if self._past.coordinator else 0
+        return self._past._replace(elapsed=self._past.elapsed + since)
+
+    def resume(self, past: Past) -> None:
+        """Go on from what an earlier agent of this job knew."""
+        self._past, self._past_at = past, time.monotonic()
+
+    def alone_for(self) -> float:
+        """Since a coordinator that it once had was last heard."""
+        return self._link.silence() if self._coordinator and not self._link.linked else 0.0
+
     def hello(self) -> Message:
-        orders, past = self._host.orders, self._past
-        if past.coordinator:
-            past = past._replace(elapsed=past.elapsed + time.monotonic() - self._past_at)
+        orders = self._host.orders
         return {
             "job": orders.job,
             "framework": orders.framework,
@@ -103,7 +114,7 @@ class Node:
             "nodes": f"{orders.min_nodes}:{orders.max_nodes}",
             "procs": self._host.procs,
             "node_rank": orders.node_rank,
-            "past": past._asdict(),
+            "past": self.past()._asdict(),
         }
 
     def on_linked(self, coordinator: str) -> None:
@@ -116,6 +127,8 @@ class Node:
         kind = message["type"]
         if kind == "event" and message["event"].get("type") in _SHARED_EVENTS:
             self._host.log.write_event(message["event"])
+            if message["event"]["type"] == "failure":
+                self.last_failure = message["event"]
         elif kind == "start" and not (self._group or self.ending):
             self._start(message)
         elif kind == "halt" and self._group and message["manner"] in MANNERS:
@@ -142,6 +155,8 @@ class Node:
             self._end(self._leaving)
         else:
             self._host.log.warn(f"lost the coordinator, which {reason}; dialling it again")
+            if self._group and self._group.undisturbed:
+                self._report_the_first_node(f"node 0 was lost: it {reason}", self._coordinator)
             if self._group:
                 self._group.halt(PROMPTLY)
 
@@ -153,10 +168,14 @@ class Node:
             return
         timeout = self._host.orders.join_timeout
         message = f"after --join-timeout ({timeout:g}s), there is still no sign of {problem}"
-        cause = {"kind": "node-lost", "rank": None, "node": 0, "message": message}
-        attempt = max(self._past.attempt, 0)
-        self._host.log.event("failure", **cause, attempt=attempt, traceback="", others="")
+        self._report_the_first_node(message, "for-good")
         self._end(_left("failed", 1, ""), AT_ONCE)
+
+    def _report_the_first_node(self, message: str, occasion: str) -> None:
+        attempt = max(self._past.attempt, 0)
+        cause = {"kind": "node-lost", "rank": None, "node": 0, "message": message}
+        self.last_failure = {**cause, "attempt": attempt, "traceback": "", "others": ""}
+        self._host.log.event("failure", key=f"{occasion}.lost.{attempt}", **self.last_failure)
 
     def _prepare(self, broken: Message | None) -> None:
         self._broken = broken

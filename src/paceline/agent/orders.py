@@ -18,6 +18,31 @@ PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 SIGNALS = (STOP, STOP_AT_ONCE, signal.SIGTERM, RETIRE, STACKS, *PASSED_ON)
 
 
+# Exit statuses of an agent that a back end started, besides 0.
+FAILED, ORPHANED, DISPLACED = 70, 75, 143
+
+
+class Posting(NamedTuple):
+    """How an agent lives on a platform. Paths are relative to the folder of its orders."""
+
+    platform: str
+    workdir: str
+    """Empty: stay where the platform starts us."""
+    control: str = "control"
+    counters: str = "counters.json"
+    shares_counters: bool = False
+    """All nodes see that one file."""
+    private: str = "private.json"
+    """The token and the secrets."""
+    verdict_file: str | None = None
+    """The platform's own field for a failure."""
+    to_stdout: bool = False
+    linger: float = 0.0
+    """How long the first node outlasts the others."""
+    abandons: bool = False
+    """Exit with `ORPHANED` once the first node is lost, since nothing will bring it back."""
+
+
 class Orders(NamedTuple):
     run_id: str
     job: str
@@ -34,6 +59,7 @@ class Orders(NamedTuple):
     max_nodes: int
     independent: bool
     """Its launcher started this node alone, not the job."""
+    posting: Posting | None
     command: list[str]
     """With `python`: what follows the interpreter, `SCRIPT ARGS...` or `-m MODULE ARGS...`."""
     python: str | None
@@ -64,7 +90,8 @@ class Orders(NamedTuple):
     """The width of each output stream that ends on a terminal."""
 
     def to_json(self) -> dict[str, object]:
-        return {"format": FORMAT, **self._asdict()}
+        posting = self.posting and self.posting._asdict()
+        return {"format": FORMAT, **self._asdict(), "posting": posting}
 
     @classmethod
     def read(cls, path: str) -> Orders:
@@ -72,4 +99,4 @@ class Orders(NamedTuple):
             fields = json.load(file)
         if fields.pop("format") != FORMAT:
             raise ValueError(f"{path} was written by another version of Paceline")
-        return cls(**fields)
+        return cls(**{**fields, "posting": fields["posting"] and Posting(**fields["posting"])})

@@ -52,6 +52,10 @@ def encode_output(source: str, stream: str, data: bytes) -> bytes:
     return encoded
 
 
+def is_record(line: bytes) -> bool:
+    return bool(_OUTPUT.match(line) or _EVENT.match(line))
+
+
 def encode_event(sequence: int, event: Event) -> bytes:
     text = json.dumps(event, separators=(",", ":")).encode()
     parts = [text[start : start + _PART_SIZE] for start in range(0, len(text), _PART_SIZE)]

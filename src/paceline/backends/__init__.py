@@ -3,17 +3,44 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from paceline.backends.base import Backend
 
-_BUILT_IN = {"local": "paceline.backends.local:Local"}
+_KUBERNETES = "paceline.backends.kubernetes.backend:Kubernetes"
+_BUILT_IN = {
+    "local": "paceline.backends.local:Local",
+    "slurm": "paceline.backends.slurm.backend:Slurm",
+    "kubernetes": _KUBERNETES,
+    "kubeflow": _KUBERNETES,
+}
 
-NAMES = tuple(_BUILT_IN)
+
+def _all() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {**{p.name: p.value for p in entry_points(group="paceline.backends")}, **_BUILT_IN}
+
+
+class _Names:
+    """Looking for other packages' back ends is slow, so it is done only for an unknown name."""
+
+    def __contains__(self, name: object) -> bool:
+        return name in _BUILT_IN or name in _all()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_all())
+
+    def __len__(self) -> int:
+        return len(_all())
+
+
+NAMES = _Names()
 
 
 def open_backend(name: str, folder: Path) -> Backend:
     """The back end of the run that is kept in `folder`."""
-    module, _, attribute = _BUILT_IN[name].partition(":")
+    module, _, attribute = (_BUILT_IN.get(name) or _all()[name]).partition(":")
     backend: Backend = getattr(importlib.import_module(module), attribute)(folder)
     return backend

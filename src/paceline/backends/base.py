@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:
     from paceline.job.spec import Job
@@ -32,6 +34,25 @@ class Context(NamedTuple):
     origins: Mapping[str, str]
     """Where each option was given, for error messages."""
     placement: Placement | None = None
+    dry: bool = False
+    """The plan is only shown, so it holds placeholders for secrets."""
+
+
+class Plan(NamedTuple):
+    requests: list[Request]
+    """Spelled as on the wire."""
+    output_dir: str
+    text: str = ""
+    """The requests as the platform's own tools take them, if that is not JSON."""
+    warnings: Sequence[str] = ()
+    facts: Mapping[str, Any] = {}
+    """What it takes to find and manage the job later."""
+    cargo: Any = None
+    """What else the back end's `submit` needs, such as the code."""
+
+
+class LeftBehindError(UsageError):
+    """A submission failed, and could not be taken back. The run is kept, for `rm`."""
 
 
 class Chunk(NamedTuple):
@@ -51,10 +72,15 @@ class Logs(Protocol):
 class Backend(Protocol):
     """Bound to one run's folder."""
 
-    def plan(self, job: Job, context: Context) -> list[Request]:
+    is_local: bool
+
+    def survey(self, job: Job, context: Context) -> Job:
+        """Fill in the settings that only the platform can tell. A dry run does without."""
+
+    def plan(self, job: Job, context: Context) -> Plan:
         """Refuse with UsageError what cannot be honoured. Creates nothing."""
 
-    def submit(self, requests: list[Request], attached: bool) -> None:
+    def submit(self, plan: Plan, attached: bool) -> None:
         """`attached`: this process will follow the run."""
 
     def active(self) -> bool:
@@ -63,6 +89,9 @@ class Backend(Protocol):
     def logs(self, events_only: bool = False) -> Logs: ...
 
     def stop(self, at_once: bool = False) -> None: ...
+
+    def discard(self) -> None:
+        """Remove what the platform keeps of a run that has ended."""
 
     def scale(self, nodes: int) -> None: ...
 

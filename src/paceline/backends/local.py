@@ -23,7 +23,7 @@ from paceline.agent.orders import (
     TOKEN_VARIABLE,
     Orders,
 )
-from paceline.backends.base import Context, Logs, Request
+from paceline.backends.base import Context, Logs, Plan
 from paceline.backends.local_logs import LocalLogs
 from paceline.job.errors import UsageError, quote
 
@@ -48,17 +48,27 @@ def _send(pid: int, number: int) -> None:
 class Local:
     """Each agent holds a lock on its `.lock` file for as long as anything below it lives."""
 
+    is_local = True
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._pipes: dict[str, int] = {}
         self._started: list[subprocess.Popen[bytes]] = []
 
-    def plan(self, job: Job, context: Context) -> list[Request]:
+    def survey(self, job: Job, context: Context) -> Job:
+        return job
+
+    def plan(self, job: Job, context: Context) -> Plan:
         from paceline.backends.local_plan import plan
 
-        return [orders.to_json() for orders in plan(job, context, self._folder)]
+        nodes = plan(job, context, self._folder)
+        return Plan([orders.to_json() for orders in nodes], nodes[0].output_dir)
 
-    def submit(self, requests: list[Request], attached: bool) -> None:
+    def discard(self) -> None:
+        pass
+
+    def submit(self, plan: Plan, attached: bool) -> None:
+        requests = plan.requests
         first = requests[0]
         env = dict(os.environ)
         if not (first["independent"] and first["max_nodes"] > 1):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
+import threading
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -11,10 +13,12 @@ from paceline.agent.orders import PASSED_ON
 from paceline.backends.base import Context, Placement
 from paceline.cli.console import Console, print_json, terminal_columns
 from paceline.cli.follow import Labeller, show
+from paceline.job.errors import UsageError
 from paceline.job.load import load
 from paceline.runs import store
 from paceline.runs.history import History
 from paceline.runs.narration import Remark, plain
+from paceline.runs.run import Run
 from paceline.runs.submit import submit
 
 if TYPE_CHECKING:
@@ -24,8 +28,10 @@ if TYPE_CHECKING:
     from paceline.job.spec import Job
 
 
-def prepare(flags: Settings, file: Path | None) -> tuple[Job, Context]:
-    job, settings = load(flags, file, backends.NAMES)
+def prepare(
+    flags: Settings, file: Path | None, defaults: Settings | None = None
+) -> tuple[Job, Context]:
+    job, settings = load(flags, file, backends.NAMES, defaults)
     origins = {name: setting.where for name, setting in settings.items()}
     return job, Context(store.new_id(), {} if job.detach else terminal_columns(), origins)
 
@@ -55,6 +61,8 @@ def attend(
     received: list[int] = []
 
     def stop(number: int, _: object = None) -> None:
+        if not started.backend.is_local:
+            raise _DetachedError(number)
         at_once = number == signal.SIGQUIT or (number == signal.SIGINT and number in received)
         received.append(number)
         if _is_one_of_many(job, context.placement) and number not in (
@@ -66,7 +74,10 @@ def attend(
             started.backend.stop(at_once)
 
     def pass_on(number: int, _: object) -> None:
-        started.backend.signal(number)
+        if started.backend.is_local:
+            started.backend.signal(number)
+        else:  # the handler may have interrupted a request
+            threading.Thread(target=_pass_on, args=(Run(started.folder), number)).start()
         if number in also_ending:
             stop(number)
 
@@ -74,13 +85,28 @@ def attend(
         signal.signal(number, stop)
     for number in PASSED_ON:
         signal.signal(number, pass_on)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [*stoppers, *PASSED_ON])
-
     console.remark(Remark("info", f"run {started.id} ({plain(started.name, one_line=True)})"))
-    history = show(started, console, True, labeller, on_reader_left=lambda: stop(signal.SIGPIPE))
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [*stoppers, *PASSED_ON])
+        history = show(started, console, True, labeller, lambda: stop(signal.SIGPIPE))
+    except _DetachedError as detached:
+        signal.pthread_sigmask(signal.SIG_BLOCK, stoppers)
+        console.close()
+        ways = f"paceline logs --follow {started.id}, or paceline stop {started.id}"
+        console.remark(Remark("notable", f"detached; the job goes on. See: {ways}"))
+        return 128 + detached.args[0], History()
     if history.state == "stopped" and received:
         return 128 + received[0], history
     return history.exit_code or 0, history
+
+
+class _DetachedError(BaseException):
+    """Holds the signal. No Exception, which a platform's client might take for its own."""
+
+
+def _pass_on(run: Run, number: int) -> None:
+    with contextlib.suppress(UsageError):
+        run.backend.signal(number)
 
 
 def _is_one_of_many(job: Job, placement: Placement | None) -> bool:

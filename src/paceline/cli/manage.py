@@ -68,8 +68,6 @@ def rm(references: tuple[str, ...], force: bool) -> None:
         if not force and not run.wait(0):
             raise UsageError(f"run {run.id} is still going. Stop it first, or add --force.")
     for run in runs.values():
-        run.backend.stop(at_once=True)
-        run.wait()
         run.remove()
         print(f"run {run.id} removed")
 

@@ -56,14 +56,31 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
     _value("--secret", metavar="K", help="Pass a variable on, and never store it.", multiple=True),
     _value("--python", metavar="PATH", help="The workers' interpreter."),
     _value("--setup", metavar="COMMAND", help="A shell command to run once, before any worker."),
-    _value("--output-dir", metavar="DIR", help="PACELINE_OUTPUT_DIR. Default: inside the run."),
+    _value("--output-dir", metavar="SOURCE", help="PACELINE_OUTPUT_DIR. Default: inside the run."),
     _value("--show-ranks", metavar="0,3", help="Whose output to show. All of it is stored."),
     _switch("--detach", "Print the run's id and return."),
     _value("--name", metavar="NAME", help="A name for the run. Default: the script's."),
 ]
 
+PLATFORM_OPTIONS: list[Callable[[Any], Any]] = [
+    _value("--on", metavar="NAME", help="local, slurm, kubernetes, kubeflow, or a target."),
+    _value("-o", "--option", metavar="KEY=VALUE", help="A back end's own setting.", multiple=True),
+    _value("--image", metavar="IMAGE", help="A container image. It needs only Python."),
+    _value("--gpus", metavar="[TYPE:]N", help="For each node."),
+    _value("--cpus", metavar="N", help="For each node."),
+    _value("--memory", metavar="SIZE", help="For each node, as in 64G."),
+    _value("--code", metavar="DIR|none", help="What is sent to a remote job. Default: ."),
+    _value("--mount", metavar="SOURCE:PATH", help="Storage for the job.", multiple=True),
+]
+
 # Everything after the script is the script's.
 SCRIPT_LAST = {"allow_interspersed_args": False}
+
+
+def platform_options(command: F) -> F:
+    for option in reversed(PLATFORM_OPTIONS):
+        command = option(command)
+    return command
 
 
 def job_options(command: F) -> F:

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from paceline.cli.options import SCRIPT_LAST, as_settings, job_options
+from paceline.cli.options import SCRIPT_LAST, as_settings, job_options, platform_options
 from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:
+    from paceline.agent.platforms import Site
     from paceline.backends.base import Context
     from paceline.job.spec import Job
-
-COORDINATOR_PORT = 29400
 
 _RUN_EXAMPLES = """\b
 Examples:
   paceline run --procs 4 --max-restarts 3 train.py --lr 0.1
   paceline run -f job.yaml --detach
+  paceline run --on slurm --nodes 2:4 --gpus 8 -o partition=gpu train.py
 """
 _NODE_EXAMPLES = """\b
 Example, on each machine:
@@ -31,21 +32,28 @@ Example, on each machine:
 
 @click.command(context_settings=SCRIPT_LAST, epilog=_RUN_EXAMPLES)
 @job_options
-@click.option("--on", metavar="NAME", help="local, or a target in paceline.toml.")
+@platform_options
 @click.option("--dry-run", is_flag=True, help="Check the job and print what would be started.")
 @click.option("--json", "as_json", is_flag=True, help="JSON from --dry-run or --detach.")
 def run(file: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Run a training script and follow it."""
-    from paceline.cli.console import print_json
+    from paceline.cli.console import Console, print_json
     from paceline.cli.launch import prepare
+    from paceline.runs.narration import Remark
     from paceline.runs.submit import plan
 
     job, context = prepare(as_settings(flags), None if file is None else Path(file))
     if as_json and not (dry_run or job.detach):
         raise UsageError("--json goes with --dry-run or --detach. Add one, or drop it.")
     if dry_run:
-        requests = plan(job, context._replace(run_id="RUN_ID", columns={}))
-        print_json(requests if as_json or len(requests) > 1 else requests[0])
+        planned = plan(job, context._replace(run_id="RUN_ID", columns={}, dry=True))
+        for warning in planned.warnings:
+            Console(live=False).remark(Remark("warning", warning))
+        if planned.text and not as_json:
+            sys.stdout.buffer.write(os.fsencode(planned.text))
+        else:
+            requests = planned.requests
+            print_json(requests if as_json or len(requests) > 1 else requests[0])
     else:
         _start(job, context, as_json)
 
@@ -58,17 +66,28 @@ def run(file: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
 @job_options
 def node(coordinator: str | None, node_rank: int | None, file: str | None, **flags: Any) -> None:
     """Run one node of a job that spans machines."""
+    from paceline.agent import network, platforms
     from paceline.backends.base import Placement
     from paceline.cli.launch import prepare
     from paceline.job import values
+    from paceline.job.settings import Setting
 
-    job, context = prepare(as_settings(flags), None if file is None else Path(file))
+    site = None if coordinator else _site()
+    defaults = {}
+    if site and site.nodes:
+        defaults["nodes"] = Setting(site.nodes, "the platform's number of nodes")
+    job, context = prepare(as_settings(flags), None if file is None else Path(file), defaults)
+    if job.on != "local":
+        raise UsageError("a node runs here. Use `paceline run` for that.", context.origins["on"])
+    if site and job.nodes.max > 1:
+        coordinator = network.endpoint(site.host, site.port)
+        node_rank = site.node_rank if node_rank is None else node_rank
     if coordinator is None and job.nodes.max > 1:
         raise UsageError("the nodes cannot find each other. Add --coordinator HOST:PORT.")
     if node_rank is not None and node_rank >= job.nodes.max:
         raise UsageError(f"with --nodes {job.nodes}, give 0 to {job.nodes.max - 1}.", "--node-rank")
     try:
-        host, port = values.endpoint(coordinator or "127.0.0.1:0", COORDINATOR_PORT)
+        host, port = values.endpoint(coordinator or "127.0.0.1:0", platforms.PORT)
     except ValueError as error:
         raise UsageError(str(error), "--coordinator") from None
     if port == 0 and job.nodes.max > 1:
@@ -76,6 +95,21 @@ def node(coordinator: str | None, node_rank: int | None, file: str | None, **fla
     coordinates = None if node_rank is None else node_rank == 0
     placement = Placement(job.title, host, port, coordinates, node_rank)
     _start(job, context._replace(placement=placement), as_json=False)
+
+
+def _site() -> Site | None:
+    """Our place in an allocation or a pod of the user's own."""
+    from paceline.agent import platforms
+    from paceline.backends.slurm.allocation import spread_over_the_nodes
+
+    spread_over_the_nodes()
+    try:
+        return platforms.recognise(os.environ)
+    except platforms.MisplacedError as error:
+        raise UsageError(f"{error}.") from None
+    except (KeyError, ValueError) as error:
+        problem = f"the platform's variables make no sense ({error}). Add --coordinator HOST:PORT."
+        raise UsageError(problem) from None
 
 
 def _start(job: Job, context: Context, as_json: bool) -> None:

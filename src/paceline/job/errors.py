@@ -12,6 +12,11 @@ class UsageError(Exception):
         super().__init__(f"{where}: {problem}" if where else problem)
 
 
+def missing_extra(name: str) -> UsageError:
+    install = f"pip install '.[{name}]'"
+    return UsageError(f"the {name} extra is not installed. In Paceline's folder, run: {install}")
+
+
 def quote(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."

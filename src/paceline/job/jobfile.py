@@ -55,7 +55,9 @@ class _Builder:
             if isinstance(event, events.NodeEvent):
                 node = self._node(event, 1)
                 if found and not node.null:
-                    raise self._error("a job file holds one document. Remove the '---'.", node.line)
+                    raise self._error(
+                        "the file must hold one document. Remove the '---'.", node.line
+                    )
                 found = found if node.null else node
         return found
 
@@ -123,14 +125,22 @@ class _Builder:
         return UsageError(problem, f"{self._path}:{line}")
 
 
-def read(path: Path) -> Settings:
-    text = settings.read_text(path)
+def check_limits(path: Path, text: str) -> None:
+    """For any other YAML file, before a loader expands it."""
+    _parse(path, text)
+
+
+def _parse(path: Path, text: str) -> _Node | None:
     try:
-        root = _Builder(path, YAML(typ="safe", pure=True).parse(text)).document()
+        return _Builder(path, YAML(typ="safe", pure=True).parse(text)).document()
     except YAMLError as error:
         raise _syntax_error(path, text, error) from None
     except (AssertionError, ValueError, OverflowError) as error:  # a bad %YAML or \U escape
         raise UsageError(f"not valid YAML: {error}. Correct it.", str(path)) from None
+
+
+def read(path: Path) -> Settings:
+    root = _parse(path, settings.read_text(path))
     if root is None or not isinstance(root.value, dict):
         where = f"{path}:{root.line if root else 1}"
         raise UsageError("a job file is a mapping. Start with 'command: train.py'.", where)

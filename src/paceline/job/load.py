@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from paceline.job import values
+from paceline.job import resources, values
 from paceline.job.errors import UsageError, quote, suggest
 from paceline.job.settings import Setting, Settings
 from paceline.job.spec import Job, without_interpreter
@@ -17,7 +17,9 @@ from paceline.job.spec import Job, without_interpreter
 T = TypeVar("T")
 
 
-def load(flags: Settings, file: Path | None, backends: Collection[str]) -> tuple[Job, Settings]:
+def load(
+    flags: Settings, file: Path | None, backends: Collection[str], defaults: Settings | None = None
+) -> tuple[Job, Settings]:
     """Return the job, and where each of its values came from."""
     layers = [flags]
     if file:
@@ -30,7 +32,7 @@ def load(flags: Settings, file: Path | None, backends: Collection[str]) -> tuple
     if chosen and chosen.value not in backends:
         target = _target(chosen, backends)
         layers = [target, *layers, {"on": target["on"]}]
-    settings = _merge(layers)
+    settings = _merge([defaults or {}, *layers])
     if "command" not in settings:
         if file:
             raise UsageError("there is no command. Add one, as in 'command: train.py'.", str(file))
@@ -52,9 +54,13 @@ def _merge(layers: list[Settings]) -> Settings:
     for layer in layers:
         for name, setting in layer.items():
             value = setting.value
-            if name == "env":
-                earlier = _checked(values.variables, merged[name]) if name in merged else {}
-                value = {**earlier, **_checked(values.variables, setting)}
+            if name in ("env", "option"):
+                read = values.variables if name == "env" else resources.options
+                earlier = _checked(read, merged[name]) if name in merged else {}
+                value = {**earlier, **_checked(read, setting)}
+            elif name == "mount":
+                mounts = _checked(resources.mounts, merged[name]) if name in merged else ()
+                value = (*mounts, *_checked(resources.mounts, setting))
             elif name == "secret":
                 names = _checked(values.secret_names, merged[name]) if name in merged else ()
                 value = (*names, *_checked(values.secret_names, setting))

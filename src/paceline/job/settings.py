@@ -12,6 +12,7 @@ from paceline.job.spec import Job
 SIZE_LIMIT = 128 << 10
 
 _ALIASES = {"nnodes": "nodes", "nproc_per_node": "procs", "secrets": "secret"}
+_ALIASES |= {"options": "option", "mounts": "mount"}
 
 
 class Setting(NamedTuple):
@@ -35,7 +36,7 @@ def add(settings: Settings, key: str, value: object, where: str) -> None:
     settings[name] = Setting(value, f"{where}: {key}")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, lenient: bool = False) -> str:
     """A file as any editor saves it: UTF-8, 16 or 32, with or without a mark, any line ends."""
     try:
         with path.open("rb") as file:
@@ -49,7 +50,7 @@ def read_text(path: Path) -> str:
         )
     encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding, "replace" if lenient else "strict")
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
         raise UsageError("this is not UTF-8 text. Save it as UTF-8.", f"{path}:{line}") from None

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, PlainValidator
 
 from paceline.agent.frameworks.catalogue import NAMES as FRAMEWORKS
-from paceline.job import values
+from paceline.job import resources, values
 from paceline.job.errors import quote, suggest
+from paceline.job.resources import Gpus, Mount
 from paceline.job.values import NodeRange
 
 _MOST_PROCS = 1024
@@ -44,6 +45,13 @@ def _name(value: object) -> str:
     name = values.filled(value)
     if len(name) > 200:
         raise ValueError(f"{quote(name)} is longer than 200 characters. Shorten it.")
+    return name
+
+
+def _image(value: object) -> str:
+    name = values.filled(value)
+    if name.startswith("-") or not name.isprintable() or (" " in name and not os.path.exists(name)):
+        raise ValueError(f"{quote(name)} is no image. Write REGISTRY/NAME:TAG.")
     return name
 
 
@@ -82,6 +90,14 @@ class Job(BaseModel):
     env: Annotated[dict[str, str], PlainValidator(values.variables)] = {}
     secret: Annotated[tuple[str, ...], PlainValidator(values.secret_names)] = ()
     on: Text = "local"
+    option: Annotated[dict[str, str], PlainValidator(resources.options)] = {}
+    image: Annotated[str | None, PlainValidator(_image)] = None
+    gpus: Annotated[Gpus | None, PlainValidator(resources.gpus)] = None
+    cpus: Annotated[float | None, PlainValidator(resources.cpus)] = None
+    memory: Annotated[int | None, PlainValidator(resources.memory)] = None
+    """In MiB."""
+    code: Annotated[str | None, PlainValidator(resources.code)] = "."
+    mount: Annotated[tuple[Mount, ...], PlainValidator(resources.mounts)] = ()
     python: OptionalText = None
     setup: OptionalText = None
     output_dir: OptionalText = None
@@ -99,11 +115,14 @@ class Job(BaseModel):
         return os.path.basename(self.command[0]).removesuffix(".py")
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            name: str(value) if isinstance(value, NodeRange) else value
-            for name, value in self
-            if value is not None
+        spelled = {
+            "nodes": str(self.nodes),
+            "gpus": self.gpus and str(self.gpus),
+            "memory": self.memory and f"{self.memory}M",
+            "code": self.code or "none",
+            "mount": list(map(str, self.mount)),
         }
+        return {name: value for name, value in (dict(self) | spelled).items() if value is not None}
 
 
 def without_interpreter(command: tuple[str, ...]) -> tuple[str | None, tuple[str, ...]]:

@@ -41,6 +41,10 @@ class History:
     workers: dict[int, int] = field(default_factory=dict)
     """The last attempt's pids, by rank."""
     metrics: dict[str, float] = field(default_factory=dict)
+    waiting: str = ""
+    """Why the platform holds the job or a node back."""
+    out_of_touch: str = ""
+    """Why the platform did not answer when it was last asked."""
     last_heard: float | None = None
     _left: Event | None = None
 
@@ -67,6 +71,12 @@ class History:
             self.failures.append(Failure.of(event))
         elif kind == "metrics":
             self.metrics.update(event["values"])
+        elif kind == "platform" and not self.over:
+            self.waiting = event["text"]
+            if event["state"] == "pending" or self.attempts:
+                self.state = event["state"]
+        elif kind == "contact":
+            self.out_of_touch = event["problem"]
         elif kind == "left":
             self._left = event
         elif kind == "verdict" and not self.over:
@@ -91,4 +101,5 @@ class History:
 
     def summary(self) -> dict[str, Any]:
         names = ("state", "exit_code", "reason", "attempts", "restarts", "nodes", "world_size")
-        return {name: getattr(self, name) for name in (*names, "ended")}
+        summary = {name: getattr(self, name) for name in (*names, "ended")}
+        return summary if self.over else {**summary, "reason": self.out_of_touch or self.waiting}

@@ -109,8 +109,14 @@ class Narrator:
 
     def tell(self, event: Event) -> Remark | None:
         restarts, known = self.history.restarts, self.history.attempts
+        out_of_touch = self.history.out_of_touch
         self.history.add(event)
         kind = event["type"]
+        if kind == "platform" and event["text"]:
+            return Remark("info", f"waiting: {event['text']}")
+        if kind == "contact" and bool(event["problem"]) != bool(out_of_touch):
+            lost = Remark("warning", f"{event['problem']} The job goes on; trying again")
+            return lost if event["problem"] else Remark("info", "the platform answers again")
         if kind == "note":
             return Remark(event["level"], event["text"])
         if kind == "failure":

@@ -154,6 +154,17 @@ class Run:
         return True
 
     def remove(self) -> None:
+        """Also if it is still going."""
+        try:
+            self.backend.stop(at_once=True)
+            self.wait()
+            self.backend.discard()
+        except UsageError as error:
+            if self.backend.is_local:
+                raise
+            raise UsageError(
+                f"{error} Its job may still be there. To forget it, delete {self.folder}"
+            ) from None
         try:
             shutil.rmtree(self.folder)
         except OSError as error:

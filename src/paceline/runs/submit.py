@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paceline import __version__, backends
-from paceline.backends.base import Context, Request
+from paceline.backends.base import Context, LeftBehindError, Plan
 from paceline.job.errors import UsageError
 from paceline.runs import store
 from paceline.runs.run import RECORD, Run, write_json
@@ -23,22 +23,24 @@ if TYPE_CHECKING:
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-def plan(job: Job, context: Context) -> list[Request]:
+def plan(job: Job, context: Context) -> Plan:
     return backends.open_backend(job.on, store.runs_folder() / context.run_id).plan(job, context)
 
 
 def submit(job: Job, context: Context, warn: Callable[[str], None]) -> Run:
     home = store.runs_folder()
+    backend = backends.open_backend(job.on, home / context.run_id)
+    job = backend.survey(job, context)
     try:
-        return _submit_in(home, job, context)
+        return _submit_in(home, job, context, warn)
     except OSError as error:
         problem = f"cannot write to {error.filename or home}: {error.strerror}"
-        if error.errno not in _FULL:
+        if error.errno not in _FULL or not backend.is_local:
             raise UsageError(f"{problem}. Set PACELINE_HOME to a folder of yours.") from None
     for place in (None, "/dev/shm"):
         try:
             elsewhere = tempfile.mkdtemp(prefix="paceline-", dir=place)
-            run = _submit_in(Path(elsewhere, "runs"), job, context)
+            run = _submit_in(Path(elsewhere, "runs"), job, context, warn)
         except OSError:
             continue
         warn(f"{problem}. This run is kept apart: PACELINE_HOME={elsewhere} paceline status")
@@ -46,9 +48,11 @@ def submit(job: Job, context: Context, warn: Callable[[str], None]) -> Run:
     raise UsageError(f"{problem}. Free some space, or set PACELINE_HOME.")
 
 
-def _submit_in(home: Path, job: Job, context: Context) -> Run:
+def _submit_in(home: Path, job: Job, context: Context, warn: Callable[[str], None]) -> Run:
     folder = home / context.run_id
-    requests = backends.open_backend(job.on, folder).plan(job, context)
+    planned = backends.open_backend(job.on, folder).plan(job, context)
+    for warning in planned.warnings:
+        warn(warning)
     record = {
         "id": context.run_id,
         "name": job.title,
@@ -56,7 +60,7 @@ def _submit_in(home: Path, job: Job, context: Context) -> Run:
         "paceline": __version__,
         "backend": job.on,
         "folder": os.getcwd(),
-        "output_dir": requests[0].get("output_dir"),
+        "output_dir": planned.output_dir,
         "job": job.to_json(),
     }
     # Made under another name, so that no reader meets a run with no record.
@@ -67,7 +71,9 @@ def _submit_in(home: Path, job: Job, context: Context) -> Run:
         write_json(unborn / RECORD, record)
         unborn.rename(folder)
         run = Run(folder)
-        run.backend.submit(requests, attached=not job.detach)
+        run.backend.submit(planned, attached=not job.detach)
+    except LeftBehindError:
+        raise
     except BaseException:
         shutil.rmtree(unborn, ignore_errors=True)
         shutil.rmtree(folder, ignore_errors=True)

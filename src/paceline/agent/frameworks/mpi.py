@@ -35,6 +35,7 @@ _SECOND_THOUGHT = 1.0  # mpirun also fails when a node is lost, which is then th
 # Inside a scheduler's job, mpirun would use that scheduler's hosts and launcher.
 _SCHEDULERS = ("SLURM", "PBS_", "LSB_", "SGE_", "HYDRA_", "PACELINE_TOKEN")
 _NOT_PASSED_ON = ("PWD", "OLDPWD", "SHLVL", "_", PMI_FD)
+_OWN_SHELL = re.compile(r"""(plm_[rs]sh_agent"? +)("[^"]*"|\S+)""")
 _OWN_INTERFACE = re.compile(r"""((?:oob_tcp|prte)_if_include"? +)\S+""")
 # Reserved addresses, which only label the nodes: names would be looked up.
 _LABEL = "240.0.{}.{}"
@@ -77,8 +78,10 @@ class _Mpi(Service):
 
     def hear(self, message: Message) -> None:
         if self._launching and not self._pid:
-            command = message["command"]
-            if self._place.interface and self._chose_interface:  # mpirun passed its own node's on
+            # mpirun passes on its own node's settings, which a daemon checks against this one.
+            shell = shlex.quote(f"{self._folders[0]}/rsh")
+            command = _OWN_SHELL.sub(lambda m: f"{m[1]}{shell}", message["command"])
+            if self._place.interface and self._chose_interface:
                 command = _OWN_INTERFACE.sub(lambda m: f"{m[1]}{self._place.interface}", command)
             self._start(["/bin/sh", "-c", command])
 

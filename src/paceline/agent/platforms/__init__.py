@@ -1,0 +1,34 @@
+"""Which node am I, and where is the first one? A file of facts for each platform."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import NamedTuple
+
+PORT = 29400
+
+# Where `paceline node` looks. An operator's pod is a Kubernetes pod too, so it comes first.
+_RECOGNISED = ("slurm", "kubeflow", "kubernetes")
+
+
+class Site(NamedTuple):
+    host: str
+    """Of the first node."""
+    port: int
+    node_rank: int
+    nodes: str | None = None
+    """`N` or `MIN:MAX`, if the platform tells."""
+
+
+class MisplacedError(Exception):
+    """This is that platform, but no agent can run like this. The text says what to do."""
+
+
+def locate(platform: str, env: Mapping[str, str]) -> Site | None:
+    site: Site | None = import_module(f"{__package__}.{platform}").locate(env)
+    return site
+
+
+def recognise(env: Mapping[str, str]) -> Site | None:
+    return next(filter(None, (locate(platform, env) for platform in _RECOGNISED)), None)

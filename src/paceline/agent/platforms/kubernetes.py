@@ -1,0 +1,18 @@
+"""A pod of an Indexed Job with a headless Service."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Mapping
+
+from . import PORT, Site
+
+
+def locate(env: Mapping[str, str]) -> Site | None:
+    index = env.get("JOB_COMPLETION_INDEX", "")
+    if not index.isdigit():
+        return None
+    job = socket.gethostname().partition(".")[0].removesuffix(f"-{index}")
+    # The kubelet writes JOB-INDEX.SUBDOMAIN.NAMESPACE.svc... into the pod's /etc/hosts.
+    domain = socket.getfqdn().partition(".")[2] or job
+    return Site(f"{job}-0.{domain}", PORT, int(index))

@@ -1,0 +1,80 @@
+"""What a platform says of a run, kept as events beside the agents' own."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from paceline.agent import records
+from paceline.agent.records import Event
+
+_NAME = "platform"
+
+
+def events_in(path: Path) -> list[Event]:
+    with contextlib.suppress(OSError):
+        return [x for x in records.Decoder().feed(path.read_bytes()) if isinstance(x, dict)]
+    return []
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[bool]:
+    """Yield whether we hold it. Several commands may be looking at one run."""
+    with path.open("a") as file:
+        held = True
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            held = False
+        except OSError:  # a shared disk may have no locks, and a repeated line does no harm
+            pass
+        yield held
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._decoders: dict[Path, tuple[records.Decoder, int]] = {}
+        self._verdict: Event | None = None
+        self._attempt = 0
+
+    @property
+    def verdict(self) -> Event | None:
+        self._catch_up()
+        return self._verdict
+
+    @property
+    def attempt(self) -> int:
+        self._catch_up()
+        return self._attempt
+
+    def add(self, type: str, **fields: Any) -> None:
+        """Unless it repeats the last of its type, or the key of any."""
+        events = self._folder / f"{_NAME}.events"
+        with contextlib.suppress(OSError), locked(events):
+            earlier = events_in(events)
+            alike = [event for event in earlier if event["type"] == type]
+            if "key" in fields and any(event.get("key") == fields["key"] for event in alike):
+                return
+            if alike and fields.items() <= alike[-1].items():
+                return
+            event = {"type": type, **fields, "time": round(time.time(), 4)}
+            for path in (events, events.with_suffix(".log")):
+                with path.open("ab") as file:
+                    file.write(records.encode_event(len(earlier), event))
+
+    def _catch_up(self) -> None:
+        for path in self._folder.glob("*.events"):
+            decoder, offset = self._decoders.get(path, (records.Decoder(), 0))
+            with contextlib.suppress(OSError, records.NewerFormatError), path.open("rb") as file:
+                file.seek(offset)
+                for event in decoder.feed(file.read()):
+                    if isinstance(event, dict) and event["type"] == "verdict":
+                        self._verdict = self._verdict or event
+                    elif isinstance(event, dict) and event["type"] == "attempt":
+                        self._attempt = max(self._attempt, event["attempt"])
+                self._decoders[path] = (decoder, file.tell())

@@ -1,0 +1,160 @@
+"""The API server, through the official client."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from paceline.backends.kubernetes.kinds import Manifest
+from paceline.backends.remote import UnreachableError
+from paceline.job.errors import UsageError, missing_extra
+
+_TIMEOUT = (5, 30)
+_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
+
+
+class RefusedError(UnreachableError):
+    """The server answered, with an error."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"Kubernetes said: {message.rstrip('.')}.")
+        self.status = status
+
+
+class Api:
+    def __init__(self, context: str | None, namespace: str | None) -> None:
+        try:
+            import kubernetes
+            from kubernetes.dynamic import DynamicClient
+        except ImportError:
+            raise missing_extra("kubernetes") from None
+        self._sdk: Any = kubernetes
+        logging.getLogger("urllib3").setLevel(logging.ERROR)
+        self._settings = self._sdk.client.Configuration()
+        self.context, self.namespace = self._sign_in(context)
+        self.namespace = namespace or self.namespace
+        self.server: str = self._settings.host
+        self._settings.retries = 0  # the callers back off, and can say that they do
+        self._settings.connection_pool_maxsize = 256
+        dynamic: Any = DynamicClient  # its discovery would cost a second, and we know our paths
+        self._client = dynamic(self._sdk.client.ApiClient(self._settings), None, lambda *_: None)
+
+    def _sign_in(self, context: str | None) -> tuple[str | None, str]:
+        config = self._sdk.config
+        files = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
+        try:
+            has_file = any(map(os.path.exists, files.split(os.pathsep)))
+            if not (has_file or context) and os.path.exists(_ACCOUNT):
+                config.load_incluster_config(self._settings)
+                with open(_ACCOUNT) as file:
+                    return None, file.read().strip()
+            config.load_kube_config(files, context, self._settings)
+            known, current = config.list_kube_config_contexts(files)
+            chosen = next(entry for entry in known if entry["name"] == (context or current["name"]))
+        except Exception as error:  # the loader lets YAML's errors and its plug-ins' through
+            problem = str(error).partition("\n")[0].rstrip(".")
+            remedy = "Check KUBECONFIG, and -o context against `kubectl config get-contexts`."
+            raise UnreachableError(f"cannot use {files}: {problem}. {remedy}") from None
+        return chosen["name"], chosen["context"].get("namespace") or "default"
+
+    def path(self, api_version: str, kind: str, name: str = "") -> str:
+        root = "/api/v1" if api_version == "v1" else f"/apis/{api_version}"
+        return f"{root}/namespaces/{self.namespace}/{kind.lower()}s/{name}".rstrip("/")
+
+    def get(self, path: str, **query: str) -> Manifest | None:
+        """None if there is no such thing."""
+        try:
+            return self._json("get", path, query)
+        except RefusedError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def items(self, kind: str, **query: str) -> list[Manifest]:
+        return list((self.get(self.path("v1", kind), **query) or {}).get("items", []))
+
+    def apply(self, manifest: Manifest) -> Manifest:
+        """On the server's side, so that a repeat makes no second object."""
+        path = self.path(manifest["apiVersion"], manifest["kind"], manifest["metadata"]["name"])
+        query = {"fieldManager": "paceline", "fieldValidation": "Strict"}
+        return self._json("patch", path, query, manifest, "application/apply-patch+yaml")
+
+    def patch(self, path: str, changes: Manifest) -> None:
+        self._json("patch", path, {}, changes, "application/merge-patch+json")
+
+    def delete(self, path: str, **query: str) -> None:
+        try:
+            self._json("delete", path, query)
+        except RefusedError as error:
+            if error.status != 404:
+                raise
+
+    def stream(self, path: str, query: dict[str, str]) -> Iterator[bytes]:
+        timeout = (_TIMEOUT[0], 300) if "follow" in query else _TIMEOUT
+        with self._translating():
+            response = self._request("get", path, query, _request_timeout=timeout)
+            with contextlib.closing(response):
+                yield from response.stream(1 << 16)
+
+    def execute(self, pod: str, container: str, command: list[str]) -> None:
+        from kubernetes.stream import stream
+
+        # A client of its own, since `stream` rewires the one that it is given.
+        core = self._sdk.client.CoreV1Api(self._sdk.client.ApiClient(self._settings))
+        run: Any = stream
+        options = {"container": container, "command": command, "stdout": True, "stderr": True}
+        try:
+            complaint = run(
+                core.connect_get_namespaced_pod_exec,
+                pod,
+                self.namespace,
+                _request_timeout=_TIMEOUT[1],
+                **options,
+            )
+        except Exception as error:  # the websocket's errors come in many classes
+            complaint = getattr(error, "reason", None) or str(error)
+        if complaint:
+            problem = str(complaint).partition(" -+-+- ")[0].strip()[:200]
+            raise UsageError(f"cannot exec in {pod} ({problem}). It needs the right pods/exec.")
+
+    def _json(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str],
+        body: Manifest | None = None,
+        content_type: str | None = None,
+    ) -> Manifest:
+        with self._translating():
+            options = {"body": body, "content_type": content_type, "_request_timeout": _TIMEOUT}
+            return dict(json.loads(self._request(method, path, query, **options).data))
+
+    def _request(self, method: str, path: str, query: dict[str, str], **options: Any) -> Any:
+        pairs = list(query.items())
+        return self._client.request(method, path, query_params=pairs, serialize=False, **options)
+
+    @contextlib.contextmanager
+    def _translating(self) -> Iterator[None]:
+        from urllib3.exceptions import HTTPError
+
+        try:
+            yield
+        except (HTTPError, OSError, ValueError) as error:
+            cause = getattr(error, "reason", error)
+            problem = str(getattr(cause, "__cause__", None) or cause)[:200]
+            raise UnreachableError(f"cannot reach {self.server}: {problem}.") from None
+        except Exception as error:
+            if not (hasattr(error, "status") and hasattr(error, "body")):
+                raise
+            raise RefusedError(error.status, _message(error)) from None
+
+
+def _message(error: Any) -> str:
+    try:
+        return str(json.loads(error.body)["message"])[:1000]
+    except (TypeError, ValueError, KeyError):
+        return f"{error.status} {error.reason}"

@@ -1,0 +1,215 @@
+"""Applies the manifests, and follows the job."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from paceline.backends.base import Context, Plan
+from paceline.backends.kubernetes import diagnosis
+from paceline.backends.kubernetes.api import Api, RefusedError
+from paceline.backends.kubernetes.kinds import KINDS, RUN_LABEL, Kind, Manifest, node_index
+from paceline.backends.kubernetes.pod_logs import PodLogs, Source
+from paceline.backends.remote import Observation, Remote, UnreachableError
+from paceline.job.errors import UsageError
+
+if TYPE_CHECKING:
+    from paceline.job.spec import Job
+
+_APPEND = "import sys; open('/paceline/work/control', 'a').write(sys.argv[1] + '\\n')"
+_REMEDIES = {
+    401: "Sign in to the cluster again.",
+    403: "Ask for the rights or the quota that it names, or use another -o namespace.",
+    404: "Check -o namespace.",
+}
+_CHECK_THE_PATCH = "Check the options and the patch file; --dry-run shows the manifests."
+_TRIES = 3
+_NO_OPERATOR = 10.0
+
+
+class Kubernetes(Remote):
+    shortest_pause, longest_pause = 0.5, 3.0  # a short-lived pod must be seen to be followed
+
+    def survey(self, job: Job, context: Context) -> Job:
+        from paceline.backends.kubernetes import manifests
+
+        if job.on == "kubernetes":
+            return job
+        manifests.check(job, context)
+        wanted = manifests.candidates(job, context)
+        api = Api(job.option.get("context"), None)
+        served = [name for name, kind in KINDS.items() if name != "job" and _serves(api, kind)]
+        if not (usable := [name for name in wanted if name in served]):
+            remedy = "Install Kubeflow's trainer, or use --on kubernetes."
+            if served:
+                remedy = f"It has {', '.join(served)}: choose with -o kind, or use --on kubernetes."
+            raise UsageError(f"the cluster serves no {KINDS[wanted[0]].name}. {remedy}")
+        return job.model_copy(update={"option": {**job.option, "kind": usable[0]}})
+
+    def plan(self, job: Job, context: Context) -> Plan:
+        from paceline.backends.kubernetes.manifests import plan
+
+        return plan(job, context)
+
+    def create(self, plan: Plan) -> None:
+        api = self._api
+        api.get("/version")  # with no answer to this, nothing can have been made
+        self.remember(context=api.context, namespace=api.namespace, server=api.server)
+        main, *owned = plan.requests
+        made = self._apply(main)
+        self.remember(made=time.time())
+        owner = {key: made[key] for key in ("apiVersion", "kind")}
+        owner |= {key: made["metadata"][key] for key in ("name", "uid")}
+        for manifest in owned:
+            metadata = {**manifest["metadata"], "ownerReferences": [owner]}
+            self._apply({**manifest, "metadata": metadata})
+        text = f"{main['kind']} {self.handle['name']} in the namespace {api.namespace}"
+        self.journal.add("note", level="info", text=text)
+
+    def observe(self) -> Observation:
+        main = self._api.get(self._path)
+        pods, container = self._pods(), self._kind.container
+        self._logs.update([x for pod in pods for x in self._sources(pod)], self.following)
+        self._report_memory(pods)
+        running = sum(diagnosis.is_running(pod, container) for pod in pods)
+        gone = Observation("stopped", f"the {self._kind.name} was deleted")
+        if main is None and time.time() > self.handle.get("made", 0) + 7 * 86400:
+            gone = Observation("failed", f"the {self._kind.name} is gone, and its end is unknown")
+        ended = diagnosis.ending(main, pods, container) if main else gone
+        verdict = self.journal.verdict
+        if verdict and not running and self.handle["kind"] == "trainjob":
+            ended = ended or Observation(verdict["state"])  # its pods would only say so again
+        if ended and not running:
+            self._logs.finish()
+            return ended
+        if ended or verdict or main is None:
+            return Observation("running")
+        enough = running >= self.handle["nodes"][0]
+        return Observation("running" if running else "pending", self._obstacle(main, pods, enough))
+
+    def order(self, line: str, everyone: bool = False) -> None:
+        if not self._tell(line, range(100_000 if everyone else 1)):
+            raise UsageError("the first pod is not running. See: paceline status")
+
+    def stop(self, at_once: bool = False) -> None:
+        super().stop(at_once)
+        self.discard()
+
+    def cancel(self, at_once: bool) -> None:
+        self._api.delete(self._path, propagationPolicy="Background")
+
+    def discard(self) -> None:
+        """The garbage collector would do it too, but in its own time."""
+        if "server" not in self.handle or self.handle.get("discarded"):
+            return
+        api, name = self._api, self.handle["name"]
+        try:
+            self.cancel(at_once=True)
+        except RefusedError:
+            if "made" in self.handle:
+                raise
+            return
+        with contextlib.suppress(RefusedError):
+            for kind in ("pod", "configmap", "secret"):
+                api.delete(api.path("v1", kind), labelSelector=f"{RUN_LABEL}={name}")
+            api.delete(api.path("v1", "service", name))
+        deadline = time.monotonic() + self.handle["grace"] + 30
+        while self._pods() and time.monotonic() < deadline:
+            self.active()
+            time.sleep(0.2)
+        self.remember(discarded=True)
+
+    def resize(self, nodes: int) -> None:
+        assert self._kind.resized
+        with contextlib.suppress(UsageError):  # without it, their end reads as a preemption
+            self._tell("retiring", range(nodes, 100_000))
+        self._api.patch(self._path, {"spec": self._kind.resized(nodes)})
+
+    @cached_property
+    def _api(self) -> Api:
+        api = Api(self.handle["context"], self.handle["namespace"])
+        if api.server != self.handle.get("server", api.server):
+            problem = f"this run is on {self.handle['server']}, not {api.server}"
+            raise UnreachableError(f"{problem}. Set KUBECONFIG as it was.")
+        return api
+
+    @cached_property
+    def _logs(self) -> PodLogs:
+        return PodLogs(self._api, self.folder, self._kind.container)
+
+    @property
+    def _kind(self) -> Kind:
+        return KINDS[self.handle["kind"]]
+
+    @property
+    def _path(self) -> str:
+        return self._api.path(self._kind.api_version, self._kind.name, self.handle["name"])
+
+    def _apply(self, manifest: Manifest) -> Manifest:
+        for tries in range(1, _TRIES + 1):
+            try:
+                return self._api.apply(manifest)
+            except UnreachableError as error:
+                status = error.status if isinstance(error, RefusedError) else 503
+                if status not in (429, 502, 503, 504):
+                    raise UsageError(f"{error} {_REMEDIES.get(status, _CHECK_THE_PATCH)}") from None
+                if tries == _TRIES:
+                    raise
+                time.sleep(tries / 2)
+        raise AssertionError
+
+    def _pods(self) -> list[Manifest]:
+        pods = self._api.items("pod", labelSelector=f"{RUN_LABEL}={self.handle['name']}")
+        return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
+
+    def _index(self, pod: Manifest) -> int:
+        least, most = self.handle["nodes"]
+        return node_index(pod, has_master=self.handle["kind"] == "pytorchjob" and least == most)
+
+    def _sources(self, pod: Manifest) -> list[Source]:
+        metadata, status = pod["metadata"], diagnosis.container_status(pod, self._kind.container)
+        born = "".join(filter(str.isdigit, metadata["creationTimestamp"]))
+        base = f"node-{born}-{self._index(pod)}-{metadata['uid'][:8]}"
+        life, state = status.get("restartCount", 0), status.get("state", {})
+        found = []
+        if "terminated" in status.get("lastState", {}):
+            # While it waits to be started again, the life that ended is still the current one.
+            last = life - ("waiting" not in state)
+            found.append(Source(f"{base}-{last}", metadata["name"], True, last < life))
+        if state and "waiting" not in state:
+            found.append(Source(f"{base}-{life}", metadata["name"], "terminated" in state))
+        return found
+
+    def _report_memory(self, pods: list[Manifest]) -> None:
+        """With cgroup v2, the kernel kills the agent along with the worker."""
+        for pod in pods:
+            for end in diagnosis.deaths(pod, self._kind.container):
+                if end.get("reason") == "OOMKilled" and end["exitCode"] == 137:
+                    text = f"pod {pod['metadata']['name']} ran out of memory. Raise --memory"
+                    self.report("out-of-memory", text, end.get("containerID", text))
+
+    def _obstacle(self, main: Manifest, pods: list[Manifest], enough: bool) -> str:
+        if (found := diagnosis.obstacle(main, pods)) or enough:
+            return found
+        with contextlib.suppress(RefusedError):
+            events = self._api.items("event", fieldSelector="type=Warning")
+            found = diagnosis.complaint(events, self.handle["name"])
+        untouched = not (found or pods or main.get("status"))
+        if untouched and time.time() > self.handle.get("made", 0) + _NO_OPERATOR:
+            return f"no controller has taken up the {self._kind.name}. Is its operator running?"
+        return found
+
+    def _tell(self, line: str, indices: range) -> bool:
+        container = self._kind.container
+        pods = [pod for pod in self._pods() if diagnosis.is_running(pod, container)]
+        names = [pod["metadata"]["name"] for pod in pods if self._index(pod) in indices]
+        for name in names:
+            self._api.execute(name, container, [self.handle["python"], "-I", "-c", _APPEND, line])
+        return bool(names)
+
+
+def _serves(api: Api, kind: Kind) -> bool:
+    resources = (api.get(f"/apis/{kind.api_version}") or {}).get("resources", [])
+    return any(resource["kind"] == kind.name for resource in resources)

@@ -1,0 +1,228 @@
+"""The objects of one job. The main one comes first."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import math
+import posixpath
+import re
+from typing import TYPE_CHECKING
+
+from ruamel.yaml import YAML
+
+from paceline.agent.orders import Posting
+from paceline.backends import planning
+from paceline.backends.base import Context, Plan
+from paceline.backends.kubernetes import patches
+from paceline.backends.kubernetes.kinds import KINDS, RUN_LABEL, Kind, Manifest, Shape
+from paceline.job import bundle, detection
+from paceline.job.errors import UsageError, quote, suggest
+
+if TYPE_CHECKING:
+    from paceline.job.spec import Job
+
+WORK = "/paceline/work"
+CODE_LIMIT = 8 << 20
+
+_UNPACKED_LIMIT = 64 << 20
+_CHUNK = 180 << 10  # in base64, it still fits the annotation that a plain `kubectl apply` makes
+_OUTPUTS = "/paceline/outputs"
+_SETTINGS = ("context", "namespace", "queue", "patch")
+_KUBEFLOW_KINDS = [kind for kind in KINDS if kind != "job"]
+_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
+_START = f"""\
+import glob, os, sys
+with open("{WORK}/job.pyz", "wb") as archive:
+    for part in sorted(glob.glob("/paceline/job/part-*")):
+        archive.write(open(part, "rb").read())
+os.execv(sys.executable, [sys.executable, "-I", archive.name])
+"""
+
+
+def candidates(job: Job, context: Context) -> list[str]:
+    """The kinds that could run this job, the best first."""
+    if job.on == "kubernetes":
+        return ["job"]
+    elastic = job.nodes.min < job.nodes.max
+    if "kind" not in job.option:
+        is_jax = detection.settle(job, job.env).framework == "jax"
+        fixed = ["jaxjob", "trainjob", "pytorchjob"] if is_jax else ["pytorchjob", "trainjob"]
+        return ["pytorchjob"] if elastic else fixed
+    name, where = job.option["kind"].lower(), context.origins.get("option", "")
+    if name not in _KUBEFLOW_KINDS:
+        hint = suggest(name, _KUBEFLOW_KINDS, "kinds")
+        raise UsageError(f"{quote(name)} is no kind. {hint}", where)
+    if elastic and not KINDS[name].resized:
+        problem = f"a {KINDS[name].name} cannot be elastic. Give one size, or -o kind=pytorchjob."
+        raise UsageError(problem, context.origins["nodes"])
+    return [name]
+
+
+def check(job: Job, context: Context) -> None:
+    planning.check_options(job, context, _SETTINGS + ("kind", "runtime") * (job.on == "kubeflow"))
+    if not job.image:
+        raise UsageError(f"{job.on} needs an image with Python 3.9 or later. Add --image.")
+    for key in job.option.keys() & {"namespace", "queue", "runtime"}:
+        if not _NAME.fullmatch(job.option[key]):
+            problem = f"{quote(job.option[key])} is no valid {key}. Use a-z, 0-9 and '-'."
+            raise UsageError(problem, context.origins["option"])
+
+
+def plan(job: Job, context: Context) -> Plan:
+    check(job, context)
+    kind_name = candidates(job, context)[0]
+    kind, name = KINDS[kind_name], planning.object_name(job, context)
+    if "runtime" in job.option and kind_name != "trainjob":
+        raise UsageError("only a TrainJob has a runtime. Add -o kind=trainjob.")
+    storage = _Storage(job, context)
+    archive = _archive(job, context, kind_name, storage)
+    parts = [archive[at : at + _CHUNK] for at in range(0, len(archive), _CHUNK)]
+    labels = {RUN_LABEL: name, "app.kubernetes.io/managed-by": "paceline"}
+
+    def made(kind: str, name: str, **fields: object) -> Manifest:
+        metadata: Manifest = {"name": name, "labels": dict(labels)}
+        if "namespace" in job.option:
+            metadata["namespace"] = job.option["namespace"]
+        return {"apiVersion": "v1", "kind": kind, "metadata": metadata, **fields}
+
+    private = {"private.json": planning.private_file(job, context)}
+    owned = [made("Secret", name, immutable=True, stringData=private)]
+    for at, part in enumerate(parts):
+        data = {f"part-{at:03}": base64.b64encode(part).decode()}
+        owned.append(made("ConfigMap", f"{name}-code-{at}", immutable=True, binaryData=data))
+    sources = [{"secret": {"name": name}}]
+    sources += [{"configMap": {"name": other["metadata"]["name"]}} for other in owned[1:]]
+    storage.add("paceline-job", {"projected": {"sources": sources}}, "/paceline/job")
+    if kind_name == "job":
+        headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
+        owned.append(made("Service", name, spec={**headless, "selector": {RUN_LABEL: name}}))
+
+    patch = patches.read(job.option.get("patch"), kind)
+    pod = patches.merged(_pod(job, kind, storage, labels), patch.pod)
+    deadline = job.time and math.ceil(job.time + job.grace + job.join_timeout)
+    runtime = job.option.get("runtime", "torch-distributed")
+    shape = Shape(name, *job.nodes, job.max_restarts, int(deadline or 0), runtime)
+    main = {**made(kind.name, name, spec=kind.spec(shape, pod)), "apiVersion": kind.api_version}
+    if "queue" in job.option:
+        main["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = job.option["queue"]
+        main["spec"].get("runPolicy", main["spec"])["suspend"] = True  # until Kueue admits it
+    requests = [patches.merged(main, patch.rest), *owned]
+    facts = {
+        "name": name,
+        "kind": kind_name,
+        "python": planning.python_in_image(job),
+        "grace": job.grace,
+        "nodes": list(job.nodes),
+        **{key: job.option.get(key) for key in ("context", "namespace")},
+    }
+    text = _as_yaml(requests) if context.dry else ""
+    return Plan(requests, job.output_dir or storage.outputs, text, storage.warnings, facts)
+
+
+def _archive(job: Job, context: Context, kind: str, storage: _Storage) -> bytes:
+    code = bundle.gather(job, _UNPACKED_LIMIT, context.origins)
+    python = None if job.no_python else planning.python_in_image(job)
+    # Where the first pod's end is the job's, the pods that still run are deleted, logs and all.
+    first_decides = kind == "job" or (kind == "pytorchjob" and job.nodes.min == job.nodes.max)
+    posting = Posting(
+        "kubernetes" if kind == "job" else "kubeflow",
+        code.workdir or "",
+        private="/paceline/job/private.json",
+        verdict_file="/dev/termination-log",
+        to_stdout=True,
+        linger=2.0 * first_decides,
+    )
+    if job.output_dir:
+        counters = posixpath.join(storage.outputs, f".paceline-{context.run_id}.json")
+        posting = posting._replace(counters=counters, shares_counters=True)
+    orders = planning.orders_for(job, context, detection.settle(job, job.env), python)
+    orders = orders._replace(posting=posting, command=code.command, output_dir=storage.outputs)
+    where = context.origins.get("code", "--code")
+    return code.archive(json.dumps(orders.to_json()), CODE_LIMIT, where)
+
+
+class _Storage:
+    def __init__(self, job: Job, context: Context) -> None:
+        self.volumes: list[Manifest] = []
+        self.mounts: list[Manifest] = []
+        self.warnings: list[str] = []
+        self.outputs = f"{WORK}/outputs"
+        self._claims: dict[str, str] = {}
+        self.add("paceline-work", {"emptyDir": {}}, WORK)
+        if all(mount.path != "/dev/shm" for mount in job.mount):
+            self.add("paceline-shm", {"emptyDir": {"medium": "Memory"}}, "/dev/shm")
+        for mount in job.mount:
+            if f"{mount.path}/".startswith("/paceline/"):
+                raise UsageError("/paceline is ours. Use another path.", context.origins["mount"])
+            self._mount(mount.source, mount.path, "Directory", context.origins["mount"])
+        given = job.output_dir
+        if given is None:
+            self.warnings.append("outputs end with their pod. Keep them: --output-dir pvc://CLAIM")
+        elif any(f"{given}/".startswith(f"{mount.path}/") for mount in job.mount):
+            self.outputs = given
+        else:
+            self.outputs = _OUTPUTS
+            self._mount(given, _OUTPUTS, "DirectoryOrCreate", context.origins["output_dir"])
+            if "://" not in given:
+                self.warnings.append(f"outputs go to {given} on whichever machine a pod runs on")
+
+    def add(self, name: str, volume: Manifest | None, path: str, **more: str) -> None:
+        if volume:
+            self.volumes.append({"name": name, **volume})
+        self.mounts.append({"name": name, "mountPath": path, **more})
+
+    def _mount(self, source: str, path: str, host_type: str, where: str) -> None:
+        name = f"paceline-{len(self.mounts)}"
+        claim, _, below = source.removeprefix("pvc://").partition("/")
+        if source.startswith("/"):
+            self.add(name, {"hostPath": {"path": source, "type": host_type}}, path)
+        elif source.startswith("pvc://") and _NAME.fullmatch(claim):
+            # A pod that lists one claim twice never starts.
+            volume = {"persistentVolumeClaim": {"claimName": claim}}
+            is_new = self._claims.setdefault(claim, name) == name
+            more = {"subPath": below.strip("/")} if below.strip("/") else {}
+            self.add(self._claims[claim], volume if is_new else None, path, **more)
+        else:
+            problem = f"got {quote(source)}. Give pvc://CLAIM[/FOLDER], or a node's absolute path."
+            raise UsageError(problem, where)
+
+
+def _pod(job: Job, kind: Kind, storage: _Storage, labels: dict[str, str]) -> Manifest:
+    python = planning.python_in_image(job).replace("$", "$$")
+    container: Manifest = {
+        "name": kind.container,
+        "image": job.image,
+        "command": [python, "-I", "-c", _START],
+        "volumeMounts": storage.mounts,
+    }
+    spec: Manifest = {
+        "containers": [container],
+        "volumes": storage.volumes,
+        "terminationGracePeriodSeconds": math.ceil(job.grace) + 10,
+    }
+    limits, requests = {}, {}
+    if job.gpus:
+        is_resource = "/" in job.gpus.type
+        limits[job.gpus.type if is_resource else "nvidia.com/gpu"] = str(job.gpus.amount)
+        if job.gpus.type and not is_resource:
+            spec["nodeSelector"] = {"nvidia.com/gpu.product": job.gpus.type}
+    if job.memory:
+        limits["memory"] = requests["memory"] = f"{job.memory}Mi"
+    if job.cpus:  # a limit would throttle the data loaders
+        requests["cpu"] = f"{job.cpus:g}"
+    if resources := {k: v for k, v in {"requests": requests, "limits": limits}.items() if v}:
+        container["resources"] = resources
+    # A sidecar would keep the pod from ending, and stand between the ranks.
+    metadata = {"labels": dict(labels), "annotations": {"sidecar.istio.io/inject": "false"}}
+    return {"metadata": metadata, "spec": spec}
+
+
+def _as_yaml(requests: list[Manifest]) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.version = (1, 1)  # as kubectl reads it, so that "no" is quoted
+    yaml.default_flow_style = False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump_all(json.loads(json.dumps(requests)), text)  # a copy with no shared parts to alias
+    return re.sub(r"(?m)^(%YAML 1\.1|\.\.\.)\n", "", text.getvalue())

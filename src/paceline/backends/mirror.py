@@ -1,0 +1,40 @@
+"""A platform's log of one node, copied into the run's folder, where it outlives the platform's."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from paceline.agent import records
+from paceline.backends.journal import locked
+
+
+class Mirror:
+    def __init__(self, folder: Path, name: str) -> None:
+        self.cursor: dict[str, Any] = {}
+        """The platform's place in the log. Valid while the mirror is held."""
+        self._base = folder / name
+
+    def _file(self, suffix: str) -> Path:
+        return Path(f"{self._base}.{suffix}")
+
+    @contextlib.contextmanager
+    def held(self, wait: bool) -> Iterator[bool]:
+        with locked(self._file("events"), wait) as ours:
+            with contextlib.suppress(OSError, ValueError):
+                self.cursor = dict(json.loads(self._file("cursor").read_text()))
+            yield ours
+
+    def append(self, lines: Iterable[bytes]) -> None:
+        """Lines with no ends. Then the cursor is stored."""
+        whole = [line + b"\n" for line in lines]
+        with self._file("log").open("ab") as log, self._file("events").open("ab") as events:
+            events.writelines(line for line in whole if line.startswith(b"@paceline "))
+            # Whatever the image or a dying interpreter printed is no record of ours.
+            log.writelines(x if records.is_record(x) else b"[node!] " + x for x in whole)
+        partial = self._file("new")
+        partial.write_text(json.dumps(self.cursor))
+        partial.replace(self._file("cursor"))

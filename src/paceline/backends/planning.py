@@ -1,0 +1,120 @@
+"""What the plans of all back ends share."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import platformdirs
+
+from paceline.agent.orders import TOKEN_VARIABLE, Orders
+from paceline.backends.base import Context
+from paceline.job.errors import UsageError, quote, suggest
+
+if TYPE_CHECKING:
+    from paceline.job.detection import Choice
+    from paceline.job.spec import Job
+
+
+def orders_for(job: Job, context: Context, choice: Choice, python: str | None) -> Orders:
+    """For a job of one node, with its files beside the orders."""
+    for name in () if context.dry else job.secret:
+        if name not in os.environ:
+            problem = f"{name} is not set. Export it in the shell that runs paceline."
+            raise UsageError(problem, context.origins["secret"])
+    if job.procs != "auto" and job.show_ranks and not context.placement:
+        last = job.procs * job.nodes.max - 1
+        if min(job.show_ranks) > last:
+            problem = f"the last rank is {last}. Name one that exists."
+            raise UsageError(problem, context.origins["show_ranks"])
+    return Orders(
+        run_id=context.run_id,
+        job=context.run_id,
+        name="",
+        host="127.0.0.1",
+        port=0,
+        coordinates=True,
+        node_rank=0,
+        min_nodes=job.nodes.min,
+        max_nodes=job.nodes.max,
+        independent=True,
+        posting=None,
+        command=list(job.command),
+        python=python,
+        framework=choice.framework,
+        framework_reason=choice.reason,
+        procs=None if job.procs == "auto" else job.procs,
+        env={**choice.variables, **job.env},
+        secrets=list(job.secret),
+        setup=job.setup,
+        cold=job.cold,
+        max_restarts=job.max_restarts,
+        grace=job.grace,
+        time_limit=job.time,
+        hang_timeout=job.hang_timeout,
+        node_timeout=job.node_timeout,
+        join_timeout=job.join_timeout,
+        last_call=1.0,
+        torchrun=None,
+        output_dir="outputs",
+        cache_dir="cache",
+        log="node",
+        columns={},
+    )
+
+
+def python_in_image(job: Job) -> str:
+    return job.python or "python3"
+
+
+def private_file(job: Job, context: Context) -> str:
+    """The token and the secrets."""
+    if context.dry:
+        return json.dumps({name: f"<{name}>" for name in (TOKEN_VARIABLE, *job.secret)})
+    secrets = {name: os.environ[name] for name in job.secret}
+    return json.dumps({**secrets, TOKEN_VARIABLE: os.urandom(16).hex()})
+
+
+def object_name(job: Job, context: Context) -> str:
+    """A DNS label of 39 characters at most, which leaves room for every platform's suffixes."""
+    letters = unicodedata.normalize("NFKD", job.title).encode("ascii", "ignore").decode().lower()
+    words = "-".join(re.findall(r"[a-z0-9]+", letters))
+    stem = (words if words[:1].isalpha() else f"job-{words}")[:30].rstrip("-")
+    return f"{stem}-{context.run_id.lower().replace('_', '-')}"
+
+
+def check_options(job: Job, context: Context, known: Collection[str]) -> None:
+    """A known key that ends in `.NAME` stands for all that begin like it."""
+    prefixes = tuple(key.removesuffix("NAME") for key in known if key.endswith(".NAME"))
+    for key in job.option:
+        if key not in known and not key.startswith(prefixes):
+            hint = suggest(key, known, "settings") if known else "It has none: check --on."
+            problem = f"{job.on} has no setting {quote(key)}. {hint}"
+            raise UsageError(problem, context.origins["option"])
+
+
+def refuse(job: Job, context: Context, names: Iterable[str], remedy: str) -> None:
+    for name in names:
+        if getattr(job, name):
+            raise UsageError(f"{job.on} cannot honour this. {remedy}", context.origins[name])
+
+
+def cache_dir() -> str:
+    home = os.environ.get("PACELINE_HOME")
+    cache = Path(home).expanduser() / "cache" if home else platformdirs.user_cache_path("paceline")
+    return str(cache.absolute() / "warm")
+
+
+def writable_folder(given: str, where: str) -> str:
+    if "://" in given:
+        raise UsageError("this back end writes to a folder. Give its path.", where)
+    path = Path(os.path.abspath(os.path.expanduser(given)))
+    nearest = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(f"{nearest} is no folder that you can write to. Name another.", where)
+    return str(path)

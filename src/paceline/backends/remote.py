@@ -1,0 +1,235 @@
+"""What all back ends with a platform share: gentle polling, outages, and who has the last word."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import json
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from paceline.backends.base import Context, LeftBehindError, Logs, Plan
+from paceline.backends.journal import Journal
+from paceline.backends.local_logs import LocalLogs
+from paceline.job.errors import UsageError
+
+if TYPE_CHECKING:
+    from paceline.job.spec import Job
+
+_FORMAT = 1
+_LONGEST_BACK_OFF = 60.0
+_STOP_MARGIN = 15.0
+
+
+class UnreachableError(UsageError):
+    """The platform did not answer, which says nothing about the job."""
+
+
+class Observation(NamedTuple):
+    state: str
+    detail: str = ""
+    """Why it waits, or how it ended, in the platform's words."""
+    kind: str = "platform"
+    """Of the failure."""
+    output: str = ""
+    """What the platform's own tools printed."""
+
+
+class Remote(abc.ABC):
+    is_local = False
+    shortest_pause, longest_pause = 1.0, 10.0
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.journal = Journal(folder)
+        self.state = "pending"
+        self.following = False
+        """This process has looked before, so it is likely to look again."""
+        self._changed = time.monotonic()
+        self._due = 0.0
+        self._failures = 0
+        self._had_verdict = False
+
+    def survey(self, job: Job, context: Context) -> Job:
+        return job
+
+    @abc.abstractmethod
+    def plan(self, job: Job, context: Context) -> Plan: ...
+
+    @abc.abstractmethod
+    def create(self, plan: Plan) -> None:
+        """Call `remember` before anything is made, with enough for `discard` to find it."""
+
+    @abc.abstractmethod
+    def observe(self) -> Observation:
+        """Also bring the logs in the run's folder up to date."""
+
+    @abc.abstractmethod
+    def order(self, line: str, everyone: bool = False) -> None:
+        """Hand the first node's agent a line: see `agent.attendant`."""
+
+    @abc.abstractmethod
+    def cancel(self, at_once: bool) -> None:
+        """Have the platform end the job, if it has not ended."""
+
+    @abc.abstractmethod
+    def discard(self) -> None:
+        """Remove all that `create` made, or began to."""
+
+    @abc.abstractmethod
+    def resize(self, nodes: int) -> None: ...
+
+    @cached_property
+    def handle(self) -> dict[str, Any]:
+        try:
+            handle = dict(json.loads((self.folder / "handle.json").read_text()))
+        except (OSError, ValueError, TypeError):
+            return {}
+        if handle.get("format") != _FORMAT:
+            raise UsageError(f"run {self.folder.name} is a later release's. Upgrade Paceline.")
+        return handle
+
+    def remember(self, **facts: Any) -> None:
+        self.handle.update(facts, format=_FORMAT)
+        partial = self.folder / ".handle"
+        partial.write_text(json.dumps(self.handle, indent=1))
+        partial.replace(self.folder / "handle.json")
+
+    def submit(self, plan: Plan, attached: bool) -> None:
+        self.remember(**plan.facts)
+        try:
+            with _interruptible():
+                self.create(plan)
+        except BaseException as error:
+            try:
+                self.discard()
+            except UsageError as problem:
+                raise LeftBehindError(
+                    f"{error or 'interrupted.'} What was made could not be removed ({problem}) "
+                    f"Try later: paceline rm --force {self.folder.name}"
+                ) from None
+            raise
+
+    def active(self) -> bool:
+        if (self.folder / "over").exists():
+            return False
+        if not self.handle:
+            return False
+        has_verdict = self.journal.verdict is not None
+        if has_verdict and not self._had_verdict and not self._failures:
+            self._changed = self._due = time.monotonic()
+        self._had_verdict = has_verdict
+        return time.monotonic() < self._due or self._look()
+
+    def logs(self, events_only: bool = False) -> Logs:
+        self.active()
+        return LocalLogs(self.folder, ".events" if events_only else ".log", {})
+
+    def stop(self, at_once: bool = False) -> None:
+        """The agents stop by themselves if they can, so that the verdict is theirs."""
+        if not self._is_active_now():
+            return
+        self.remember(stopped=True)
+        if self.state == "running":
+            with contextlib.suppress(UsageError):
+                self.order("stop now" if at_once else "stop")
+                deadline = time.monotonic() + _STOP_MARGIN + self.handle["grace"] * (not at_once)
+                while self.active() and time.monotonic() < deadline:
+                    time.sleep(0.1)
+        self.cancel(at_once)
+        self._hurry()
+
+    def scale(self, nodes: int) -> None:
+        least, most = self.handle["nodes"]
+        if not least <= nodes <= most:
+            problem = f"{nodes} is outside the run's --nodes {least}:{most}. Give a number within."
+            raise UsageError(problem)
+        if least < most:
+            self.resize(nodes)
+
+    def ask_for_stacks(self) -> None:
+        if self._is_active_now() and self.state == "pending":
+            raise UsageError(f"run {self.folder.name} is pending. See: paceline status")
+        self.order("stacks")
+
+    def signal(self, number: int) -> None:
+        self.order(signal.Signals(number).name, everyone=True)
+
+    def _hurry(self) -> None:
+        self._changed = self._due = time.monotonic()
+
+    def _is_active_now(self) -> bool:
+        """For a command that must not act on old news."""
+        if self.handle and not (self.folder / "over").exists():
+            self._hurry()
+            self._note(self.observe())
+        return self.active()
+
+    def _look(self) -> bool:
+        try:
+            seen = self.observe()
+        except UnreachableError as error:
+            self._failures += 1
+            pause = min(self.shortest_pause * 2**self._failures, _LONGEST_BACK_OFF)
+            self._due = time.monotonic() + pause
+            self.journal.add("contact", problem=str(error))
+            return True
+        self._failures = 0
+        return self._note(seen)
+
+    def _note(self, seen: Observation) -> bool:
+        """Return whether the job goes on."""
+        now = time.monotonic()
+        if seen.state != self.state:
+            self.state, self._changed = seen.state, now
+        pause = min(self.shortest_pause + (now - self._changed) / 10, self.longest_pause)
+        self._due, self.following = now + pause, True
+        self.journal.add("contact", problem="")
+        if seen.state in ("pending", "running"):
+            if not self.journal.verdict:
+                self.journal.add("platform", state=seen.state, text=seen.detail)
+            return True
+        if not self.journal.verdict:
+            self._decide(seen)
+        with contextlib.suppress(OSError):
+            (self.folder / "over").touch()
+        return False
+
+    def _decide(self, seen: Observation) -> None:
+        """No agent's verdict has reached us, so the platform's state stands."""
+        del self.handle  # another process may have stopped it
+        state, reason = seen.state, seen.detail
+        if self.handle.get("stopped") and state != "succeeded":
+            state, reason = "stopped", "asked by the user"
+        if state == "failed":
+            self.report(seen.kind, reason, "end", seen.output)
+            reason = ""
+        code = {"succeeded": 0, "stopped": 143}.get(state, 1)
+        self.journal.add("verdict", state=state, exit_code=code, reason=reason)
+
+    def report(self, kind: str, message: str, key: str, output: str = "") -> None:
+        """A failure that no agent could tell of."""
+        cause = {"kind": kind, "rank": None, "node": None, "message": message, "traceback": output}
+        self.journal.add("failure", key=key, attempt=self.journal.attempt, others="", **cause)
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """Let Ctrl-C and SIGTERM through as an exception, so that a half-made job is taken back."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    handlers = [signal.signal(number, signal.default_int_handler) for number in numbers]
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in zip(numbers, handlers, strict=True):
+            signal.signal(number, handler)

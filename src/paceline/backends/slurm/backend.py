@@ -1,0 +1,134 @@
+"""Submits the batch script, and follows the job."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from typing import TYPE_CHECKING
+
+from paceline.backends.base import Context, Plan
+from paceline.backends.remote import Observation, Remote, UnreachableError
+from paceline.backends.slurm import commands
+from paceline.job.errors import UsageError
+
+if TYPE_CHECKING:
+    from paceline.job.spec import Job
+
+_WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT")
+_KINDS = {
+    "NODE_FAIL": "node-lost",
+    "PREEMPTED": "preempted",
+    "OUT_OF_MEMORY": "out-of-memory",
+    **dict.fromkeys(("COMPLETED", "FAILED", "TIMEOUT", "BOOT_FAIL", "DEADLINE"), "platform"),
+}
+_REMEDIES = {
+    "partition": "Choose one of `sinfo -s` with -o partition=NAME.",
+    "account": "Give yours with -o account=NAME.",
+    "qos": "Check -o qos, and its limits.",
+    "time limit": "Give the longest allocation with -o sbatch.time=T: the job is requeued.",
+    "option": "Check the -o sbatch.NAME settings.",
+    "contact": "Try again when Slurm is back.",
+    "": "Compare --nodes, --gpus, --cpus and --memory with `sinfo -o '%P %D %G %c %m'`.",
+}
+
+
+class Slurm(Remote):
+    shortest_pause, longest_pause = 1.0, 30.0
+
+    def survey(self, job: Job, context: Context) -> Job:
+        if not job.image or "container" in job.option:
+            return job
+        runtime = commands.container_runtime(context.origins["image"])
+        return job.model_copy(update={"option": {**job.option, "container": runtime}})
+
+    def plan(self, job: Job, context: Context) -> Plan:
+        from paceline.backends.slurm.script import plan
+
+        return plan(job, context, self.folder)
+
+    def create(self, plan: Plan) -> None:
+        code, private, withheld = plan.cargo
+        code.copy_to(self.folder)
+        os.makedirs(plan.output_dir, exist_ok=True)
+        (self.folder / "private.json").touch(0o600)
+        (self.folder / "private.json").write_text(private)
+        script = plan.requests[0]["script"]
+        (self.folder / "job.sbatch").write_bytes(os.fsencode(script))
+        try:
+            answer = commands.run("sbatch", "--parsable", input=script, without=withheld)
+        except UnreachableError as error:
+            # After a timeout the job may have been queued all the same.
+            self.remember(refused=not re.search("timed out|no answer", str(error)))
+            if not isinstance(error, commands.RefusedError):
+                raise
+            remedy = next(text for word, text in _REMEDIES.items() if word in str(error).lower())
+            raise UsageError(f"{error} {remedy}") from None
+        if not (found := re.search(r"(?m)^(\d+)(;.*)?$", answer)):
+            raise UsageError(f"sbatch named no job, but said {answer[:200]!r}. Ask your site.")
+        self.remember(id=found[1])
+        self.journal.add("note", level="info", text=f"Slurm job {found[1]}")
+
+    def observe(self) -> Observation:
+        state, reason = self._ask()
+        name = f"Slurm job {self.handle.get('id', self.handle['name'])}"
+        if state in _WAITING:
+            return Observation("pending", "" if reason == "None" else f"Slurm's reason: {reason}")
+        if state and state != "CANCELLED" and state not in _KINDS:
+            return Observation("running", "" if state in ("RUNNING", "COMPLETING") else state)
+        (self.folder / "private.json").unlink(missing_ok=True)
+        if state == "CANCELLED":
+            return Observation("stopped", f"{name} was cancelled")
+        # Even COMPLETED is no success: an agent that succeeds leaves its verdict on the disk.
+        text = f"{name} ended as {state}" if state else f"Slurm no longer knows {name}"
+        return Observation("failed", text, _KINDS.get(state, "platform"), self._own_output())
+
+    def order(self, line: str, everyone: bool = False) -> None:
+        with (self.folder / "control").open("a") as file:
+            file.write(f"{line}\n")
+
+    def cancel(self, at_once: bool) -> None:
+        if not (self.folder / "over").exists() and not self.handle.get("refused"):
+            # By our name, which is unique: a job's number can be given out again.
+            commands.run("scancel", f"--name={self.handle['name']}", f"--user={os.getuid()}")
+
+    def discard(self) -> None:
+        self.cancel(at_once=True)
+
+    def resize(self, nodes: int) -> None:
+        """Slurm cannot add a node to a running job, so it goes through the queue again."""
+        id, running = self.handle["id"], self._ask()[0] not in _WAITING
+        if running:
+            self.order("retiring")
+            commands.run("scontrol", "requeue", id)
+        size = f"NumNodes={self.handle['nodes'][0]}-{nodes}"
+        commands.run("scontrol", "update", f"JobId={id}", size)
+
+    def _ask(self) -> tuple[str, str]:
+        """The state and its reason. The state is empty if Slurm has forgotten the job."""
+        name = self.handle["name"]
+        # With its number, slurmctld need not send the whole queue.
+        which = [f"--jobs={self.handle['id']}"] if "id" in self.handle else []
+        try:
+            row = commands.run("squeue", "-h", "--states=all", *which, f"--name={name}", "-o%T %r")
+        except commands.RefusedError as error:
+            if "Invalid job id" not in str(error):
+                raise
+            row = ""
+        if not row.strip() and which:
+            with contextlib.suppress(UnreachableError):  # many sites keep no accounts
+                row = commands.run("sacct", "-nXP", *which, f"--name={name}", "-ostate")
+                row = row if row.partition(" ")[0].strip() in (*_KINDS, "CANCELLED") else ""
+        state, _, reason = row.strip().partition("\n")[0].partition(" ")
+        return state, reason
+
+    def _own_output(self) -> str:
+        try:
+            with (self.folder / "slurm.out").open("rb") as file:
+                file.seek(max(file.seek(0, os.SEEK_END) - 4000, 0))
+                return "\n".join(file.read().decode(errors="replace").splitlines()[-15:])
+        except OSError:
+            return (
+                f"The job wrote nothing. Is {self.folder} on a disk that the nodes share? If not, "
+                "set PACELINE_HOME to a folder that is."
+            )

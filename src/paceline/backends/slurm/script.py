@@ -1,0 +1,209 @@
+"""The batch script."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from paceline.agent.orders import BOOT, DISPLACED, ORPHANED, Orders, Posting
+from paceline.agent.platforms.slurm import COORDINATOR, FIRST_RANK
+from paceline.backends import local_checks, planning
+from paceline.backends.base import Context, Plan
+from paceline.job import bundle, detection, values
+from paceline.job.errors import UsageError, quote
+
+if TYPE_CHECKING:
+    from paceline.job.spec import Job
+
+CODE_LIMIT = 256 << 20
+OUTPUT = "slurm.out"
+
+_SETTINGS = ("partition", "account", "qos", "container", "sbatch.NAME")
+_RUNTIMES = ("pyxis", "apptainer", "singularity")
+_OURS = ["nodes", "ntasks", "ntasks-per-node", "job-name", "output", "error", "open-mode", "chdir"]
+_OURS += ["signal", "requeue", "no-requeue", "no-kill", "array", "wrap", "wait", "test-only"]
+_HEAD_START = 10  # for the agents to hear of the time limit, besides --grace
+_EARLY = 120  # Slurm may signal a minute early, and the agents' clock starts late
+
+_BODY = """\
+run={run}
+mkdir -p "$run" || exit 70
+cat > "$run/orders.json" << 'END_OF_ORDERS'
+{orders}
+END_OF_ORDERS
+touch "$run/control"
+random() {{ od -An -N"$1" -t"$2" /dev/urandom | tr -d ' \\n'; }}
+[ -e "$run/private.json" ] ||
+  (umask 077; echo "{{\\"PACELINE_TOKEN\\": \\"$(random 16 x1)\\"}}" > "$run/private.json")
+export {coordinator}="$SLURMD_NODENAME:$((10000 + $(random 2 u2) % 10000))"
+
+# A cancelled job must not be brought back.
+requeue='[ "$(squeue -h -j "$SLURM_JOB_ID" -o %T)" = RUNNING ] && scontrol requeue "$SLURM_JOB_ID"'
+agents() {{
+  srun --ntasks-per-node=1 --whole --cpu-bind=none --export=ALL --kill-on-bad-exit=0 --wait=0 \\
+    ${{SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"}} "$@" \\
+    {agent} "$run/orders.json"
+}}
+
+trap 'echo "time is up" >> "$run/control"' USR1
+trap : TERM
+others=$((SLURM_JOB_NUM_NODES - 1))
+if [ "$others" -gt 0 ]; then
+  {first_rank}=1 agents --nodes="$others" --ntasks="$others" \\
+    --exclude="$SLURMD_NODENAME"{no_kill} &
+fi
+{first_rank}=0 agents --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" &
+first=$!
+# A signal ends a wait too.
+while wait "$first"; status=$?; kill -0 "$first" 2> /dev/null; do :; done
+[ "$status" = {displaced} ] && eval "$requeue"
+exit "$status"
+"""
+# With --no-kill, a job whose first node is lost would stay RUNNING with no script.
+_SURVIVOR = f'trap : TERM; "$@"; s=$?; [ $s = {ORPHANED} ] && eval "$0"; exit $s'
+
+
+def plan(job: Job, context: Context, folder: Path) -> Plan:
+    origins = context.origins
+    planning.check_options(job, context, _SETTINGS)
+    runtime = _runtime(job, context)
+    code = bundle.gather(job, CODE_LIMIT, origins)
+    choice = detection.settle(job, {**os.environ, **job.env})
+    python = planning.python_in_image(job)
+    if not job.image:
+        python = local_checks.choose_python(job, origins.get("python", ""))
+        if job.code is None:
+            local_checks.check_command(job, None if job.no_python else python, origins)
+    # In a container under Pyxis, a survivor has no scontrol to requeue with.
+    survives = job.nodes.min < job.nodes.max and runtime != "pyxis"
+    snapshot = None if context.dry else code.workdir
+    posting = Posting("slurm", snapshot or os.getcwd(), abandons=survives)
+    orders = planning.orders_for(job, context, choice, None if job.no_python else python)._replace(
+        posting=posting._replace(shares_counters=True),
+        command=code.command if snapshot else list(job.command),
+        cache_dir=planning.cache_dir(),
+    )
+    if job.output_dir:
+        output_dir = planning.writable_folder(job.output_dir, origins["output_dir"])
+        orders = orders._replace(output_dir=output_dir)
+    if not (job.image or os.path.exists(python)):
+        python = sys.executable  # --setup will make the workers' own
+    # A dry run takes no snapshot, so its script runs these very files.
+    boot = BOOT if context.dry else str(folder / "paceline/agent/boot.py")
+    agent = shlex.join([python, "-I", "-S", "-X", "utf8", boot, "agent"])
+    container = _container(job, context, runtime, orders)
+    if survives:
+        container = f'sh -c {shlex.quote(_SURVIVOR)} "$requeue" {container}'
+    directives = _directives(job, context, folder, survives)
+    body = _BODY.format(
+        run='"$PWD/paceline-$SLURM_JOB_ID"' if context.dry else shlex.quote(str(folder)),
+        orders=json.dumps(orders.to_json(), indent=1),
+        coordinator=COORDINATOR,
+        first_rank=FIRST_RANK,
+        agent=container + agent,
+        no_kill=" --no-kill" * survives,
+        displaced=DISPLACED,
+    )
+    lines = (f"#SBATCH --{name}{_spelled(value)}\n" for name, value in directives.items())
+    script = f"#!/bin/sh\n{''.join(lines)}\n{body}"
+    facts = {"name": directives["job-name"], "grace": job.grace, "nodes": list(job.nodes)}
+    # These would win over the script's lines.
+    overrides = [f"SBATCH_{name.upper().replace('-', '_')}" for name in directives]
+    overrides += ["SBATCH_TIMELIMIT"] * ("time" in directives)
+    cargo = (code, planning.private_file(job, context), [*job.secret, *overrides])
+    return Plan([{"script": script}], str(folder / orders.output_dir), script, (), facts, cargo)
+
+
+def _spelled(value: str | None) -> str:
+    if value is None:
+        return ""
+    if re.search(r'["\\\x00-\x1f\x7f]', value):
+        problem = "holds a quote, backslash or control character, which sbatch cannot take"
+        raise UsageError(f"{quote(value)} {problem}. Remove it.")
+    return f"={value}" if re.fullmatch(r"[\w@%+=:,./-]+", value) else f'="{value}"'
+
+
+def _directives(job: Job, context: Context, folder: Path, survives: bool) -> dict[str, str | None]:
+    least, most = job.nodes
+    lead = math.ceil(job.grace) + _HEAD_START
+    found: dict[str, str | None] = {
+        "job-name": planning.object_name(job, context),
+        "nodes": f"{least}-{most}" if least < most else str(least),
+        "ntasks-per-node": "1",
+        **({} if context.dry else {"chdir": str(folder), "output": OUTPUT}),
+        "open-mode": "append",
+        "requeue": None,
+        "signal": f"B:USR1@{min(lead, 65535)}",
+        **({"no-kill": None} if survives else {}),
+    }
+    if job.time:
+        found["time"] = str(math.ceil((job.time + lead + _EARLY) / 60))
+    if job.gpus:
+        found["gres"] = f"gpu:{job.gpus}"
+    if job.cpus:
+        found["cpus-per-task"] = str(math.ceil(job.cpus))
+    if job.memory:
+        found["mem"] = f"{job.memory}M"
+    for key, value in job.option.items():
+        name, where = key.removeprefix("sbatch.").replace("_", "-"), context.origins["option"]
+        if not re.fullmatch(r"[a-z][a-z-]+", name):
+            raise UsageError(f"{quote(key)} is no long option of sbatch. Check its name.", where)
+        if any(ours.startswith(name) for ours in _OURS):  # sbatch takes a name's start for it
+            raise UsageError(f"Paceline sets or rules out sbatch's --{name}. Drop it.", where)
+        if name == "time" and 0 < _seconds(value) <= lead + 60:
+            problem = f"an allocation of {value} leaves no time before --grace. Ask for more."
+            raise UsageError(problem, where)
+        if key != "container" and value != "false":
+            found[name] = None if value in ("", "true") else value
+    return found
+
+
+def _seconds(limit: str) -> float:
+    """Of Slurm's spellings, those that can be short; 0 for the others."""
+    if found := re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", limit):
+        return int(found[1]) * 60 + int(found[2] or 0)
+    try:
+        return values.duration(limit)
+    except ValueError:
+        return 0
+
+
+def _runtime(job: Job, context: Context) -> str | None:
+    if not job.image:
+        planning.refuse(job, context, ["mount"], "With no --image, the shared disks are there.")
+        return None
+    runtime = job.option.get("container", "pyxis")
+    if runtime not in _RUNTIMES:
+        problem = f"container is {quote(runtime)}. Give one of: {', '.join(_RUNTIMES)}."
+        raise UsageError(problem, context.origins["option"])
+    return runtime
+
+
+def _container(job: Job, context: Context, runtime: str | None, orders: Orders) -> str:
+    """The words before the agent's, with a space at the end."""
+    if not (job.image and orders.posting):
+        return ""
+    pairs = []
+    for mount in job.mount:
+        if "://" in mount.source:
+            raise UsageError("Slurm mounts folders. Give a path.", context.origins["mount"])
+        pairs.append((os.path.abspath(os.path.expanduser(mount.source)), mount.path))
+    own = [orders.output_dir, orders.posting.workdir if job.code else ""]
+    own += [str(Path(BOOT).parents[1])] * context.dry
+    pairs += [(path, path) for path in own if os.path.isabs(path)]
+    for path in (path for pair in pairs for path in pair):
+        if re.search("[,:]", path):
+            raise UsageError(f"{quote(path)} cannot be mounted, for its ',' or ':'. Use another.")
+    mounts = '"$run:$run"' + "".join(shlex.quote(f",{a}:{b}") for a, b in pairs)
+    if runtime == "pyxis":
+        return f"--container-image={shlex.quote(job.image)} --container-mounts={mounts} "
+    image = job.image if "://" in job.image else f"docker://{job.image}"
+    if os.path.exists(job.image):
+        image = os.path.abspath(job.image)
+    return f"{runtime} exec{' --nv' * bool(job.gpus)} --bind {mounts} {shlex.quote(image)} "

@@ -1,0 +1,223 @@
+"""The code that travels with a remote job: a snapshot, so that later edits change nothing."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import stat
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from pathspec import GitIgnoreSpec
+
+from paceline.job.errors import UsageError, quote
+from paceline.job.settings import read_text
+from paceline.job.spec import Job
+
+T = TypeVar("T")
+
+MOST_FILES = 20_000
+_IGNORE_FILES = (".gitignore", ".pacelineignore")
+_NEVER = (".git", ".hg", "__pycache__")
+_PACKAGE = Path(__file__).parent.parent
+_REMEDY = "Name what the job does not need in .pacelineignore, or give a smaller --code"
+
+
+class Entry(NamedTuple):
+    name: str
+    path: Path
+    size: int
+    link: str | None = None
+    """What it points to, if it stays a symbolic link."""
+
+
+class Bundle(NamedTuple):
+    entries: list[Entry]
+    workdir: str | None
+    """Where the job starts, within the snapshot. None: no code is sent."""
+    command: list[str]
+
+    def copy_to(self, folder: Path) -> None:
+        """As `archive` would unpack, less the orders."""
+        for entry in (*_our_files(), *self.entries):
+            target = folder / entry.name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if entry.link is None:
+                _reading(entry, shutil.copy2, entry.path, target)
+            else:
+                target.symlink_to(entry.link)
+        (folder / (self.workdir or "")).mkdir(exist_ok=True, parents=True)
+
+    def archive(self, orders: str, limit: int, where: str) -> bytes:
+        """A zipapp that starts the agent. Equal contents give equal bytes."""
+        buffer, sizes = io.BytesIO(), {}
+        with zipfile.ZipFile(buffer, "w") as archive:
+
+            def add(name: str, data: bytes, mode: int) -> int:
+                member = zipfile.ZipInfo(name)
+                member.external_attr, member.create_system = mode << 16, 3
+                archive.writestr(member, data, zipfile.ZIP_DEFLATED)
+                return member.compress_size
+
+            add("__main__.py", (_PACKAGE / "agent/unpack.py").read_bytes(), 0o644)
+            add("orders.json", orders.encode(), 0o644)
+            if self.workdir:
+                add(f"{self.workdir}/", b"", stat.S_IFDIR | 0o755)
+            for entry in (*_our_files(), *self.entries):
+                if not _is_text(entry.name):
+                    raise UsageError(
+                        f"the name {quote(entry.name)} is not UTF-8. Rename it.", where
+                    )
+                if entry.link is not None:
+                    add(entry.name, os.fsencode(entry.link), stat.S_IFLNK | 0o777)
+                else:
+                    mode = 0o755 if os.access(entry.path, os.X_OK) else 0o644
+                    data = _reading(entry, entry.path.read_bytes)
+                    sizes[entry.name] = add(entry.name, data, mode)
+        if buffer.tell() > limit:
+            packed = [entry._replace(size=sizes.get(entry.name, 0)) for entry in self.entries]
+            raise _too_large(packed, limit, "compressed", where)
+        return buffer.getvalue()
+
+
+def gather(job: Job, limit: int, origins: Mapping[str, str]) -> Bundle:
+    """`limit`: on the files' bytes together."""
+    if job.code is None:
+        return Bundle([], None, list(job.command))
+    where = origins.get("code", "--code")
+    root, here = Path(os.path.realpath(os.path.expanduser(job.code))), Path.cwd().resolve()
+    if not root.is_dir():
+        raise UsageError(f"{quote(job.code)} is no folder. Name one, or none.", where)
+    entries: list[Entry] = []
+    for entry in _walk(root, root, _inherited_rules(root)):
+        entries.append(entry)
+        if len(entries) > MOST_FILES:
+            raise UsageError(f"{root} holds more than {MOST_FILES} files. {_REMEDY}.", where)
+    if sum(entry.size for entry in entries) > limit:
+        raise _too_large(entries, limit, "in all", where)
+    start = here if here.is_relative_to(root) else root
+    command = _within(job, root, start, {entry.name for entry in entries}, origins["command"])
+    return Bundle(entries, _name(start, root), command)
+
+
+def _name(path: Path, root: Path) -> str:
+    return ("code" / path.relative_to(root)).as_posix()
+
+
+def _within(job: Job, root: Path, start: Path, names: set[str], where: str) -> list[str]:
+    """The command, with its script named from where the job starts."""
+    first, *rest = job.command
+    # A program may be the image's or the cluster's, and so may a module.
+    if first == "-m" or (job.no_python and (os.sep not in first or os.path.isabs(first))):
+        ours = os.path.isabs(first) and Path(first).parent.resolve().is_relative_to(root)
+        if not ours:
+            return list(job.command)
+    given = Path(first) if os.path.exists(first) else start / first
+    if not given.is_file():
+        elsewhere = "If it is in the image, add --code none." if job.image else "Check the path."
+        raise UsageError(f"there is no script {quote(first)}. {elsewhere}", where)
+    script = given.parent.resolve() / given.name
+    if not script.is_relative_to(root):
+        problem = f"{quote(first)} is outside --code ({root}). Give a folder that holds it."
+        raise UsageError(problem, where)
+    if _name(script, root) not in names:
+        problem = (
+            f"{quote(first)} is left out of the code. Add '!{script.name}' to .pacelineignore."
+        )
+        raise UsageError(problem, where)
+    relative = Path(os.path.relpath(script, start)).as_posix()
+    return [f"./{relative}" if job.no_python or relative.startswith("-") else relative, *rest]
+
+
+Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+def _rules_in(folder: Path) -> Rules:
+    files = [folder / name for name in _IGNORE_FILES if os.path.isfile(folder / name)]
+    lines = [line for file in files for line in read_text(file, lenient=True).split("\n")]
+    return [(folder, GitIgnoreSpec.from_lines(filter(_is_a_pattern, lines)))] if lines else []
+
+
+def _is_a_pattern(line: str) -> bool:
+    """git passes over a line that it cannot read."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except Exception:  # pathspec's own error, or re's
+        return False
+    return True
+
+
+def _inherited_rules(root: Path) -> Rules:
+    """Those of the folders above, within a repository."""
+    chain = [root, *root.parents]
+    top = next((at for at, folder in enumerate(chain) if os.path.exists(folder / ".git")), 0)
+    rules = [rule for folder in reversed(chain[1 : top + 1]) for rule in _rules_in(folder)]
+    return [] if _is_ignored(root, True, rules) else rules
+
+
+def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
+    for base, spec in reversed(rules):
+        verdict = spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include
+        if verdict is not None:
+            return verdict
+    return False
+
+
+def _walk(folder: Path, root: Path, rules: Rules) -> Iterator[Entry]:
+    pending = [(folder, rules)]
+    for folder, rules in pending:
+        rules = rules + _rules_in(folder)
+        try:
+            children = sorted(folder.iterdir())
+        except OSError as error:
+            raise UsageError(f"cannot read {folder}: {error.strerror}. {_REMEDY}.") from None
+        for path in children:
+            is_folder = os.path.isdir(path)
+            if path.name in _NEVER or _is_ignored(path, is_folder, rules):
+                continue
+            target = Path(os.path.realpath(path))
+            if path.is_symlink() and target.is_relative_to(root):
+                yield Entry(_name(path, root), path, 0, os.path.relpath(target, folder))
+            elif os.path.isfile(path):
+                yield Entry(_name(path, root), path, path.stat().st_size)
+            elif path.is_symlink():  # such as to a data set on a shared disk
+                yield Entry(_name(path, root), path, 0, str(target))
+            elif is_folder and not _is_no_code(path):
+                pending.append((path, rules))
+
+
+def _is_no_code(folder: Path) -> bool:
+    """An environment, or our own store."""
+    home = os.environ.get("PACELINE_HOME")
+    if home and os.path.realpath(os.path.expanduser(home)) == str(folder):
+        return True
+    return any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
+
+
+def _our_files() -> list[Entry]:
+    paths = [_PACKAGE / "__init__.py"]
+    paths += sorted(path for part in ("agent", "train") for path in (_PACKAGE / part).rglob("*.py"))
+    return [Entry(path.relative_to(_PACKAGE.parent).as_posix(), path, 0) for path in paths]
+
+
+def _is_text(name: str) -> bool:
+    return not any("\ud800" <= character <= "\udfff" for character in name)
+
+
+def _reading(entry: Entry, action: Callable[..., T], *arguments: object) -> T:
+    if not os.access(entry.path, os.R_OK):
+        raise UsageError(f"{entry.path} may not be read. {_REMEDY}.")
+    return action(*arguments)
+
+
+def _too_large(entries: list[Entry], limit: int, how: str, where: str) -> UsageError:
+    def size(count: int) -> str:
+        return f"{count / (1 << 20):.1f} MiB"
+
+    biggest = sorted(entries, key=lambda entry: -entry.size)[:5]
+    names = ", ".join(f"{e.name.removeprefix('code/')} ({size(e.size)})" for e in biggest)
+    problem = f"the code is over this back end's {limit >> 20} MiB, {how}. The biggest: {names}"
+    return UsageError(f"{problem}. {_REMEDY}.", where)
