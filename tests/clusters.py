@@ -48,6 +48,7 @@ class Cluster:
 
 class Slurm(Cluster):
     on = ("--on", "slurm")
+    requeues = 0
 
     def __init__(self, box, need):
         super().__init__(box)
@@ -70,8 +71,16 @@ class Slurm(Cluster):
 
     def hurry(self):
         """A requeued job would wait for two minutes."""
-        wait_for(lambda: self.queue("%T") == ["PENDING"], "the requeue", 150, pause=0.5)
-        self.box.execute("scontrol", "update", f"JobId={self.queue()[0]}", "StartTime=now")
+        self.requeues += 1
+
+        def runs_again():
+            (id,) = self.queue()
+            job = self.box.execute("scontrol", "show", "job", id).out
+            if "JobState=PENDING" in job:
+                self.box.execute("scontrol", "update", f"JobId={id}", "StartTime=now", code=None)
+            return "JobState=RUNNING" in job and f"Restarts={self.requeues} " in job
+
+        wait_for(runs_again, "the requeue", 150, pause=0.5)
 
     def leftovers(self):
         return self.queue() + super().leftovers()

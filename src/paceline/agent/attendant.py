@@ -74,10 +74,12 @@ class Attendant:
         self._posting = posting
         self._first = bool(host.orders.coordinates)
         self._retiring = False
-        self._saved: tuple[int, float] = (0, 0.0)
+        self._save_at = time.monotonic() + _SAVE_EVERY
         self._taken = 0
         with contextlib.suppress(TypeError, KeyError):
             node.resume(Past(**remembered(posting)["past"]))
+        if self._first:
+            node.on_start = lambda: self._save(None)
         # Of what an earlier life was told, only a stop still holds.
         self._obey([line for line in self._new_orders() if line.startswith("stop")])
         self._poll()
@@ -113,8 +115,7 @@ class Attendant:
 
     def _poll(self) -> None:
         self._obey(self._new_orders())
-        round, at = self._saved
-        if self._first and (self._node.past().round != round or time.monotonic() > at):
+        if self._first and time.monotonic() > self._save_at:
             self._save(None)
         if self._is_orphaned():
             self._node.leave(preempted=False, reason="the first node was lost")
@@ -150,7 +151,7 @@ class Attendant:
 
     def _save(self, verdict: Message | None) -> None:
         past, path = self._node.past(), self._posting.counters
-        self._saved = (past.round, time.monotonic() + _SAVE_EVERY)
+        self._save_at = time.monotonic() + _SAVE_EVERY
         partial = f"{path}.{os.getpid()}"
         with contextlib.suppress(OSError):
             with open(partial, "w") as file:

@@ -37,6 +37,7 @@ class Node:
         """`serving`, on the coordinator's node: whether other nodes are still connected."""
         self.ending: Message | None = None
         self.last_failure: Message | None = None
+        self.on_start: Callable[[], None] = lambda: None
         self._host = host
         self._id = id
         self._serving = serving
@@ -220,6 +221,7 @@ class Node:
         self._round, self._past_at = message["round"], time.monotonic()
         counters = (membership.attempt, self._round, membership.restarts, message["elapsed"])
         self._past = Past(self._coordinator, *counters)
+        self.on_start()
         own = self._link.own_address
         interface = network.interface_of(membership.address if network.is_loopback(own) else own)
         if self._service:

@@ -134,7 +134,7 @@ def _archive(job: Job, context: Context, kind: str, storage: _Storage) -> bytes:
         to_stdout=True,
         linger=2.0 * first_decides,
     )
-    if job.output_dir:
+    if job.output_dir and not context.dry:  # every dry run has the same id
         counters = posixpath.join(storage.outputs, f".paceline-{context.run_id}.json")
         posting = posting._replace(counters=counters, shares_counters=True)
     orders = planning.orders_for(job, context, detection.settle(job, job.env), python)

@@ -101,8 +101,8 @@ class Slurm(Remote):
         if running:
             self.order("retiring")
             commands.run("scontrol", "requeue", id)
-        size = f"NumNodes={self.handle['nodes'][0]}-{nodes}"
-        commands.run("scontrol", "update", f"JobId={id}", size)
+        # Of a range that is set in this way, Slurm would give the minimum.
+        commands.run("scontrol", "update", f"JobId={id}", f"NumNodes={nodes}-{nodes}")
 
     def _ask(self) -> tuple[str, str]:
         """The state and its reason. The state is empty if Slurm has forgotten the job."""

@@ -134,8 +134,8 @@ def _directives(job: Job, context: Context, folder: Path, survives: bool) -> dic
     lead = math.ceil(job.grace) + _HEAD_START
     found: dict[str, str | None] = {
         "job-name": planning.object_name(job, context),
+        # No --ntasks-per-node: one is the default, and naming it shrinks a range to its minimum.
         "nodes": f"{least}-{most}" if least < most else str(least),
-        "ntasks-per-node": "1",
         **({} if context.dry else {"chdir": str(folder), "output": OUTPUT}),
         "open-mode": "append",
         "requeue": None,
@@ -151,7 +151,10 @@ def _directives(job: Job, context: Context, folder: Path, survives: bool) -> dic
     if job.memory:
         found["mem"] = f"{job.memory}M"
     for key, value in job.option.items():
-        name, where = key.removeprefix("sbatch.").replace("_", "-"), context.origins["option"]
+        name, where = (
+            key.removeprefix("sbatch.").replace("_", "-"),
+            context.origins.get("option", ""),
+        )
         if not re.fullmatch(r"[a-z][a-z-]+", name):
             raise UsageError(f"{quote(key)} is no long option of sbatch. Check its name.", where)
         if any(ours.startswith(name) for ours in _OURS):  # sbatch takes a name's start for it
