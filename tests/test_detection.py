@@ -37,6 +37,7 @@ CASES = {
         "torch",
     ),
     "optional horovod": (EITHER, {}, "torch"),
+    "mpi4py in a function": ("def f():\n    from mpi4py import MPI\n    MPI.COMM_WORLD", {}, "mpi"),
     "only words": ("# import jax\ntext = 'import horovod'", {}, "torch"),
     "in a function": ("def main():\n    import jax\n    jax.distributed.initialize()", {}, "jax"),
     "own package": (
@@ -72,6 +73,7 @@ def test_auto(box, chosen, case):
 def test_auto_reads_arguments_and_wrappers(box, chosen):
     box.script(EITHER)
     assert chosen("train.py", "--use_horovod").framework == "horovod"
+    assert chosen("train.py", "--no-horovod", "/data/horovod/x").framework == "torch"
     box.write("jobs/inner.py", HOROVOD)
     box.write("jobs/go.sh", 'python "$(dirname "$0")/inner.py"')
     assert chosen("jobs/go.sh", no_python=True).framework == "horovod"

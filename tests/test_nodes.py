@@ -331,3 +331,24 @@ def test_a_hundred_faults_in_a_row(box):
 
 def ranks(nodes):
     return [int(node.process.args[node.process.args.index("--node-rank") + 1]) for node in nodes]
+
+
+@pytest.mark.parametrize("handler", ["signal.SIG_DFL", "lambda *_: sys.exit(0)"])
+def test_workers_that_are_signalled_before_their_agent_were_preempted(box, handler):
+    box.script(f"""
+        import helpers, os, signal, sys
+        signal.signal(signal.SIGTERM, {handler})
+        helpers.mark(f"up{{helpers.attempt}}.{{helpers.rank}}")
+        helpers.until("done")
+    """)
+    launcher = box.start("--nodes", "1:2", "train.py")
+    workers = [box.marked(f"up0.{rank}") for rank in (0, 1)]
+    agent = psutil.Process(workers[1]).ppid()
+    for pid in workers:
+        os.kill(pid, signal.SIGTERM)
+    wait_for(lambda: not any(map(is_alive, workers)))
+    os.kill(agent, signal.SIGTERM)
+    box.marked("up1.0")
+    box.mark("done")
+    launcher.finish()
+    assert box.json("why")["kind"] == "preempted"

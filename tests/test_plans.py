@@ -62,6 +62,17 @@ def test_the_bundle_leaves_out_what_git_would(box):
     assert sent(box, "--code", "lab", "lab/b.py") == {"b.py", "data/y"}
 
 
+def test_the_bundle_never_holds_a_store_of_runs(box):
+    for name in (
+        "state/paceline/runs/a/private.json",
+        "paceline-7/orders.json",
+        "paceline-7/control",
+    ):
+        box.write(name, "")
+    env = {"PACELINE_HOME": None, "XDG_STATE_HOME": str(box.work / "state")}
+    assert sent(box, "train.py", env=env) == {"train.py", "helpers.py"}
+
+
 def test_the_archive_unpacks_with_links_and_modes_where_the_job_was_started(box):
     box.write("tools/go.sh", "#!/bin/sh", executable=True)
     box.write("outside", "far", box.root)
@@ -112,6 +123,8 @@ SLURM = ("--on", "slurm")
         ((*POD, "-o", "kind=jaxjob", "train.py"), "no setting 'kind'"),
         ((*POD, "-o", "namespace=../x", "train.py"), "no valid namespace"),
         ((*POD, "-o", "patch=train.py", "train.py"), "part of a manifest"),
+        ((*POD, "-o", "patch=list.yaml", "train.py"), "part of a manifest"),
+        ((*POD, "-o", "patch=null.yaml", "train.py"), "empty the labels"),
         ((*POD, "-o", "patch=bomb.yaml", "train.py"), "aliases expanded"),
         ((*FLOW, "-o", "kind=jaxjob", "--nodes", "1:2", "train.py"), "cannot be elastic"),
         ((*FLOW, "-o", "kind=trainjob", "--nodes", "1:2", "train.py"), "cannot be elastic"),
@@ -122,6 +135,8 @@ SLURM = ("--on", "slurm")
 def test_refused_before_anything_is_made(box, call, said):
     box.write("lab/ignored.py", "")
     box.write(".gitignore", "ignored.py")
+    box.write("list.yaml", "metadata: []")
+    box.write("null.yaml", "spec: {template: {metadata: {labels: null}}}")
     levels = (f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 9))
     box.write("bomb.yaml", "\n".join(["a0: &a0 x", *levels]))
     assert said in box.refused("run", *call, env={"PATH": str(box.site)})

@@ -65,6 +65,7 @@ def test_requeues_keep_the_counts_and_let_the_script_save(box, slurm):
     box.execute("scontrol", "requeue", slurm.queue()[0])  # as a preemption does
     slurm.until(lambda status: status["state"] == "pending" and "BeginTime" in status["reason"])
     launcher.wait_for("saved on SIGTERM", saves + 2)
+    box.paceline("scale", launcher.run_id, 2)
     box.paceline("scale", launcher.run_id, 1)
     slurm.hurry()
     launcher.wait_for(f"attempt {attempts} of 1 resumed")
@@ -111,6 +112,21 @@ def test_refusals_give_slurms_reason_and_leave_nothing(box, slurm):
     path = f"{box.write('bin/sbatch', lossy, box.root, True).parent}:{box.env['PATH']}"
     assert "timed out" in box.refused("run", *slurm.on, "train.py", env={"PATH": path})
     assert slurm.queue() == []
+
+
+def test_a_look_during_the_submission_decides_nothing(box, slurm):
+    box.script(REPORT)
+    slow = f"""#!/bin/sh
+        echo $$ > {box.root}/pid; mv {box.root}/pid {box.work}/called
+        until [ -e {box.work}/go ]; do sleep 0.05; done
+        exec {slurm.state}/bin/sbatch "$@"
+    """
+    path = f"{box.write('bin/sbatch', slow, box.root, True).parent}:{box.env['PATH']}"
+    launcher = slurm.start("train.py", env={"PATH": path, "SBATCH_ARRAY_INX": "0-1"})
+    box.marked("called")
+    assert box.json("status")["state"] == "pending"
+    box.mark("go")
+    assert launcher.finish().lines() == ["0 1 node1"]
 
 
 def test_a_pending_job_says_why_and_can_be_stopped(box, slurm):

@@ -6,6 +6,8 @@ from . import blame
 from .blame import Report
 from .roster import Member
 
+_TERMINATED = 143
+
 FREE_KINDS = ("node-lost", "preempted")
 """Failures that are not the script's, and so spend no restart."""
 
@@ -28,6 +30,8 @@ class Attempt:
         self.manner: str | None = None
         """How its workers are being ended, once they are."""
         self.redo = False
+        self.explain_by: float | None = None
+        """Until when an agent's own SIGTERM may yet explain the cause."""
         self.guess_at: float | None = None
         self._guessed = False
         self._done: list[Report] = []
@@ -37,6 +41,17 @@ class Attempt:
     def _open(self) -> bool:
         """Whether a report can still be the cause. After a halt, most are only its effect."""
         return self.manner is None or self._guessed
+
+    @property
+    def may_be_a_preemption(self) -> bool:
+        """Slurm signals a job's workers as well as its agents, and in no order.
+
+        A worker then dies of the signal, or saves and exits, before any agent has spoken.
+        """
+        cause = self.cause
+        if cause is None or cause.kind in FREE_KINDS:
+            return False
+        return cause.exit_code == _TERMINATED or cause.kind == "early-exit"
 
     def report(self, now: float, report: Report) -> None:
         self.reports[report.rank] = report
@@ -68,11 +83,18 @@ class Attempt:
         # When a whole machine is signalled, a worker's death can be reported before the agent's.
         explained = cause and cause.node == node and cause.message in ("SIGKILL", "SIGTERM")
         if cause is None or self._guessed or (explained and cause.kind == "signal"):
-            self.cause = Report(
-                None, node, kind, f"node {node} ({member.name}) {message}", "", exit_code
-            )
-            self._guessed, self.guess_at = False, None
+            self._blame_node(member, kind, message, exit_code)
         return True
+
+    def displaced(self, member: Member) -> None:
+        self._blame_node(member, "preempted", "got SIGTERM", _TERMINATED)
+
+    def _blame_node(self, member: Member, kind: str, message: str, exit_code: int) -> None:
+        node = self.node_ranks[member.id]
+        self.cause = Report(
+            None, node, kind, f"node {node} ({member.name}) {message}", "", exit_code
+        )
+        self._guessed, self.guess_at = False, None
 
     def guess_if_due(self, now: float) -> None:
         nothing_to_come = len(self.reports) >= self.world_size or not self.busy

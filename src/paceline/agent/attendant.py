@@ -103,7 +103,9 @@ class Attendant:
             text = self._host.log.mask.message({"text": ": ".join(filter(None, words))})["text"]
             with contextlib.suppress(OSError), open(self._posting.verdict_file, "wb") as file:
                 file.write(text.encode(errors="replace")[:_VERDICT_LIMIT])
-        if verdict and self._first and self._host.orders.max_nodes > 1:
+        # The first node's log matters most. It ends last after a success, else first.
+        outlasts = self._first == (ending["state"] == "succeeded")
+        if verdict and outlasts and self._host.orders.max_nodes > 1:
             time.sleep(self._posting.linger)
         if not verdict and self._is_orphaned():
             return ORPHANED

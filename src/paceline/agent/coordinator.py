@@ -21,6 +21,7 @@ MANNERS = GENTLY, PROMPTLY, AT_ONCE = "gently", "promptly", "at-once"
 
 # A regroup costs the steps since the last checkpoint, so wait a little for nodes that are warming.
 _FIRST_PATIENCE, _LATER_PATIENCE = 30.0, 5.0
+_SIGNAL_LAG = 1.0
 _FIRST_REMINDER, _LONGEST_REMINDER = 3.0, 60.0
 
 
@@ -160,6 +161,11 @@ class Coordinator:
                 names = [self.roster.members[id].name for id in sorted(self.roster.ready)[:3]]
                 self._note(f"regrouping: {', '.join(names)} joined")
                 self._halt(attempt, GENTLY)
+        if not attempt.busy and attempt.may_be_a_preemption and not self._stop_reason:
+            attempt.explain_by = attempt.explain_by or self._now + _SIGNAL_LAG
+            if self._now < attempt.explain_by:
+                self._hold_until = attempt.explain_by
+                return
         if not attempt.busy:
             self._conclude(attempt)
 
@@ -290,6 +296,8 @@ class Coordinator:
             return
         self.roster.excuse(member)
         attempt = self._attempt
+        if attempt and attempt.may_be_a_preemption and member.id in attempt.node_ranks:
+            attempt.displaced(member)
         if not (attempt and member.id in attempt.busy):
             self.outbox.append(Send(member.id, {"type": "dismissed"}))
             return

@@ -164,7 +164,7 @@ class Group:
         elif kind == "printed":
             worker.fold(message["text"])
         elif kind == "handling":
-            worker.handling = True
+            worker.handling, worker.handling_since = True, time.monotonic()
         elif kind == "handler":
             worker.cooperative = message["cooperative"]
         elif kind == "pulse":
@@ -202,6 +202,10 @@ class Group:
         report = Report(
             worker.rank, None, **fields, consequence=blame.lost_a_peer(message["origin"])
         )
+        if report.kind == blame.DONE and worker.was_told_to_end:
+            # Someone else's SIGTERM, as under Slurm. To save and exit with 0 is no success then.
+            words = "exited with 0 on a SIGTERM from outside"
+            report = report._replace(kind="exit", message=words, exit_code=143)
         if report.kind == blame.DONE:
             self._warmer.learn(worker.local_rank, {"type": "settled"})
         if worker.signalled and not report.consequence and report.kind != "exception":

@@ -38,7 +38,7 @@ class Posting(NamedTuple):
     """The platform's own field for a failure."""
     to_stdout: bool = False
     linger: float = 0.0
-    """How long the first node outlasts the others."""
+    """For a platform that deletes the nodes that still run, logs and all, once the job is over."""
     abandons: bool = False
     """Exit with `ORPHANED` once the first node is lost, since nothing will bring it back."""
 

@@ -7,6 +7,7 @@ import fcntl
 import os
 import signal
 import socket
+import time
 from typing import Callable
 
 from . import blame, processes, records
@@ -46,6 +47,7 @@ class Worker:
         self.aborted_with = 0
         self.handling = False
         """The script's own SIGTERM handler has begun."""
+        self.handling_since = 0.0
         self.finished = False
         """The script and its exit handlers are through; the interpreter's teardown is left."""
         self.cooperative = False
@@ -124,6 +126,12 @@ class Worker:
         self.signalled = True
         processes.send(-self.pid, signal.SIGKILL)
         processes.send(self.pid, signal.SIGKILL)
+
+    @property
+    def was_told_to_end(self) -> bool:
+        """By someone else, and lately: a script may also take note of SIGTERM and train on."""
+        lately = time.monotonic() - self.handling_since < self._host.orders.grace
+        return self.handling and lately and not self.signalled
 
     @property
     def saving(self) -> bool:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paceline.backends.base import Context, LeftBehindError, Logs, Plan
-from paceline.backends.journal import Journal
+from paceline.backends.journal import Journal, locked
 from paceline.backends.local_logs import LocalLogs
 from paceline.job.errors import UsageError
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from paceline.job.spec import Job
 
 _FORMAT = 1
+_SUBMITTING = "handle.lock"
 _LONGEST_BACK_OFF = 60.0
 _STOP_MARGIN = 15.0
 
@@ -53,7 +54,7 @@ class Remote(abc.ABC):
         self._changed = time.monotonic()
         self._due = 0.0
         self._failures = 0
-        self._had_verdict = False
+        self._had_verdict = self._submitted = False
 
     def survey(self, job: Job, context: Context) -> Job:
         return job
@@ -101,6 +102,11 @@ class Remote(abc.ABC):
         partial.replace(self.folder / "handle.json")
 
     def submit(self, plan: Plan, attached: bool) -> None:
+        self._submitted = True
+        with locked(self.folder / _SUBMITTING):
+            self._submit(plan)
+
+    def _submit(self, plan: Plan) -> None:
         self.remember(**plan.facts)
         try:
             with _interruptible():
@@ -118,6 +124,8 @@ class Remote(abc.ABC):
     def active(self) -> bool:
         if (self.folder / "over").exists():
             return False
+        if self._is_being_submitted():
+            return True
         if not self.handle:
             return False
         has_verdict = self.journal.verdict is not None
@@ -160,11 +168,24 @@ class Remote(abc.ABC):
     def signal(self, number: int) -> None:
         self.order(signal.Signals(number).name, everyone=True)
 
+    def _is_being_submitted(self) -> bool:
+        """Until then, the platform would say that there is no such job."""
+        if self._submitted:
+            return False
+        with contextlib.suppress(OSError), locked(self.folder / _SUBMITTING, wait=False) as free:
+            if not free:
+                return True
+        vars(self).pop("handle", None)
+        self._submitted = bool(self.handle)
+        return False
+
     def _hurry(self) -> None:
         self._changed = self._due = time.monotonic()
 
     def _is_active_now(self) -> bool:
         """For a command that must not act on old news."""
+        if self._is_being_submitted():
+            raise UsageError(f"run {self.folder.name} is still being submitted. Interrupt that.")
         if self.handle and not (self.folder / "over").exists():
             self._hurry()
             self._note(self.observe())

@@ -68,6 +68,7 @@ def node(coordinator: str | None, node_rank: int | None, file: str | None, **fla
     """Run one node of a job that spans machines."""
     from paceline.agent import network, platforms
     from paceline.backends.base import Placement
+    from paceline.backends.slurm.allocation import spread_over_the_nodes
     from paceline.cli.launch import prepare
     from paceline.job import values
     from paceline.job.settings import Setting
@@ -79,6 +80,8 @@ def node(coordinator: str | None, node_rank: int | None, file: str | None, **fla
     job, context = prepare(as_settings(flags), None if file is None else Path(file), defaults)
     if job.on != "local":
         raise UsageError("a node runs here. Use `paceline run` for that.", context.origins["on"])
+    if not (site or coordinator):
+        spread_over_the_nodes(job.nodes.max if "nodes" in context.origins else None)
     if site and job.nodes.max > 1:
         coordinator = network.endpoint(site.host, site.port)
         node_rank = site.node_rank if node_rank is None else node_rank
@@ -100,9 +103,7 @@ def node(coordinator: str | None, node_rank: int | None, file: str | None, **fla
 def _site() -> Site | None:
     """Our place in an allocation or a pod of the user's own."""
     from paceline.agent import platforms
-    from paceline.backends.slurm.allocation import spread_over_the_nodes
 
-    spread_over_the_nodes()
     try:
         return platforms.recognise(os.environ)
     except platforms.MisplacedError as error:

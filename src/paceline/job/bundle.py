@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import platformdirs
 from pathspec import GitIgnoreSpec
 
 from paceline.job.errors import UsageError, quote
@@ -191,10 +192,18 @@ def _walk(folder: Path, root: Path, rules: Rules) -> Iterator[Entry]:
 
 def _is_no_code(folder: Path) -> bool:
     """An environment, or our own store."""
-    home = os.environ.get("PACELINE_HOME")
-    if home and os.path.realpath(os.path.expanduser(home)) == str(folder):
+    homes = [platformdirs.user_state_path("paceline"), platformdirs.user_cache_path("paceline")]
+    homes += map(Path, filter(None, [os.environ.get("PACELINE_HOME")]))
+    if str(folder) in (os.path.realpath(home.expanduser()) for home in homes):
         return True
-    return any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
+    # The last two: another store's Slurm run, or a dry run's, either of which may hold secrets.
+    marks = (
+        ["pyvenv.cfg"],
+        ["conda-meta"],
+        ["orders.json", "control"],
+        ["run.json", "handle.json"],
+    )
+    return any(all(os.path.exists(folder / name) for name in names) for names in marks)
 
 
 def _our_files() -> list[Entry]:

@@ -81,7 +81,7 @@ def settle(job: Job, env: Mapping[str, str]) -> Choice:
     if job.framework in ("auto", "jax"):
         reader = _read_all(job.command, not job.no_python, env)
         if job.framework == "auto":
-            choice = _weigh(reader, " ".join(job.command[1:]).lower())
+            choice = _weigh(reader, job.command[1:])
         if choice.framework == "jax" and reader.handles_preemption:
             choice = choice._replace(variables={_PREEMPTION: env.get(_PREEMPTION, "true")})
     return choice
@@ -110,14 +110,15 @@ def _read_all(command: Sequence[str], is_python: bool, env: Mapping[str, str]) -
     return reader
 
 
-def _weigh(reader: _Reader, arguments: str) -> Choice:
-    def weight(sign: _Sign) -> tuple[bool, bool, int]:
+def _weigh(reader: _Reader, arguments: Sequence[str]) -> Choice:
+    def weight(sign: _Sign) -> tuple[bool, bool, int, bool]:
         framework = _BY_PACKAGE.get(sign.package, "torch")
         # As in `--horovod`, for a script that can train in either way.
-        asked = sign.joins and bool(re.search(rf"\b{framework}\b", arguments.replace("_", "-")))
+        asking = rf"(?i)(--((use|with|enable)[-_])?|[\w.-]+=)?{framework}"
+        asked = sign.joins and any(re.fullmatch(asking, word) for word in arguments)
         # With no launch of its own, mpi4py in a helper is no reason to leave another framework.
         joins = sign.joins and (sign.firm or asked or framework != "mpi")
-        return joins, sign.firm or asked, -_ORDER.index(framework)
+        return joins, sign.firm or asked, -_ORDER.index(framework), sign.joins
 
     best = max(reader.signs, key=weight, default=None)
     if best is None or not (best.firm or best.joins or best.package in ("jax", "torch")):

@@ -101,6 +101,7 @@ def plan(job: Job, context: Context) -> Plan:
 
     patch = patches.read(job.option.get("patch"), kind)
     pod = patches.merged(_pod(job, kind, storage, labels), patch.pod)
+    pod["metadata"]["labels"].update(labels)  # by these we find the pods
     deadline = job.time and math.ceil(job.time + job.grace + job.join_timeout)
     runtime = job.option.get("runtime", "torch-distributed")
     shape = Shape(name, *job.nodes, job.max_restarts, int(deadline or 0), runtime)

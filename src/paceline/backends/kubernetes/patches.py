@@ -13,7 +13,8 @@ from paceline.backends.kubernetes.kinds import Kind, Manifest
 from paceline.job import jobfile, settings
 from paceline.job.errors import UsageError
 
-_FIXED = ("name", "namespace")
+_FIXED = {"name", "namespace"}
+_NEEDED = {"labels", "containers", "volumes"}
 
 
 class Patch(NamedTuple):
@@ -34,12 +35,14 @@ def read(file: str | None, kind: Kind) -> Patch:
         for container in pod.get("spec", {}).get("containers", []):
             if container.get("name", "paceline") == "paceline":
                 container["name"] = kind.container
-        fixed = [key for key in _FIXED if key in patch.get("metadata", {})]
+        fixed = sorted(patch.get("metadata", {}).keys() & _FIXED)
+        parts = (pod, patch.get("spec", {}), pod.get("spec", {}), pod.get("metadata", {}))
+        fixed += [key for part in parts for key in _NEEDED & part.keys() if not part[key]]
     except (YAMLError, ValueError, TypeError, AttributeError):
         problem = "a patch is a part of a manifest. Start with 'spec:', and 'template:' below it."
         raise UsageError(problem, file) from None
     if fixed:
-        raise UsageError(f"a patch cannot set the {fixed[0]}. Use --name or -o namespace.", file)
+        raise UsageError(f"a patch cannot set or empty the {fixed[0]}. Leave that key out.", file)
     return Patch(pod, {key: patch[key] for key in patch if key not in ("kind", "apiVersion")})
 
 

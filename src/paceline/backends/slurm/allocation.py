@@ -9,9 +9,11 @@ import sys
 from paceline.agent.platforms.slurm import in_a_step
 
 
-def spread_over_the_nodes() -> None:
-    """In the batch shell of several nodes, become an srun of this command on each."""
+def spread_over_the_nodes(most: int | None) -> None:
+    """In the batch shell of several nodes, become an srun of this command on each, or on `most`."""
     nodes = os.environ.get("SLURM_JOB_NUM_NODES", "")
+    if most and nodes.isdigit():
+        nodes = str(min(most, int(nodes)))
     srun = shutil.which("srun")
     if srun and nodes.isdigit() and int(nodes) > 1 and not in_a_step(os.environ):
         options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole"]

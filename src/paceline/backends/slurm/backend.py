@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import time
 from typing import TYPE_CHECKING
 
 from paceline.backends.base import Context, Plan
@@ -22,6 +23,9 @@ _KINDS = {
     "OUT_OF_MEMORY": "out-of-memory",
     **dict.fromkeys(("COMPLETED", "FAILED", "TIMEOUT", "BOOT_FAIL", "DEADLINE"), "platform"),
 }
+# With no reason after it, as there is for a requeue, a time limit or a lost node.
+_CANCELLED = re.compile(r"JOB \d+ ON \S+ CANCELLED AT \S+ \*\*\*")
+_LEAVING = 60.0
 _REMEDIES = {
     "partition": "Choose one of `sinfo -s` with -o partition=NAME.",
     "account": "Give yours with -o account=NAME.",
@@ -55,11 +59,12 @@ class Slurm(Remote):
         (self.folder / "private.json").write_text(private)
         script = plan.requests[0]["script"]
         (self.folder / "job.sbatch").write_bytes(os.fsencode(script))
+        self.remember(sent=True)
         try:
             answer = commands.run("sbatch", "--parsable", input=script, without=withheld)
         except UnreachableError as error:
             # After a timeout the job may have been queued all the same.
-            self.remember(refused=not re.search("timed out|no answer", str(error)))
+            self.remember(sent=bool(re.search("timed out|no answer", str(error))))
             if not isinstance(error, commands.RefusedError):
                 raise
             remedy = next(text for word, text in _REMEDIES.items() if word in str(error).lower())
@@ -77,7 +82,7 @@ class Slurm(Remote):
         if state and state != "CANCELLED" and state not in _KINDS:
             return Observation("running", "" if state in ("RUNNING", "COMPLETING") else state)
         (self.folder / "private.json").unlink(missing_ok=True)
-        if state == "CANCELLED":
+        if state == "CANCELLED" or (not state and _CANCELLED.search(self._own_output())):
             return Observation("stopped", f"{name} was cancelled")
         # Even COMPLETED is no success: an agent that succeeds leaves its verdict on the disk.
         text = f"{name} ended as {state}" if state else f"Slurm no longer knows {name}"
@@ -88,21 +93,33 @@ class Slurm(Remote):
             file.write(f"{line}\n")
 
     def cancel(self, at_once: bool) -> None:
-        if not (self.folder / "over").exists() and not self.handle.get("refused"):
+        if self._may_be_there():
             # By our name, which is unique: a job's number can be given out again.
             commands.run("scancel", f"--name={self.handle['name']}", f"--user={os.getuid()}")
 
     def discard(self) -> None:
         self.cancel(at_once=True)
+        deadline = time.monotonic() + _LEAVING  # until then, its agents write into the folder
+        while self._may_be_there() and time.monotonic() < deadline:
+            if self._ask()[0] in ("", "CANCELLED", *_KINDS):
+                break
+            time.sleep(0.5)
+
+    def _may_be_there(self) -> bool:
+        return bool(self.handle.get("sent") and not (self.folder / "over").exists())
 
     def resize(self, nodes: int) -> None:
         """Slurm cannot add a node to a running job, so it goes through the queue again."""
         id, running = self.handle["id"], self._ask()[0] not in _WAITING
+        if running and commands.run("squeue", "-h", f"--jobs={id}", "-o%D").strip() == str(nodes):
+            return
         if running:
             self.order("retiring")
             commands.run("scontrol", "requeue", id)
         # Of a range that is set in this way, Slurm would give the minimum.
-        commands.run("scontrol", "update", f"JobId={id}", f"NumNodes={nodes}-{nodes}")
+        # And unless the CPUs follow, a smaller job keeps the larger one's, and never starts.
+        cpus = f"NumCPUs={nodes * self.handle['cpus']}"
+        commands.run("scontrol", "update", f"JobId={id}", cpus, f"NumNodes={nodes}-{nodes}")
 
     def _ask(self) -> tuple[str, str]:
         """The state and its reason. The state is empty if Slurm has forgotten the job."""

@@ -72,6 +72,8 @@ _SURVIVOR = f'trap : TERM; "$@"; s=$?; [ $s = {ORPHANED} ] && eval "$0"; exit $s
 def plan(job: Job, context: Context, folder: Path) -> Plan:
     origins = context.origins
     planning.check_options(job, context, _SETTINGS)
+    if "%" in str(folder) and not context.dry:
+        raise UsageError(f"Slurm would expand the '%' in {folder}. Set another PACELINE_HOME.")
     runtime = _runtime(job, context)
     code = bundle.gather(job, CODE_LIMIT, origins)
     choice = detection.settle(job, {**os.environ, **job.env})
@@ -112,9 +114,15 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
     )
     lines = (f"#SBATCH --{name}{_spelled(value)}\n" for name, value in directives.items())
     script = f"#!/bin/sh\n{''.join(lines)}\n{body}"
-    facts = {"name": directives["job-name"], "grace": job.grace, "nodes": list(job.nodes)}
+    facts: dict[str, object] = {
+        "name": directives["job-name"],
+        "grace": job.grace,
+        "nodes": list(job.nodes),
+    }
+    facts["cpus"] = math.ceil(job.cpus or 1)
     # These would win over the script's lines.
-    overrides = [f"SBATCH_{name.upper().replace('-', '_')}" for name in directives]
+    overrides = [f"SBATCH_{name.upper().replace('-', '_')}" for name in (*directives, *_OURS)]
+    overrides.append("SBATCH_ARRAY_INX")
     overrides += ["SBATCH_TIMELIMIT"] * ("time" in directives)
     cargo = (code, planning.private_file(job, context), [*job.secret, *overrides])
     return Plan([{"script": script}], str(folder / orders.output_dir), script, (), facts, cargo)
