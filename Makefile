@@ -14,7 +14,7 @@ test: .venv/dev.done compiled
 test-slow: .venv/engines.done compiled
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
-test-clusters: .venv/dev.done compiled
+test-clusters: .venv/engines.done compiled
 	tests/testbeds/with-kubernetes.sh $(BIN)/pytest --numprocesses 4 --dist worksteal -m cluster
 
 lint: .venv/dev.done
@@ -52,6 +52,7 @@ $(BIN)/pip:
 .venv/engines.done: .venv/dev.done
 	tests/testbeds/horovod.sh .venv
 	tests/testbeds/openmpi5.sh
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/old-oci oci==2.157.1
 	@touch $@
 
 # As an install from a wheel would be, also where Python may not write bytecode by itself.

@@ -15,13 +15,16 @@ TESTBEDS = ROOT / "tests/testbeds"
 CRDS = Path(os.environ.get("PACELINE_TEST_DATA", ROOT.parent / "shared/data")) / "crds"
 IMAGE = "localhost/host:1"
 # Scripts start with this, so that they share marks with the test wherever they run.
-AT_HOME = 'import helpers, os, signal, sys, time; os.chdir(os.environ["PACELINE_OUTPUT_DIR"])\n'
+AT_HOME = """import helpers, os, signal, sys, time
+os.chdir(os.environ.get("MEETING") or os.environ["PACELINE_OUTPUT_DIR"])
+"""
 
 
 class Cluster:
     """This machine."""
 
     on = ()
+    is_cloud = False
 
     def __init__(self, box, need=None):
         self.box = box

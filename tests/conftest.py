@@ -5,6 +5,8 @@ import pytest
 from hypothesis import settings
 
 import clusters
+from clouds.oci import Oci
+from clouds.sagemaker import SageMaker
 from hosts import Network
 from support import Sandbox
 
@@ -62,3 +64,25 @@ def kubeflow(box, need):
 @pytest.fixture
 def local(box):
     return clusters.Cluster(box)
+
+
+@pytest.fixture
+def sagemaker_local(box):
+    cluster = clusters.Cluster(box)
+    cluster.on = ("--on", "sagemaker-local")
+    return cluster
+
+
+@pytest.fixture
+def sagemaker(box, need):
+    yield from SageMaker(box, need).living()
+
+
+@pytest.fixture
+def oci(box, need):
+    yield from Oci(box, need).living()
+
+
+@pytest.fixture
+def old_oci(box, need):
+    yield from Oci(box, need, old_sdk=True).living()

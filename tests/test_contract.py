@@ -10,7 +10,8 @@ import pytest
 from clusters import AT_HOME
 from support import DIGITS, ROOT, accuracy, wait_for, weights
 
-REMOTE = [pytest.param(x, marks=pytest.mark.cluster) for x in ("slurm", "kubernetes", "kubeflow")]
+REMOTE = ("slurm", "kubernetes", "sagemaker", "oci", "old_oci", "kubeflow")
+REMOTE = [pytest.param(name, marks=pytest.mark.cluster) for name in REMOTE]
 WORDS = [
     "a b",
     "'\"",
@@ -25,16 +26,16 @@ WORDS = [
 ]
 
 
-@pytest.fixture(params=["local", *REMOTE])
+@pytest.fixture(params=["local", "sagemaker_local", *REMOTE])
 def cluster(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.mark.parametrize("cluster", REMOTE[:2], indirect=True)
+@pytest.mark.parametrize("cluster", REMOTE[:5], indirect=True)
 def test_the_digits_example_on_two_nodes(box, cluster):
     result = cluster.run("--nodes", 2, "--code", ROOT / "examples", DIGITS)
     assert accuracy(result) >= 0.97 and weights(result, 2) and "warm start" in result.err
-    assert (box.work / "model.pt").exists()
+    assert list(box.root.rglob("model.pt"))
 
 
 def test_a_job_gets_what_was_typed_and_rm_leaves_nothing(box, cluster):
@@ -100,11 +101,14 @@ helpers.forever()
 """)
     launcher = cluster.start("--nodes", 2, "train.py")
     launcher.wait_for("ready", 2)
-    os.kill(launcher.pid, signal.SIGUSR1)
-    launcher.wait_for("poked", 2)
-    (group,) = box.json("stacks")["groups"]
-    assert group["ranks"] == [0, 1] and "in forever" in group["stack"]
-    if cluster.on:
+    if cluster.is_cloud:
+        assert "taken at a stall" in box.paceline("stacks", code=2).err
+    else:
+        os.kill(launcher.pid, signal.SIGUSR1)
+        launcher.wait_for("poked", 2)
+        (group,) = box.json("stacks")["groups"]
+        assert group["ranks"] == [0, 1] and "in forever" in group["stack"]
+    if "local" not in box.json("status")["backend"]:
         os.kill(launcher.pid, signal.SIGINT)
         assert "detached" in launcher.finish(130).err
     assert box.json("status")["state"] == "running"
@@ -117,7 +121,7 @@ helpers.forever()
     wait_for(lambda: not cluster.leftovers(), pause=0.2)
 
 
-@pytest.mark.parametrize("cluster", REMOTE[:2], indirect=True)
+@pytest.mark.parametrize("cluster", REMOTE[:4], indirect=True)
 def test_the_time_limit_and_a_program(box, cluster):
     program = ("--no-python", sys.executable, "-c", "import time; time.sleep(300)")
     result = cluster.run("--time", 2, "--code", "none", *program, code=143)

@@ -10,10 +10,10 @@ import pytest
 from support import BIN, DIGITS, ROOT
 
 
-def install(box, name, requirement):
+def install(box, name, *wanted):
     prefix = box.root / name
     venv.create(prefix, with_pip=True)
-    box.execute(prefix / "bin/pip", "install", "-c", ROOT / "requirements-dev.txt", requirement)
+    box.execute(prefix / "bin/pip", "install", "-c", ROOT / "requirements-dev.txt", *wanted)
     shutil.copy(DIGITS, box.work)
     return prefix / "bin/paceline"
 
@@ -23,9 +23,10 @@ def install(box, name, requirement):
 def test_the_wheel_runs_the_example(box):
     box.execute(sys.executable, "-m", "build", "--wheel", "--outdir", box.root / "dist", ROOT)
     (wheel,) = (box.root / "dist").iterdir()
-    paceline = install(box, "venv", f"{wheel}[examples]")
+    paceline = install(box, "venv", wheel, "scikit-learn", "torch")
     result = box.execute(paceline, "run", "--procs", 2, "train.py")
     assert "held-out accuracy 0.9" in result.out and "warm start" in result.err
+    assert "hosts" in box.execute(paceline, "run", "--on=sagemaker-local", "--no-python", "env").out
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import socket
 import time
 from typing import Any
 
-from . import platforms
+from . import devices, network, platforms
 from .coordinator import Past
 from .host import Host
 from .node import Node
@@ -35,11 +35,25 @@ def report_for_duty(orders: Orders, folder: str) -> Orders:
     if site is None and orders.max_nodes > 1:
         raise platforms.MisplacedError(f"{posting.platform} did not say which node this is")
     rank = site.node_rank if site else 0
+    if rank is None:
+        raise platforms.MisplacedError("this pod's name does not say which node it is")
     if site and orders.max_nodes > 1:
-        orders = orders._replace(host=site.host, port=site.port)
+        orders = orders._replace(host=site.host, port=site.port or orders.port)
     if orders.posting and orders.posting.workdir:
         os.chdir(posting.workdir)
         os.environ["PWD"] = posting.workdir
+    for path, target in posting.links.items():
+        if not os.path.lexists(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.symlink(target, path)
+        elif not os.path.samefile(path, target):
+            raise platforms.MisplacedError(f"the image has its own {path}. Mount it elsewhere")
+    if posting.platform == "sagemaker":
+        from .platforms import sagemaker
+
+        gpus, name = len(devices.visible(os.environ).ids), os.environ.get("TRAINING_JOB_NAME", "")
+        place = (sagemaker.Config.read(), sagemaker.BASE, os.getcwd())
+        os.environ.update(sagemaker.variables(*place, orders.command, gpus, name))
     output_dir = os.path.join(folder, orders.output_dir)
     os.makedirs(output_dir, exist_ok=True)
     return orders._replace(
@@ -73,11 +87,13 @@ class Attendant:
         self._node = node
         self._posting = posting
         self._first = bool(host.orders.coordinates)
-        self._retiring = False
+        self._retiring = posting.retiring
         self._save_at = time.monotonic() + _SAVE_EVERY
         self._taken = 0
         with contextlib.suppress(TypeError, KeyError):
             node.resume(Past(**remembered(posting)["past"]))
+        if self._first and posting.announces:
+            host.log.event("address", addresses=network.own_addresses(), port=host.orders.port)
         if self._first:
             node.on_start = lambda: self._save(None)
         # Of what an earlier life was told, only a stop still holds.
@@ -101,8 +117,9 @@ class Attendant:
                     cause["message"]
                 ]
             text = self._host.log.mask.message({"text": ": ".join(filter(None, words))})["text"]
-            with contextlib.suppress(OSError), open(self._posting.verdict_file, "wb") as file:
-                file.write(text.encode(errors="replace")[:_VERDICT_LIMIT])
+            with contextlib.suppress(OSError), open(self._posting.verdict_file, "ab") as file:
+                if not file.tell():  # else the script has had its say
+                    file.write(text.encode(errors="replace")[:_VERDICT_LIMIT])
         # The first node's log matters most. It ends last after a success, else first.
         outlasts = self._first == (ending["state"] == "succeeded")
         if verdict and outlasts and self._host.orders.max_nodes > 1:

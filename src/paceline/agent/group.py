@@ -45,6 +45,7 @@ class Group:
         self._tell = tell
         self._on_gone = on_gone
         self._workers: list[Worker] = []
+        self._attempt = 0
         self._starting = True
         self._manner: str | None = None
         self._halted_at = 0.0
@@ -57,6 +58,7 @@ class Group:
 
     def start(self, membership: Membership, interface: str | None) -> None:
         seats = layout.seats(self._host, membership, interface)
+        self._attempt = membership.attempt
         self._oom.reset()
         self._workers = [Worker(self._host, seat, self._on_message) for seat in seats]
         period = min(1.0, (self._host.orders.hang_timeout or 8) / 8)
@@ -174,6 +176,8 @@ class Group:
         elif kind == "metrics":
             if worker.rank == 0:
                 self._host.log.event("metrics", values=message["values"], step=message["step"])
+        elif kind == "value":
+            self._host.log.write_event({**message, "rank": worker.rank, "attempt": self._attempt})
         elif kind == "finished":
             worker.finished = True
             self._check()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from typing import Any
+from typing import Any, Callable
 
 from . import records
 from .loop import Callback, Loop
@@ -48,6 +48,8 @@ class Log:
 
     def __init__(self, loop: Loop, path: str | None, pipe: int | None, mask: Mask) -> None:
         self.mask = mask
+        self.seal: Callable[[bytes], bytes] = bytes
+        """What the pipe's lines go through."""
         self._loop = loop
         self._all = _File(path + ".log" if path else os.devnull)
         self._events = _File(path + ".events" if path else os.devnull)
@@ -108,7 +110,7 @@ class Log:
 
     def _spill(self, data: bytes) -> None:
         if self._pipe is not None:
-            self._backlog += data
+            self._backlog += self.seal(data)
             self._flush()
 
     def _flush(self) -> None:

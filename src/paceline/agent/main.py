@@ -9,9 +9,11 @@ import resource
 import signal
 import socket
 import sys
+import time
 
 from . import attendant, devices, guard, layout, network, processes
 from .coordinator import Rules
+from .envelope import Sealer
 from .frameworks import catalogue, foreign, torch
 from .host import Host
 from .log import Log
@@ -40,6 +42,8 @@ def main(arguments: list[str]) -> None:
     mask, posting = Mask(env.get(name, "") for name in orders.secrets), orders.posting
     if posting and posting.to_stdout:
         log = Log(loop, None, os.dup(1), mask)
+        if posting.sealed:
+            log.seal = Sealer(f"{orders.node_rank}.{time.time_ns() // 1000:014x}").seal
     else:
         log = Log(loop, orders.log, launcher, mask)
     if posting and (verdict := attendant.remembered(posting).get("verdict")):
@@ -77,9 +81,19 @@ def main(arguments: list[str]) -> None:
             processes.kill_descendants()
         assert node.ending
         ending = node.ending
+    if orders.epilogue:
+        _run_the_epilogue([*orders.epilogue, str(ending["state"])], log)
     log.write_event(ending)
     log.close()
     sys.exit(clerk.close(ending) if clerk else attendant.exit_status(ending))
+
+
+def _run_the_epilogue(command: list[str], log: Log) -> None:
+    import subprocess
+
+    done = subprocess.run(command, capture_output=True, errors="replace")
+    for line in (done.stdout + done.stderr).splitlines()[:20]:
+        log.warn(line)
 
 
 def _take_up_the_post(orders: Orders, folder: str) -> Orders:

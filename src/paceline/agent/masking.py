@@ -9,7 +9,7 @@ from typing import Any
 _SHORTEST = 4  # masking "1" would wreck the output and hide nothing
 _MASK = "***"
 # These must survive a secret that happens to be one of them.
-_OUR_WORDS = ("type", "kind", "state", "level", "key")
+_OUR_WORDS = ("type", "kind", "state", "level", "key", "what", "data")
 
 
 class Mask:

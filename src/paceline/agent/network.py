@@ -87,6 +87,12 @@ def listen(host: str, port: int) -> socket.socket:
         return socket.create_server(("", port), backlog=_BACKLOG)
 
 
+def own_addresses() -> list[str]:
+    """IPv4, with loopback only if there is no other."""
+    found = [socket.inet_ntoa(packed) for _, packed in _interface_addresses() if len(packed) == 4]
+    return [address for address in found if not is_loopback(address)] or found
+
+
 def interface_of(address: str) -> str | None:
     if is_loopback(address):
         return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)

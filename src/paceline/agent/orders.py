@@ -37,6 +37,14 @@ class Posting(NamedTuple):
     verdict_file: str | None = None
     """The platform's own field for a failure."""
     to_stdout: bool = False
+    sealed: bool = False
+    """Its lines go in envelopes."""
+    announces: bool = False
+    """The first node logs its addresses, for the submitter to pass on."""
+    retiring: bool = False
+    """SIGTERM is no failure to report."""
+    links: dict[str, str] = {}  # noqa: RUF012
+    """Symbolic links to make, each with its target."""
     linger: float = 0.0
     """For a platform that deletes the nodes that still run, logs and all, once the job is over."""
     abandons: bool = False
@@ -72,6 +80,8 @@ class Orders(NamedTuple):
     secrets: list[str]
     """Names only. The values are in the agent's environment."""
     setup: str | None
+    epilogue: list[str]
+    """A command to run once the job is over, with its state as a last argument."""
     cold: bool
     max_restarts: int
     grace: float

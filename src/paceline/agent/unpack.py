@@ -1,6 +1,7 @@
-"""The `__main__` of the zipapp that travels with a job: `python job.pyz [FOLDER]`.
+"""The `__main__` of the zipapp that travels with a job: `python job.pyz [--apart]`.
 
-It unpacks the agent, its orders and the user's code, and becomes the agent.
+It unpacks the agent, its orders and the user's code, beside itself or in a temporary folder,
+and becomes the agent.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import os
 import stat
 import sys
+import tempfile
 import zipfile
 
 
@@ -29,7 +31,7 @@ if __name__ == "__main__":
         print("paceline: this image's Python is older than 3.9. Name another with --python")
         sys.exit(70)
     _archive = os.path.abspath(sys.argv[0])
-    _folder = os.path.abspath(sys.argv[1]) if sys.argv[1:] else os.path.dirname(_archive)
+    _folder = tempfile.mkdtemp(prefix="paceline-") if sys.argv[1:] else os.path.dirname(_archive)
     unpack(_archive, _folder)
     _boot = os.path.join(_folder, "paceline", "agent", "boot.py")
     _orders = os.path.join(_folder, "orders.json")

@@ -14,6 +14,9 @@ _BUILT_IN = {
     "slurm": "paceline.backends.slurm.backend:Slurm",
     "kubernetes": _KUBERNETES,
     "kubeflow": _KUBERNETES,
+    "oci": "paceline.backends.oci.backend:Oci",
+    "sagemaker": "paceline.backends.sagemaker.backend:SageMaker",
+    "sagemaker-local": "paceline.backends.sagemaker.local:SageMakerLocal",
 }
 
 

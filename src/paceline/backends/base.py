@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from paceline.job.errors import UsageError
@@ -34,6 +35,8 @@ class Context(NamedTuple):
     origins: Mapping[str, str]
     """Where each option was given, for error messages."""
     placement: Placement | None = None
+    attachment: Path | None = None
+    """A folder of ours that holds the script, and travels beside the user's code."""
     dry: bool = False
     """The plan is only shown, so it holds placeholders for secrets."""
 
@@ -49,6 +52,12 @@ class Plan(NamedTuple):
     """What it takes to find and manage the job later."""
     cargo: Any = None
     """What else the back end's `submit` needs, such as the code."""
+    delay: str = ""
+    """Why the submission itself will take minutes."""
+
+
+class NoExecError(UsageError):
+    """The platform has no way into a running node."""
 
 
 class LeftBehindError(UsageError):

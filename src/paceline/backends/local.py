@@ -52,6 +52,7 @@ class Local:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._workdir: str | None = None
         self._pipes: dict[str, int] = {}
         self._started: list[subprocess.Popen[bytes]] = []
 
@@ -77,7 +78,7 @@ class Local:
         for request in requests:
             Path(request["log"] + ".json").write_text(json.dumps(request))
         for request in requests:
-            self._start_agent(request["log"], env, attached, request is first)
+            self._start_agent(request["log"], env, attached, request is first, self._workdir)
 
     def scale(self, nodes: int) -> None:
         agents = {_slot(lock): pid for lock, pid in self._agents().items()}

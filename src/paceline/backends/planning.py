@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import platformdirs
 
@@ -52,6 +52,7 @@ def orders_for(job: Job, context: Context, choice: Choice, python: str | None) -
         env={**choice.variables, **job.env},
         secrets=list(job.secret),
         setup=job.setup,
+        epilogue=[],
         cold=job.cold,
         max_restarts=job.max_restarts,
         grace=job.grace,
@@ -66,6 +67,11 @@ def orders_for(job: Job, context: Context, choice: Choice, python: str | None) -
         log="node",
         columns={},
     )
+
+
+def facts(job: Job) -> dict[str, Any]:
+    """What every remote run keeps in its handle."""
+    return {"grace": job.grace, "nodes": list(job.nodes)}
 
 
 def python_in_image(job: Job) -> str:

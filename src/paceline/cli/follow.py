@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Callable, Collection
 
-from paceline.agent.records import FOLDED, STDOUT, Output
+from paceline.agent.records import FOLDED, Output
 from paceline.cli.console import Console
 from paceline.runs.history import History
 from paceline.runs.narration import Narrator, Remark, block, outcome
 from paceline.runs.run import Run
+from paceline.runs.views import is_of, lines
 
 Labeller = Callable[[Output, History], bytes | None]
 """The label of some output, or None to leave it out."""
@@ -19,7 +21,7 @@ def by_rank(ranks: Collection[int] | None, tracebacks: bool) -> Labeller:
     """`tracebacks`: every rank's own, besides the one in a failure's summary."""
 
     def label(output: Output, _: History) -> bytes | None:
-        shown = _wanted(output, ranks) and (tracebacks or output.stream != FOLDED)
+        shown = is_of(output, ranks) and (tracebacks or output.stream != FOLDED)
         return f"[{output.source}] ".encode() if shown else None
 
     return label
@@ -51,27 +53,8 @@ def show(
 
 
 def print_json_lines(run: Run, follow: bool, ranks: Collection[int] | None) -> None:
-    unfinished: dict[tuple[str, str], bytearray] = {}
-
-    def emit(source: str, stream: str, data: bytes) -> None:
-        fields = {
-            "rank": int(source) if source.isdigit() else None,
-            "stream": "stdout" if stream == STDOUT else "stderr",
-        }
-        for line in data.removesuffix(b"\n").split(b"\n"):
-            print(json.dumps({**fields, "text": line.decode(errors="backslashreplace")}))
-
-    for item in run.records(follow):
-        if item is None:
-            print(end="", flush=True)
-        elif isinstance(item, Output) and _wanted(item, ranks):
-            key = (item.source, item.stream)
-            unfinished.setdefault(key, bytearray()).extend(item.data)
-            if item.data.endswith(b"\n"):
-                emit(*key, bytes(unfinished.pop(key)))
-    for key, data in unfinished.items():
-        emit(*key, bytes(data))
-
-
-def _wanted(output: Output, ranks: Collection[int] | None) -> bool:
-    return ranks is None or not output.source.isdigit() or int(output.source) in ranks
+    for line in lines(run, follow, ranks):
+        if line:
+            print(json.dumps(line))
+        else:
+            sys.stdout.flush()

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
-
-if TYPE_CHECKING:
-    from paceline.runs.run import Run
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 run_argument = click.argument("reference", metavar="[RUN]", required=False)
@@ -68,27 +65,6 @@ def ls(everything: bool, as_json: bool) -> None:
         print(f"and {len(runs) - len(shown)} older: paceline ls --all")
 
 
-def full_status(run: Run) -> dict[str, Any]:
-    from dataclasses import asdict
-
-    history = run.history()
-    start = history.start or {}
-    running = [] if history.over else sorted(history.workers.items())
-    return {
-        **run.summary(),
-        **history.summary(),
-        "command": run.job.get("command"),
-        "output_dir": run.output_dir,
-        "framework": start.get("framework"),
-        "warm": start.get("warm"),
-        "cold_reason": start.get("reason"),
-        "left_out": start.get("left_out", {}),
-        "workers": [{"rank": rank, "pid": pid} for rank, pid in running],
-        "metrics": history.metrics,
-        "cause": asdict(history.failures[-1]) if history.failures else None,
-    }
-
-
 @click.command()
 @run_argument
 @json_option
@@ -98,6 +74,7 @@ def status(reference: str | None, as_json: bool) -> None:
 
     from paceline.cli.console import print_json
     from paceline.runs import narration, store
+    from paceline.runs.views import full_status
 
     run = store.find(reference)
     facts = full_status(run)
@@ -195,4 +172,6 @@ def stacks(reference: str | None, as_json: bool) -> None:
     if as_json:
         print_json({name: event[name] for name in ("groups", "silent_nodes")})
     else:
+        if event["stall"]:
+            print(narration.plain(f"At the last stall ({event['stall']}):"))
         print(narration.plain(narration.stacks(event)) or "No worker is running just now.")

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from paceline.cli.inspect import full_status, json_option, run_argument
+from paceline.cli.inspect import json_option, run_argument
 
 
 @click.command()
@@ -19,6 +19,7 @@ def wait(reference: str | None, timeout: str | None, as_json: bool) -> None:
     from paceline.job import values
     from paceline.job.errors import UsageError
     from paceline.runs import narration, store
+    from paceline.runs.views import full_status
 
     try:
         seconds = None if timeout is None else values.duration(timeout)
@@ -77,11 +78,8 @@ def rm(references: tuple[str, ...], force: bool) -> None:
 @click.argument("nodes", type=int)
 def scale(reference: str, nodes: int) -> None:
     """Add or remove nodes of a run, within its --nodes range."""
-    from paceline.job.errors import UsageError
     from paceline.runs import narration, store
 
     run = store.find(reference)
-    if run.wait(0):
-        raise UsageError(f"run {run.id} has ended, so it cannot be scaled.")
-    run.backend.scale(nodes)
+    run.scale(nodes)
     print(f"run {run.id} is going to {narration.counted(nodes, 'node')}")

@@ -63,7 +63,11 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
 ]
 
 PLATFORM_OPTIONS: list[Callable[[Any], Any]] = [
-    _value("--on", metavar="NAME", help="local, slurm, kubernetes, kubeflow, or a target."),
+    _value(
+        "--on",
+        metavar="NAME",
+        help="local, slurm, kubernetes, kubeflow, oci, sagemaker, sagemaker-local, or a target.",
+    ),
     _value("-o", "--option", metavar="KEY=VALUE", help="A back end's own setting.", multiple=True),
     _value("--image", metavar="IMAGE", help="A container image. It needs only Python."),
     _value("--gpus", metavar="[TYPE:]N", help="For each node."),

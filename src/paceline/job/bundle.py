@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import posixpath
 import shutil
 import stat
 import zipfile
@@ -52,7 +53,7 @@ class Bundle(NamedTuple):
                 target.symlink_to(entry.link)
         (folder / (self.workdir or "")).mkdir(exist_ok=True, parents=True)
 
-    def archive(self, orders: str, limit: int, where: str) -> bytes:
+    def archive(self, files: Mapping[str, str], limit: int, where: str) -> bytes:
         """A zipapp that starts the agent. Equal contents give equal bytes."""
         buffer, sizes = io.BytesIO(), {}
         with zipfile.ZipFile(buffer, "w") as archive:
@@ -64,7 +65,8 @@ class Bundle(NamedTuple):
                 return member.compress_size
 
             add("__main__.py", (_PACKAGE / "agent/unpack.py").read_bytes(), 0o644)
-            add("orders.json", orders.encode(), 0o644)
+            for name, text in files.items():
+                add(name, text.encode(), 0o600)
             if self.workdir:
                 add(f"{self.workdir}/", b"", stat.S_IFDIR | 0o755)
             for entry in (*_our_files(), *self.entries):
@@ -84,8 +86,10 @@ class Bundle(NamedTuple):
         return buffer.getvalue()
 
 
-def gather(job: Job, limit: int, origins: Mapping[str, str]) -> Bundle:
-    """`limit`: on the files' bytes together."""
+def gather(job: Job, limit: int, origins: Mapping[str, str], attachment: Path | None) -> Bundle:
+    """`limit`: on the files' bytes together. `attachment`: a folder that holds the script."""
+    if job.code is None and attachment:
+        return _attach(Bundle([], "code", list(job.command)), attachment)
     if job.code is None:
         return Bundle([], None, list(job.command))
     where = origins.get("code", "--code")
@@ -100,8 +104,18 @@ def gather(job: Job, limit: int, origins: Mapping[str, str]) -> Bundle:
     if sum(entry.size for entry in entries) > limit:
         raise _too_large(entries, limit, "in all", where)
     start = here if here.is_relative_to(root) else root
+    if attachment:
+        return _attach(Bundle(entries, _name(start, root), list(job.command)), attachment)
     command = _within(job, root, start, {entry.name for entry in entries}, origins["command"])
     return Bundle(entries, _name(start, root), command)
+
+
+def _attach(bundle: Bundle, folder: Path) -> Bundle:
+    entries = [
+        x._replace(name=x.name.replace("code", "call", 1)) for x in _walk(folder, folder, [])
+    ]
+    script = posixpath.relpath(f"/call/{Path(bundle.command[0]).name}", f"/{bundle.workdir}")
+    return bundle._replace(entries=bundle.entries + entries, command=[script])
 
 
 def _name(path: Path, root: Path) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 
 from paceline import backends
 from paceline.agent.records import Decoder, Event, NewerFormatError, Output
-from paceline.backends.base import Backend
+from paceline.backends.base import Backend, NoExecError
 from paceline.job.errors import UsageError
 from paceline.runs.history import FINAL_STATES, History
 
@@ -131,7 +131,21 @@ class Run:
             yield {"type": "note", "time": time.time(), "level": "warning", "text": text}
 
     def stacks(self) -> Event | None:
-        """Where every rank is now. None if the run ends, or does not answer."""
+        """Where every rank is now. Or at the last stall; None if the run ends or is silent."""
+        try:
+            return self._ask_for_stacks()
+        except NoExecError as error:
+            events = (item for item in self.records(events_only=True) if isinstance(item, dict))
+            if stalls := [event for event in events if event["type"] == "stacks"]:
+                return max(stalls, key=lambda event: event["time"])
+            raise UsageError(f"{error} Stacks are taken at a stall, and none has come.") from None
+
+    def scale(self, nodes: int) -> None:
+        if self.wait(0):
+            raise UsageError(f"run {self.id} has ended, so it cannot be scaled.")
+        self.backend.scale(nodes)
+
+    def _ask_for_stacks(self) -> Event | None:
         asked = 0.0
         for item in self.records(follow=True, events_only=True):
             if item is None and not asked:

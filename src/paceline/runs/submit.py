@@ -51,8 +51,8 @@ def submit(job: Job, context: Context, warn: Callable[[str], None]) -> Run:
 def _submit_in(home: Path, job: Job, context: Context, warn: Callable[[str], None]) -> Run:
     folder = home / context.run_id
     planned = backends.open_backend(job.on, folder).plan(job, context)
-    for warning in planned.warnings:
-        warn(warning)
+    if planned.delay:
+        warn(planned.delay)
     record = {
         "id": context.run_id,
         "name": job.title,
@@ -79,4 +79,6 @@ def _submit_in(home: Path, job: Job, context: Context, warn: Callable[[str], Non
         shutil.rmtree(folder, ignore_errors=True)
         raise
     (folder / "submitting").unlink()
+    for warning in planned.warnings:  # only now, so that a refusal stands alone
+        warn(warning)
     return run

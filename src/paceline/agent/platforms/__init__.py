@@ -16,7 +16,8 @@ class Site(NamedTuple):
     host: str
     """Of the first node."""
     port: int
-    node_rank: int
+    """0: the one in the orders."""
+    node_rank: int | None
     nodes: str | None = None
     """`N` or `MIN:MAX`, if the platform tells."""
 

@@ -13,16 +13,16 @@ def locate(env: Mapping[str, str]) -> Site | None:
     def has(*names: str) -> bool:
         return all(name in env for name in names)
 
-    def at(endpoint: str, rank: str, nodes: str) -> Site:
+    def at(endpoint: str, rank: str | None, nodes: str) -> Site:
         host, _, port = endpoint.rpartition(":")
-        return Site(host, int(port), int(rank), env[nodes])
+        return Site(host, int(port), None if rank is None else int(rank), env[nodes])
 
     worker = re.search(r"-worker-(\d+)$", socket.gethostname())
     if has("PET_MASTER_ADDR", "PET_MASTER_PORT", "PET_NODE_RANK", "PET_NNODES"):
         master = f"{env['PET_MASTER_ADDR']}:{env['PET_MASTER_PORT']}"
         return at(master, env["PET_NODE_RANK"], "PET_NNODES")
-    if has("PET_RDZV_ENDPOINT", "PET_NNODES") and worker:  # an elastic job gives no rank
-        return at(env["PET_RDZV_ENDPOINT"], worker[1], "PET_NNODES")
+    if has("PET_RDZV_ENDPOINT", "PET_NNODES"):  # an elastic job gives no rank
+        return at(env["PET_RDZV_ENDPOINT"], worker[1] if worker else None, "PET_NNODES")
     if has("COORDINATOR_ADDRESS", "COORDINATOR_PORT", "PROCESS_ID", "NUM_PROCESSES"):
         first = f"{env['COORDINATOR_ADDRESS']}:{env['COORDINATOR_PORT']}"
         return at(first, env["PROCESS_ID"], "NUM_PROCESSES")

@@ -33,6 +33,10 @@ class Probe:
         self._metric_calls += 1
         self._metrics.update(values)
 
+    def deliver(self, what: str, part: int, parts: int, data: str) -> None:
+        """A part of what the function of a `paceline.call` returned or raised."""
+        self._tell("value", what=what, part=part, parts=parts, data=data)
+
     def retire(self) -> None:
         """Stay out of torch from now on: a thread in it as Python ends aborts the process."""
         with self._lock:

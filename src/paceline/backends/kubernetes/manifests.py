@@ -114,8 +114,7 @@ def plan(job: Job, context: Context) -> Plan:
         "name": name,
         "kind": kind_name,
         "python": planning.python_in_image(job),
-        "grace": job.grace,
-        "nodes": list(job.nodes),
+        **planning.facts(job),
         **{key: job.option.get(key) for key in ("context", "namespace")},
     }
     text = _as_yaml(requests) if context.dry else ""
@@ -123,7 +122,7 @@ def plan(job: Job, context: Context) -> Plan:
 
 
 def _archive(job: Job, context: Context, kind: str, storage: _Storage) -> bytes:
-    code = bundle.gather(job, _UNPACKED_LIMIT, context.origins)
+    code = bundle.gather(job, _UNPACKED_LIMIT, context.origins, context.attachment)
     python = None if job.no_python else planning.python_in_image(job)
     # Where the first pod's end is the job's, the pods that still run are deleted, logs and all.
     first_decides = kind == "job" or (kind == "pytorchjob" and job.nodes.min == job.nodes.max)
@@ -141,7 +140,7 @@ def _archive(job: Job, context: Context, kind: str, storage: _Storage) -> bytes:
     orders = planning.orders_for(job, context, detection.settle(job, job.env), python)
     orders = orders._replace(posting=posting, command=code.command, output_dir=storage.outputs)
     where = context.origins.get("code", "--code")
-    return code.archive(json.dumps(orders.to_json()), CODE_LIMIT, where)
+    return code.archive({"orders.json": json.dumps(orders.to_json())}, CODE_LIMIT, where)
 
 
 class _Storage:

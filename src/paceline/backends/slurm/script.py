@@ -75,7 +75,7 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
     if "%" in str(folder) and not context.dry:
         raise UsageError(f"Slurm would expand the '%' in {folder}. Set another PACELINE_HOME.")
     runtime = _runtime(job, context)
-    code = bundle.gather(job, CODE_LIMIT, origins)
+    code = bundle.gather(job, CODE_LIMIT, origins, context.attachment)
     choice = detection.settle(job, {**os.environ, **job.env})
     python = planning.python_in_image(job)
     if not job.image:
@@ -114,12 +114,11 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
     )
     lines = (f"#SBATCH --{name}{_spelled(value)}\n" for name, value in directives.items())
     script = f"#!/bin/sh\n{''.join(lines)}\n{body}"
-    facts: dict[str, object] = {
+    facts = {
         "name": directives["job-name"],
-        "grace": job.grace,
-        "nodes": list(job.nodes),
+        "cpus": math.ceil(job.cpus or 1),
+        **planning.facts(job),
     }
-    facts["cpus"] = math.ceil(job.cpus or 1)
     # These would win over the script's lines.
     overrides = [f"SBATCH_{name.upper().replace('-', '_')}" for name in (*directives, *_OURS)]
     overrides.append("SBATCH_ARRAY_INX")

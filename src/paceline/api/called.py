@@ -1,0 +1,44 @@
+"""The script that `paceline.call` runs on every rank. It is copied, and imports nothing of ours."""
+
+import base64
+import contextlib
+import os
+import pickle
+import sys
+
+_PART = 3 << 17
+_LIMIT = 16 << 20
+
+
+def _deliver(what: str, value: object) -> None:
+    """Through the log, the one way back that every platform has."""
+    import cloudpickle
+
+    data = cloudpickle.dumps(value)
+    if len(data) > _LIMIT:
+        raise ValueError(f"the result is over {_LIMIT >> 20} MiB. Save it in PACELINE_OUTPUT_DIR")
+    parts = [data[at : at + _PART] for at in range(0, len(data), _PART)]
+    for at, part in enumerate(parts):
+        text = base64.b64encode(part).decode()
+        vars(sys.modules["_paceline"])["probe"].deliver(what, at, len(parts), text)
+
+
+def _main() -> None:
+    with open(os.path.join(os.path.dirname(__file__), "call.pickle"), "rb") as file:
+        theirs, ours = pickle.load(file), sys.version_info[:2]
+        if theirs != ours:
+            versions = (".".join(map(str, version)) for version in (theirs, ours))
+            sys.exit("the caller has Python {} and the workers {}. Use one".format(*versions))
+        function, arguments = pickle.load(file)
+    try:
+        result = function(*arguments)
+    except Exception as error:
+        with contextlib.suppress(Exception):  # its text is reported in any case
+            _deliver("raised", error)
+        raise
+    if os.environ["RANK"] == "0":
+        _deliver("returned", result)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,153 @@
+"""`paceline.call`: a function on every rank."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import os
+import pickle
+import pickletools
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from paceline.agent.records import FOLDED, STDOUT, Output
+from paceline.api.jobs import Job, JobFailedError
+from paceline.backends.base import Context, Placement
+from paceline.job.errors import UsageError
+from paceline.runs import narration, store
+from paceline.runs.history import History
+from paceline.runs.run import Run
+from paceline.runs.submit import submit
+
+T = TypeVar("T")
+
+# A word in the function's pickle, and the framework that it means. The first wins.
+_SIGNS = {"mpi4py": "mpi", "horovod": "horovod", "MultiWorkerMirroredStrategy": "tensorflow"}
+_SIGNS |= {"init_process_group": "torch", "jax": "jax"}
+
+
+class ElsewhereError(Exception):
+    """The job succeeded, and its result is with the node that has rank 0."""
+
+
+def call(function: Callable[..., T], /, *args: Any, **options: Any) -> T:
+    """Run `function(*args)` on every rank, show its output, and return rank 0's result.
+
+    `options` are those of `Job`. Raises `JobFailedError` with the cause, or `UsageError`. An
+    interrupt stops the job.
+    """
+    result: T = call_as(None, function, args, options)
+    return result
+
+
+def call_as(
+    placement: Placement | None,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    options: dict[str, Any],
+) -> Any:
+    """`placement`: as one node of the job."""
+    for name in options.keys() & {"command", "no_python", "detach"}:
+        raise UsageError(f"call() takes no {name}. Use submit(Job(...)) for that.")
+    with tempfile.TemporaryDirectory(prefix="paceline-") as name:
+        folder = Path(name)
+        job = _prepare(folder, function, args, options)
+        context = Context(store.new_id(), {}, job._origins, placement, attachment=folder)
+        run = submit(job._spec, context, lambda text: _say(f"warning: {text}"))
+        try:
+            history, values = _follow(run, job._spec.show_ranks)
+        except BaseException:
+            run.backend.stop()
+            run.wait()
+            raise
+    last = history.attempts - 1
+    if history.state == "succeeded":
+        if returned := values.get(("returned", last, 0)):
+            return pickle.loads(returned)
+        if placement:
+            raise ElsewhereError
+        raise JobFailedError(run.id, None, "rank 0 exited with no result, or the log lost it")
+    cause = history.failures[-1] if history.state == "failed" and history.failures else None
+    raised = None
+    if cause:
+        with contextlib.suppress(Exception):  # there may be none, or it cannot be rebuilt
+            raised = pickle.loads(values["raised", cause.attempt, cause.rank])
+    ending = narration.outcome(history, run.created).text
+    raise JobFailedError(run.id, asdict(cause) if cause else None, ending) from raised
+
+
+def _prepare(
+    folder: Path, function: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]
+) -> Job:
+    if not callable(function):
+        raise UsageError(f"call() takes a function, not {type(function).__name__}. Drop the ().")
+    try:
+        code, payload = cloudpickle.dumps(function), cloudpickle.dumps((function, tuple(args)))
+    except Exception as error:
+        problem = f"the function or an argument cannot be pickled ({error}). Make that inside it."
+        raise UsageError(problem) from error
+    (folder / "call.pickle").write_bytes(pickle.dumps(sys.version_info[:2]) + payload)
+    shutil.copytree(Path(cloudpickle.__file__).parent, folder / "cloudpickle")  # no image needs it
+    words = {x.partition(".")[0] for _, x, _ in pickletools.genops(code) if isinstance(x, str)}
+    # The imports that unpickling makes anyway, where the warm start and `auto` can read them.
+    home = getattr(function, "__module__", None) or "__main__"
+    known: list[str] = [name for name in ("torch", "jax", "tensorflow") if name in words]
+    known += [home] * (b"_make_function" not in code and home != "__main__")
+    imports = "".join(f"import {name}\n" for name in known if name in sys.modules)
+    (folder / "call.py").write_text(imports + Path(__file__).with_name("called.py").read_text())
+    defaults = {"name": getattr(function, "__name__", "call")}
+    if framework := next((_SIGNS[word] for word in _SIGNS if word in words), None):
+        defaults["framework"] = framework
+    job = Job([folder / "call.py"], **(defaults | options))
+    paths = [job._spec.env.get("PYTHONPATH", ""), *_own_paths(job._spec.on == "local")]
+    env = job._spec.env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    job._spec = job._spec.model_copy(update={"env": env})
+    return job
+
+
+def _own_paths(is_local: bool) -> list[str]:
+    """Where the caller finds its own modules. Remotely, those within the code that is sent."""
+    installed = (f"{sys.prefix}/lib", f"{sys.base_prefix}/lib")
+    own = [os.path.abspath(path) for path in sys.path if not path.startswith(installed)]
+    if is_local:
+        return own
+    return [path for path in map(os.path.relpath, own) if not path.startswith("..")]
+
+
+def _say(text: str) -> None:
+    print(f"paceline: {narration.plain(text)}", file=sys.stderr)
+
+
+def _follow(
+    run: Run, ranks: Sequence[int] | None
+) -> tuple[History, dict[tuple[str, int, int | None], bytes]]:
+    """Through `sys.stdout`, which in a notebook is no file."""
+    narrator = narration.Narrator()
+    parts: dict[tuple[str, int, int | None], list[str]] = {}
+    whole = {}
+    open_lines: set[tuple[str, str]] = set()
+    for item in run.records(follow=True):
+        if isinstance(item, Output):
+            if item.stream == FOLDED or (ranks and item.source not in map(str, ranks)):
+                continue
+            stream, key = sys.stdout if item.stream == STDOUT else sys.stderr, item[:2]
+            for line in item.data.decode(errors="replace").splitlines(keepends=True):
+                stream.write(line if key in open_lines else f"[{item.source}] {line}")
+                (open_lines.discard if line[-1] in "\r\n" else open_lines.add)(key)
+            stream.flush()
+        elif item and item["type"] == "value":
+            key3 = (item["what"], item["attempt"], item["rank"])
+            parts[key3] = [*(parts.get(key3, []) if item["part"] else []), item["data"]]
+            if len(parts[key3]) == item["parts"]:
+                whole[key3] = b"".join(map(base64.b64decode, parts.pop(key3)))
+        elif item and (remark := narrator.tell(item)):
+            _say(remark.text.partition("\n")[0])
+    narrator.history.close()
+    return narrator.history, whole

@@ -1,0 +1,84 @@
+"""What the managed platforms share: no way into a node, and logs that lag."""
+
+from __future__ import annotations
+
+import abc
+import json
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from paceline.agent.orders import Orders, Posting
+from paceline.backends import planning, reassembly
+from paceline.backends.base import Context, NoExecError
+from paceline.backends.remote import Observation, Remote
+from paceline.job import bundle, detection
+from paceline.job.errors import UsageError
+
+if TYPE_CHECKING:
+    from paceline.job.spec import Job
+
+CODE_LIMIT = 256 << 20
+
+_LOG_LAG = 90.0
+
+
+def require(job: Job, context: Context, needed: dict[str, str]) -> None:
+    """`needed`: each setting with what it looks like."""
+    missing = [f"-o {key}={form}" for key, form in needed.items() if not job.option.get(key)]
+    if missing := ["--image IMAGE"] * (not job.image) + missing:
+        raise UsageError(f"{job.on} needs more. Add {' '.join(missing)}, or keep them in a target.")
+
+
+def orders_for(job: Job, context: Context, posting: Posting, output_dir: str) -> Orders:
+    python = None if job.no_python else planning.python_in_image(job)
+    orders = planning.orders_for(job, context, detection.settle(job, job.env), python)
+    # These platforms send SIGTERM to stop a job, and tell of a preemption themselves.
+    posting = posting._replace(to_stdout=True, sealed=True, retiring=True)
+    port = 10_000 + int.from_bytes(context.run_id.encode(), "big") % 9973
+    return orders._replace(posting=posting, port=port, output_dir=output_dir)
+
+
+def archive(job: Job, context: Context, orders: Orders) -> bytes:
+    """With the token and the secrets, so it is never stored here."""
+    code = bundle.gather(job, CODE_LIMIT, context.origins, context.attachment)
+    assert orders.posting
+    orders = orders._replace(
+        command=code.command, posting=orders.posting._replace(workdir=code.workdir or "")
+    )
+    files = {
+        "orders.json": json.dumps(orders.to_json()),
+        "private.json": planning.private_file(job, context),
+    }
+    return code.archive(files, CODE_LIMIT, context.origins.get("code", "--code"))
+
+
+class Cloud(Remote):
+    shortest_pause, longest_pause = 1.0, 10.0
+
+    @abc.abstractmethod
+    def messages(self) -> Iterable[tuple[str, str]]:
+        """What the log service has that may be new, each with an id."""
+
+    def settled(self, seen: Observation, finished: float | None) -> Observation:
+        """Read the logs. A job that has run is over only once they have caught up.
+
+        `finished`: when it ended, if it ever ran.
+        """
+        reassembly.add(self.folder, self.messages(), final=False)
+        if seen.state in ("pending", "running"):
+            return seen
+        whole = reassembly.ended_nodes(self.folder) >= self.handle["nodes"][1]
+        if finished and not whole and time.time() < finished + _LOG_LAG:
+            return Observation("running", "the job has ended; its last lines are on their way")
+        reassembly.add(self.folder, (), final=True)
+        return seen
+
+    def order(self, line: str, everyone: bool = False) -> None:
+        raise NoExecError("this platform has no way into a running node.")
+
+    def ask_for_stacks(self) -> None:
+        self.order("stacks")
+
+    def resize(self, nodes: int) -> None:
+        raise UsageError("this platform cannot resize a running job. Stop it, and run it again.")

@@ -1,0 +1,207 @@
+"""Creates the job and its runs, and follows them as one."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import time
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from paceline.agent.platforms.oci import FIRST_NODE
+from paceline.backends.base import Context, Plan, Request
+from paceline.backends.cloud import Cloud
+from paceline.backends.journal import events_in
+from paceline.backends.mirror import Mirror
+from paceline.backends.oci.client import Client, RefusedError
+from paceline.backends.remote import Observation
+from paceline.job.errors import UsageError
+
+if TYPE_CHECKING:
+    from paceline.job.spec import Job
+
+_FINAL = ("SUCCEEDED", "FAILED", "CANCELED", "DELETED")
+_PARTING = 20.0  # for the nodes of a job that has ended to exit by themselves
+_OVERLAP = 300.0
+_WINDOW = 13 * 86400.0
+_CLASSIC = "If multi-node jobs are not open to you, add -o mode=classic."
+_REMEDIES = {401: "Sign in again.", 404: "Check the OCIDs, and the policies in docs/oci.md."}
+
+
+class Oci(Cloud):
+    def plan(self, job: Job, context: Context) -> Plan:
+        from paceline.backends.oci.request import plan
+
+        return plan(job, context)
+
+    def create(self, plan: Plan) -> None:
+        from paceline.backends.oci.request import ARTIFACT
+
+        client, (body, first, *others) = self._client, plan.requests
+        if "config" in (settings := self.handle["sign_in"]):
+            settings["config"] = os.path.abspath(os.path.expanduser(settings["config"]))
+        self.remember(sent=time.time())
+        with self._advising():
+            token = {"opc_retry_token": f"{self.handle['name']}-job"}
+            self.remember(job=client.call(client.jobs.create_job, body, **token).data.id)
+            name = {"content_disposition": f"attachment; filename={ARTIFACT}"}
+            with _unless(409):  # the first try arrived, and its reply did not
+                client.call(client.jobs.create_job_artifact, self.handle["job"], plan.cargo, **name)
+            self._start(first)
+            address = self._await_the_first_node() if others else None
+            for run in copy.deepcopy(others) if address else ():
+                run["jobConfigurationOverrideDetails"]["environmentVariables"][FIRST_NODE] = address
+                self._start(run)
+        self.journal.add("note", level="info", text=f"OCI job {self.handle['job']}")
+
+    def observe(self) -> Observation:
+        self._runs = runs = [self._get(id) for id in self.handle.get("runs", [])]
+        states = [run.lifecycle_state for run in runs]
+        live = sum(state not in _FINAL for state in states)
+        lost = [run for run in runs if run.lifecycle_state in _FINAL[1:]]
+        too_few = len(runs) - len(lost) < self.handle["nodes"][0] and len(runs) > 1
+        if live and (states[0] in _FINAL or (lost and too_few)):
+            # The others would wait for it, on paid machines.
+            self.remember(blamed=self.handle.get("blamed") or (lost or runs)[0].id)
+            ended = (lost or runs)[0].time_finished
+            if not ended or time.time() > ended.timestamp() + _PARTING:
+                self._cancel([run.id for run in runs if run.lifecycle_state not in _FINAL])
+        ends = [run.time_finished for run in runs if run.time_started and run.time_finished]
+        return self.settled(self._meaning(live), max(ends).timestamp() if ends else None)
+
+    def messages(self) -> Iterator[tuple[str, str]]:
+        place = Mirror(self.folder, "logging")
+        with place.held(wait=True):
+            now = time.time()
+            for run in self._runs:
+                if run.log_details:
+                    since = place.cursor.get(run.id, run.time_accepted.timestamp()) - _OVERLAP
+                    yield from self._search(run, since, now + _OVERLAP)
+                    place.cursor[run.id] = now
+            place.append([])
+
+    def cancel(self, at_once: bool) -> None:
+        if not (self.folder / "over").exists():
+            self._cancel(self.handle.get("runs", []))
+
+    def discard(self) -> None:
+        """By listing, since the reply that named a job or a run may have been lost."""
+        if "sent" not in self.handle:
+            return
+        client, compartment = self._client, self.handle["compartment"]
+        jobs = [self.handle["job"]] if "job" in self.handle else []
+        with _unless(401, 404):
+            listing = client.pages(
+                client.jobs.list_jobs, compartment, display_name=self.handle["name"]
+            )
+            jobs = jobs or [job.id for page in listing for job in page]
+        for job in jobs:
+            pages = client.pages(client.jobs.list_job_runs, compartment, job_id=job)
+            self._cancel(
+                [run.id for page in pages for run in page if run.lifecycle_state not in _FINAL]
+            )
+            with _unless(404, 409):  # a job cannot be deleted while a run is being cancelled
+                client.call(client.jobs.delete_job, job, delete_related_job_runs=True)
+
+    @cached_property
+    def _client(self) -> Client:
+        return Client(self.handle["sign_in"])
+
+    @contextlib.contextmanager
+    def _advising(self) -> Iterator[None]:
+        try:
+            yield
+        except RefusedError as error:
+            remedy = _REMEDIES.get(error.status, "Check the -o settings and your limits.")
+            might_help = self.handle["multi_node"] and error.status in (400, 403, 404)
+            raise UsageError(f"{error} {remedy} {_CLASSIC * might_help}".rstrip()) from None
+
+    def _start(self, run: Request) -> None:
+        client, made = self._client, self.handle.get("runs", [])
+        token = {"opc_retry_token": f"{self.handle['name']}-run-{len(made)}"}
+        answer = client.call(
+            client.jobs.create_job_run, {**run, "jobId": self.handle["job"]}, **token
+        )
+        self.remember(runs=[*made, answer.data.id])
+
+    def _await_the_first_node(self) -> str | None:
+        """None if it ended first, which the follower will tell of."""
+        deadline = time.monotonic() + self.handle["join_timeout"]
+        while self.observe().state in ("pending", "running"):
+            for path in self.folder.glob("node-*.events"):
+                for event in events_in(path):
+                    if event["type"] == "address":
+                        return f"{','.join(event['addresses'])}:{event['port']}"
+            if time.monotonic() > deadline:
+                raise UsageError(
+                    "the first node gave no address within --join-timeout. Raise that, and check "
+                    "that the job may write to -o log_group."
+                )
+            time.sleep(self.shortest_pause)
+        return None
+
+    def _get(self, id: str) -> Any:
+        return self._client.call(self._client.jobs.get_job_run, id).data
+
+    def _cancel(self, ids: list[str]) -> None:
+        for id in ids:
+            with _unless(404, 409):  # it has ended meanwhile
+                self._client.call(self._client.jobs.cancel_job_run, id)
+
+    def _meaning(self, live: int) -> Observation:
+        runs = self._runs
+        if live:
+            usual = (*_FINAL, "ACCEPTED", "IN_PROGRESS", "CANCELING")
+            if odd := [run for run in runs if run.lifecycle_state not in usual]:
+                return Observation("running", f"OCI's state is {_words(odd[0])}")
+            waiting = [run for run in runs if run.lifecycle_state == "ACCEPTED"]
+            state = "pending" if len(waiting) == len(runs) else "running"
+            return Observation(state, _words(waiting[0]) if waiting else "")
+        if not runs:
+            return Observation("failed", "its submission was cut short")
+        decisive = next((run for run in runs if run.id == self.handle.get("blamed")), runs[0])
+        if decisive.lifecycle_state == "SUCCEEDED":
+            return Observation("succeeded")
+        state = "failed" if decisive.lifecycle_state == "FAILED" else "stopped"
+        return Observation(state, f"OCI's run {decisive.display_name} is {_words(decisive)}")
+
+    def _search(self, run: Any, start: float, end: float) -> Iterator[tuple[str, str]]:
+        logs, client = run.log_details, self._client
+        scope = f"{self.handle['compartment']}/{logs.log_group_id}/{logs.log_id}"
+        query = f"SEARCH \"{scope}\" | WHERE source = '*{run.id}' | SORT BY datetime ASC"
+        body = {"timeStart": _stamp(start), "timeEnd": _stamp(end), "searchQuery": query}
+        if end - start <= _WINDOW:
+            try:
+                for page in client.pages(client.logs.search_logs, body, limit=1000):
+                    for result in page.results or ():
+                        content = result.data["logContent"]
+                        yield content["id"], str(content["data"].get("message", ""))
+                return
+            except RefusedError as error:
+                if "too large" not in str(error) or end - start < 0.01:
+                    raise
+        middle = (start + end) / 2
+        yield from self._search(run, start, middle)
+        yield from self._search(run, middle, end)
+
+
+def _words(run: Any) -> str:
+    state = run.lifecycle_state.replace("UNKNOWN_ENUM_VALUE", "one that this SDK does not know")
+    return f"{state}: {run.lifecycle_details}" if run.lifecycle_details else str(state)
+
+
+def _stamp(moment: float) -> str:
+    text = datetime.fromtimestamp(moment, timezone.utc).isoformat(timespec="milliseconds")
+    return text.replace("+00:00", "Z")
+
+
+@contextlib.contextmanager
+def _unless(*statuses: int) -> Iterator[None]:
+    try:
+        yield
+    except RefusedError as error:
+        if error.status not in statuses:
+            raise

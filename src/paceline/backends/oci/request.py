@@ -1,0 +1,185 @@
+"""The bodies of CreateJob and of each CreateJobRun."""
+
+from __future__ import annotations
+
+import io
+import math
+import posixpath
+import re
+import zipfile
+from typing import TYPE_CHECKING
+
+from paceline.agent.orders import Posting
+from paceline.agent.platforms.oci import FIRST_NODE
+from paceline.backends import cloud, planning
+from paceline.backends.base import Context, Plan, Request
+from paceline.backends.oci.client import SIGN_IN, supports_multi_node
+from paceline.job import values
+from paceline.job.errors import UsageError, quote, suggest
+
+if TYPE_CHECKING:
+    from paceline.job.spec import Job
+
+ARTIFACT = "paceline.zip"
+
+_REQUIRED = {"project": "OCID", "compartment": "OCID", "log_group": "OCID", "shape": "VM.GPU.A10.2"}
+_SETTINGS = [*_REQUIRED, "subnet", "log", "mode", "volume_size", *SIGN_IN]
+_MODES = ("auto", "multi-node", "classic")
+_OUTPUTS = "/mnt/paceline-outputs"
+_START_UP = 1800
+_VARIABLES_LIMIT = 19_000  # of 20,000, less what each run adds
+# Where a container finds its artifact, and whether unpacked, is not documented.
+_START = f"""\
+import os, sys, tempfile, zipfile
+work = tempfile.mkdtemp(prefix="paceline-")
+for home in (".", os.path.expanduser("~"), "/home/datascience"):
+    if os.path.exists(home + "/{ARTIFACT}"):
+        zipfile.ZipFile(home + "/{ARTIFACT}").extractall(work)
+    for root in (work, home + "/decompressed_artifact", home):
+        if os.path.exists(root + "/paceline/job.pyz"):
+            os.execv(sys.executable, [sys.executable, "-I", root + "/paceline/job.pyz", "--apart"])
+sys.exit("paceline: the job's artifact is not in /home/datascience")
+"""
+
+
+def plan(job: Job, context: Context) -> Plan:
+    planning.check_options(job, context, _SETTINGS)
+    planning.refuse(job, context, ["gpus"], "-o shape decides it.")
+    cloud.require(job, context, _REQUIRED)
+    option, where = job.option, context.origins["option"]
+    for key in option.keys() & {"project", "compartment", "log_group", "log", "subnet"}:
+        if not re.fullmatch(r"ocid1\.[\w.-]{1,249}", option[key], re.ASCII):
+            raise UsageError(f"{key} is {quote(option[key])}. Give its OCID: ocid1....", where)
+    name, (least, most) = planning.object_name(job, context), job.nodes
+    multi_node = _is_multi_node(job, where)
+    place = {"projectId": option["project"], "compartmentId": option["compartment"]}
+    logs = {"enableLogging": True, "enableAutoLogCreation": "log" not in option}
+    logs_in = {"logGroupId": option["log_group"]} | (
+        {"logId": option["log"]} if "log" in option else {}
+    )
+    body: Request = {**place, "displayName": name, "jobLogConfigurationDetails": logs | logs_in}
+    mounts, outputs = _mounts(job, context)
+    if mounts:
+        body["jobStorageMountConfigurationDetailsList"] = mounts
+    blocks = _blocks(job, context, multi_node)
+    run = {**place, "displayName": name, "jobId": "<JOB_ID>"}
+    runs: list[Request] = [run]
+    if multi_node:
+        network = {"jobNetworkType": "DEFAULT_NETWORK"}
+        if "subnet" in option:
+            network = {"jobNetworkType": "CUSTOM_NETWORK", "subnetId": option["subnet"]}
+        group = {"name": "node-group", "replicas": most, "minimumSuccessReplicas": least}
+        body["jobNodeConfigurationDetails"] = {
+            "jobNodeType": "MULTI_NODE",
+            "startupOrder": "IN_PARALLEL",
+            "jobNetworkConfiguration": network,
+            "jobNodeGroupConfigurationDetailsList": [group | blocks],
+        }
+    else:
+        body |= blocks
+        runs = [_classic_run(run, blocks, rank) for rank in range(most)] if most > 1 else runs
+    posting = Posting("oci", "", announces=len(runs) > 1)
+    orders = cloud.orders_for(job, context, posting, outputs)
+    artifact = io.BytesIO()
+    with zipfile.ZipFile(artifact, "w") as file:  # Oracle asks for one root folder
+        file.writestr("paceline/job.pyz", cloud.archive(job, context, orders))
+    facts = {"name": name, "compartment": option["compartment"], **planning.facts(job)}
+    facts |= {"sign_in": {key: option[key] for key in SIGN_IN if key in option}}
+    facts |= {"multi_node": multi_node, "join_timeout": job.join_timeout}
+    warnings = [
+        "outputs end with their node. Keep them: --output-dir oci://BUCKET@NAMESPACE/PREFIX"
+    ]
+    warnings *= job.output_dir is None
+    delay = "classic mode: this waits for the first node, then starts the others" * (len(runs) > 1)
+    outputs, cargo = job.output_dir or outputs, artifact.getvalue()
+    return Plan([body, *runs], outputs, warnings=warnings, facts=facts, cargo=cargo, delay=delay)
+
+
+def _is_multi_node(job: Job, where: str) -> bool:
+    mode = job.option.get("mode", "auto")
+    if mode not in _MODES:
+        raise UsageError(f"{quote(mode)} is no mode. {suggest(mode, _MODES, 'modes')}", where)
+    several = job.nodes.max > 1
+    multi_node = mode == "multi-node" or (mode == "auto" and several and supports_multi_node())
+    if several and not multi_node and "subnet" not in job.option:
+        problem = "in classic mode, nodes meet in a subnet of yours. Add -o subnet=OCID."
+        raise UsageError(problem, where)
+    return multi_node
+
+
+def _classic_run(run: Request, blocks: Request, rank: int) -> Request:
+    """It repeats the job's variables, in case that an override replaces them."""
+    own = {"NODE_RANK": str(rank)} | ({FIRST_NODE: "<FIRST_NODE_ADDRESS>"} if rank else {})
+    configuration = blocks["jobConfigurationDetails"]
+    override = configuration | {"environmentVariables": configuration["environmentVariables"] | own}
+    name = f"{run['displayName']}-{rank}"
+    return run | {"displayName": name, "jobConfigurationOverrideDetails": override}
+
+
+def _blocks(job: Job, context: Context, multi_node: bool) -> Request:
+    option, python = job.option, planning.python_in_image(job)
+    # All of them travel with the orders. Those that fit are also where the console shows them.
+    variables, room = {}, _VARIABLES_LIMIT
+    for name, value in job.env.items():
+        if len(name + value) <= room and not name.startswith(
+            ("NODE_", "JOB_", "CLUSTER_", "CONDA_")
+        ):
+            variables[name], room = value, room - len(name + value)
+    variables |= {"NODE_COUNT": str(job.nodes.max), "JOB_RUN_ENTRYPOINT": "paceline/job.pyz"}
+    configuration: Request = {"jobType": "DEFAULT", "environmentVariables": variables}
+    if job.time:
+        minutes = math.ceil((job.time + _START_UP) / 60)
+        configuration["maximumRuntimeInMinutes"] = minutes
+    try:
+        volume = values.count(option.get("volume_size", 50), 50, 10240, " (GB) for volume_size")
+    except ValueError as error:
+        raise UsageError(str(error), context.origins["option"]) from None
+    kind = "MULTI_NODE" if multi_node else "STANDALONE" if "subnet" in option else "ME_STANDALONE"
+    machine: Request = {"jobInfrastructureType": kind, "shapeName": option["shape"]}
+    machine["blockStorageSizeInGBs"] = volume
+    if kind == "STANDALONE":
+        machine["subnetId"] = option["subnet"]
+    if not option["shape"].endswith("Flex"):
+        planning.refuse(job, context, ("cpus", "memory"), "Only a Flex shape takes it.")
+    elif job.cpus and job.memory:
+        machine["jobShapeConfigDetails"] = {"ocpus": job.cpus, "memoryInGBs": job.memory / 1024}
+    else:
+        raise UsageError("a Flex shape has no size of its own. Add --cpus and --memory.")
+    if len(python.encode()) + len(_START) > 2000:
+        raise UsageError("the path is too long for OCI. Shorten it.", context.origins["python"])
+    container = {"jobEnvironmentType": "OCIR_CONTAINER", "image": job.image}
+    start = {"entrypoint": [python], "cmd": ["-I", "-c", _START]}
+    return {
+        "jobConfigurationDetails": configuration,
+        "jobInfrastructureConfigurationDetails": machine,
+        "jobEnvironmentConfigurationDetails": container | start,
+    }
+
+
+def _mounts(job: Job, context: Context) -> tuple[list[Request], str]:
+    """Also the workers' output folder."""
+    mounts = [_mount(*mount, context.origins["mount"]) for mount in job.mount]
+    outputs = job.output_dir or "outputs"
+    if job.output_dir and not any(f"{outputs}/".startswith(f"{m.path}/") for m in job.mount):
+        mounts.append(_mount(outputs, _OUTPUTS, context.origins["output_dir"]))
+        outputs = _OUTPUTS
+    if len(mounts) > 5:
+        raise UsageError("OCI takes 5 mounts, --output-dir included. Drop some.", "--mount")
+    return mounts, outputs
+
+
+def _mount(source: str, path: str, where: str) -> Request:
+    folder, name = posixpath.split(path)
+    place = {"destinationPath": folder, "destinationDirectoryName": name}
+    if found := re.fullmatch(r"oci://([\w.-]+)@([\w.-]+)(?:/(.*))?", source):
+        bucket = {"storageType": "OBJECT_STORAGE", "bucket": found[1], "namespace": found[2]}
+        prefix = (found[3] or "").strip("/")
+        return bucket | place | ({"prefix": f"{prefix}/"} if prefix else {})
+    if found := re.fullmatch(r"fss://(ocid1\.[\w.-]+)/(ocid1\.[\w.-]+)", source):
+        return {
+            "storageType": "FILE_STORAGE",
+            "mountTargetId": found[1],
+            "exportId": found[2],
+        } | place
+    forms = "oci://BUCKET@NAMESPACE/PREFIX, or fss://MOUNT_TARGET_OCID/EXPORT_OCID"
+    raise UsageError(f"got {quote(source)}. Give {forms}.", where)

@@ -1,0 +1,1 @@
+"""SageMaker training jobs, and their container contract on this machine."""

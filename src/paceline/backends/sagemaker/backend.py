@@ -1,0 +1,191 @@
+"""Creates the training job with boto3, and follows it."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from paceline.backends.base import Context, Plan
+from paceline.backends.cloud import Cloud
+from paceline.backends.mirror import Mirror
+from paceline.backends.remote import Observation, UnreachableError
+from paceline.job.errors import UsageError, missing_extra
+
+if TYPE_CHECKING:
+    from paceline.job.spec import Job
+
+_LOG_GROUP = "/aws/sagemaker/TrainingJobs"
+_OVERLAP = 120_000  # ms: a late line takes its place among those that were read already
+_WAITING = ["Pending", "Starting", "LaunchingMLInstances", "PreparingTrainingStack", "Downloading"]
+_WAITING += ["DownloadingTrainingImage", "Interrupted", "Restarting"]
+_REMEDIES = {
+    "ResourceLimitExceeded": "Ask for more quota, or choose another -o instance_type.",
+    "NoSuchBucket": "Create it, or name yours with -o bucket=NAME.",
+    "AccessDenied": "docs/sagemaker.md lists the rights that it needs.",
+    "Validation": "Check the -o settings; --dry-run shows the request.",
+}
+
+
+class _RefusedError(UnreachableError):
+    def __init__(self, code: str, message: str) -> None:
+        remedy = next((text for word, text in _REMEDIES.items() if word in code), "Try again.")
+        super().__init__(f"AWS said: {message.rstrip('.')} ({code}). {remedy}")
+        self.code = code
+
+    @property
+    def is_absence(self) -> bool:
+        return "NotFound" in self.code or "resource not found" in str(self).lower()
+
+
+@contextlib.contextmanager
+def _translating() -> Iterator[None]:
+    try:
+        from botocore import exceptions
+    except ImportError:
+        raise missing_extra("sagemaker") from None
+    try:
+        yield
+    except exceptions.ClientError as error:
+        said = error.response.get("Error", {})
+        raise _RefusedError(said.get("Code", "?"), said.get("Message", "")) from None
+    except (exceptions.NoCredentialsError, exceptions.ProfileNotFound) as error:
+        raise UnreachableError(f"{error}. Run `aws configure`, or set AWS_PROFILE.") from None
+    except exceptions.BotoCoreError as error:
+        raise UnreachableError(f"{str(error).rstrip('.')}.") from None
+
+
+def _session(region: str | None) -> Any:
+    try:
+        import boto3
+    except ImportError:
+        raise missing_extra("sagemaker") from None
+    with _translating():
+        return boto3.Session(region_name=region)
+
+
+class SageMaker(Cloud):
+    def survey(self, job: Job, context: Context) -> Job:
+        if region := job.option.get("region") or _session(None).region_name:
+            return job.model_copy(update={"option": {**job.option, "region": region}})
+        raise UsageError("no AWS region is set. Add -o region=NAME, or set AWS_DEFAULT_REGION.")
+
+    def plan(self, job: Job, context: Context) -> Plan:
+        from paceline.backends.sagemaker.request import plan
+
+        return plan(job, context)
+
+    def create(self, plan: Plan) -> None:
+        self._call("s3", "put_object", **self._object, Body=io.BytesIO(plan.cargo))
+        self.remember(uploaded=True)
+        try:
+            self._call("sagemaker", "create_training_job", **plan.requests[0])
+        except _RefusedError as error:
+            # The name is ours alone, so this is the answer to a retry whose first reply was lost.
+            if error.code != "ResourceInUse":
+                raise
+        text = f"SageMaker job {self.handle['name']} in {self.handle['region']}"
+        self.journal.add("note", level="info", text=text)
+
+    def observe(self) -> Observation:
+        job = self._describe()
+        if job is None:
+            raise UnreachableError("SageMaker knows no such job. Use the account that made it.")
+        for change in job.get("SecondaryStatusTransitions", []):
+            if change["Status"] == "Interrupted":
+                self.report("preempted", "the spot instances were taken", str(change["StartTime"]))
+        ended = job.get("TrainingEndTime") or job.get("LastModifiedTime")
+        finished = ended.timestamp() if ended and job.get("TrainingStartTime") else None
+        seen = self.settled(_meaning(job), finished)
+        if seen.state not in ("pending", "running"):
+            with contextlib.suppress(UnreachableError):
+                self._delete_the_code()
+        return seen
+
+    def messages(self) -> Iterator[tuple[str, str]]:
+        place = Mirror(self.folder, "cloudwatch")
+        with place.held(wait=True):
+            query = {"logGroupName": _LOG_GROUP, "logStreamNamePrefix": f"{self.handle['name']}/"}
+            latest = place.cursor.get("latest", 0)
+            page = {"startTime": max(latest - _OVERLAP, 0)}
+            while True:
+                try:
+                    answer = self._call("logs", "filter_log_events", **query, **page)
+                except _RefusedError as error:
+                    if error.is_absence:  # the group is made with the account's first line
+                        return
+                    raise
+                for event in answer["events"]:
+                    latest = max(latest, event["timestamp"])
+                    yield event["eventId"], event["message"]
+                if "nextToken" not in answer:
+                    break
+                page["nextToken"] = answer["nextToken"]
+            place.cursor["latest"] = latest
+            place.append([])
+
+    def cancel(self, at_once: bool) -> None:
+        job = None if (self.folder / "over").exists() else self._describe()
+        if job and job["TrainingJobStatus"] == "InProgress":
+            try:
+                self._call("sagemaker", "stop_training_job", TrainingJobName=self.handle["name"])
+            except _RefusedError:
+                if (self._describe() or job)["TrainingJobStatus"] == "InProgress":
+                    raise
+
+    def discard(self) -> None:
+        """SageMaker keeps a job's record for good, and the outputs are the user's."""
+        if self.handle.get("uploaded"):
+            self.cancel(at_once=True)
+            self._delete_the_code()
+
+    def _delete_the_code(self) -> None:
+        self._call("s3", "delete_object", **self._object)
+        self.remember(uploaded=False)
+
+    def _describe(self) -> dict[str, Any] | None:
+        try:
+            name = self.handle["name"]
+            return self._call("sagemaker", "describe_training_job", TrainingJobName=name)
+        except _RefusedError as error:
+            if error.is_absence:
+                return None
+            raise
+
+    @property
+    def _object(self) -> dict[str, str]:
+        return {"Bucket": self.handle["bucket"], "Key": self.handle["key"]}
+
+    @cached_property
+    def _clients(self) -> dict[str, Any]:
+        session = _session(self.handle["region"])
+        from botocore.config import Config
+
+        retries = {"mode": "standard", "max_attempts": 4}
+        config = Config(retries=retries, connect_timeout=10)
+        with _translating():
+            return {
+                name: session.client(name, config=config) for name in ("s3", "sagemaker", "logs")
+            }
+
+    def _call(self, service: str, operation: str, **arguments: Any) -> dict[str, Any]:
+        with _translating():
+            return dict(getattr(self._clients[service], operation)(**arguments))
+
+
+def _meaning(job: dict[str, Any]) -> Observation:
+    status, detail = job["TrainingJobStatus"], job.get("SecondaryStatus", "")
+    if status == "Completed":
+        return Observation("succeeded")
+    if status == "Failed":
+        return Observation("failed", f"SageMaker said: {job.get('FailureReason', 'Failed')}")
+    if status == "Stopped":
+        return Observation("stopped", f"SageMaker stopped the job ({detail})")
+    if status not in ("InProgress", "Stopping"):
+        return Observation("running", f"SageMaker's state is {status}, which we do not know")
+    said = (job.get("SecondaryStatusTransitions") or [{}])[-1].get("StatusMessage")
+    if detail in _WAITING:
+        return Observation("pending", f"{detail}: {said}" if said else detail)
+    return Observation("running", "" if detail in ("Training", "Stopping") else detail)

@@ -1,0 +1,81 @@
+"""`sagemaker-local`: a local run whose nodes each have SageMaker's folders and variables."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from paceline.agent import devices
+from paceline.agent.platforms import sagemaker
+from paceline.backends import planning
+from paceline.backends.base import Context, Plan
+from paceline.backends.local import Local
+from paceline.job.errors import UsageError, quote
+
+if TYPE_CHECKING:
+    from paceline.job.spec import Job
+
+_CHANNEL = {
+    "TrainingInputMode": "File",
+    "S3DistributionType": "FullyReplicated",
+    "RecordWrapperType": "None",
+}
+
+
+class SageMakerLocal(Local):
+    def plan(self, job: Job, context: Context) -> Plan:
+        from paceline.backends import cloud, local_plan
+        from paceline.backends.sagemaker import request
+        from paceline.job import bundle
+
+        planning.check_options(job, context, ["hp.NAME"])
+        if job.nodes.min < job.nodes.max:
+            raise UsageError("SageMaker has no ranges. Give one size.", context.origins["nodes"])
+        sources = {}
+        for name, (source, _) in request.channels(job, context).items():
+            sources[name] = os.path.abspath(os.path.expanduser(source))
+            if not os.path.isdir(sources[name]):
+                problem = f"{quote(source)} is no folder. Give a local one."
+                raise UsageError(problem, context.origins["mount"])
+        hyperparameters = request.hyperparameters(job, context)
+        job = request.with_arguments(job, context).model_copy(update={"option": {}, "mount": ()})
+        nodes = local_plan.plan(job, context, self._folder)
+        code = bundle.gather(job, cloud.CODE_LIMIT, context.origins, context.attachment)
+        workdir = str(self._folder / code.workdir) if code.workdir else os.getcwd()
+        hosts = sorted(f"algo-{number + 1}" for number in range(len(nodes)))
+        results, requests, configs = nodes[0].output_dir, [], {}
+        pack = [
+            sys.executable,
+            "-m",
+            "paceline.backends.sagemaker.pack",
+            str(self._folder),
+            results,
+        ]
+        for host, orders in zip(hosts, nodes, strict=True):
+            base = self._folder / "hosts" / host
+            resources = {"current_host": host, "hosts": hosts, "network_interface_name": "lo"}
+            channels = dict.fromkeys(sources, _CHANNEL)
+            configs[base] = config = sagemaker.Config(resources, channels, hyperparameters)
+            gpus = len(devices.visible({**os.environ, **orders.env}).ids)
+            name = planning.object_name(job, context)
+            env = sagemaker.variables(config, str(base), workdir, code.command, gpus, name)
+            env |= {"SAGEMAKER_BASE_DIR": str(base), "TRAINING_JOB_NAME": name, **orders.env}
+            own = {"name": host, "command": code.command, "env": env}
+            requests.append(orders.to_json() | own | {"epilogue": pack * (host == hosts[0])})
+        warnings = [f"with no container, find {x} in SM_CHANNEL_{x.upper()}" for x in sources]
+        return Plan(requests, results, warnings=warnings, cargo=(code, workdir, configs, sources))
+
+    def submit(self, plan: Plan, attached: bool) -> None:
+        code, self._workdir, configs, sources = plan.cargo
+        code.copy_to(self._folder)
+        for base, config in configs.items():
+            for name in ("input/config", "input/data", "model", "output/data"):
+                Path(base, name).mkdir(parents=True)
+            for name, contents in config._asdict().items():
+                Path(base, "input/config", f"{name}.json").write_text(json.dumps(contents))
+            for name, source in sources.items():
+                Path(base, "input/data", name).symlink_to(source)
+        super().submit(plan, attached)

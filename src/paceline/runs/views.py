@@ -1,0 +1,57 @@
+"""A run as plain data, for `--json` and the Python API."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from paceline.agent.records import STDOUT, Output
+from paceline.runs.run import Run
+
+
+def is_of(output: Output, ranks: Collection[int] | None) -> bool:
+    return ranks is None or not output.source.isdigit() or int(output.source) in ranks
+
+
+def lines(run: Run, follow: bool, ranks: Collection[int] | None) -> Iterator[dict[str, Any] | None]:
+    """None marks a pause."""
+    unfinished: dict[tuple[str, str], bytearray] = {}
+
+    def split(source: str, stream: str, data: bytearray) -> Iterator[dict[str, Any]]:
+        fields = {
+            "rank": int(source) if source.isdigit() else None,
+            "stream": "stdout" if stream == STDOUT else "stderr",
+        }
+        for line in data.removesuffix(b"\n").split(b"\n"):
+            yield {**fields, "text": line.decode(errors="backslashreplace")}
+
+    for item in run.records(follow):
+        if item is None:
+            yield None
+        elif isinstance(item, Output) and is_of(item, ranks):
+            key = (item.source, item.stream)
+            unfinished.setdefault(key, bytearray()).extend(item.data)
+            if item.data.endswith(b"\n"):
+                yield from split(*key, unfinished.pop(key))
+    for key, data in unfinished.items():
+        yield from split(*key, data)
+
+
+def full_status(run: Run) -> dict[str, Any]:
+    history = run.history()
+    start = history.start or {}
+    running = [] if history.over else sorted(history.workers.items())
+    return {
+        **run.summary(),
+        **history.summary(),
+        "command": run.job.get("command"),
+        "output_dir": run.output_dir,
+        "framework": start.get("framework"),
+        "warm": start.get("warm"),
+        "cold_reason": start.get("reason"),
+        "left_out": start.get("left_out", {}),
+        "workers": [{"rank": rank, "pid": pid} for rank, pid in running],
+        "metrics": history.metrics,
+        "cause": asdict(history.failures[-1]) if history.failures else None,
+    }
