@@ -36,7 +36,7 @@ def test_a_job_is_submitted_followed_and_removed(box, inside):
         paceline.Job("train.py", node=2)
 
 
-def test_call_returns_rank_0s_result_or_raises_the_cause(box, inside, capsys):
+def test_call_returns_rank_0s_result_or_raises_the_cause(box, inside, capsys, monkeypatch):
     class Mine(Exception):
         pass
 
@@ -56,6 +56,10 @@ def test_call_returns_rank_0s_result_or_raises_the_cause(box, inside, capsys):
     with pytest.raises(paceline.JobFailedError, match=r"rank 1 \(node 1\) raised Mine") as failed:
         paceline.call(work, 0, 2, **options)
     assert failed.value.cause["kind"] == "exception" and type(failed.value.__cause__) is Mine
+    monkeypatch.setenv("HIDDEN", "bad batch")
+    with pytest.raises(paceline.JobFailedError, match=r"\*\*\*") as failed:
+        paceline.call(work, 0, 1, procs=2, secret="HIDDEN")
+    assert failed.value.__cause__ is None
     with pytest.raises(paceline.JobFailedError, match="over 16 MiB"):
         paceline.call(work, 17 << 20, 0)
     with pytest.raises(paceline.UsageError, match="cannot be pickled"):

@@ -17,7 +17,7 @@ from clusters import AT_HOME
 from paceline.agent.envelope import Sealer
 from paceline.agent.platforms import sagemaker as contract
 from paceline.backends import reassembly
-from support import wait_for
+from support import PACELINE, wait_for
 
 cluster = pytest.mark.cluster
 OCI = ("--on", "oci", "--image", "iad.ocir.io/placeholder/train:1", *oci_service.SETTINGS)
@@ -208,6 +208,18 @@ def test_sagemaker_never_makes_a_second_job(box, sagemaker):
 
 
 @cluster
+def test_logs_that_cannot_be_read_do_not_prevent_a_stop(box, sagemaker):
+    sagemaker.faults["FilterLogEvents"] = [RefusalError(400, "AccessDenied", "no logs")] * 999
+    sagemaker.forced = {"TrainingJobStatus": "InProgress", "SecondaryStatus": "Training"}
+    id = sagemaker.detach("train.py")
+    assert "no logs" in box.json("status")["reason"]
+    stopping = box.background(PACELINE, "stop", id)
+    wait_for(lambda: sagemaker.calls("StopTrainingJob"))
+    sagemaker.forced = {"TrainingJobStatus": "Stopped"}
+    assert "stopped" in stopping.finish().out and not sagemaker.objects
+
+
+@cluster
 def test_sagemakers_refusals_and_states(box, sagemaker):
     assert "-o bucket" in box.refused("run", *sagemaker.on, "-obucket=absent", "train.py")
     sagemaker.faults["CreateTrainingJob"] = [RefusalError(400, "ResourceLimitExceeded", "0 of 1")]
@@ -277,7 +289,7 @@ def test_classic_runs_that_were_made_are_cancelled(box, old_oci, how):
     result = launcher.finish(2 if how == "refused" else 130)
     assert how == "interrupted" or "no more GPUs" in result.err
     assert [run.get("cancelled") for run in old_oci.runs.values()] == [True, True]
-    assert not list(box.home.glob("runs/*"))
+    assert not list(box.home.glob("runs/*")) and not old_oci.jobs
 
 
 @cluster

@@ -1,13 +1,16 @@
 """What would be sent to a cluster, and what is refused first. No cluster is needed."""
 
 import base64
+import functools
 import io
 import json
 import os
 import re
 import subprocess
 import sys
+import threading
 import zipfile
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from hypothesis import given
@@ -140,6 +143,20 @@ def test_refused_before_anything_is_made(box, call, said):
     levels = (f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 9))
     box.write("bomb.yaml", "\n".join(["a0: &a0 x", *levels]))
     assert said in box.refused("run", *call, env={"PATH": str(box.site)})
+
+
+def test_a_cluster_with_no_kubeflow(box):
+    """A stand-in that knows no path, since the test cluster has the CRDs."""
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=box.site)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        cluster = {"name": "c", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}
+        context = {"name": "c", "context": {"cluster": "c"}}
+        config = {"current-context": "c", "clusters": [cluster], "contexts": [context]}
+        box.write("no-kubeconfig", json.dumps(config), box.root)
+        said = box.refused("run", *FLOW, "train.py")
+        server.shutdown()
+    assert "serves no PyTorchJob" in said and "--on kubernetes" in said
 
 
 def test_a_missing_extra_gets_one_line(box):

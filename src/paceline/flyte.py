@@ -86,9 +86,10 @@ class _Task(PythonFunctionTask):  # type: ignore[misc]
             raise IgnoreOutputs from None
         except JobFailedError as error:
             cause = error.cause
-            if cause is None and placement:  # this pod was displaced, and the job goes on
-                raise IgnoreOutputs from None
-            if cause and (
+            least, most = self._spec.nodes
+            if cause is None and placement and least < most and placement.node_rank:
+                raise IgnoreOutputs from None  # this pod was displaced, and the job goes on
+            if cause is None or (
                 cause["kind"] in ("node-lost", "preempted")
                 or cause["message"].startswith(FlyteRecoverableException.__name__)
             ):

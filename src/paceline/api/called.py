@@ -10,11 +10,14 @@ _PART = 3 << 17
 _LIMIT = 16 << 20
 
 
-def _deliver(what: str, value: object) -> None:
+def _deliver(what: str, value: object, secrets: "list[str]") -> None:
     """Through the log, the one way back that every platform has."""
     import cloudpickle
 
     data = cloudpickle.dumps(value)
+    lines = (line for name in secrets for line in os.environ.get(name, "").splitlines())
+    if any(line and line.encode(errors="surrogatepass") in data for line in lines):
+        return
     if len(data) > _LIMIT:
         raise ValueError(f"the result is over {_LIMIT >> 20} MiB. Save it in PACELINE_OUTPUT_DIR")
     parts = [data[at : at + _PART] for at in range(0, len(data), _PART)]
@@ -29,15 +32,16 @@ def _main() -> None:
         if theirs != ours:
             versions = (".".join(map(str, version)) for version in (theirs, ours))
             sys.exit("the caller has Python {} and the workers {}. Use one".format(*versions))
+        secrets = pickle.load(file)
         function, arguments = pickle.load(file)
     try:
         result = function(*arguments)
     except Exception as error:
         with contextlib.suppress(Exception):  # its text is reported in any case
-            _deliver("raised", error)
+            _deliver("raised", error, secrets)
         raise
     if os.environ["RANK"] == "0":
-        _deliver("returned", result)
+        _deliver("returned", result, [])
 
 
 if __name__ == "__main__":

@@ -93,22 +93,25 @@ def _prepare(
     except Exception as error:
         problem = f"the function or an argument cannot be pickled ({error}). Make that inside it."
         raise UsageError(problem) from error
-    (folder / "call.pickle").write_bytes(pickle.dumps(sys.version_info[:2]) + payload)
     shutil.copytree(Path(cloudpickle.__file__).parent, folder / "cloudpickle")  # no image needs it
     words = {x.partition(".")[0] for _, x, _ in pickletools.genops(code) if isinstance(x, str)}
     # The imports that unpickling makes anyway, where the warm start and `auto` can read them.
     home = getattr(function, "__module__", None) or "__main__"
-    known: list[str] = [name for name in ("torch", "jax", "tensorflow") if name in words]
-    known += [home] * (b"_make_function" not in code and home != "__main__")
-    imports = "".join(f"import {name}\n" for name in known if name in sys.modules)
-    (folder / "call.py").write_text(imports + Path(__file__).with_name("called.py").read_text())
+    libraries = sorted(words & {"torch", "jax", "tensorflow"} & sys.modules.keys())
+    by_name = b"_make_function" not in code and home != "__main__" and home in sys.modules
     defaults = {"name": getattr(function, "__name__", "call")}
     if framework := next((_SIGNS[word] for word in _SIGNS if word in words), None):
         defaults["framework"] = framework
     job = Job([folder / "call.py"], **(defaults | options))
-    paths = [job._spec.env.get("PYTHONPATH", ""), *_own_paths(job._spec.on == "local")]
-    env = job._spec.env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    job._spec = job._spec.model_copy(update={"env": env})
+    heading = pickle.dumps(sys.version_info[:2]) + pickle.dumps(list(job._spec.secret))
+    (folder / "call.pickle").write_bytes(heading + payload)
+    # After the libraries, which can then be preloaded, and before the function's own module.
+    own = _own_paths(job._spec.on == "local")
+    paths = f"import os, sys\nsys.path[1:1] = map(os.path.abspath, {own!a})\n"
+    lines = [*(f"import {name}\n" for name in libraries), paths, f"import {home}\n" * by_name]
+    (folder / "call.py").write_text(
+        "".join(lines) + Path(__file__).with_name("called.py").read_text()
+    )
     return job
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from paceline import backends
 from paceline.backends.base import Context
 from paceline.job import settings
+from paceline.job.errors import UsageError
 from paceline.job.load import load
 from paceline.runs import narration, store
 from paceline.runs import submit as submission
@@ -40,7 +41,7 @@ class Job:
         for key, value in {"command": command, **options}.items():
             if value is not None:
                 settings.add(given, key, value, "Job")
-        self._spec, found = load(given, None if file is None else Path(file), backends.NAMES)
+        self._spec, found = load(given, None if file is None else Path(str(file)), backends.NAMES)
         self._origins = {name: setting.where for name, setting in found.items()}
 
     def __repr__(self) -> str:
@@ -51,7 +52,7 @@ class Run:
     """A run, by its id, a unique start of that, or its name. With none, the latest."""
 
     def __init__(self, reference: str | None = None) -> None:
-        self._run = store.find(reference)
+        self._run = store.find(None if reference is None else str(reference))
 
     def __repr__(self) -> str:
         return f"Run({self.id!r})"
@@ -108,6 +109,8 @@ class JobFailedError(Exception):
 
 def submit(job: Job) -> Run:
     """Start it, and return at once. It outlives this process. Raises `UsageError`."""
+    if not isinstance(job, Job):
+        raise UsageError("submit() takes a Job. Write submit(Job(...)).")
     spec = job._spec.model_copy(update={"detach": True})
     context = Context(store.new_id(), {}, job._origins)
     return Run(submission.submit(spec, context, lambda text: warnings.warn(text, stacklevel=5)).id)

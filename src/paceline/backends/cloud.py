@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from paceline.agent.orders import Orders, Posting
 from paceline.backends import planning, reassembly
 from paceline.backends.base import Context, NoExecError
-from paceline.backends.remote import Observation, Remote
+from paceline.backends.remote import Observation, Remote, UnreachableError
 from paceline.job import bundle, detection
 from paceline.job.errors import UsageError
 
@@ -65,12 +65,20 @@ class Cloud(Remote):
 
         `finished`: when it ended, if it ever ran.
         """
-        reassembly.add(self.folder, self.messages(), final=False)
+        problem = ""
+        try:
+            reassembly.add(self.folder, self.messages(), final=False)
+        except UnreachableError as error:  # it must not stand between the user and the job
+            problem = f"the logs cannot be read: {error}"
         if seen.state in ("pending", "running"):
-            return seen
+            return seen._replace(detail=problem or seen.detail)
         whole = reassembly.ended_nodes(self.folder) >= self.handle["nodes"][1]
         if finished and not whole and time.time() < finished + _LOG_LAG:
-            return Observation("running", "the job has ended; its last lines are on their way")
+            return Observation(
+                "running", problem or "the job has ended; its last lines are to come"
+            )
+        if problem:
+            self.journal.add("note", level="warning", text=problem)
         reassembly.add(self.folder, (), final=True)
         return seen
 

@@ -113,10 +113,12 @@ class Remote(abc.ABC):
                 self.create(plan)
         except BaseException as error:
             try:
-                self.discard()
-            except UsageError as problem:
+                with _interruptible():
+                    self.discard()
+            except BaseException as problem:  # a second Ctrl-C too
+                first, second = (str(x) or "Interrupted." for x in (error, problem))
                 raise LeftBehindError(
-                    f"{error or 'interrupted.'} What was made could not be removed ({problem}) "
+                    f"{first} What was made could not be removed: {second} "
                     f"Try later: paceline rm --force {self.folder.name}"
                 ) from None
             raise
@@ -140,8 +142,9 @@ class Remote(abc.ABC):
 
     def stop(self, at_once: bool = False) -> None:
         """The agents stop by themselves if they can, so that the verdict is theirs."""
-        if not self._is_active_now():
-            return
+        with contextlib.suppress(UnreachableError):  # a cancel may get through all the same
+            if not self._is_active_now():
+                return
         self.remember(stopped=True)
         if self.state == "running":
             with contextlib.suppress(UsageError):

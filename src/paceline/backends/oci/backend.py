@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _FINAL = ("SUCCEEDED", "FAILED", "CANCELED", "DELETED")
 _PARTING = 20.0  # for the nodes of a job that has ended to exit by themselves
+_CANCELLING = 60.0
 _OVERLAP = 300.0
 _WINDOW = 13 * 86400.0
 _CLASSIC = "If multi-node jobs are not open to you, add -o mode=classic."
@@ -98,13 +99,25 @@ class Oci(Cloud):
                 client.jobs.list_jobs, compartment, display_name=self.handle["name"]
             )
             jobs = jobs or [job.id for page in listing for job in page]
+        self._cancel(self.handle.get("runs", []) * (not (self.folder / "over").exists()))
         for job in jobs:
-            pages = client.pages(client.jobs.list_job_runs, compartment, job_id=job)
-            self._cancel(
-                [run.id for page in pages for run in page if run.lifecycle_state not in _FINAL]
-            )
-            with _unless(404, 409):  # a job cannot be deleted while a run is being cancelled
-                client.call(client.jobs.delete_job, job, delete_related_job_runs=True)
+            self._delete(job)
+
+    def _delete(self, job: str) -> None:
+        """With its artifact, which holds the secrets. That needs all its runs to have ended."""
+        client, deadline = self._client, time.monotonic() + _CANCELLING
+        while True:
+            pages = client.pages(client.jobs.list_job_runs, self.handle["compartment"], job_id=job)
+            live = [run for page in pages for run in page if run.lifecycle_state not in _FINAL]
+            self._cancel([run.id for run in live if run.lifecycle_state != "CANCELING"])
+            try:
+                with _unless(404):
+                    client.call(client.jobs.delete_job, job, delete_related_job_runs=True)
+                return
+            except RefusedError as error:
+                if error.status != 409 or time.monotonic() > deadline:
+                    raise
+            time.sleep(self.shortest_pause * 2)
 
     @cached_property
     def _client(self) -> Client:
@@ -144,7 +157,12 @@ class Oci(Cloud):
         return None
 
     def _get(self, id: str) -> Any:
-        return self._client.call(self._client.jobs.get_job_run, id).data
+        try:
+            return self._client.call(self._client.jobs.get_job_run, id).data
+        except RefusedError as error:
+            if error.status == 401:  # a session's token lasts an hour; read its file again
+                del self._client
+            raise
 
     def _cancel(self, ids: list[str]) -> None:
         for id in ids:

@@ -78,7 +78,12 @@ class SageMaker(Cloud):
         return plan(job, context)
 
     def create(self, plan: Plan) -> None:
-        self._call("s3", "put_object", **self._object, Body=io.BytesIO(plan.cargo))
+        try:
+            self._call("s3", "put_object", **self._object, Body=io.BytesIO(plan.cargo))
+        except BaseException:
+            with contextlib.suppress(UsageError):  # it may have arrived, with the secrets in it
+                self._delete_the_code()
+            raise
         self.remember(uploaded=True)
         try:
             self._call("sagemaker", "create_training_job", **plan.requests[0])

@@ -1,4 +1,4 @@
-"""`python -m ... RUN_FOLDER RESULTS`: what SageMaker does once a job's workers have ended."""
+"""`python -m ... RUN_FOLDER RESULTS STATE`: what SageMaker does once a job's workers have ended."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from paceline.backends.journal import events_in
 _ARCHIVES = {"model.tar.gz": "model", "output.tar.gz": "output/data"}
 
 
-def pack(folder: Path, results: Path) -> None:
+def pack(folder: Path, results: Path, state: str) -> None:
     hosts = sorted((folder / "hosts").iterdir())
     for archive, part in _ARCHIVES.items():
         merged: dict[str, Path] = {}
@@ -26,12 +26,13 @@ def pack(folder: Path, results: Path) -> None:
                 file.add(path, name, recursive=False)
         partial.replace(results / archive)
     failures = [x for x in events_in(folder / "node-0.events") if x["type"] == "failure"]
-    if failures and sys.argv[3] == "failed":
-        (hosts[0] / "output/failure").write_text(failures[-1]["message"], errors="replace")
+    reason = hosts[0] / "output/failure"
+    if failures and state == "failed" and not reason.exists():
+        reason.write_text(failures[-1]["message"], errors="replace")
 
 
 if __name__ == "__main__":
     try:
-        pack(Path(sys.argv[1]), Path(sys.argv[2]))
+        pack(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
     except OSError as error:
         sys.exit(f"cannot pack the results ({error}). They are in {sys.argv[1]}/hosts")
