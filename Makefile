@@ -28,6 +28,7 @@ bench: .venv/engines.done compiled
 	$(BIN)/python benchmarks/elastic.py
 	$(BIN)/python benchmarks/many_nodes.py
 	$(BIN)/python benchmarks/frameworks.py
+	$(BIN)/python benchmarks/strategies.py
 	tests/testbeds/with-kubernetes.sh $(BIN)/python benchmarks/pods.py
 
 # Pins the newest releases that fit. torch is held, since its private names matter to the runner.

@@ -71,7 +71,7 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
     ("text", "line", "said"),
     [
         ("command: t.py\nmax_restart: 1", 2, "Did you mean 'max_restarts'?"),
-        ("command: t.py\nzzz: 1", 2, "The keys are: cold, command"),
+        ("command: t.py\nzzz: 1", 2, "The keys are: code, cold, command"),
         ("procs: 1\ncommand: t.py\nprocs: 2", 3, "repeats the key on line 1"),
         ("max-restarts: 1\nmax_restarts: 2", 2, "repeats the key at"),
         ("env:\n  A: 1\n  A: 2", 3, "'A' repeats the key on line 2"),

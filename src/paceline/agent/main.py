@@ -13,6 +13,7 @@ import time
 
 from . import attendant, devices, guard, layout, network, processes
 from .coordinator import Rules
+from .emit import COMPILE
 from .envelope import Sealer
 from .frameworks import catalogue, foreign, torch
 from .host import Host
@@ -107,6 +108,9 @@ def _take_up_the_post(orders: Orders, folder: str) -> Orders:
 def _settle_variables(host: Host) -> None:
     orders, env = host.orders, host.env
     env.update({**host.framework.defaults, **env, **torch.job_variables(orders, host.procs, env)})
+    if COMPILE in env:  # torch's own place is /tmp, which a scheduler may empty between jobs
+        cache = os.path.join(os.path.dirname(orders.cache_dir), "compiled")
+        env.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)
     for name in layout.varying(host):
         env.pop(name, None)
     if not orders.torchrun:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import platformdirs
 
+from paceline.agent.emit import COMPILE, STRATEGY
 from paceline.agent.orders import TOKEN_VARIABLE, Orders
 from paceline.backends.base import Context
 from paceline.job.errors import UsageError, quote, suggest
@@ -49,7 +50,7 @@ def orders_for(job: Job, context: Context, choice: Choice, python: str | None) -
         framework=choice.framework,
         framework_reason=choice.reason,
         procs=None if job.procs == "auto" else job.procs,
-        env={**choice.variables, **job.env},
+        env={**choice.variables, **_steering(job), **job.env},
         secrets=list(job.secret),
         setup=job.setup,
         epilogue=[],
@@ -67,6 +68,12 @@ def orders_for(job: Job, context: Context, choice: Choice, python: str | None) -
         log="node",
         columns={},
     )
+
+
+def _steering(job: Job) -> dict[str, str]:
+    """For `paceline.train.distribute`."""
+    variables = {STRATEGY: job.strategy, COMPILE: "1" * job.compile}
+    return {name: value for name, value in variables.items() if value}
 
 
 def facts(job: Job) -> dict[str, Any]:

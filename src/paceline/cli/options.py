@@ -52,6 +52,8 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
     _value("--node-timeout", metavar="T", help="Silence after which a node is lost. Default: 20s."),
     _value("--join-timeout", metavar="T", help="The wait for enough nodes. Default: 15m."),
     _switch("--cold", "No warm start: each worker imports everything itself."),
+    _value("--strategy", metavar="NAME", help="ddp, fast_ddp or fsdp, for train.distribute."),
+    _switch("--compile", "Have train.distribute compile the model."),
     _value("--env", metavar="K=V", help="Set a variable for the workers.", multiple=True),
     _value("--secret", metavar="K", help="Pass a variable on, and never store it.", multiple=True),
     _value("--python", metavar="PATH", help="The workers' interpreter."),

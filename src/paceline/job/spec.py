@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PlainValidator
@@ -15,6 +16,7 @@ from paceline.job.resources import Gpus, Mount
 from paceline.job.values import NodeRange
 
 _MOST_PROCS = 1024
+_STRATEGIES = ("ddp", "fast_ddp", "fsdp")
 _INTERPRETER = re.compile(r"python(3(\.\d+)?)?")
 
 
@@ -24,11 +26,14 @@ def _procs(value: object) -> int | Literal["auto"]:
     return values.count(value, 1, _MOST_PROCS, ", or auto")
 
 
-def _framework(value: object) -> str:
-    name, known = values.text(value).strip().lower(), ("auto", *FRAMEWORKS)
-    if name not in known:
-        raise ValueError(f"{quote(value)} is no framework. {suggest(name, known, 'frameworks')}")
-    return name
+def _one_of(known: tuple[str, ...], noun: str) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        name = values.text(value).strip().lower()
+        if name not in known:
+            raise ValueError(f"{quote(value)} is no {noun}. {suggest(name, known, 'choices')}")
+        return name
+
+    return read
 
 
 def _positive_duration(value: object) -> float:
@@ -79,7 +84,7 @@ class Job(BaseModel):
     no_python: Switch = False
     nodes: Annotated[NodeRange, PlainValidator(values.node_range)] = NodeRange(1, 1)
     procs: Annotated[int | Literal["auto"], PlainValidator(_procs)] = "auto"
-    framework: Annotated[str, PlainValidator(_framework)] = "auto"
+    framework: Annotated[str, PlainValidator(_one_of(("auto", *FRAMEWORKS), "framework"))] = "auto"
     max_restarts: Annotated[int, PlainValidator(lambda v: values.count(v, 0, 10**8))] = 0
     grace: Duration = 30.0
     time: Limit = None
@@ -87,6 +92,8 @@ class Job(BaseModel):
     node_timeout: Annotated[float, PlainValidator(_positive_duration)] = 20.0
     join_timeout: Annotated[float, PlainValidator(_positive_duration)] = 900.0
     cold: Switch = False
+    strategy: Annotated[str | None, PlainValidator(_one_of(_STRATEGIES, "strategy"))] = None
+    compile: Switch = False
     env: Annotated[dict[str, str], PlainValidator(values.variables)] = {}
     secret: Annotated[tuple[str, ...], PlainValidator(values.secret_names)] = ()
     on: Text = "local"

@@ -87,6 +87,7 @@ def _work(
         probe.steps += 1
         if probe.steps == 1:
             recorder.settle()
+            probe.check_for_distribute()
 
     hooks = Hooks(greeting["framework"], tell, stepped)
     for module, hook in hooks.by_module.items():
@@ -110,6 +111,7 @@ def _work(
     if failure is not None:
         sys.exit(ending.raised(channel if ours else None, failure))
     if ours:
+        probe.check_for_distribute()
         ending.done(channel)
 
 

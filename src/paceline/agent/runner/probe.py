@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import os
 import signal
 import sys
 from typing import Any, Callable
 
+from ..emit import COMPILE, STRATEGY
 from . import stacks, torch_hooks
 from .channel import Channel
 
@@ -15,6 +17,7 @@ from .channel import Channel
 class Probe:
     def __init__(self, channel: Channel, tell: Callable[..., None]) -> None:
         self.steps = 0
+        self.awaits_distribute = STRATEGY in os.environ or COMPILE in os.environ
         self._channel = channel
         self._tell = tell
         self._main = _thread.get_ident()
@@ -32,6 +35,13 @@ class Probe:
         """Only the latest value of each is sent, with the next pulse."""
         self._metric_calls += 1
         self._metrics.update(values)
+
+    def check_for_distribute(self) -> None:
+        """At the first step, or else at the end."""
+        if self.awaits_distribute:
+            self.awaits_distribute = False
+            text = "--strategy and --compile do nothing here: call paceline.train.distribute(model)"
+            self._tell("warning", text=text)
 
     def deliver(self, what: str, part: int, parts: int, data: str) -> None:
         """A part of what the function of a `paceline.call` returned or raised."""
