@@ -145,6 +145,8 @@ def main() -> None:
         print(f"held-out accuracy {(guesses == test_labels).float().mean():.4f}")
     print(f"weights {fingerprint(model)}")
     dist.barrier()
+    # If DDP held the group's last reference, it would wait for gloo's threads with the GIL held.
+    del parallel
     dist.destroy_process_group()
 
 
