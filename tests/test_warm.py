@@ -711,6 +711,13 @@ def test_rich_is_preloaded_and_still_advances_a_seeded_generator(box):
     check(box, alike(plain))
 
 
+def test_modules_are_taken_apart_at_exit_in_a_cold_starts_order(box):
+    box.install("needed")
+    box.install("needing", "import needed")
+    box.script("import needing, sys; print([x for x in sys.modules if x.startswith('need')])")
+    assert box.run("train.py").lines() == ["['needed', 'needing']"] and box.json("status")["warm"]
+
+
 def test_a_seed_set_before_jax_is_imported_gives_a_cold_starts_numbers(box):
     box.script("import numpy\nnumpy.random.seed(1)\nimport jax\nprint(numpy.random.rand())")
     cold = box.run("--cold", "train.py").lines()

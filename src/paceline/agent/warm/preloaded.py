@@ -65,6 +65,7 @@ class Preloaded:
         for name, module in sys.modules.items():
             if (package := top_level(name)) in self._hidden:
                 self._hidden[package][name] = module
+        self._order = {name: at for at, name in enumerate(sys.modules)}
         self._needs: dict[str, set[str]] = {name: set() for name in self.packages}
         for name, imported in self._unclaimed.items():
             if (package := top_level(name)) in self._needs:
@@ -124,17 +125,19 @@ class Preloaded:
 
     def _reveal(self, package: str) -> Mismatch | None:
         mismatch = None
-        queue = [package]
+        queue = [package] if package in self._hidden else []
+        found: dict[str, ModuleType] = {}
         for name in queue:
-            if modules := self._hidden.get(name):
-                if any(
-                    sys.modules.get(key, module) is not module for key, module in modules.items()
-                ):
-                    mismatch = _mismatch(name, "has been replaced in sys.modules")
-                else:
-                    sys.modules.update(modules)
-                self._hidden.pop(name, None)  # only now: another thread must find one or the other
-                queue += self._needs[name]
+            modules = self._hidden.get(name, {})
+            if any(sys.modules.get(key, module) is not module for key, module in modules.items()):
+                mismatch = _mismatch(name, "has been replaced in sys.modules")
+            else:
+                found.update(modules)
+            queue += (self._needs[name] & self._hidden.keys()).difference(queue)
+        # In their first order: Python takes modules apart in its reverse as it exits.
+        sys.modules.update({key: found[key] for key in sorted(found, key=self._order.__getitem__)})
+        for name in queue:
+            self._hidden.pop(name, None)  # only now: another thread must find one or the other
         return mismatch
 
     def _check_contents(self, claimed: list[str]) -> Mismatch | None:
