@@ -121,3 +121,14 @@ def test_with_no_timeout_a_long_evaluation_is_told_of_and_lives(box):
     err = launcher.finish().err
     assert "rank 0 is in until" in err and "in evaluate" in err
     assert box.json("status")["attempts"] == 1
+
+
+def test_a_slow_exit_after_the_script_has_ended_is_no_hang(box):
+    box.script("""
+        import atexit, time
+        from paceline.train import metric
+        metric(loss=1)
+        atexit.register(time.sleep, 4)
+    """)
+    box.run("--hang-timeout", 1, "train.py")
+    assert box.json("why") is None

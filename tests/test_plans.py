@@ -226,6 +226,12 @@ def test_a_dry_run_shows_no_secret_and_makes_nothing(box, on):
         assert b"s3cr3t" not in archive(bodies).read("orders.json")
 
 
+def test_a_dry_run_with_accents_under_an_ascii_locale(box):
+    box.write("patch.yaml", "metadata: {annotations: {owner: Zoë}}")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "Zoë" in box.run(*POD, "-opatch=patch.yaml", "--dry-run", "train.py", env=ascii_only).out
+
+
 def test_a_whole_pod_that_ran_out_of_memory_is_named():
     state = {"terminated": {"reason": "OOMKilled", "exitCode": 137}}
     pod = {"status": {"containerStatuses": [{"name": "c", "state": state}]}}

@@ -43,6 +43,10 @@ class Attempt:
         return self.manner is None or self._guessed
 
     @property
+    def all_done(self) -> bool:
+        return len(self._done) >= self.world_size
+
+    @property
     def may_be_a_preemption(self) -> bool:
         """Slurm signals a job's workers as well as its agents, and in no order.
 

@@ -287,8 +287,10 @@ class Coordinator:
                 silent_nodes=sorted(attempt.node_ranks[id] for id in inquiry.unanswered),
             )
         # A node that does not answer is about to be lost, which is no fault of the script's.
-        timeout = self._rules.hang_timeout
-        if hangs.HANG in inquiry.purposes and not inquiry.unanswered and silence >= (timeout or 0):
+        timeout = self._rules.hang_timeout or 0
+        if attempt.all_done:  # TensorFlow alone can take seconds to exit
+            timeout = max(timeout, hangs.TIME_TO_EXIT)
+        if hangs.HANG in inquiry.purposes and not inquiry.unanswered and silence >= timeout:
             attempt.settle(cause)
 
     def _leave(self, member: Member, preempted: bool) -> None:

@@ -10,6 +10,7 @@ from .blame import Report
 
 FIRST_WARNING = 60.0
 ANSWER_TIME = 4.0
+TIME_TO_EXIT = 60.0
 
 USER, STALL, HANG = "user", "stall", "hang"
 

@@ -50,7 +50,7 @@ def run(file: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
         for warning in planned.warnings:
             Console(live=False).remark(Remark("warning", warning))
         if planned.text and not as_json:
-            sys.stdout.buffer.write(os.fsencode(planned.text))
+            sys.stdout.buffer.write(planned.text.encode(errors="surrogateescape"))
         else:
             requests = planned.requests
             print_json(requests if as_json or len(requests) > 1 else requests[0])

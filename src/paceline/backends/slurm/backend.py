@@ -58,7 +58,7 @@ class Slurm(Remote):
         (self.folder / "private.json").touch(0o600)
         (self.folder / "private.json").write_text(private)
         script = plan.requests[0]["script"]
-        (self.folder / "job.sbatch").write_bytes(os.fsencode(script))
+        (self.folder / "job.sbatch").write_text(script, "utf-8", "surrogateescape")
         self.remember(sent=True)
         try:
             answer = commands.run("sbatch", "--parsable", input=script, without=withheld)

@@ -37,7 +37,11 @@ def run(*command: str, input: str = "", without: Collection[str] = ()) -> str:
     }
     try:
         done = subprocess.run(
-            command, env=env, input=os.fsencode(input), capture_output=True, timeout=_TIMEOUT
+            command,
+            env=env,
+            input=input.encode(errors="surrogateescape"),
+            capture_output=True,
+            timeout=_TIMEOUT,
         )
     except FileNotFoundError:
         raise UnreachableError(f"there is no {command[0]}. Run this on a login node.") from None
