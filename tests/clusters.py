@@ -77,8 +77,9 @@ class Slurm(Cluster):
         self.requeues += 1
 
         def runs_again():
-            (id,) = self.queue()
-            job = self.box.execute("scontrol", "show", "job", id).out
+            # Not squeue, whose usual list lacks a job for a moment as it is requeued.
+            job = self.box.execute("scontrol", "show", "job").out
+            id = job.split()[0].removeprefix("JobId=")
             if "JobState=PENDING" in job:
                 self.box.execute("scontrol", "update", f"JobId={id}", "StartTime=now", code=None)
             return "JobState=RUNNING" in job and f"Restarts={self.requeues} " in job
