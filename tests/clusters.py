@@ -76,12 +76,17 @@ class Slurm(Cluster):
         """A requeued job would wait for two minutes."""
         self.requeues += 1
 
+        hurried = False
+
         def runs_again():
+            nonlocal hurried
             # Not squeue, whose usual list lacks a job for a moment as it is requeued.
             job = self.box.execute("scontrol", "show", "job").out
             id = job.split()[0].removeprefix("JobId=")
-            if "JobState=PENDING" in job:
-                self.box.execute("scontrol", "update", f"JobId={id}", "StartTime=now", code=None)
+            if "JobState=PENDING" in job and not hurried:
+                # Within the second of the requeue, a node refuses the job's new credential.
+                update = ("scontrol", "update", f"JobId={id}", "StartTime=now+3")
+                hurried = self.box.execute(*update, code=None).code == 0
             return "JobState=RUNNING" in job and f"Restarts={self.requeues} " in job
 
         wait_for(runs_again, "the requeue", 150, pause=0.5)
