@@ -3,19 +3,23 @@ BIN := .venv/bin
 LOCK := requirements-dev.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(LOCK) --editable
 
-.PHONY: demo test test-slow test-clusters lint bench lock compiled
+.PHONY: demo test test-slow test-clusters soak lint bench lock compiled
 
 demo: .venv/demo.done compiled
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.done compiled
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow and not cluster"
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not (slow or cluster or soak)"
 
 test-slow: .venv/engines.done compiled
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 test-clusters: .venv/engines.done compiled
 	tests/testbeds/with-kubernetes.sh $(BIN)/pytest --numprocesses 4 --dist worksteal -m cluster
+
+soak: .venv/dev.done compiled
+	CI=true $(BIN)/pytest --capture no -m soak
+	$(BIN)/python benchmarks/crashes.py
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .
@@ -29,6 +33,8 @@ bench: .venv/engines.done compiled
 	$(BIN)/python benchmarks/many_nodes.py
 	$(BIN)/python benchmarks/frameworks.py
 	$(BIN)/python benchmarks/strategies.py
+	$(BIN)/python benchmarks/choices.py
+	$(BIN)/python benchmarks/sizes.py
 	tests/testbeds/with-kubernetes.sh $(BIN)/python benchmarks/pods.py
 
 # Pins the newest releases that fit. torch is held, since its private names matter to the runner.

@@ -8,7 +8,7 @@ import time
 
 from harness import BIN, spread
 
-WORKERS, ROUNDS, SECONDS = 2, 9, 0.7
+WORKERS, ROUNDS, SECONDS = 2, 25, 0.3
 MODELS = {"100 layers of 32 x 32": (100, 32, 32), "12 layers of 1024 x 1024": (12, 1024, 64)}
 
 

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -120,6 +121,15 @@ class Kubernetes(Cluster):
     def apply(self, kind, name, api_version="v1", **fields):
         manifest = {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **fields}
         self.kubectl("apply", "-f", "-", input=json.dumps(manifest).encode())
+
+    def with_the_role(self, role):
+        """What goes before a command, for it to have those rights alone."""
+        token = self.kubectl("create", "token", "default").out.strip()
+        account = f"--serviceaccount={self.namespace}:default"
+        self.kubectl("create", "rolebinding", "account", f"--role={role}", account)
+        config = (self.state / "kubeconfig").read_text()
+        config = re.sub(r"user: \{client.*", f"user: {{token: {token}}}}}]", config)
+        return ["env", f"KUBECONFIG={self.box.write('kubeconfig', config, self.box.root)}"]
 
     def items(self, kinds):
         return json.loads(self.kubectl("get", kinds, "-o", "json").out)["items"]

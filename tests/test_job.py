@@ -71,7 +71,7 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
     ("text", "line", "said"),
     [
         ("command: t.py\nmax_restart: 1", 2, "Did you mean 'max_restarts'?"),
-        ("command: t.py\nzzz: 1", 2, "The keys are: code, cold, command"),
+        ("command: t.py\nzzz: 1", 2, "The keys are: check, code, cold"),
         ("procs: 1\ncommand: t.py\nprocs: 2", 3, "repeats the key on line 1"),
         ("max-restarts: 1\nmax_restarts: 2", 2, "repeats the key at"),
         ("env:\n  A: 1\n  A: 2", 3, "'A' repeats the key on line 2"),
@@ -223,7 +223,7 @@ def test_what_is_no_duration(typed):
 
 def test_every_key_has_a_flag_and_every_flag_a_key():
     flags = {parameter.name for parameter in run.params} - {"file", "module", "dry_run", "as_json"}
-    assert flags == set(Job.model_fields)
+    assert flags == set(Job.model_fields) - {"check"}
 
 
 def test_help_loads_no_heavy_library():

@@ -219,12 +219,8 @@ def test_the_documented_rights_are_enough(box, kubernetes):
         r"```yaml\n([^`]*kind: Role\n[^`]*)", (ROOT / "docs/kubernetes.md").read_text()
     )
     kubernetes.kubectl("apply", "-f", "-", input=role[1].encode())
-    config = (kubernetes.state / "kubeconfig").read_text()
-    token = kubernetes.kubectl("create", "token", "default").out.strip()
-    account = f"--serviceaccount={kubernetes.namespace}:default"
-    kubernetes.kubectl("create", "rolebinding", "account", "--role=paceline", account)
-    config = re.sub(r"user: \{client.*", f"user: {{token: {token}}}}}]", config)
-    box.enter += ["env", f"KUBECONFIG={box.write('kubeconfig', config, box.root)}"]
+    box.enter += kubernetes.with_the_role("paceline")
+    assert all(x["state"] != "problem" for x in box.json("doctor", *kubernetes.on)["findings"])
     box.script(AT_HOME + "helpers.mark('up'); helpers.forever()")
     assert "Ask for the rights" in kubernetes.run("-o", "namespace=default", "train.py", code=2).err
     id = kubernetes.detach("--nodes", "1:2", "train.py")

@@ -1,17 +1,15 @@
 """Workers' output: whole, in order, labelled and complete."""
 
-import contextlib
 import json
 
-import pexpect
-import pyte
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.agent import records
 from paceline.cli.screen import Screen
-from support import PACELINE, wait_for
+from support import wait_for
+from terminal import Terminal
 
 
 def test_a_flood_loses_and_mixes_nothing(box):
@@ -79,25 +77,6 @@ def test_show_ranks_hides_but_stores(box):
     box.script("print('hello')")
     assert box.run("--procs", 3, "--show-ranks", "1", "train.py").out == "[1] hello\n"
     assert box.paceline("logs", "--rank", "2").out == "[2] hello\n"
-
-
-class Terminal:
-    def __init__(self, box, *arguments):
-        self.screen = pyte.Screen(80, 24)
-        self._stream = pyte.ByteStream(self.screen)
-        self.child = pexpect.spawn(
-            PACELINE, ["run", *arguments], cwd=box.work, env=box.env, dimensions=(24, 80)
-        )
-
-    def rows(self):
-        with contextlib.suppress(pexpect.TIMEOUT, pexpect.EOF):
-            self._stream.feed(self.child.read_nonblocking(1 << 16, timeout=0.01))
-        return [row.rstrip() for row in self.screen.display if row.strip()]
-
-    def finish(self):
-        self.child.expect(pexpect.EOF)
-        self._stream.feed(self.child.before)
-        return self.child.wait()
 
 
 BAR = r"""
@@ -180,12 +159,13 @@ def test_any_interleaving_comes_out_as_each_ranks_own_lines(writes, size):
 
 @given(st.text(max_size=30), st.integers(0, 400), st.randoms())
 def test_events_survive_shuffled_and_repeated_parts_but_not_damage(text, repeat, random):
-    event = {"type": "note", "text": text * repeat}
+    event = {"type": "note", "time": 1, "level": "info", "text": text * repeat}
     lines = records.encode_event(0, event).splitlines(keepends=True)
     assert max(map(len, lines)) < 4000
     mixed = random.sample(lines * 2, len(lines) * 2)
     assert list(records.Decoder().feed(b"".join(mixed))) == [event]
     decoder = records.Decoder()
-    damaged = b"".join(lines).replace(b"note", b"nope") + records.encode_event(1, {"type": "x"})
-    assert list(decoder.feed(damaged)) == [{"type": "x"}]
+    unknown = {"type": "x", "time": 2}
+    damaged = b"".join(lines).replace(b"note", b"nope") + records.encode_event(1, unknown)
+    assert list(decoder.feed(damaged)) == [unknown]
     assert decoder.gaps == 1

@@ -138,8 +138,8 @@ def test_an_unusable_home(box):
 
 def test_a_run_stored_in_format_1_opens_whole(box):
     shutil.copytree(ROOT / "tests/fixtures/format-1", box.home)
-    status = box.json("status")
+    status = box.json("status", "a76e9bb5")
     assert (status["state"], status["attempts"], status["world_size"]) == ("succeeded", 2, 2)
-    why = box.json("why")
+    why = box.json("why", "a76e9bb5")
     assert (why["kind"], why["rank"], why["message"]) == ("exception", 1, "ValueError: bad batch")
-    assert box.paceline("logs", "--rank", 0).lines() == ["attempt 0", "attempt 1"]
+    assert box.paceline("logs", "a76e9bb5", "--rank", 0).lines() == ["attempt 0", "attempt 1"]

@@ -79,10 +79,14 @@ def test_each_strategy_matches_one_process_and_resumes_anothers_checkpoint(box):
         trial(strategy, steps=steps * 2, checkpoint="saved")
     trial("fast_ddp", Awkward, 8)
     trial("ddp", Awkward, 8, find_unused_parameters=True)
+    from paceline.train import _fast_ddp
+    _fast_ddp._ONE_SHOT_BYTES, usual = 0, _fast_ddp._ONE_SHOT_BYTES
+    trial("fast_ddp", Awkward, 8)
+    _fast_ddp._ONE_SHOT_BYTES = usual
     trial("fast_ddp", gradient_dtype=torch.bfloat16)
     """
     *exact, rounded = differences(box, trials, "--strategy", "fsdp")
-    assert len(exact) == 6 and max(exact) < 1e-5 and 1e-7 < rounded < 1e-3
+    assert len(exact) == 7 and max(exact) < 1e-5 and 1e-7 < rounded < 1e-3
 
 
 @pytest.mark.slow
@@ -114,6 +118,9 @@ def test_fast_ddps_buffers_and_thawed_layers_and_each_refusal(box):
         os.environ["PACELINE_STRATEGY"] = "fsdp"
         with pytest.raises(ValueError, match="fsdp needs the same parameters"):
             distribute(model, find_unused_parameters=True)
+        model.scale = torch.nn.Parameter(torch.tensor(1.0))
+        with pytest.raises(ValueError, match="fsdp cannot shard the scalar scale"):
+            distribute(model)
     """)
     result = box.run("--procs", 2, "--strategy", "fast_ddp", "train.py")
     assert result.lines(0) == result.lines(1) != []

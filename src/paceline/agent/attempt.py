@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from . import blame
-from .blame import Report
+from .blame import TERMINATED, Report
+from .laggards import Laggard, Lateness
 from .roster import Member
-
-_TERMINATED = 143
 
 FREE_KINDS = ("node-lost", "preempted")
 """Failures that are not the script's, and so spend no restart."""
@@ -24,6 +23,8 @@ class Attempt:
         for member in members:
             self.ranks[member.id] = range(self.world_size, self.world_size + member.procs)
             self.world_size += member.procs
+        self.lateness = Lateness(self.world_size)
+        self.laggard: Laggard | None = None
         self.busy = set(self.node_ranks)
         self.reports: dict[int | None, Report] = {}
         self.cause: Report | None = None
@@ -55,7 +56,7 @@ class Attempt:
         cause = self.cause
         if cause is None or cause.kind in FREE_KINDS:
             return False
-        return cause.exit_code == _TERMINATED or cause.kind == "early-exit"
+        return cause.exit_code == TERMINATED or cause.kind == "early-exit"
 
     def report(self, now: float, report: Report) -> None:
         self.reports[report.rank] = report
@@ -91,7 +92,7 @@ class Attempt:
         return True
 
     def displaced(self, member: Member) -> None:
-        self._blame_node(member, "preempted", "got SIGTERM", _TERMINATED)
+        self._blame_node(member, "preempted", "got SIGTERM", TERMINATED)
 
     def _blame_node(self, member: Member, kind: str, message: str, exit_code: int) -> None:
         node = self.node_ranks[member.id]

@@ -9,7 +9,7 @@ import socket
 import time
 from typing import Any
 
-from . import devices, network, platforms
+from . import network, platforms
 from .coordinator import Past
 from .host import Host
 from .node import Node
@@ -48,12 +48,7 @@ def report_for_duty(orders: Orders, folder: str) -> Orders:
             os.symlink(target, path)
         elif not os.path.samefile(path, target):
             raise platforms.MisplacedError(f"the image has its own {path}. Mount it elsewhere")
-    if posting.platform == "sagemaker":
-        from .platforms import sagemaker
-
-        gpus, name = len(devices.visible(os.environ).ids), os.environ.get("TRAINING_JOB_NAME", "")
-        place = (sagemaker.Config.read(), sagemaker.BASE, os.getcwd())
-        os.environ.update(sagemaker.variables(*place, orders.command, gpus, name))
+    os.environ.update(platforms.expected_variables(posting.platform, orders.command, os.environ))
     output_dir = os.path.join(folder, orders.output_dir)
     os.makedirs(output_dir, exist_ok=True)
     return orders._replace(
@@ -63,14 +58,9 @@ def report_for_duty(orders: Orders, folder: str) -> Orders:
         node_rank=rank,
         output_dir=output_dir,
         cache_dir=os.path.join(folder, orders.cache_dir),
-        log=_unused_log(os.path.join(folder, orders.log), rank),
+        # Each agent numbers its events from 0, so one that is started again needs a new log.
+        log=os.path.join(folder, f"{orders.log}-{site.life if site else 0:04}-{rank}"),
     )
-
-
-def _unused_log(base: str, rank: int) -> str:
-    """Each agent numbers its events from 0, so one that is started again needs a new log."""
-    life = os.environ.get("SLURM_RESTART_COUNT", "0")
-    return f"{base}-{life:0>4}-{rank}"
 
 
 def remembered(posting: Posting) -> dict[str, Any]:

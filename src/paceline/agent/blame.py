@@ -11,6 +11,9 @@ PATIENCE = 3.0
 
 DONE = "done"
 
+TERMINATED = 143
+"""The exit code of what SIGTERM has ended, and so of a job that was stopped."""
+
 _LIBRARY = re.compile(
     r"gloo(/|::)\w|Gloo connect|NCCL (error|communicator)|ProcessGroup(NCCL|Gloo)|\[c10d\]|c10d::"
     r"|TCPStore|Dist(Network|Store|Backend)Error|Gloo \w|Horovod has been|JAX distributed"

@@ -7,14 +7,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from . import blame, hangs
+from . import blame, hangs, laggards
 from .attempt import FREE_KINDS, Attempt
-from .blame import Report
+from .blame import TERMINATED, Report
 from .hangs import Inquiry, Sighting, Watchdog
 from .roster import Member, Roster
 from .wire import Message
-
-STOPPED_EXIT_CODE = 143
 
 # How the workers of an attempt are ended, from the slowest way to the quickest.
 MANNERS = GENTLY, PROMPTLY, AT_ONCE = "gently", "promptly", "at-once"
@@ -244,6 +242,8 @@ class Coordinator:
             self._no_longer_busy(attempt, member)
         elif kind == "progress":
             self._watchdog.progress(self._now)
+        elif kind == "phases":
+            self._weigh_lateness(attempt, member, message["ranks"])
         elif kind == "report":
             attempt.report(self._now, Report(**{**message["report"], "node": node}))
         elif kind == "rendezvous":
@@ -258,6 +258,18 @@ class Coordinator:
             self._inquiry.sightings += [Sighting(**seen, node=node) for seen in message["ranks"]]
             if message["last"]:
                 self._inquiry.unanswered.discard(member.id)
+
+    def _weigh_lateness(self, attempt: Attempt, member: Member, rows: list[list[int]]) -> None:
+        for rank, *counts in filter(None, rows):
+            if rank in attempt.ranks[member.id]:
+                attempt.lateness.add(rank, counts)
+        # For one node's news only, since it takes a look at every rank.
+        if member.id == attempt.nodes[0]:
+            found = attempt.lateness.laggard()
+            if laggards.is_news(attempt.laggard, found):
+                attempt.laggard = found
+                fields = found._asdict() if found else {"rank": None, "share": 0.0}
+                self._announce("slow", attempt=attempt.number, **fields)
 
     def _no_longer_busy(self, attempt: Attempt, member: Member) -> None:
         attempt.busy.discard(member.id)
@@ -307,7 +319,7 @@ class Coordinator:
         if not preempted:
             self._note(f"regrouping: {member.name} leaves")
         elif not self._stop_reason and not attempt.node_gone(
-            member, "preempted", "got SIGTERM", STOPPED_EXIT_CODE
+            member, "preempted", "got SIGTERM", TERMINATED
         ):
             return
         if attempt.manner is None:
@@ -343,7 +355,7 @@ class Coordinator:
             spent = f"no restart is left of --max-restarts {budget}"
             self._finish("failed", cause.exit_code, spent if budget else "")
         elif self._stop_reason:
-            self._finish("stopped", STOPPED_EXIT_CODE, self._stop_reason)
+            self._finish("stopped", TERMINATED, self._stop_reason)
         elif attempt.manner is None:
             self._finish("succeeded", 0, "")
         elif cause or not attempt.redo:
@@ -357,7 +369,7 @@ class Coordinator:
         if self._attempt:
             self._halt(self._attempt, manner)
         else:
-            self._finish("stopped", STOPPED_EXIT_CODE, self._stop_reason)
+            self._finish("stopped", TERMINATED, self._stop_reason)
 
     def _broken(self, member: Member, message: Message) -> None:
         """A node cannot run workers at all, so a restart would not help."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import shutil
@@ -14,6 +15,7 @@ _VARIABLES = (
     "ROCR_VISIBLE_DEVICES",
     "HABANA_VISIBLE_MODULES",
 )
+_MAKERS = ("NVIDIA GPU", "AMD GPU", "AMD GPU", "Gaudi")
 
 
 class Devices(NamedTuple):
@@ -40,6 +42,25 @@ def visible(env: Mapping[str, str]) -> Devices:
     if count := _gaudi_count():
         return Devices(_indices(count), _VARIABLES[3], "the Gaudi driver")
     return Devices([], _VARIABLES[0], "")
+
+
+def describe(found: Devices) -> str:
+    """The kind of hardware: the accelerators, or else the cores that we may use."""
+    if found.ids:
+        cards = sorted(glob.glob("/proc/driver/nvidia/gpus/*/information"))
+        model = _field(cards[0], "Model") if cards else ""
+        return f"{len(found.ids)} x {model or _MAKERS[_VARIABLES.index(found.variable)]}"
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    model = _field("/proc/cpuinfo", "model name") or os.uname().machine
+    return f"{cores} core{'s' * (cores != 1)} of {model}"
+
+
+def _field(path: str, name: str) -> str:
+    with contextlib.suppress(OSError), open(path, errors="replace") as file:
+        for key, _, value in (line.partition(":") for line in file):
+            if key.strip() == name:
+                return " ".join(value.split())
+    return ""
 
 
 def _indices(count: int) -> list[str]:

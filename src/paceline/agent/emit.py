@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 STRATEGY, COMPILE = "PACELINE_STRATEGY", "PACELINE_COMPILE"
+STRATEGIES = ("ddp", "fast_ddp", "fsdp")
 
 COOPERATIVE = "paceline_cooperative"
 """An attribute of a SIGTERM handler that only asks for a joint save, which a failure rules out."""

@@ -15,6 +15,7 @@ from .coordinator import AT_ONCE, GENTLY, MANNERS, PROMPTLY
 from .frameworks import Addition, Membership, Service, catalogue
 from .host import Host
 from .loop import Timer
+from .meter import Meter
 from .oom import OomCounter
 from .survey import Pulse, Survey
 from .warm.warmer import Start, Warmer
@@ -54,7 +55,7 @@ class Group:
         self._asked: set[int] = set()
         self._cut_off: set[int] = set()
         self._timer = Timer()
-        self._helpers: list[Pulse | Survey] = []
+        self._helpers: list[Pulse | Survey | Meter] = []
 
     def start(self, membership: Membership, interface: str | None) -> None:
         seats = layout.seats(self._host, membership, interface)
@@ -63,7 +64,8 @@ class Group:
         self._workers = [Worker(self._host, seat, self._on_message) for seat in seats]
         period = min(1.0, (self._host.orders.hang_timeout or 8) / 8)
         progress = functools.partial(self._tell, {"type": "progress"})
-        self._helpers.append(Pulse(self._host.loop, self._workers, period, progress))
+        self._meter = Meter(self._host, membership, self._workers, self._tell)
+        self._helpers += [Pulse(self._host.loop, self._workers, period, progress), self._meter]
 
         def fork(additions: list[Addition]) -> None:
             for worker, addition in zip(self._workers, additions):
@@ -80,6 +82,7 @@ class Group:
     def halt(self, manner: str) -> None:
         if self._manner is None:
             self._halted_at = time.monotonic()
+            self._meter.note_trouble()
             self._service.halt()
             for worker in self._workers:
                 # One that ended by itself is in its exit handlers, which flush and upload.
@@ -145,6 +148,7 @@ class Group:
                 "workers",
                 attempt=membership.attempt,
                 node=membership.node_rank,
+                name=self._host.orders.name,
                 ranks=ranks,
                 pids=pids,
                 framework=self._host.orders.framework,
@@ -175,7 +179,9 @@ class Group:
             worker.position = message["position"]
         elif kind == "metrics":
             if worker.rank == 0:
-                self._host.log.event("metrics", values=message["values"], step=message["step"])
+                self._meter.note_metrics(message["values"], message["step"])
+        elif kind == "pace":
+            self._meter.note_pace(worker, message)
         elif kind == "value":
             self._host.log.write_event({**message, "rank": worker.rank, "attempt": self._attempt})
         elif kind == "finished":
@@ -209,7 +215,7 @@ class Group:
         if report.kind == blame.DONE and worker.was_told_to_end:
             # Someone else's SIGTERM, as under Slurm. To save and exit with 0 is no success then.
             words = "exited with 0 on a SIGTERM from outside"
-            report = report._replace(kind="exit", message=words, exit_code=143)
+            report = report._replace(kind="exit", message=words, exit_code=blame.TERMINATED)
         if report.kind == blame.DONE:
             self._warmer.learn(worker.local_rank, {"type": "settled"})
         if worker.signalled and not report.consequence and report.kind != "exception":
@@ -230,6 +236,8 @@ class Group:
                 self._report(worker, report)
             if code == 0 and not self._manner:
                 self._service.finished(worker.local_rank)
+                if worker.rank == 0:
+                    self._meter.note_success()
             self._check()
 
         return exited

@@ -21,7 +21,17 @@ from .log import Log
 from .loop import Loop
 from .masking import Mask
 from .node import Node
-from .orders import FAILED, RETIRE, SIGNALS, STACKS, STOP, STOP_AT_ONCE, TOKEN_VARIABLE, Orders
+from .orders import (
+    FAILED,
+    RELEASE,
+    RETIRE,
+    SIGNALS,
+    STACKS,
+    STOP,
+    STOP_AT_ONCE,
+    TOKEN_VARIABLE,
+    Orders,
+)
 from .platforms import MisplacedError
 from .server import Door, Server
 
@@ -57,6 +67,7 @@ def main(arguments: list[str]) -> None:
     if orders.framework_reason and not orders.node_rank:
         log.note(f"framework {orders.framework}: {orders.framework_reason}")
     found = devices.visible(env)
+    log.event("node", name=orders.name, hardware=devices.describe(found))
     procs = _count_workers(orders, found, log)
     children, framework = processes.Children(loop), catalogue.load(orders.framework)
     host = Host(loop, log, children, orders, procs, env, adopts_orphans, framework, found.ids)
@@ -186,6 +197,7 @@ def _listen(loop: Loop, node: Node, guard_pipe: int, launcher: int | None) -> No
     loop.on_signal(STOP_AT_ONCE, lambda: node.stop("asked by the user", at_once=True))
     loop.on_signal(signal.SIGTERM, lambda: node.leave(preempted=True))
     loop.on_signal(RETIRE, lambda: node.leave(preempted=False))
+    loop.on_signal(RELEASE, node.release)
     loop.on_signal(STACKS, node.ask_for_stacks)
     loop.on_signal(signal.SIGUSR1, lambda: node.pass_on(signal.SIGUSR1))
     loop.on_signal(signal.SIGUSR2, lambda: node.pass_on(signal.SIGUSR2))

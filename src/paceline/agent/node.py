@@ -7,7 +7,8 @@ import time
 from typing import Callable
 
 from . import layout, network, setup_command
-from .coordinator import AT_ONCE, MANNERS, PROMPTLY, STOPPED_EXIT_CODE, Past
+from .blame import TERMINATED
+from .coordinator import AT_ONCE, MANNERS, PROMPTLY, Past
 from .frameworks import Membership, Outlet, Peer, Service
 from .group import Group
 from .host import Host
@@ -16,7 +17,7 @@ from .oom import OomCounter
 from .warm.warmer import Warmer
 from .wire import Message
 
-_SHARED_EVENTS = ("attempt", "failure", "note", "stacks")
+_SHARED_EVENTS = ("attempt", "failure", "note", "slow", "stacks")
 _PARTING = 2.0
 
 
@@ -49,6 +50,7 @@ class Node:
         """Of the last attempt, which other nodes may still be in."""
         self._offered: Service | None = None
         self._prepared = False
+        self._held = host.orders.held
         self._broken: Message | None = None
         self._stopping: Message | None = None
         self._leaving: Message | None = None
@@ -68,12 +70,12 @@ class Node:
         self._stopping = {"type": "stop", "reason": reason, "at_once": at_once}
         self._tell(self._stopping)
         if not (self._link.linked or self._serving):
-            self._end(_left("stopped", STOPPED_EXIT_CODE, reason), AT_ONCE if at_once else PROMPTLY)
+            self._end(_left("stopped", TERMINATED, reason), AT_ONCE if at_once else PROMPTLY)
 
     def leave(self, preempted: bool, reason: str = "the job was scaled down") -> None:
         """End this node's part in it."""
         reason = "this node got SIGTERM" if preempted else reason
-        self._leaving = _left("stopped", STOPPED_EXIT_CODE, reason)
+        self._leaving = _left("stopped", TERMINATED, reason)
         self._tell({"type": "leave", "preempted": preempted})
         if not self._link.linked:
             self._end(self._leaving)
@@ -85,6 +87,11 @@ class Node:
         else:
             self.stop(reason)
             self._host.loop.after(_PARTING, lambda: self.stop(reason, at_once=True))
+
+    def release(self) -> None:
+        if self._held:
+            self._held = False
+            self._offer()
 
     def ask_for_stacks(self) -> None:
         self._tell({"type": "stacks"})
@@ -187,10 +194,12 @@ class Node:
 
     def _on_prepared(self) -> None:
         self._prepared = True
+        if self._held:
+            self._host.log.event("held")
         self._offer()
 
     def _offer(self) -> None:
-        if self._prepared and not self._group:
+        if self._prepared and not (self._held or self._group):
             outlet, first = Outlet(self._tell, self._fail, self._abort), self._serving is not None
             self._offered = self._offered or self._host.framework.service(self._host, outlet, first)
             ports = self._offered.ports

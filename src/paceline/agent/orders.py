@@ -13,9 +13,9 @@ TOKEN_VARIABLE = "PACELINE_TOKEN"
 
 # Once it runs, an agent takes its orders as signals.
 STOP, STOP_AT_ONCE = signal.SIGINT, signal.SIGQUIT
-RETIRE, STACKS = signal.SIGALRM, signal.SIGURG
+RETIRE, STACKS, RELEASE = signal.SIGALRM, signal.SIGURG, signal.SIGVTALRM
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
-SIGNALS = (STOP, STOP_AT_ONCE, signal.SIGTERM, RETIRE, STACKS, *PASSED_ON)
+SIGNALS = (STOP, STOP_AT_ONCE, signal.SIGTERM, RETIRE, STACKS, RELEASE, *PASSED_ON)
 
 
 # Exit statuses of an agent that a back end started, besides 0.
@@ -98,6 +98,8 @@ class Orders(NamedTuple):
     """The node's log and its events go to this path with `.log` and `.events` appended."""
     columns: dict[str, int]
     """The width of each output stream that ends on a terminal."""
+    held: bool = False
+    """For a measurement: get ready, but start no worker until `RELEASE`."""
 
     def to_json(self) -> dict[str, object]:
         posting = self.posting and self.posting._asdict()

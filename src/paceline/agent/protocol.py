@@ -51,6 +51,7 @@ FROM_NODES: dict[str, dict[Any, Any]] = {
     for kind, fields in dict[str, dict[str, Any]](
         beat={},
         progress={},
+        phases={"ranks": [[int]]},
         redo={},
         stacks={},
         ready={"port": int, "ports": [int]},
@@ -91,9 +92,9 @@ def fits(value: Any, shape: Any) -> bool:
         return value.keys() == shape.keys() and all(fits(value[k], shape[k]) for k in shape)
     if shape is float:
         return type(value) in (int, float) and abs(value) < 2**53 and math.isfinite(value)
-    if type(value) is int and abs(value) >= 2**53:
-        return False
-    return type(value) in (shape if isinstance(shape, tuple) else (shape,))
+    if isinstance(shape, tuple):
+        return any(fits(value, option) for option in shape)
+    return type(value) is shape and not (shape is int and abs(value) >= 2**53)
 
 
 def is_valid(message: Message, shapes: dict[str, dict[Any, Any]]) -> bool:

@@ -19,6 +19,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .events import is_sound
+
 FORMAT = 1
 STDOUT, STDERR, FOLDED = "", "!", "#"
 
@@ -115,6 +117,8 @@ class Decoder:
         except (ValueError, RecursionError):
             return None
         if not (isinstance(event, dict) and isinstance(event.get("type"), str)):
+            return None
+        if not is_sound(event):
             return None
         self._seen.add(sequence)
         return event

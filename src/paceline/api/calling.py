@@ -20,6 +20,7 @@ import cloudpickle
 from paceline.agent.records import FOLDED, STDOUT, Output
 from paceline.api.jobs import Job, JobFailedError
 from paceline.backends.base import Context, Placement
+from paceline.job.detection import INSTALLED
 from paceline.job.errors import UsageError
 from paceline.runs import narration, store
 from paceline.runs.history import History
@@ -117,8 +118,7 @@ def _prepare(
 
 def _own_paths(is_local: bool) -> list[str]:
     """Where the caller finds its own modules. Remotely, those within the code that is sent."""
-    installed = (f"{sys.prefix}/lib", f"{sys.base_prefix}/lib")
-    own = [os.path.abspath(path) for path in sys.path if not path.startswith(installed)]
+    own = [os.path.abspath(path) for path in sys.path if not path.startswith(INSTALLED)]
     if is_local:
         return own
     return [path for path in map(os.path.relpath, own) if not path.startswith("..")]

@@ -42,7 +42,7 @@ class Job:
             if value is not None:
                 settings.add(given, key, value, "Job")
         self._spec, found = load(given, None if file is None else Path(str(file)), backends.NAMES)
-        self._origins = {name: setting.where for name, setting in found.items()}
+        self._origins = settings.origins(found)
 
     def __repr__(self) -> str:
         return f"Job({list(self._spec.command)}, on={self._spec.on!r})"
@@ -63,7 +63,7 @@ class Run:
 
     def status(self) -> dict[str, Any]:
         """As `paceline status --json`."""
-        return full_status(self._run)
+        return full_status(self._run, self._run.history())
 
     def why(self) -> dict[str, Any] | None:
         """The last failure, as `paceline why --json`."""

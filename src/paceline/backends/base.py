@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -39,6 +39,8 @@ class Context(NamedTuple):
     """A folder of ours that holds the script, and travels beside the user's code."""
     dry: bool = False
     """The plan is only shown, so it holds placeholders for secrets."""
+    held: bool = False
+    """See `agent.orders.Orders`. Only for a local run."""
 
 
 class Plan(NamedTuple):
@@ -54,6 +56,24 @@ class Plan(NamedTuple):
     """What else the back end's `submit` needs, such as the code."""
     delay: str = ""
     """Why the submission itself will take minutes."""
+
+
+class Finding(NamedTuple):
+    """Of `paceline doctor`."""
+
+    state: str
+    """`ok`, `note`, `warning` or `problem`."""
+    check: str
+    detail: str
+    remedy: str = ""
+
+    @classmethod
+    def of(cls, check: str, error: UsageError, remedy: str = "") -> Finding:
+        """An error's last sentence is its remedy. `remedy` is for one that has only the one."""
+        detail, _, own = str(error).rpartition(". ")
+        if detail:
+            return cls("problem", check, detail, own)
+        return cls("problem", check, own.rstrip("."), remedy or "Check the target's settings.")
 
 
 class NoExecError(UsageError):
@@ -88,6 +108,9 @@ class Backend(Protocol):
 
     def plan(self, job: Job, context: Context) -> Plan:
         """Refuse with UsageError what cannot be honoured. Creates nothing."""
+
+    def examine(self, job: Job, context: Context) -> Iterator[Finding]:
+        """Whether the job would be taken. Leaves nothing behind."""
 
     def submit(self, plan: Plan, attached: bool) -> None:
         """`attached`: this process will follow the run."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import json
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -12,13 +11,13 @@ from paceline.agent.orders import Orders, Posting
 from paceline.backends import planning, reassembly
 from paceline.backends.base import Context, NoExecError
 from paceline.backends.remote import Observation, Remote, UnreachableError
-from paceline.job import bundle, detection
 from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:
     from paceline.job.spec import Job
 
-CODE_LIMIT = 256 << 20
+START_UP = 1800
+"""Seconds that the platform counts against a time limit, and the agents do not."""
 
 _LOG_LAG = 90.0
 
@@ -31,31 +30,19 @@ def require(job: Job, context: Context, needed: dict[str, str]) -> None:
 
 
 def orders_for(job: Job, context: Context, posting: Posting, output_dir: str) -> Orders:
-    python = None if job.no_python else planning.python_in_image(job)
-    orders = planning.orders_for(job, context, detection.settle(job, job.env), python)
     # These platforms send SIGTERM to stop a job, and tell of a preemption themselves.
     posting = posting._replace(to_stdout=True, sealed=True, retiring=True)
     port = 10_000 + int.from_bytes(context.run_id.encode(), "big") % 9973
-    return orders._replace(posting=posting, port=port, output_dir=output_dir)
+    return planning.orders_in_image(job, context, posting, output_dir)._replace(port=port)
 
 
 def archive(job: Job, context: Context, orders: Orders) -> bytes:
     """With the token and the secrets, so it is never stored here."""
-    code = bundle.gather(job, CODE_LIMIT, context.origins, context.attachment)
-    assert orders.posting
-    orders = orders._replace(
-        command=code.command, posting=orders.posting._replace(workdir=code.workdir or "")
-    )
-    files = {
-        "orders.json": json.dumps(orders.to_json()),
-        "private.json": planning.private_file(job, context),
-    }
-    return code.archive(files, CODE_LIMIT, context.origins.get("code", "--code"))
+    private = {"private.json": planning.private_file(job, context)}
+    return planning.archive(job, context, orders, private)
 
 
 class Cloud(Remote):
-    shortest_pause, longest_pause = 1.0, 10.0
-
     @abc.abstractmethod
     def messages(self) -> Iterable[tuple[str, str]]:
         """What the log service has that may be new, each with an id."""

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,7 +24,7 @@ from paceline.agent.orders import (
     TOKEN_VARIABLE,
     Orders,
 )
-from paceline.backends.base import Context, Logs, Plan
+from paceline.backends.base import Context, Finding, Logs, Plan
 from paceline.backends.local_logs import LocalLogs
 from paceline.job.errors import UsageError, quote
 
@@ -41,6 +42,7 @@ def _slot(lock: Path) -> int:
 
 
 def _send(pid: int, number: int) -> None:
+    """Another user's agent refuses it, which the caller must hear: it would wait for ever."""
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, number)
 
@@ -64,6 +66,12 @@ class Local:
 
         nodes = plan(job, context, self._folder)
         return Plan([orders.to_json() for orders in nodes], nodes[0].output_dir)
+
+    def examine(self, job: Job, context: Context) -> Iterator[Finding]:
+        try:
+            self.plan(job, context)
+        except UsageError as error:
+            yield Finding.of("settings", error)
 
     def discard(self) -> None:
         pass

@@ -72,11 +72,16 @@ def check_command(job: Job, python: str | None, origins: Mapping[str, str]) -> N
         _check_script(first, where)
     if job.setup or (python == sys.executable and first != "-m"):
         return  # --setup may yet install the module, or the interpreter itself
-    modules = job.command[1:2] if first == "-m" else ()
+    check_python(python, job.command[1:2] if first == "-m" else (), env, origins)
+
+
+def check_python(
+    python: str, modules: Sequence[str], env: Mapping[str, str], origins: Mapping[str, str]
+) -> None:
     code = _probe(python, modules, env)
     if code == 4:
         problem = f"{python} finds no module {quote(modules[0])}. Check the name and the folder."
-        raise UsageError(problem, where)
+        raise UsageError(problem, origins["command"])
     if code != 5:
         problem = f"{python} is not a working Python 3.9 or later. Name one with --python."
         raise UsageError(problem, origins.get("python", ""))

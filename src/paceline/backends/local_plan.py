@@ -41,6 +41,7 @@ def plan(job: Job, context: Context, folder: Path) -> list[Orders]:
         cache_dir=planning.cache_dir(),
         log=str(folder / "node-0"),
         columns=context.columns,
+        held=context.held,
     )
     if first.independent:
         return [first]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from paceline.agent import records
 from paceline.backends.journal import locked
+from paceline.job.files import read_json, write_json
 
 
 class Mirror:
@@ -24,8 +24,7 @@ class Mirror:
     @contextlib.contextmanager
     def held(self, wait: bool) -> Iterator[bool]:
         with locked(self._file("events"), wait) as ours:
-            with contextlib.suppress(OSError, ValueError):
-                self.cursor = dict(json.loads(self._file("cursor").read_text()))
+            self.cursor = read_json(self._file("cursor")) or self.cursor
             yield ours
 
     def append(self, lines: Iterable[bytes]) -> None:
@@ -35,6 +34,4 @@ class Mirror:
             events.writelines(line for line in whole if line.startswith(b"@paceline "))
             # Whatever the image or a dying interpreter printed is no record of ours.
             log.writelines(x if records.is_record(x) else b"[node!] " + x for x in whole)
-        partial = self._file("new")
-        partial.write_text(json.dumps(self.cursor))
-        partial.replace(self._file("cursor"))
+        write_json(self._file("cursor"), self.cursor)

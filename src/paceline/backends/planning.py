@@ -6,20 +6,22 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import platformdirs
 
 from paceline.agent.emit import COMPILE, STRATEGY
-from paceline.agent.orders import TOKEN_VARIABLE, Orders
+from paceline.agent.orders import TOKEN_VARIABLE, Orders, Posting
 from paceline.backends.base import Context
 from paceline.job.errors import UsageError, quote, suggest
 
 if TYPE_CHECKING:
     from paceline.job.detection import Choice
     from paceline.job.spec import Job
+
+CODE_LIMIT = 256 << 20
 
 
 def orders_for(job: Job, context: Context, choice: Choice, python: str | None) -> Orders:
@@ -68,6 +70,32 @@ def orders_for(job: Job, context: Context, choice: Choice, python: str | None) -
         log="node",
         columns={},
     )
+
+
+def orders_in_image(job: Job, context: Context, posting: Posting, output_dir: str) -> Orders:
+    from paceline.job import detection
+
+    python = None if job.no_python else python_in_image(job)
+    orders = orders_for(job, context, detection.settle(job, job.env), python)
+    return orders._replace(posting=posting, output_dir=output_dir)
+
+
+def archive(
+    job: Job,
+    context: Context,
+    orders: Orders,
+    files: Mapping[str, str],
+    limits: tuple[int, int] = (CODE_LIMIT, CODE_LIMIT),
+) -> bytes:
+    """The agent with its orders and the code. `limits`: unpacked and packed."""
+    from paceline.job import bundle
+
+    code = bundle.gather(job, limits[0], context.origins, context.attachment)
+    assert orders.posting
+    posting = orders.posting._replace(workdir=code.workdir or "")
+    text = json.dumps(orders._replace(command=code.command, posting=posting).to_json())
+    where = context.origins.get("code", "--code")
+    return code.archive({"orders.json": text, **files}, limits[1], where)
 
 
 def _steering(job: Job) -> dict[str, str]:

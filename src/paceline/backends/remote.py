@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import json
 import signal
 import threading
 import time
@@ -13,10 +12,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from paceline.backends.base import Context, LeftBehindError, Logs, Plan
+from paceline.agent.blame import TERMINATED
+from paceline.backends.base import Context, Finding, LeftBehindError, Logs, Plan
 from paceline.backends.journal import Journal, locked
 from paceline.backends.local_logs import LocalLogs
 from paceline.job.errors import UsageError
+from paceline.job.files import read_json, write_json
 
 if TYPE_CHECKING:
     from paceline.job.spec import Job
@@ -62,6 +63,24 @@ class Remote(abc.ABC):
     @abc.abstractmethod
     def plan(self, job: Job, context: Context) -> Plan: ...
 
+    def examine(self, job: Job, context: Context) -> Iterator[Finding]:
+        check = "settings"
+        try:
+            plan = self.plan(self.survey(job, context), context)
+            yield Finding("ok", check, f"{job.on} has all that it needs to be told")
+            check = "access"
+            self.handle.update(plan.facts)
+            yield from self.try_out(plan)
+        except UsageError as error:
+            remedy = "Check the network, your sign-in and the target's settings."
+            yield Finding.of(
+                "access" if isinstance(error, UnreachableError) else check, error, remedy
+            )
+
+    @abc.abstractmethod
+    def try_out(self, plan: Plan) -> Iterator[Finding]:
+        """Ask the platform as much as it will say without a job."""
+
     @abc.abstractmethod
     def create(self, plan: Plan) -> None:
         """Call `remember` before anything is made, with enough for `discard` to find it."""
@@ -75,7 +94,7 @@ class Remote(abc.ABC):
         """Hand the first node's agent a line: see `agent.attendant`."""
 
     @abc.abstractmethod
-    def cancel(self, at_once: bool) -> None:
+    def cancel(self) -> None:
         """Have the platform end the job, if it has not ended."""
 
     @abc.abstractmethod
@@ -87,19 +106,14 @@ class Remote(abc.ABC):
 
     @cached_property
     def handle(self) -> dict[str, Any]:
-        try:
-            handle = dict(json.loads((self.folder / "handle.json").read_text()))
-        except (OSError, ValueError, TypeError):
-            return {}
-        if handle.get("format") != _FORMAT:
+        handle = read_json(self.folder / "handle.json")
+        if handle and handle.get("format") != _FORMAT:
             raise UsageError(f"run {self.folder.name} is a later release's. Upgrade Paceline.")
         return handle
 
     def remember(self, **facts: Any) -> None:
         self.handle.update(facts, format=_FORMAT)
-        partial = self.folder / ".handle"
-        partial.write_text(json.dumps(self.handle, indent=1))
-        partial.replace(self.folder / "handle.json")
+        write_json(self.folder / "handle.json", self.handle)
 
     def submit(self, plan: Plan, attached: bool) -> None:
         self._submitted = True
@@ -132,7 +146,7 @@ class Remote(abc.ABC):
             return False
         has_verdict = self.journal.verdict is not None
         if has_verdict and not self._had_verdict and not self._failures:
-            self._changed = self._due = time.monotonic()
+            self._hurry()
         self._had_verdict = has_verdict
         return time.monotonic() < self._due or self._look()
 
@@ -152,7 +166,7 @@ class Remote(abc.ABC):
                 deadline = time.monotonic() + _STOP_MARGIN + self.handle["grace"] * (not at_once)
                 while self.active() and time.monotonic() < deadline:
                     time.sleep(0.1)
-        self.cancel(at_once)
+        self.cancel()
         self._hurry()
 
     def scale(self, nodes: int) -> None:
@@ -233,7 +247,7 @@ class Remote(abc.ABC):
         if state == "failed":
             self.report(seen.kind, reason, "end", seen.output)
             reason = ""
-        code = {"succeeded": 0, "stopped": 143}.get(state, 1)
+        code = {"succeeded": 0, "stopped": TERMINATED}.get(state, 1)
         self.journal.add("verdict", state=state, exit_code=code, reason=reason)
 
     def report(self, kind: str, message: str, key: str, output: str = "") -> None:

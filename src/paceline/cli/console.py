@@ -8,13 +8,20 @@ import json
 import os
 import select
 import time
+from collections.abc import Callable
+from pathlib import Path
 
 from paceline.agent.records import STDOUT, Output
+from paceline.cli.live import Footer, has_the_screen
 from paceline.cli.screen import Screen
+from paceline.job.errors import UsageError, quote
+from paceline.job.files import write_whole
 from paceline.runs.narration import Remark, plain
 
 _COLOURS = {"info": "2", "good": "32", "notable": "33", "warning": "33", "error": "1;31"}
 _LONG_PAUSE = 2.0
+_REDRAW = 0.1
+_FIRST_STANDING, _RAREST_STANDING = 15.0, 300.0
 
 
 def _width(fd: int) -> int | None:
@@ -29,14 +36,45 @@ def terminal_columns() -> dict[str, int]:
     return {name: width for name, width in widths.items() if width}
 
 
+def _may_draw(fd: int) -> bool:
+    return bool(_width(fd)) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
 def colour(text: str, level: str, fd: int = 1) -> str:
-    if _width(fd) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
-        return f"\x1b[{_COLOURS[level]}m{text}\x1b[0m"
-    return text
+    return f"\x1b[{_COLOURS[level]}m{text}\x1b[0m" if _may_draw(fd) else text
 
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
+
+
+def print_table(rows: list[list[str]]) -> None:
+    """The first row is its head."""
+    cells = [[plain(cell, one_line=True) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+class Destination:
+    """A file that the user named. A bad path is refused at once, before the work that fills it."""
+
+    def __init__(self, given: str, where: str) -> None:
+        self._path = Path(given).expanduser()
+        self._where = where
+        nearest = next(path for path in (self._path, *self._path.parents) if os.path.exists(path))
+        if nearest.is_dir() == (nearest == self._path) or not os.access(nearest, os.W_OK):
+            raise UsageError(f"cannot write to {quote(given)}. Name a file of yours.", where)
+
+    def write(self, data: bytes) -> None:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            if self._path.is_symlink() or self._path.is_char_device() or self._path.is_fifo():
+                self._path.write_bytes(data)
+            else:
+                write_whole(self._path, data)
+        except OSError as error:
+            raise UsageError(f"cannot write {self._path}: {error.strerror}.", self._where) from None
 
 
 class Console:
@@ -47,6 +85,11 @@ class Console:
         self.reader_left = False
         self._merged = merged
         self._last_output = time.monotonic()
+        self._footer = None
+        if live and _may_draw(2) and has_the_screen():
+            self._footer = Footer(functools.partial(self._send, 2))
+        self._standing_due = time.monotonic() + (0 if self._footer else _FIRST_STANDING)
+        self._standing_pause = _FIRST_STANDING
         self._out = self._err = Screen(functools.partial(self._write, 1), _width(1), live)
         if not os.path.sameopenfile(1, 2):
             self._err = Screen(functools.partial(self._write, 2), _width(2), live)
@@ -68,11 +111,29 @@ class Console:
         for screen in {self._out, self._err}:
             screen.pause(long)
 
+    def stand(self, describe: Callable[[], list[str]], idle: bool) -> None:
+        """Show how the run stands. `idle`: no more output is at hand."""
+        now, screen = time.monotonic(), self._err
+        if self._footer and not screen.prompting and (idle or now > self._standing_due):
+            self._footer.show(describe(), screen.mid_line)
+            self._standing_due = now + _REDRAW
+        elif not self._footer and now > self._standing_due and not screen.mid_line:
+            self.remark(Remark("info", "; ".join(describe())))
+            self._standing_pause = min(self._standing_pause * 2, _RAREST_STANDING)
+            self._standing_due = now + self._standing_pause
+
     def close(self) -> None:
+        if self._footer:
+            self._footer.erase()
         self._out.close()
         self._err.close()
 
     def _write(self, fd: int, data: bytes) -> None:
+        if self._footer and (fd == 2 or self._out is self._err):
+            self._footer.erase()
+        self._send(fd, data)
+
+    def _send(self, fd: int, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
             try:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 
 from paceline.agent.records import FOLDED, Output
 from paceline.cli.console import Console
+from paceline.cli.live import standing
 from paceline.runs.history import History
 from paceline.runs.narration import Narrator, Remark, block, outcome
 from paceline.runs.run import Run
@@ -31,7 +32,7 @@ def show(
     run: Run, console: Console, follow: bool, labeller: Labeller, on_reader_left: Callable[[], None]
 ) -> History:
     narrator = Narrator()
-    history, told = narrator.history, False
+    history, told, caught_up = narrator.history, False, False
     over = follow or run.wait(0)
     for item in run.records(follow):
         if item is None:
@@ -41,6 +42,9 @@ def show(
                 console.output(item, label)
         elif remark := narrator.tell(item):
             console.remark(remark)
+        caught_up = caught_up or item is None
+        if caught_up and not history.over:
+            console.stand(lambda: standing(history, run.created), idle=item is None)
         if console.reader_left and not told:
             told = True
             on_reader_left()

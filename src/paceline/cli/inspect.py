@@ -8,8 +8,7 @@ from typing import Any
 
 import click
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-run_argument = click.argument("reference", metavar="[RUN]", required=False)
+from paceline.cli.options import examples, json_option, run_argument
 
 _LEVELS = {"succeeded": "good", "failed": "error", "stopped": "warning"}
 _RECENT = 20
@@ -29,7 +28,7 @@ def _times(summary: dict[str, Any]) -> tuple[str, str]:
     return started, "-" if end is None else duration(end - summary["created"])
 
 
-@click.command()
+@click.command(epilog=examples("ls", "ls --all"))
 @click.option("-a", "--all", "everything", is_flag=True, help=f"Not only the last {_RECENT}.")
 @json_option
 def ls(everything: bool, as_json: bool) -> None:
@@ -65,7 +64,7 @@ def ls(everything: bool, as_json: bool) -> None:
         print(f"and {len(runs) - len(shown)} older: paceline ls --all")
 
 
-@click.command()
+@click.command(epilog=examples("status", "status my-run --json"))
 @run_argument
 @json_option
 def status(reference: str | None, as_json: bool) -> None:
@@ -77,11 +76,11 @@ def status(reference: str | None, as_json: bool) -> None:
     from paceline.runs.views import full_status
 
     run = store.find(reference)
-    facts = full_status(run)
+    history = run.history()
+    facts = full_status(run, history)
     if as_json:
         print_json(facts)
         return
-    history = run.history()
     started, took = _times(facts)
     pids = " ".join(f"{worker['rank']}:{worker['pid']}" for worker in facts["workers"])
     command = facts["command"] if isinstance(facts["command"], list) else []
@@ -94,6 +93,9 @@ def status(reference: str | None, as_json: bool) -> None:
         "attempts": facts["attempts"],
         "nodes": facts["nodes"],
         "workers": facts["world_size"],
+        "steps": narration.pace(history),
+        "slow rank": history.slow and narration.laggard(history.slow),
+        "waiting for": narration.awaited(history),
         "metrics": " ".join(f"{name}={value:g}" for name, value in history.metrics.items()),
         "rank:pid": pids,
         "start": history.start and narration.start(history.start),
@@ -106,7 +108,7 @@ def status(reference: str | None, as_json: bool) -> None:
             print(f"  {label:12}  {narration.plain(value, one_line=True)}")
 
 
-@click.command()
+@click.command(epilog=examples("logs --follow", "logs my-run --rank 0"))
 @run_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
 @click.option("--rank", metavar="0,3", multiple=True, help="Only these ranks.")
@@ -131,7 +133,7 @@ def logs(reference: str | None, follow: bool, rank: tuple[str, ...], as_json: bo
     show(run, console, follow, by_rank(ranks, tracebacks=True), on_reader_left=sys.exit)
 
 
-@click.command()
+@click.command(epilog=examples("why", "why my-run --json"))
 @run_argument
 @click.option("--json", "as_json", is_flag=True, help="Print the last failure as JSON, or null.")
 def why(reference: str | None, as_json: bool) -> None:
@@ -154,7 +156,7 @@ def why(reference: str | None, as_json: bool) -> None:
     print(f"Run {run.id} {narration.plain(ending)}.{nothing}")
 
 
-@click.command()
+@click.command(epilog=examples("stacks", "stacks my-run"))
 @run_argument
 @json_option
 def stacks(reference: str | None, as_json: bool) -> None:

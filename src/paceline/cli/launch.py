@@ -15,6 +15,7 @@ from paceline.cli.console import Console, print_json, terminal_columns
 from paceline.cli.follow import Labeller, show
 from paceline.job.errors import UsageError
 from paceline.job.load import load
+from paceline.job.settings import origins
 from paceline.runs import store
 from paceline.runs.history import History
 from paceline.runs.narration import Remark, plain
@@ -32,8 +33,7 @@ def prepare(
     flags: Settings, file: Path | None, defaults: Settings | None = None
 ) -> tuple[Job, Context]:
     job, settings = load(flags, file, backends.NAMES, defaults)
-    origins = {name: setting.where for name, setting in settings.items()}
-    return job, Context(store.new_id(), {} if job.detach else terminal_columns(), origins)
+    return job, Context(store.new_id(), {} if job.detach else terminal_columns(), origins(settings))
 
 
 def detach(job: Job, context: Context, as_json: bool) -> None:

@@ -10,11 +10,15 @@ import sys
 import click
 
 from paceline import __version__
-from paceline.cli import inspect, manage, run, torchrun
+from paceline.cli import inspect, manage, measure, report, run, setup, torchrun
+from paceline.cli.options import examples
 from paceline.job.errors import UsageError
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=examples("doctor", "run --procs 4 --max-restarts 3 train.py --lr 0.1", "why", "report"),
+)
 @click.version_option(__version__, prog_name="paceline")
 def paceline() -> None:
     """Run an unchanged distributed training script, restart it fast, and say why it failed.
@@ -26,6 +30,8 @@ def paceline() -> None:
 for _command in (
     *(run.run, run.node, torchrun.torchrun),
     *(inspect.ls, inspect.status, inspect.logs, inspect.why, inspect.stacks),
+    *(report.report, measure.compare, measure.check),
+    *(setup.doctor, setup.completion, setup.schema),
     *(manage.wait, manage.stop, manage.scale, manage.rm),
 ):
     paceline.add_command(_command)

@@ -6,10 +6,11 @@ import sys
 
 import click
 
-from paceline.cli.inspect import json_option, run_argument
+from paceline.cli.completion import complete_runs
+from paceline.cli.options import examples, json_option, run_argument
 
 
-@click.command()
+@click.command(epilog=examples("wait", "wait my-run --timeout 2h"))
 @run_argument
 @click.option("--timeout", metavar="T", help="Give up after this long, with exit status 124.")
 @json_option
@@ -29,7 +30,7 @@ def wait(reference: str | None, timeout: str | None, as_json: bool) -> None:
     ended = run.wait(seconds)
     history = run.history()
     if as_json:
-        print_json(full_status(run))
+        print_json(full_status(run, history))
     elif ended:
         print(f"run {run.id} {narration.plain(narration.outcome(history, run.created).text)}")
     else:
@@ -37,8 +38,10 @@ def wait(reference: str | None, timeout: str | None, as_json: bool) -> None:
     sys.exit(history.exit_code if ended else 124)
 
 
-@click.command()
-@click.argument("references", metavar="RUN...", nargs=-1, required=True)
+@click.command(epilog=examples("stop my-run", "stop --now 3f2a 91c0"))
+@click.argument(
+    "references", metavar="RUN...", nargs=-1, required=True, shell_complete=complete_runs
+)
 @click.option("--now", is_flag=True, help="Kill the workers, with no time to save.")
 def stop(references: tuple[str, ...], now: bool) -> None:
     """Stop runs, and wait until nothing of them is left.
@@ -56,25 +59,36 @@ def stop(references: tuple[str, ...], now: bool) -> None:
         print(f"run {run.id} {'had already ' * (run.id in over)}{run.summary()['state']}")
 
 
-@click.command()
-@click.argument("references", metavar="RUN...", nargs=-1, required=True)
+@click.command(epilog=examples("rm my-run", "rm --force 3f2a"))
+@click.argument(
+    "references", metavar="RUN...", nargs=-1, required=True, shell_complete=complete_runs
+)
 @click.option("-f", "--force", is_flag=True, help="Kill a run that is still going.")
 def rm(references: tuple[str, ...], force: bool) -> None:
-    """Remove runs, with their logs and the outputs kept inside them."""
+    """Remove runs, with their logs and the outputs kept inside them.
+
+    A comparison's id stands for the comparison and all its runs.
+    """
     from paceline.job.errors import UsageError
     from paceline.runs import store
 
-    runs = {run.id: run for run in map(store.find, references)}
+    comparisons = {x: path for x in references if (path := store.find_comparison(x))}
+    wanted = [x for x in references if x not in comparisons]
+    wanted += [id for path in comparisons.values() for id in store.runs_of(path)]
+    runs = {run.id: run for run in map(store.find, wanted)}
     for run in runs.values():
         if not force and not run.wait(0):
             raise UsageError(f"run {run.id} is still going. Stop it first, or add --force.")
     for run in runs.values():
         run.remove()
         print(f"run {run.id} removed")
+    for id, path in comparisons.items():
+        path.unlink()
+        print(f"comparison {id} removed")
 
 
-@click.command()
-@click.argument("reference", metavar="RUN")
+@click.command(epilog=examples("scale my-run 4"))
+@click.argument("reference", metavar="RUN", shell_complete=complete_runs)
 @click.argument("nodes", type=int)
 def scale(reference: str, nodes: int) -> None:
     """Add or remove nodes of a run, within its --nodes range."""

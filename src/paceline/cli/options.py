@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from paceline.cli.completion import complete_files, complete_runs, complete_value
+
 if TYPE_CHECKING:
     from paceline.job.settings import Settings
 
@@ -14,7 +16,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _value(*names: str, metavar: str, help: str, multiple: bool = False) -> Callable[[F], F]:
-    return click.option(*names, metavar=metavar, help=help, multiple=multiple)
+    return click.option(
+        *names, metavar=metavar, help=help, multiple=multiple, shell_complete=complete_value
+    )
 
 
 def _switch(name: str, help: str) -> Callable[[F], F]:
@@ -22,7 +26,7 @@ def _switch(name: str, help: str) -> Callable[[F], F]:
 
 
 JOB_OPTIONS: list[Callable[[Any], Any]] = [
-    click.option("-f", "--file", metavar="FILE", help="A YAML job file. Flags win over it."),
+    _value("-f", "--file", metavar="FILE", help="A YAML job file. Flags win over it."),
     click.option("-m", "--module", is_flag=True, help="Run a module, as python -m does."),
     _switch("--no-python", "Run a program instead of a Python script."),
     _value(
@@ -83,6 +87,28 @@ PLATFORM_OPTIONS: list[Callable[[Any], Any]] = [
 SCRIPT_LAST = {"allow_interspersed_args": False}
 
 
+def examples(*calls: str) -> str:
+    """For the end of a command's help. The first mark keeps click from wrapping them."""
+    lines = "\n".join(f"  paceline {call}" for call in calls)
+    return f"\b\nExample{'s' * (len(calls) > 1)}:\n{lines}"
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+run_argument = click.argument(
+    "reference", metavar="[RUN]", required=False, shell_complete=complete_runs
+)
+
+
+def without(*names: str) -> Callable[[click.Command], click.Command]:
+    """For a command that takes a job's options, but not these."""
+
+    def drop(command: click.Command) -> click.Command:
+        command.params = [parameter for parameter in command.params if parameter.name not in names]
+        return command
+
+    return drop
+
+
 def platform_options(command: F) -> F:
     for option in reversed(PLATFORM_OPTIONS):
         command = option(command)
@@ -92,7 +118,13 @@ def platform_options(command: F) -> F:
 def job_options(command: F) -> F:
     for option in reversed(JOB_OPTIONS):
         command = option(command)
-    script = click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]...")
+    script = click.argument(
+        "command",
+        nargs=-1,
+        type=click.UNPROCESSED,
+        metavar="SCRIPT [ARGS]...",
+        shell_complete=complete_files,
+    )
     return script(command)
 
 

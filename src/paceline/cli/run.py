@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from paceline.cli.options import SCRIPT_LAST, as_settings, job_options, platform_options
+from paceline.cli.options import SCRIPT_LAST, as_settings, examples, job_options, platform_options
 from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:
@@ -17,12 +17,11 @@ if TYPE_CHECKING:
     from paceline.backends.base import Context
     from paceline.job.spec import Job
 
-_RUN_EXAMPLES = """\b
-Examples:
-  paceline run --procs 4 --max-restarts 3 train.py --lr 0.1
-  paceline run -f job.yaml --detach
-  paceline run --on slurm --nodes 2:4 --gpus 8 -o partition=gpu train.py
-"""
+_RUN_EXAMPLES = examples(
+    "run --procs 4 --max-restarts 3 train.py --lr 0.1",
+    "run -f job.yaml --detach",
+    "run --on slurm --nodes 2:4 --gpus 8 -o partition=gpu train.py",
+)
 _NODE_EXAMPLES = """\b
 Example, on each machine:
   export PACELINE_TOKEN=one-long-secret

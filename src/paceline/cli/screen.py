@@ -34,6 +34,15 @@ class Screen:
         if redraws or len(held) > _HOLD_LIMIT:
             self._show(key, label, b"")
 
+    @property
+    def mid_line(self) -> bool:
+        return self._open is not None
+
+    @property
+    def prompting(self) -> bool:
+        """The cursor is on a line that is no bar, so someone may be typing."""
+        return self._open is not None and b"\r" not in self._visible
+
     def remark(self, text: bytes) -> None:
         self._leave_line()
         self._write(text + b"\n")

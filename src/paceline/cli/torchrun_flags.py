@@ -77,7 +77,12 @@ class _Parser(argparse.ArgumentParser):
 
 class _Flags:
     def __init__(self, arguments: list[str]) -> None:
-        parser = _Parser(prog="paceline torchrun", usage="%(prog)s [OPTIONS] SCRIPT [ARGS...]")
+        parser = _Parser(
+            prog="paceline torchrun",
+            usage="%(prog)s [OPTIONS] SCRIPT [ARGS...]",
+            epilog="Example:\n  paceline torchrun --standalone --nproc-per-node 4 train.py",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
         for name, (default, help) in _OPTIONS.items():
             spellings = [*_SHORT.get(name, "").split(), f"--{name}", f"--{name.replace('-', '_')}"]
             action = "store_true" if default is False else "store"

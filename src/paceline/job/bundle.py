@@ -115,7 +115,7 @@ def _attach(bundle: Bundle, folder: Path) -> Bundle:
         x._replace(name=x.name.replace("code", "call", 1)) for x in _walk(folder, folder, [])
     ]
     script = posixpath.relpath(f"/call/{Path(bundle.command[0]).name}", f"/{bundle.workdir}")
-    return bundle._replace(entries=bundle.entries + entries, command=[script])
+    return bundle._replace(entries=bundle.entries + entries, command=[script, *bundle.command[1:]])
 
 
 def _name(path: Path, root: Path) -> str:

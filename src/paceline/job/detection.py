@@ -18,7 +18,7 @@ from paceline.job.spec import Job
 
 _MOST_FILES = 300
 _SIZE_LIMIT = 2 << 20
-_INSTALLED = (sys.prefix + "/lib", sys.base_prefix + "/lib")
+INSTALLED = (sys.prefix + "/lib", sys.base_prefix + "/lib")
 _NEEDS = {"jax": "jax", "tensorflow": "tensorflow", "horovod": "horovod"}
 
 # Each gives its workers what those after it do, or is more telling as an import: a JAX script
@@ -90,7 +90,7 @@ def settle(job: Job, env: Mapping[str, str]) -> Choice:
 def _read_all(command: Sequence[str], is_python: bool, env: Mapping[str, str]) -> _Reader:
     folders = [*env.get("PYTHONPATH", "").split(os.pathsep), ".", "src"]
     # What is left of our own path are the editable installs.
-    folders += [path for path in sys.path[1:] if not path.startswith(_INSTALLED)]
+    folders += [path for path in sys.path[1:] if not path.startswith(INSTALLED)]
     reader = _Reader([Path(f) for f in folders if f and not f.endswith("-packages")])
     if not is_python:
         program = _read(Path(shutil.which(command[0], path=env.get("PATH")) or command[0]))
@@ -180,6 +180,8 @@ class _Reader:
         aliases: dict[str, _Import] = {}
         for found in imports:
             package = found.module.partition(".")[0]
+            if package == "paceline" and not found.level:
+                continue  # installed as editable, it would pass for the user's, and for torch
             folders = Path(os.path.abspath(path)).parents[max(found.level - 1, 0) :][:1]
             if self.module(found.module, folders if found.level else self.roots, found.firm):
                 continue

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from paceline.job import resources, values
+from paceline.job import limits, resources, values
 from paceline.job.errors import UsageError, quote, suggest
 from paceline.job.settings import Setting, Settings
 from paceline.job.spec import Job, without_interpreter
@@ -54,8 +54,10 @@ def _merge(layers: list[Settings]) -> Settings:
     for layer in layers:
         for name, setting in layer.items():
             value = setting.value
-            if name in ("env", "option"):
+            if name in ("env", "option", "check"):
                 read = values.variables if name == "env" else resources.options
+                if name == "check":  # now, while it is known which of the layers is wrong
+                    _checked(limits.read, setting)
                 earlier = _checked(read, merged[name]) if name in merged else {}
                 value = {**earlier, **_checked(read, setting)}
             elif name == "mount":
@@ -103,7 +105,7 @@ def _settle_command(job: Job, given: Setting, beside: Path | None) -> Job:
     python, command = None, job.command
     if not job.no_python:
         python, command = _checked(lambda _: without_interpreter(job.command), given)
-    # A job file may be run from anywhere, so its script is also looked for beside it.
-    if beside and not os.path.exists(command[0]) and os.path.isfile(beside / command[0]):
+    # A job file may be run from anywhere, so its script is first looked for beside it.
+    if beside and os.path.abspath(beside) != os.getcwd() and os.path.isfile(beside / command[0]):
         command = (os.path.join(beside, command[0]), *command[1:])
     return job.model_copy(update={"command": command, "python": job.python or python})

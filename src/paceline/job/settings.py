@@ -11,8 +11,8 @@ from paceline.job.spec import Job
 
 SIZE_LIMIT = 128 << 10
 
-_ALIASES = {"nnodes": "nodes", "nproc_per_node": "procs", "secrets": "secret"}
-_ALIASES |= {"options": "option", "mounts": "mount"}
+ALIASES = {"nnodes": "nodes", "nproc_per_node": "procs", "secrets": "secret"}
+ALIASES |= {"options": "option", "mounts": "mount"}
 
 
 class Setting(NamedTuple):
@@ -23,12 +23,21 @@ class Setting(NamedTuple):
 Settings = dict[str, Setting]
 
 
+def field_of(key: str) -> str | None:
+    name = key.replace("-", "_")
+    name = ALIASES.get(name, name)
+    return name if name in Job.model_fields else None
+
+
+def origins(settings: Settings) -> dict[str, str]:
+    return {name: setting.where for name, setting in settings.items()}
+
+
 def add(settings: Settings, key: str, value: object, where: str) -> None:
     """Add a file's key in any of its spellings."""
-    name = key.replace("-", "_")
-    name = _ALIASES.get(name, name)
-    if name not in Job.model_fields:
-        hint = suggest(name, Job.model_fields, "keys")
+    name = field_of(key)
+    if name is None:
+        hint = suggest(key.replace("-", "_"), Job.model_fields, "keys")
         raise UsageError(f"unknown key {quote(key)}. {hint}", where)
     if name in settings:
         first = settings[name].where.rpartition(": ")[0]

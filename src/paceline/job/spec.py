@@ -9,14 +9,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PlainValidator
 
+from paceline.agent.emit import STRATEGIES
 from paceline.agent.frameworks.catalogue import NAMES as FRAMEWORKS
-from paceline.job import resources, values
+from paceline.job import limits, resources, values
 from paceline.job.errors import quote, suggest
 from paceline.job.resources import Gpus, Mount
 from paceline.job.values import NodeRange
 
 _MOST_PROCS = 1024
-_STRATEGIES = ("ddp", "fast_ddp", "fsdp")
 _INTERPRETER = re.compile(r"python(3(\.\d+)?)?")
 
 
@@ -92,7 +92,7 @@ class Job(BaseModel):
     node_timeout: Annotated[float, PlainValidator(_positive_duration)] = 20.0
     join_timeout: Annotated[float, PlainValidator(_positive_duration)] = 900.0
     cold: Switch = False
-    strategy: Annotated[str | None, PlainValidator(_one_of(_STRATEGIES, "strategy"))] = None
+    strategy: Annotated[str | None, PlainValidator(_one_of(STRATEGIES, "strategy"))] = None
     compile: Switch = False
     env: Annotated[dict[str, str], PlainValidator(values.variables)] = {}
     secret: Annotated[tuple[str, ...], PlainValidator(values.secret_names)] = ()
@@ -111,6 +111,7 @@ class Job(BaseModel):
     show_ranks: Annotated[tuple[int, ...] | None, PlainValidator(values.ranks)] = None
     name: Annotated[str | None, PlainValidator(_name)] = None
     detach: Switch = False
+    check: Annotated[limits.Limits, PlainValidator(limits.read)] = limits.Limits({})
 
     @property
     def title(self) -> str:
@@ -128,6 +129,7 @@ class Job(BaseModel):
             "memory": self.memory and f"{self.memory}M",
             "code": self.code or "none",
             "mount": list(map(str, self.mount)),
+            "check": None,  # no part of what runs
         }
         return {name: value for name, value in (dict(self) | spelled).items() if value is not None}
 

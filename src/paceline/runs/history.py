@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from paceline.agent.laggards import Laggard
 from paceline.agent.records import Event
 
 FINAL_STATES = ("succeeded", "failed", "stopped")
@@ -46,6 +47,17 @@ class History:
     out_of_touch: str = ""
     """Why the platform did not answer when it was last asked."""
     last_heard: float | None = None
+    hardware: str = ""
+    steps: int | None = None
+    """Of this attempt."""
+    steps_per_second: float | None = None
+    """Lately; once the run is over, in its last attempt less the warm-up."""
+    idle: float = 0.0
+    """From the last step to the last word of the workers."""
+    slow: Laggard | None = None
+    awaited: str = ""
+    """What keeps the agents from the next attempt."""
+    _pace: Event | None = None
     _left: Event | None = None
 
     @property
@@ -59,6 +71,8 @@ class History:
         if kind == "attempt" and event["attempt"] + 1 >= self.attempts:
             self.state = self.state if self.over else "running"
             self.attempts = event["attempt"] + 1
+            self.steps = self.steps_per_second = self.slow = self._pace = None
+            self.awaited, self.idle = "", 0.0
             self.restarts = event["restarts"]
             self.nodes, self.world_size = event["nodes"], event["world_size"]
         elif kind == "workers":
@@ -69,6 +83,15 @@ class History:
                 self.workers.update(zip(event["ranks"], event["pids"], strict=True))
         elif kind == "failure":
             self.failures.append(Failure.of(event))
+            self.awaited = self.awaited or "the next attempt"
+        elif kind == "node":
+            self.hardware = self.hardware or event["hardware"]
+        elif kind == "note" and event["text"].startswith(("waiting: ", "waiting for ")):
+            self.awaited = event["text"].removeprefix("waiting: ").removeprefix("waiting for ")
+        elif kind == "progress" and event["pace"] and event["attempt"] + 1 == self.attempts:
+            self._note_pace(event)
+        elif kind == "slow" and event["attempt"] + 1 == self.attempts:
+            self.slow = None if event["rank"] is None else Laggard(event["rank"], event["share"])
         elif kind == "metrics":
             self.metrics.update(event["values"])
         elif kind == "platform" and not self.over:
@@ -95,7 +118,20 @@ class History:
         self.state, self.exit_code, self.ended = "failed", 1, self.last_heard
         return failure
 
+    def _note_pace(self, event: Event) -> None:
+        """All nodes take the same steps, so we listen to the lowest."""
+        before, pace = self._pace, event["pace"]
+        if before and before["node"] < event["node"]:
+            return
+        self.steps, self.idle, self._pace = pace["steps"], event["time"] - pace["last"], event
+        if before and before["node"] == event["node"] and pace["last"] > before["pace"]["last"]:
+            steps, last = before["pace"]["steps"], before["pace"]["last"]
+            self.steps_per_second = (pace["steps"] - steps) / (pace["last"] - last)
+        elif self.steps_per_second is None:
+            self.steps_per_second = pace["steady"]
+
     def _end(self, event: Event) -> None:
+        self.steps_per_second = self._pace["pace"]["steady"] if self._pace else None
         self.state, self.exit_code = event["state"], event["exit_code"]
         self.reason, self.ended = event["reason"], event["time"]
 

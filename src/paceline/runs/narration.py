@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from paceline.agent.blame import name_ranks
+from paceline.agent.laggards import Laggard
 from paceline.agent.records import Event
 from paceline.runs.history import Failure, History
 
@@ -14,6 +15,7 @@ _CONTROL = re.compile(
 )
 _TRACEBACK_LINES = 40
 _NAMED_OFFENDERS = 3
+_LONG_IDLE = 5.0
 
 
 class Remark(NamedTuple):
@@ -30,6 +32,11 @@ def plain(text: object, one_line: bool = False) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def figure(value: float) -> str:
+    """To four digits, with an exponent only for the very large and the very small."""
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def duration(seconds: float) -> str:
@@ -87,6 +94,31 @@ def stacks(event: Event, most: int | None = None) -> str:
     if event["silent_nodes"]:
         lines.append(f"no answer from {name_ranks(event['silent_nodes'], 'node')}")
     return "\n".join(lines)
+
+
+def laggard(slow: Laggard) -> str:
+    return f"rank {slow.rank} keeps the others waiting for {slow.share:.0%} of the time"
+
+
+def pace(history: History) -> str:
+    if history.steps is None:
+        return ""
+    rate = history.steps_per_second
+    return f"{history.steps}" + (f", at {figure(rate)} a second" if rate else "")
+
+
+def awaited(history: History) -> str:
+    """What stands between a run and its next step."""
+    if history.over:
+        return ""
+    if told := history.out_of_touch or history.waiting or history.awaited:
+        return told
+    if not history.attempts:
+        return "the workers to be prepared" if history.hardware else "the agent to start"
+    usual = 1 / history.steps_per_second if history.steps_per_second else 0
+    if history.idle > max(_LONG_IDLE, 5 * usual):
+        return f"a step, since {duration(history.idle)} ago"
+    return ""
 
 
 def outcome(history: History, created: float) -> Remark:

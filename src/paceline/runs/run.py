@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
 import shutil
 import time
 from collections import defaultdict
@@ -17,6 +15,7 @@ from paceline import backends
 from paceline.agent.records import Decoder, Event, NewerFormatError, Output
 from paceline.backends.base import Backend, NoExecError
 from paceline.job.errors import UsageError
+from paceline.job.files import read_json, write_json
 from paceline.runs.history import FINAL_STATES, History
 
 FORMAT = 1
@@ -28,31 +27,13 @@ _STACKS_TIMEOUT = 15.0
 _SUBMISSION = 10.0  # a run this young may still be being submitted by another process
 
 
-def write_json(path: Path, value: dict[str, Any]) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_text(json.dumps({"format": FORMAT, **value}, indent=1))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _read_json(path: str) -> dict[str, Any]:
-    try:
-        with open(path, "rb") as file:
-            value = json.load(file)
-    except (OSError, ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}
-
-
 class Run:
     """A run whose record is damaged still opens: its folder and its events say the rest."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.id = folder.name
-        record = _read_json(f"{folder}/{RECORD}")
+        record = read_json(f"{folder}/{RECORD}")
 
         def field(name: str, kind: type, otherwise: Any) -> Any:
             return record[name] if isinstance(record.get(name), kind) else otherwise
@@ -74,27 +55,38 @@ class Run:
             raise self._too_new()
         return backends.open_backend(self.backend_name, self.folder)
 
+    def events(self) -> list[Event]:
+        """Of all nodes, in the order of their times."""
+        found = (item for item in self.records(events_only=True) if isinstance(item, dict))
+        return sorted(found, key=lambda event: event["time"])
+
     def history(self) -> History:
+        return self.story()[0]
+
+    def story(self) -> tuple[History, list[Event]]:
         history = History()
         active = self._active()  # first: once it is over, every event has been written
-        events = [item for item in self.records(events_only=True) if isinstance(item, dict)]
-        for event in sorted(events, key=lambda event: event["time"]):
+        events = self.events()
+        for event in events:
             history.add(event)
         if not active:
             history.close()
-        return history
+        return history, events
 
     def summary(self) -> dict[str, Any]:
         """Cheap for a run that has ended."""
-        state = _read_json(f"{self.folder}/{_SUMMARY}")
+        state = read_json(f"{self.folder}/{_SUMMARY}")
         if state.pop("format", None) != FORMAT or not _is_summary(state):
             history = self.history()
             state = history.summary()
             if history.over and history.ended and not self._active():
                 with contextlib.suppress(OSError):
-                    write_json(self.folder / _SUMMARY, state)
-        own = {"id": self.id, "name": self.name, "backend": self.backend_name}
-        return {**own, "created": self.created, **state}
+                    write_json(self.folder / _SUMMARY, {"format": FORMAT, **state})
+        return {**self.identity(), **state}
+
+    def identity(self) -> dict[str, Any]:
+        names = {"id": self.id, "name": self.name, "backend": self.backend_name}
+        return {**names, "created": self.created}
 
     def records(
         self, follow: bool = False, events_only: bool = False
@@ -135,9 +127,8 @@ class Run:
         try:
             return self._ask_for_stacks()
         except NoExecError as error:
-            events = (item for item in self.records(events_only=True) if isinstance(item, dict))
-            if stalls := [event for event in events if event["type"] == "stacks"]:
-                return max(stalls, key=lambda event: event["time"])
+            if stalls := [event for event in self.events() if event["type"] == "stacks"]:
+                return stalls[-1]
             raise UsageError(f"{error} Stacks are taken at a stall, and none has come.") from None
 
     def scale(self, nodes: int) -> None:

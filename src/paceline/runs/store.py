@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import platformdirs
 
 from paceline.job.errors import UsageError, quote, suggest
+from paceline.job.files import read_json
 from paceline.runs.run import Run
 
 _ID = re.compile(r"[0-9a-f]{8}")
@@ -22,6 +24,29 @@ def runs_folder() -> Path:
     home = os.environ.get("PACELINE_HOME")
     base = Path(home).expanduser() if home else platformdirs.user_state_path("paceline")
     return base.absolute() / "runs"
+
+
+def comparisons_folder() -> Path:
+    return runs_folder().with_name("comparisons")
+
+
+def find_comparison(reference: str | None) -> Path | None:
+    """By its id. None: the newest, unless a run has been started since."""
+    if reference is not None:
+        path = comparisons_folder() / f"{reference}.json"
+        return path if _ID.fullmatch(reference) and path.is_file() else None
+    saved = [(path.stat().st_mtime, path) for path in comparisons_folder().glob("[0-9a-f]*.json")]
+    if saved and max(saved)[0] > max((run.created for run in all_runs()), default=0):
+        return max(saved)[1]
+    return None
+
+
+def runs_of(comparison: Path) -> list[str]:
+    """Those that are still there. Of a damaged one, none."""
+    with contextlib.suppress(KeyError, TypeError):
+        named = {id for variant in read_json(comparison)["variants"] for id in variant["runs"]}
+        return sorted(named.intersection(_ids(runs_folder())))
+    return []
 
 
 def _ids(folder: Path) -> list[str]:

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 from paceline import __version__, backends
 from paceline.backends.base import Context, LeftBehindError, Plan
 from paceline.job.errors import UsageError
+from paceline.job.files import write_json
 from paceline.runs import store
-from paceline.runs.run import RECORD, Run, write_json
+from paceline.runs.run import FORMAT, RECORD, Run
 
 if TYPE_CHECKING:
     from paceline.job.spec import Job
@@ -54,6 +55,7 @@ def _submit_in(home: Path, job: Job, context: Context, warn: Callable[[str], Non
     if planned.delay:
         warn(planned.delay)
     record = {
+        "format": FORMAT,
         "id": context.run_id,
         "name": job.title,
         "created": time.time(),

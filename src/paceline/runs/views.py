@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from paceline.agent.records import STDOUT, Output
+from paceline.runs.history import History
 from paceline.runs.run import Run
 
 
@@ -38,12 +39,11 @@ def lines(run: Run, follow: bool, ranks: Collection[int] | None) -> Iterator[dic
         yield from split(*key, data)
 
 
-def full_status(run: Run) -> dict[str, Any]:
-    history = run.history()
+def full_status(run: Run, history: History) -> dict[str, Any]:
     start = history.start or {}
     running = [] if history.over else sorted(history.workers.items())
     return {
-        **run.summary(),
+        **run.identity(),
         **history.summary(),
         "command": run.job.get("command"),
         "output_dir": run.output_dir,
@@ -53,5 +53,8 @@ def full_status(run: Run) -> dict[str, Any]:
         "left_out": start.get("left_out", {}),
         "workers": [{"rank": rank, "pid": pid} for rank, pid in running],
         "metrics": history.metrics,
+        "steps": history.steps,
+        "steps_per_second": history.steps_per_second,
+        "slow_rank": history.slow and history.slow._asdict(),
         "cause": asdict(history.failures[-1]) if history.failures else None,
     }

@@ -16,7 +16,6 @@ from torch import nn
 from paceline.agent import emit
 from paceline.train._fast_ddp import FastDdp
 
-_STRATEGIES = ("ddp", "fast_ddp", "fsdp")
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "hpu": "hccl"}
 
 
@@ -38,8 +37,9 @@ def distribute(
     """
     strategy = os.environ.get(emit.STRATEGY, "ddp")
     compiled = os.environ.get(emit.COMPILE) == "1"
-    if strategy not in _STRATEGIES:
-        raise ValueError(f"{emit.STRATEGY} is {strategy!r}. Give one of: {', '.join(_STRATEGIES)}")
+    if strategy not in emit.STRATEGIES:
+        known = ", ".join(emit.STRATEGIES)
+        raise ValueError(f"{emit.STRATEGY} is {strategy!r}. Give one of: {known}")
     if strategy == "fsdp" and find_unused_parameters:
         raise ValueError("fsdp needs the same parameters used on all ranks. Use fast_ddp or ddp")
     if strategy == "ddp" and gradient_dtype:
@@ -102,6 +102,8 @@ def _shard(model: Any, device: torch.device, gradient_dtype: torch.dtype | None)
         raise RuntimeError("fsdp needs torch 2.6 or later. Upgrade it, or use ddp")
     if len({p.dtype for p in model.parameters() if p.requires_grad}) > 1:
         raise ValueError("fsdp needs parameters of one dtype. Use fast_ddp or ddp")
+    if scalars := [name for name, p in model.named_parameters() if not p.ndim]:
+        raise ValueError(f"fsdp cannot shard the scalar {scalars[0]}. Give it the shape (1,)")
     for tensor in (*model.parameters(), *model.buffers()):  # each rank keeps a shard of its own
         dist.broadcast(tensor.detach(), 0)
     options: dict[str, Any] = {

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 _torch: Any = torch
 
+_ONE_SHOT_BYTES = 2 << 20
+
 
 def _tensors(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
@@ -22,6 +24,23 @@ def _tensors(value: object) -> Iterator[Tensor]:
             yield from _tensors(item)
     elif dataclasses.is_dataclass(value):
         yield from _tensors([getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
+def _all_reduce(flat: Tensor) -> None:
+    """gloo's ring takes several round trips, which for a small buffer cost more than its bytes.
+
+    So all ranks get all copies at once, and each adds them up in the same order.
+    """
+    world = dist.get_world_size()
+    if flat.device.type != "cpu" or flat.nbytes * world > _ONE_SHOT_BYTES:
+        dist.all_reduce(flat)
+        return
+    copies = flat.new_empty(world, len(flat))
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(copies.view(-1), flat)
+    flat.copy_(copies[0])
+    for copy in copies[1:]:
+        flat.add_(copy)
 
 
 class _Bucket:
@@ -58,7 +77,7 @@ class _Bucket:
             if self._wire and self._flat.is_floating_point()
             else self._flat
         )
-        dist.all_reduce(sent)
+        _all_reduce(sent)
         if sent is not self._flat:
             self._flat.copy_(sent)
         # One that no rank used keeps None, so that the optimiser passes it over.

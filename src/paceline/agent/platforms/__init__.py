@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ class Site(NamedTuple):
     node_rank: int | None
     nodes: str | None = None
     """`N` or `MIN:MAX`, if the platform tells."""
+    life: int = 0
+    """How often the platform has started the job again, where its lives share a folder."""
 
 
 class MisplacedError(Exception):
@@ -29,6 +31,14 @@ class MisplacedError(Exception):
 def locate(platform: str, env: Mapping[str, str]) -> Site | None:
     site: Site | None = import_module(f"{__package__}.{platform}").locate(env)
     return site
+
+
+def expected_variables(
+    platform: str, command: Sequence[str], env: Mapping[str, str]
+) -> dict[str, str]:
+    """Those that scripts on this platform count on, and that only its own launcher would set."""
+    make = getattr(import_module(f"{__package__}.{platform}"), "expected_variables", None)
+    return dict(make(command, env)) if make else {}
 
 
 def recognise(env: Mapping[str, str]) -> Site | None:

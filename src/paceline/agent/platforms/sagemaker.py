@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .. import devices
 from . import Site
 
 BASE = "/opt/ml"
@@ -41,6 +42,11 @@ def locate(env: Mapping[str, str]) -> Site:
     resources = Config.read().resourceconfig
     hosts = resources["hosts"]  # in the order of text, so algo-10 comes before algo-2
     return Site(hosts[0], 0, hosts.index(resources["current_host"]))
+
+
+def expected_variables(command: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
+    gpus, name = len(devices.visible(env).ids), env.get("TRAINING_JOB_NAME", "")
+    return variables(Config.read(), BASE, os.getcwd(), command, gpus, name)
 
 
 def _decoded(text: str) -> Any:

@@ -26,7 +26,8 @@ def locate(env: Mapping[str, str]) -> Site | None:
     rank, nodes = int(env["SLURM_NODEID"]), env["SLURM_STEP_NUM_NODES"]
     if COORDINATOR in env:
         host, _, port = env[COORDINATOR].rpartition(":")
-        return Site(host, int(port), rank + int(env[FIRST_RANK]))
+        life = int(env.get("SLURM_RESTART_COUNT", 0))
+        return Site(host, int(port), rank + int(env[FIRST_RANK]), life=life)
     if env["SLURM_STEP_NUM_TASKS"] != nodes:
         raise MisplacedError(
             "this step has several tasks on a node, and each would start all of its workers. "

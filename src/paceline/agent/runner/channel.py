@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import json
 import os
+from select import POLLIN, poll
 from typing import Any
 
 _OUT_OF_THE_WAY = 100
@@ -56,6 +57,12 @@ class Channel:
         line, _, self._received = self._received.partition(b"\n")
         message: dict[str, Any] = json.loads(line)
         return message
+
+    def has_word(self, seconds: float) -> bool:
+        """Wait that long at most for something to read."""
+        poller = poll()
+        poller.register(self.fd, POLLIN)
+        return b"\n" in self._received or bool(poller.poll(seconds * 1000))
 
     def _is_ours(self) -> bool:
         """A script may close every descriptor, and open a file of its own under this number."""

@@ -84,8 +84,8 @@ def _work(
     sys.argv[1:] = greeting["command"][2 if command[0] == "-m" else 1 :]
 
     def stepped() -> None:
-        probe.steps += 1
-        if probe.steps == 1:
+        probe.stepped()
+        if probe.steps.count == 1:
             recorder.settle()
             probe.check_for_distribute()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -12,17 +13,24 @@ from typing import Any, Callable
 from ..emit import COMPILE, STRATEGY
 from . import stacks, torch_hooks
 from .channel import Channel
+from .pace import Pace, Phases
+
+# Uneven, so that the samples do not fall in step with the script.
+_SAMPLE_PAUSES = (0.031, 0.067, 0.043, 0.059, 0.037, 0.071, 0.047)
 
 
 class Probe:
     def __init__(self, channel: Channel, tell: Callable[..., None]) -> None:
-        self.steps = 0
+        self.steps = Pace()
         self.awaits_distribute = STRATEGY in os.environ or COMPILE in os.environ
         self._channel = channel
         self._tell = tell
         self._main = _thread.get_ident()
         self._metrics: dict[str, float] = {}
-        self._metric_calls = 0
+        self._metric_calls = Pace()
+        self._phases = Phases()
+        self._alone = os.environ["WORLD_SIZE"] == "1"
+        self._pauses = itertools.cycle(_SAMPLE_PAUSES)
         self._lock = _thread.allocate_lock()
         self._retired = False
         # A signal that landed on this thread would not wake the script from a sleep.
@@ -33,8 +41,17 @@ class Probe:
 
     def metric(self, values: dict[str, float]) -> None:
         """Only the latest value of each is sent, with the next pulse."""
-        self._metric_calls += 1
+        self._metric_calls.tick()
         self._metrics.update(values)
+        if self._metric_calls.count == 1:
+            self._send_pace()
+
+    def stepped(self) -> None:
+        self.steps.tick()
+        if not self._alone:
+            self._phases.stepped()
+        if self.steps.count == 1:  # an attempt may be over before its first pulse
+            self._send_pace()
 
     def check_for_distribute(self) -> None:
         """At the first step, or else at the end."""
@@ -51,23 +68,39 @@ class Probe:
         """Stay out of torch from now on: a thread in it as Python ends aborts the process."""
         with self._lock:
             self._retired = True
+        self._send_pace()
         self._flush_metrics()
 
     def _serve(self) -> None:
-        while request := self._channel.listen():
+        while request := self._next_request():
             with self._lock, contextlib.suppress(Exception):
                 if self._retired:
                     return
-                counts = {"steps": self.steps, "collectives": torch_hooks.collectives()}
-                self._tell("pulse", **counts, metric_calls=self._metric_calls)
+                counts = {"steps": self.steps.count, "collectives": torch_hooks.collectives()}
+                self._tell("pulse", **counts, metric_calls=self._metric_calls.count)
+                self._send_pace()
                 self._flush_metrics()
                 if request["type"] == "where":
                     self._tell("position", position=self._position())
 
+    def _next_request(self) -> dict[str, Any] | None:
+        while self._phases.known and not self._channel.has_word(next(self._pauses)):
+            with self._lock:
+                if self._retired:
+                    return None
+                self._phases.sample()
+        return self._channel.listen()
+
+    def _send_pace(self) -> None:
+        """Where no optimiser can be seen, a call of `metric` stands for a step."""
+        pace = self.steps if self.steps.begun else self._metric_calls
+        if pace.begun:
+            self._tell("pace", pace=pace.reading(), phases=self._phases.take())
+
     def _flush_metrics(self) -> None:
         values, self._metrics = self._metrics, {}
         if values:
-            self._tell("metrics", values=values, step=self.steps)
+            self._tell("metrics", values=values, step=self.steps.count)
 
     def _position(self) -> dict[str, Any]:
         frames = []

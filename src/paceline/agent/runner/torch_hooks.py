@@ -40,6 +40,15 @@ def collectives() -> dict[str, int]:
     return counts
 
 
+def world_collectives() -> int | None:
+    """How many it has begun in the group of all ranks."""
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    try:
+        return int(world.default_pg._get_sequence_number_for_group())  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError):
+        return None
+
+
 def watch_rendezvous(tell: Callable[[bool], None]) -> None:
     """Call `tell(False)` when the rank begins to wait for the others, `tell(True)` once all met.
 

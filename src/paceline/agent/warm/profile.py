@@ -10,6 +10,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from ..emit import COMPILE, STRATEGY
 from . import plan, scan
 from .plan import Import, Step, Write
 from .scan import Source
@@ -59,7 +60,9 @@ class Profile:
             "." not in command[1] and self._main.endswith(f"{command[1]}.py")
         )
         script = os.path.realpath(self._main) if self._main else command[1]
-        self._path = os.path.join(folder, _digest(python, script, command[0] == "-m") + ".json")
+        steering = [env.get(STRATEGY), env.get(COMPILE)]  # each brings hundreds of modules
+        name = _digest(python, script, command[0] == "-m", steering)
+        self._path = os.path.join(folder, f"{name}.json")
         self._arguments = _digest(command, procs)
         self._env = env
         self._secret_names = set(secrets)

@@ -40,7 +40,8 @@ def serve(channel: Channel, order: dict[str, Any], at_exit: list[Callable[[], No
     # A collection would write to every object, and so copy every page into every worker.
     gc.freeze()
     gc.enable()
-    at_exit.append(gc.unfreeze)
+    if not order["trial"]:  # taking the libraries apart at exit can outlast a short measurement
+        at_exit.append(gc.unfreeze)
     while True:
         request = channel.receive()
         if request["type"] == "check":

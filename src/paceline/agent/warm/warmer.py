@@ -96,6 +96,8 @@ class Warmer:
         self._lessons.add(local_rank, message)
         self._unlearned = True
         self._quiet.cancel()
+        if self._host.orders.held:
+            return  # a build beside the workers would spoil the measurement, so learn at their end
         if self._lessons.complete:
             # Not at once: a job that is just ending has no use for another template.
             self._quiet = self._host.loop.after(0.2, self._study)
@@ -171,6 +173,7 @@ class Warmer:
             "left_out": profile.left_out,
             "site": profile.site,
             "uses": sorted(profile.uses),
+            "trial": self._host.orders.held,
             "varying": self._varying,
         }
         self._builds += 1

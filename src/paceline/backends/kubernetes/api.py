@@ -77,10 +77,13 @@ class Api:
     def items(self, kind: str, **query: str) -> list[Manifest]:
         return list((self.get(self.path("v1", kind), **query) or {}).get("items", []))
 
-    def apply(self, manifest: Manifest) -> Manifest:
+    def post(self, path: str, body: Manifest) -> Manifest:
+        return self._json("post", path, {}, body, "application/json")
+
+    def apply(self, manifest: Manifest, **query: str) -> Manifest:
         """On the server's side, so that a repeat makes no second object."""
         path = self.path(manifest["apiVersion"], manifest["kind"], manifest["metadata"]["name"])
-        query = {"fieldManager": "paceline", "fieldValidation": "Strict"}
+        query |= {"fieldManager": "paceline", "fieldValidation": "Strict"}
         return self._json("patch", path, query, manifest, "application/apply-patch+yaml")
 
     def patch(self, path: str, changes: Manifest) -> None:

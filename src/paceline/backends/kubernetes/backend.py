@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from paceline.backends.base import Context, Plan
-from paceline.backends.kubernetes import diagnosis
+from paceline.backends.base import Context, Finding, Plan
+from paceline.backends.kubernetes import diagnosis, rights
 from paceline.backends.kubernetes.api import Api, RefusedError
 from paceline.backends.kubernetes.kinds import KINDS, RUN_LABEL, Kind, Manifest, node_index
 from paceline.backends.kubernetes.pod_logs import PodLogs, Source
@@ -52,6 +53,15 @@ class Kubernetes(Remote):
         from paceline.backends.kubernetes.manifests import plan
 
         return plan(job, context)
+
+    def try_out(self, plan: Plan) -> Iterator[Finding]:
+        api, main = self._api, plan.requests[0]
+        version = (api.get("/version") or {}).get("gitVersion", "")
+        yield Finding("ok", "access", f"Kubernetes {version} at {api.server}")
+        yield (allowed := rights.finding(api, main))
+        if allowed.state != "problem":
+            self._apply(main, dryRun="All")
+            yield Finding("ok", "admission", f"the server would take this {main['kind']}")
 
     def create(self, plan: Plan) -> None:
         api = self._api
@@ -97,7 +107,7 @@ class Kubernetes(Remote):
         super().stop(at_once)
         self.discard()
 
-    def cancel(self, at_once: bool) -> None:
+    def cancel(self) -> None:
         self._api.delete(self._path, propagationPolicy="Background")
 
     def discard(self) -> None:
@@ -106,7 +116,7 @@ class Kubernetes(Remote):
             return
         api, name = self._api, self.handle["name"]
         try:
-            self.cancel(at_once=True)
+            self.cancel()
         except RefusedError:
             if "made" in self.handle:
                 raise
@@ -147,10 +157,10 @@ class Kubernetes(Remote):
     def _path(self) -> str:
         return self._api.path(self._kind.api_version, self._kind.name, self.handle["name"])
 
-    def _apply(self, manifest: Manifest) -> Manifest:
+    def _apply(self, manifest: Manifest, **query: str) -> Manifest:
         for tries in range(1, _TRIES + 1):
             try:
-                return self._api.apply(manifest)
+                return self._api.apply(manifest, **query)
             except UnreachableError as error:
                 status = error.status if isinstance(error, RefusedError) else 503
                 if status not in (429, 502, 503, 504):

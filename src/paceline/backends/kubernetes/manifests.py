@@ -17,7 +17,7 @@ from paceline.backends import planning
 from paceline.backends.base import Context, Plan
 from paceline.backends.kubernetes import patches
 from paceline.backends.kubernetes.kinds import KINDS, RUN_LABEL, Kind, Manifest, Shape
-from paceline.job import bundle, detection
+from paceline.job import detection
 from paceline.job.errors import UsageError, quote, suggest
 
 if TYPE_CHECKING:
@@ -122,13 +122,11 @@ def plan(job: Job, context: Context) -> Plan:
 
 
 def _archive(job: Job, context: Context, kind: str, storage: _Storage) -> bytes:
-    code = bundle.gather(job, _UNPACKED_LIMIT, context.origins, context.attachment)
-    python = None if job.no_python else planning.python_in_image(job)
     # Where the first pod's end is the job's, the pods that still run are deleted, logs and all.
     first_decides = kind == "job" or (kind == "pytorchjob" and job.nodes.min == job.nodes.max)
     posting = Posting(
         "kubernetes" if kind == "job" else "kubeflow",
-        code.workdir or "",
+        "",
         private="/paceline/job/private.json",
         verdict_file="/dev/termination-log",
         to_stdout=True,
@@ -137,10 +135,8 @@ def _archive(job: Job, context: Context, kind: str, storage: _Storage) -> bytes:
     if job.output_dir and not context.dry:  # every dry run has the same id
         counters = posixpath.join(storage.outputs, f".paceline-{context.run_id}.json")
         posting = posting._replace(counters=counters, shares_counters=True)
-    orders = planning.orders_for(job, context, detection.settle(job, job.env), python)
-    orders = orders._replace(posting=posting, command=code.command, output_dir=storage.outputs)
-    where = context.origins.get("code", "--code")
-    return code.archive({"orders.json": json.dumps(orders.to_json())}, CODE_LIMIT, where)
+    orders = planning.orders_in_image(job, context, posting, storage.outputs)
+    return planning.archive(job, context, orders, {}, (_UNPACKED_LIMIT, CODE_LIMIT))
 
 
 class _Storage:

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from paceline.agent.platforms.oci import FIRST_NODE
-from paceline.backends.base import Context, Plan, Request
+from paceline.backends.base import Context, Finding, Plan, Request
 from paceline.backends.cloud import Cloud
 from paceline.backends.journal import events_in
 from paceline.backends.mirror import Mirror
@@ -37,6 +37,12 @@ class Oci(Cloud):
         from paceline.backends.oci.request import plan
 
         return plan(job, context)
+
+    def try_out(self, plan: Plan) -> Iterator[Finding]:
+        client = self._client
+        with self._advising():
+            client.call(client.jobs.list_jobs, self.handle["compartment"], limit=1)
+        yield Finding("ok", "access", "you are signed in, and may list the compartment's jobs")
 
     def create(self, plan: Plan) -> None:
         from paceline.backends.oci.request import ARTIFACT
@@ -84,7 +90,7 @@ class Oci(Cloud):
                     place.cursor[run.id] = now
             place.append([])
 
-    def cancel(self, at_once: bool) -> None:
+    def cancel(self) -> None:
         if not (self.folder / "over").exists():
             self._cancel(self.handle.get("runs", []))
 

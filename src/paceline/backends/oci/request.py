@@ -26,7 +26,6 @@ _REQUIRED = {"project": "OCID", "compartment": "OCID", "log_group": "OCID", "sha
 _SETTINGS = [*_REQUIRED, "subnet", "log", "mode", "volume_size", *SIGN_IN]
 _MODES = ("auto", "multi-node", "classic")
 _OUTPUTS = "/mnt/paceline-outputs"
-_START_UP = 1800
 _VARIABLES_LIMIT = 19_000  # of 20,000, less what each run adds
 # Where a container finds its artifact, and whether unpacked, is not documented.
 _START = f"""\
@@ -128,7 +127,7 @@ def _blocks(job: Job, context: Context, multi_node: bool) -> Request:
     variables |= {"NODE_COUNT": str(job.nodes.max), "JOB_RUN_ENTRYPOINT": "paceline/job.pyz"}
     configuration: Request = {"jobType": "DEFAULT", "environmentVariables": variables}
     if job.time:
-        minutes = math.ceil((job.time + _START_UP) / 60)
+        minutes = math.ceil((job.time + cloud.START_UP) / 60)
         configuration["maximumRuntimeInMinutes"] = minutes
     try:
         volume = values.count(option.get("volume_size", 50), 50, 10240, " (GB) for volume_size")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from paceline.backends.base import Context, Plan
+from paceline.backends.base import Context, Finding, Plan
 from paceline.backends.cloud import Cloud
 from paceline.backends.mirror import Mirror
 from paceline.backends.remote import Observation, UnreachableError
@@ -77,6 +77,13 @@ class SageMaker(Cloud):
 
         return plan(job, context)
 
+    def try_out(self, plan: Plan) -> Iterator[Finding]:
+        self._describe()
+        yield Finding("ok", "access", f"SageMaker answers in {self.handle['region']}")
+        self._call("s3", "put_object", **self._object, Body=b"")
+        self._delete_the_code()
+        yield Finding("ok", "bucket", f"you can write to {self._object['Bucket']}")
+
     def create(self, plan: Plan) -> None:
         try:
             self._call("s3", "put_object", **self._object, Body=io.BytesIO(plan.cargo))
@@ -131,7 +138,7 @@ class SageMaker(Cloud):
             place.cursor["latest"] = latest
             place.append([])
 
-    def cancel(self, at_once: bool) -> None:
+    def cancel(self) -> None:
         job = None if (self.folder / "over").exists() else self._describe()
         if job and job["TrainingJobStatus"] == "InProgress":
             try:
@@ -143,7 +150,7 @@ class SageMaker(Cloud):
     def discard(self) -> None:
         """SageMaker keeps a job's record for good, and the outputs are the user's."""
         if self.handle.get("uploaded"):
-            self.cancel(at_once=True)
+            self.cancel()
             self._delete_the_code()
 
     def _delete_the_code(self) -> None:

@@ -27,7 +27,7 @@ _CHANNEL = {
 
 class SageMakerLocal(Local):
     def plan(self, job: Job, context: Context) -> Plan:
-        from paceline.backends import cloud, local_plan
+        from paceline.backends import local_plan
         from paceline.backends.sagemaker import request
         from paceline.job import bundle
 
@@ -43,7 +43,7 @@ class SageMakerLocal(Local):
         hyperparameters = request.hyperparameters(job, context)
         job = request.with_arguments(job, context).model_copy(update={"option": {}, "mount": ()})
         nodes = local_plan.plan(job, context, self._folder)
-        code = bundle.gather(job, cloud.CODE_LIMIT, context.origins, context.attachment)
+        code = bundle.gather(job, planning.CODE_LIMIT, context.origins, context.attachment)
         workdir = str(self._folder / code.workdir) if code.workdir else os.getcwd()
         hosts = sorted(f"algo-{number + 1}" for number in range(len(nodes)))
         results, requests, configs = nodes[0].output_dir, [], {}

@@ -22,7 +22,6 @@ _SETTINGS = ["role", "instance_type", "bucket", "region", "spot", "volume_size",
 _SETTINGS += ["subnets", "security_groups"]
 _ID = r"[0-9a-zA-Z-]{1,32}"
 _DAY = 86400
-_START_UP = 1800  # counted by SageMaker, and not by the agents
 _S3 = r"(?=.{1,1000}$)s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/.*)?"
 
 
@@ -159,7 +158,7 @@ def _machines(job: Job, where: str) -> Request:
     except ValueError as error:
         raise UsageError(str(error), where) from None
     kind = _checked(option["instance_type"], r"ml\.[\w-]+\.\w+", "Write it as ml.g5.xlarge", where)
-    limit = min(math.ceil(job.time + _START_UP), 28 * _DAY) if job.time else 5 * _DAY
+    limit = min(math.ceil(job.time + cloud.START_UP), 28 * _DAY) if job.time else 5 * _DAY
     found: Request = {
         "ResourceConfig": {
             "InstanceType": kind,

@@ -6,9 +6,10 @@ import contextlib
 import os
 import re
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from paceline.backends.base import Context, Plan
+from paceline.backends.base import Context, Finding, Plan
 from paceline.backends.remote import Observation, Remote, UnreachableError
 from paceline.backends.slurm import commands
 from paceline.job.errors import UsageError
@@ -37,6 +38,11 @@ _REMEDIES = {
 }
 
 
+def _advised(error: commands.RefusedError) -> UsageError:
+    remedy = next(text for word, text in _REMEDIES.items() if word in str(error).lower())
+    return UsageError(f"{error} {remedy}")
+
+
 class Slurm(Remote):
     shortest_pause, longest_pause = 1.0, 30.0
 
@@ -50,6 +56,13 @@ class Slurm(Remote):
         from paceline.backends.slurm.script import plan
 
         return plan(job, context, self.folder)
+
+    def try_out(self, plan: Plan) -> Iterator[Finding]:
+        try:
+            commands.run("sbatch", "--test-only", input=plan.requests[0]["script"])
+        except commands.RefusedError as error:
+            raise _advised(error) from None
+        yield Finding("ok", "access", "sbatch would take this job")
 
     def create(self, plan: Plan) -> None:
         code, private, withheld = plan.cargo
@@ -67,8 +80,7 @@ class Slurm(Remote):
             self.remember(sent=bool(re.search("timed out|no answer", str(error))))
             if not isinstance(error, commands.RefusedError):
                 raise
-            remedy = next(text for word, text in _REMEDIES.items() if word in str(error).lower())
-            raise UsageError(f"{error} {remedy}") from None
+            raise _advised(error) from None
         if not (found := re.search(r"(?m)^(\d+)(;.*)?$", answer)):
             raise UsageError(f"sbatch named no job, but said {answer[:200]!r}. Ask your site.")
         self.remember(id=found[1])
@@ -92,13 +104,13 @@ class Slurm(Remote):
         with (self.folder / "control").open("a") as file:
             file.write(f"{line}\n")
 
-    def cancel(self, at_once: bool) -> None:
+    def cancel(self) -> None:
         if self._may_be_there():
             # By our name, which is unique: a job's number can be given out again.
             commands.run("scancel", f"--name={self.handle['name']}", f"--user={os.getuid()}")
 
     def discard(self) -> None:
-        self.cancel(at_once=True)
+        self.cancel()
         deadline = time.monotonic() + _LEAVING  # until then, its agents write into the folder
         while self._may_be_there() and time.monotonic() < deadline:
             if self._ask()[0] in ("", "CANCELLED", *_KINDS):

@@ -21,7 +21,6 @@ from paceline.job.errors import UsageError, quote
 if TYPE_CHECKING:
     from paceline.job.spec import Job
 
-CODE_LIMIT = 256 << 20
 OUTPUT = "slurm.out"
 
 _SETTINGS = ("partition", "account", "qos", "container", "sbatch.NAME")
@@ -75,7 +74,7 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
     if "%" in str(folder) and not context.dry:
         raise UsageError(f"Slurm would expand the '%' in {folder}. Set another PACELINE_HOME.")
     runtime = _runtime(job, context)
-    code = bundle.gather(job, CODE_LIMIT, origins, context.attachment)
+    code = bundle.gather(job, planning.CODE_LIMIT, origins, context.attachment)
     choice = detection.settle(job, {**os.environ, **job.env})
     python = planning.python_in_image(job)
     if not job.image:

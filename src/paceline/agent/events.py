@@ -1,0 +1,72 @@
+"""What each event holds at least. Readers rely on it, so any other is dropped as damaged."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from .protocol import fits
+
+_NONE = type(None)
+_LATEST = 1e11  # the year 5138, which every calendar function still takes
+_STATES = ("pending", "running", "succeeded", "failed", "stopped")
+_LEVELS = ("info", "warning")
+
+_ENDING = {"state": str, "exit_code": int, "reason": str}
+_PACE = {"steps": int, "first": float, "last": float, "steady": (float, _NONE), "stalls": [[float]]}
+_SHAPES: dict[str, dict[str, Any]] = {
+    "address": {"addresses": [str], "port": int},
+    "attempt": dict.fromkeys(("attempt", "restarts", "max_restarts", "nodes", "world_size"), int),
+    "contact": {"problem": str},
+    "failure": {
+        **dict.fromkeys(("kind", "message", "traceback", "others"), str),
+        **dict.fromkeys(("rank", "node"), (int, _NONE)),
+        "attempt": int,
+    },
+    "left": _ENDING,
+    "metrics": {"values": dict, "step": int},
+    "node": {"name": str, "hardware": str},
+    "note": {"level": str, "text": str},
+    "platform": {"state": str, "text": str},
+    "progress": {"attempt": int, "node": int, "memory": {str: int}, "pace": (dict, _NONE)},
+    "slow": {"attempt": int, "rank": (int, _NONE), "share": float},
+    "stacks": {
+        "groups": [{"ranks": [int], "stack": str, "trouble": str}],
+        "stall": (str, _NONE),
+        "silent_nodes": [int],
+    },
+    "value": {**dict.fromkeys(("part", "parts", "rank", "attempt"), int), "what": str, "data": str},
+    "verdict": _ENDING,
+    "workers": {"attempt": int, "ranks": [int], "pids": [int], "warm": bool},
+}
+_WARM = {"preloaded": int, "left_out": {str: str}}
+
+
+def _has(event: dict[str, Any], shapes: dict[str, Any]) -> bool:
+    return all(name in event and fits(event[name], shape) for name, shape in shapes.items())
+
+
+def is_sound(event: dict[str, Any]) -> bool:
+    """A later release may add types and fields."""
+    kind = event["type"]
+    if not (_has(event, {"time": float, **_SHAPES.get(kind, {})}) and 0 <= event["time"] < _LATEST):
+        return False
+    if not isinstance(event.get("key", ""), str):
+        return False
+    if kind in ("left", "verdict", "platform"):
+        return event["state"] in (_STATES[:2] if kind == "platform" else _STATES[2:])
+    if kind == "note":
+        return event["level"] in _LEVELS
+    if kind == "metrics":
+        return all(type(x) is float and math.isfinite(x) for x in event["values"].values())
+    if kind == "workers":
+        how = _WARM if event["warm"] else {"reason": str}
+        optional = {"node": 0, "name": "", **event}
+        whole = _has(optional, {"node": int, "name": str, **how})
+        return whole and len(event["ranks"]) == len(event["pids"])
+    if kind == "progress" and not all(re.fullmatch("[0-9]{1,9}", x) for x in event["memory"]):
+        return False
+    if kind == "progress" and (pace := event["pace"]) is not None:
+        return _has(pace, _PACE) and all(len(stall) == 2 for stall in pace["stalls"])
+    return True

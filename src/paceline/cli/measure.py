@@ -1,0 +1,211 @@
+"""`paceline compare` and `paceline check`."""
+
+from __future__ import annotations
+
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from paceline.cli.interruption import end_as_on_ctrl_c
+from paceline.cli.options import (
+    SCRIPT_LAST,
+    as_settings,
+    examples,
+    job_options,
+    json_option,
+    platform_options,
+    without,
+)
+from paceline.job.errors import UsageError
+
+if TYPE_CHECKING:
+    from paceline.runs.measuring.checking import Outcome
+    from paceline.runs.measuring.comparison import Comparison
+
+
+@without("detach", "show_ranks")
+@click.command(
+    context_settings=SCRIPT_LAST,
+    epilog=examples(
+        "compare --vary strategy=ddp,fast_ddp --vary compile=false,true --procs 2 train.py",
+        "compare --vary lr=0.1,0.01 --metric accuracy -f job.yaml",
+    ),
+)
+@click.option(
+    "--vary",
+    metavar="KEY=A,B",
+    multiple=True,
+    help="An option below, env.NAME, or else a flag of the script. Several make a grid.",
+)
+@click.option("--metric", metavar="NAME", default="steps_per_second", show_default=True)
+@click.option("--goal", type=click.Choice(["max", "min"]), help="Default: by the metric's name.")
+@click.option(
+    "--repeats",
+    metavar="N",
+    type=click.IntRange(2, 1000),
+    help="Default: 4, up to 6 if it is close.",
+)
+@json_option
+@job_options
+@platform_options
+def compare(
+    vary: tuple[str, ...],
+    metric: str,
+    goal: str | None,
+    repeats: int | None,
+    as_json: bool,
+    file: str | None,
+    **flags: Any,
+) -> None:
+    """Measure variants of a job side by side.
+
+    A winner is named only if its lead is beyond the noise.
+    """
+    from paceline.cli.console import Console, print_json
+    from paceline.runs import store
+    from paceline.runs.measuring import grid
+    from paceline.runs.measuring.comparison import Comparison, Variant, conduct
+    from paceline.runs.measuring.metrics import nature
+    from paceline.runs.narration import Remark
+
+    choices, given, path = grid.choices(vary), as_settings(flags), file and Path(file)
+    subjects = [grid.subject(given, path or None, choice) for choice in choices]
+    for subject in subjects:
+        subject.refuse_if_wrong()
+    job = subjects[0].job
+    comparison = Comparison(
+        id=store.new_id(),
+        name=job.title.removesuffix(grid.label(choices[0])).strip(),
+        created=time.time(),
+        command=["paceline", *sys.argv[1:]],
+        metric=metric,
+        goal="max" if goal == "max" or (not goal and nature(metric).higher_is_better) else "min",
+        variants=[Variant(settings=choice) for choice in choices],
+    )
+    console, status = Console(live=False), 0
+    end_as_on_ctrl_c()
+    try:
+        conduct(comparison, subjects, repeats, console.remark)
+    except KeyboardInterrupt:
+        console.remark(Remark("notable", "interrupted; this is what was measured until then"))
+        status = 130
+    if as_json:
+        print_json(comparison.to_json())
+    else:
+        _show_comparison(comparison)
+    sys.stdout.flush()
+    comparison.save()
+    console.remark(Remark("info", f"to draw it: paceline report {comparison.id}"))
+    sys.exit(status or all(variant.failure for variant in comparison.variants))
+
+
+def _show_comparison(comparison: Comparison) -> None:
+    from paceline.cli.console import print_table
+    from paceline.runs.narration import plain
+
+    print_table(comparison.table())
+    print(f"({comparison.better} is better)\n")
+    for variant in comparison.variants:
+        if variant.failure:
+            print(plain(f"{variant.label} failed: {variant.cause}", one_line=True))
+    print(plain(comparison.finding().sentence, one_line=True))
+
+
+@without("detach", "show_ranks", "command", "module", "no_python")
+@click.command(
+    epilog=examples(
+        "check -f job.yaml --record",
+        "check -f job.yaml --limit throughput=0.9 --junit check.xml",
+    )
+)
+@click.option(
+    "--record", is_flag=True, help="Measure the baseline for this hardware, and store it."
+)
+@click.option(
+    "--limit",
+    "check",
+    metavar="NAME=FACTOR",
+    multiple=True,
+    help="For quality (0.99), run_time (1.05), throughput (0.95) or one metric. A factor, or off.",
+)
+@click.option("--hardware", metavar="NAME", help="Which baseline. Default: the hardware found.")
+@click.option(
+    "--repeats", metavar="N", type=click.IntRange(1, 100), help="Runs for --record. Default: 3."
+)
+@click.option("--junit", metavar="FILE", help="Also write the result as JUnit XML.")
+@json_option
+@job_options
+@platform_options
+def check(
+    record: bool,
+    hardware: str | None,
+    repeats: int | None,
+    junit: str | None,
+    as_json: bool,
+    file: str | None,
+    **flags: Any,
+) -> None:
+    """Hold a job to the baseline beside its file.
+
+    The exit status is 1 on a regression, or if there is nothing to compare with.
+    """
+    from paceline import backends
+    from paceline.cli.console import Console, Destination, print_json
+    from paceline.job import settings
+    from paceline.job.load import load
+    from paceline.runs.measuring import baseline, checking
+    from paceline.runs.measuring.junit import document
+    from paceline.runs.measuring.trials import Subject
+
+    if file is None:
+        raise UsageError("a baseline belongs to a job file. Add -f job.yaml.")
+    if repeats and not record:
+        raise UsageError("that goes with --record. Add it, or drop this.", "--repeats")
+    given = as_settings(flags)
+    if limits := (*flags["check"], *[f"hardware={hardware}"] * (hardware is not None)):
+        given["check"] = settings.Setting(limits, "--limit" if flags["check"] else "--hardware")
+    job, found = load(given, Path(file), backends.NAMES)
+    subject, path = Subject(job, settings.origins(found)), baseline.path_for(Path(file))
+    subject.refuse_if_wrong()
+    results = None if junit is None else Destination(junit, "--junit")
+    if record:
+        Destination(str(path), "--record")
+    tell = Console(live=False).remark
+    end_as_on_ctrl_c()
+    if record:
+        outcome = checking.record(subject, path, repeats or 3, tell)
+    else:
+        outcome = checking.check(subject, path, tell)
+    if results:
+        results.write(document(job.title, outcome))
+    if as_json:
+        metrics = [{**line._asdict(), "passed": line.passed} for line in outcome.lines]
+        facts = {name: getattr(outcome, name) for name in ("passed", "problem", "hardware", "runs")}
+        print_json({**facts, "metrics": metrics})
+    else:
+        _show_outcome(outcome, path if record else None)
+    sys.exit(not outcome.passed)
+
+
+def _show_outcome(outcome: Outcome, recorded: Path | None) -> None:
+    from paceline.cli.console import colour, print_table
+    from paceline.runs.narration import figure, plain
+
+    if outcome.problem:
+        print(colour(plain(f"Failed: {outcome.problem}", one_line=True), "error"))
+        return
+    rows = [["metric", "baseline", "limit", *["measured", ""] * (not recorded)]]
+    for line in outcome.lines:
+        limit = f"{'at least' if line.at_least else 'at most'} {figure(line.limit)}"
+        value = "missing" if line.value is None else figure(line.value)
+        result = [value, "ok" if line.passed else "FAILED"] * (not recorded)
+        rows.append([line.metric, figure(line.baseline), limit, *result])
+    print_table(rows)
+    missed = ", ".join(line.metric for line in outcome.lines if not line.passed)
+    text = f"Failed: {missed}, on" if missed else "Passed on"
+    text = f"Recorded in {recorded} for" if recorded else text
+    text = plain(f"{text} {outcome.hardware}.", one_line=True)
+    print("\n" + colour(text, "error" if missed else "good"))

@@ -1,0 +1,53 @@
+"""`paceline report`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+
+import click
+
+from paceline.cli.completion import complete_files
+from paceline.cli.options import examples, run_argument
+
+
+@click.command(epilog=examples("report", "report my-run --output report.html", "report --json"))
+@run_argument
+@click.option(
+    "--output",
+    metavar="FILE",
+    shell_complete=complete_files,
+    help="Default: paceline-ID.html. With -, standard output.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the page's figures instead.")
+def report(reference: str | None, output: str | None, as_json: bool) -> None:
+    """Draw a run or a comparison as one HTML page."""
+    from paceline.cli.console import Destination, print_json
+    from paceline.job.errors import UsageError
+    from paceline.runs import store
+    from paceline.runs.narration import plain
+
+    if as_json and output == "-":
+        raise UsageError("--json takes standard output. Name a file, or drop one.", "--output")
+    if path := store.find_comparison(reference):
+        from paceline.runs.measuring.comparison import Comparison
+        from paceline.runs.report import of_comparison
+
+        comparison = Comparison.read(path)
+        id, figures = path.stem, comparison.to_json
+        draw: Callable[[], bytes] = partial(of_comparison.to_html, comparison)
+    else:
+        from paceline.runs.report.of_run import Report
+
+        run = store.find(reference)
+        of_run = Report(run)
+        id, figures, draw = run.id, of_run.to_json, of_run.to_html
+    if output == "-":
+        sys.stdout.buffer.write(draw())
+    elif output is not None or not as_json:
+        output = f"paceline-{id}.html" if output is None else output
+        Destination(output, "--output").write(draw())
+        print(plain(output, one_line=True), file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        print_json(figures())

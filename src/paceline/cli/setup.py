@@ -1,0 +1,88 @@
+"""What makes Paceline at home on a machine: `doctor`, `completion` and `schema`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from paceline.cli.interruption import end_as_on_ctrl_c
+from paceline.cli.options import (
+    as_settings,
+    examples,
+    job_options,
+    json_option,
+    platform_options,
+    without,
+)
+
+_LEVELS = {"ok": "good", "note": "info", "warning": "warning", "problem": "error"}
+_OF_A_SCRIPT = "command module no_python detach show_ranks strategy compile max_restarts name code"
+
+
+@without(*_OF_A_SCRIPT.split())
+@click.command(
+    epilog=examples("doctor", "doctor --on slurm -o partition=gpu --nodes 2 --gpus 8 --all-reduce")
+)
+@click.option("--all-reduce", is_flag=True, help="Also run a tiny job that sums over all ranks.")
+@json_option
+@job_options
+@platform_options
+def doctor(all_reduce: bool, as_json: bool, file: str | None, **flags: Any) -> None:
+    """Check this machine or a target, before a job is spent on it.
+
+    The exit status is 1 if there is a problem, and 0 if there are only warnings.
+    """
+    import shutil
+    import textwrap
+
+    from paceline.cli.console import Console, colour, print_json
+    from paceline.runs.doctor.visit import visit
+    from paceline.runs.narration import plain
+
+    end_as_on_ctrl_c()
+    findings, path = [], None if file is None else Path(file)
+    width = max(shutil.get_terminal_size((1000, 0)).columns - 24, 30)
+    for finding in visit(as_settings(flags), path, all_reduce, Console(live=False).remark):
+        findings.append(finding)
+        if not as_json:
+            texts = (plain(text, one_line=True) for text in (finding.detail, finding.remedy))
+            lines = [
+                x for text in texts for x in textwrap.wrap(text, width, break_long_words=False)
+            ]
+            state = colour(finding.state.ljust(8), _LEVELS[finding.state])
+            print(f"{state} {finding.check:13}", f"\n{'':23}".join(lines), flush=True)
+    healthy = all(finding.state != "problem" for finding in findings)
+    if as_json:
+        print_json({"ok": healthy, "findings": [finding._asdict() for finding in findings]})
+    sys.exit(not healthy)
+
+
+@click.command(
+    epilog=examples(
+        "completion bash > ~/.local/share/bash-completion/completions/paceline",
+        "completion zsh >> ~/.zshrc",
+        "completion fish > ~/.config/fish/completions/paceline.fish",
+    )
+)
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that completes commands, options and runs."""
+    from click.shell_completion import get_completion_class
+
+    writer = get_completion_class(shell)
+    assert writer
+    print(writer(context.find_root().command, {}, "paceline", "_PACELINE_COMPLETE").source())
+
+
+@click.command(epilog=examples("schema > job.schema.json"))
+def schema() -> None:
+    """Print the JSON Schema of job files, for an editor."""
+    from paceline.cli.console import print_json
+    from paceline.cli.run import run
+    from paceline.job.schema import job_schema
+
+    print_json(job_schema({x.name: x.help for x in run.params if isinstance(x, click.Option)}))

@@ -1,0 +1,71 @@
+"""The JSON Schema of job files. It guides an editor; `load` has the last word."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from paceline.agent.emit import STRATEGIES
+from paceline.agent.frameworks.catalogue import NAMES as FRAMEWORKS
+from paceline.job import jobfile, settings
+from paceline.job.spec import Job
+
+Schema = dict[str, Any]
+
+_SCALAR = {"type": ["string", "number", "boolean", "null"]}
+_SWITCH = {"enum": [True, False, "yes", "no", "on", "off", None]}
+_LIST = {"type": ["string", "number", "array", "null"], "items": _SCALAR}
+_VARIABLES = {
+    **_LIST,
+    "type": ["object", "array", "string", "null"],
+    "additionalProperties": _SCALAR,
+}
+_NESTED = {**_VARIABLES, "additionalProperties": True}
+
+
+def _number_or(pattern: str, kind: str = "integer", least: int = 0) -> Schema:
+    return {"type": [kind, "string", "null"], "minimum": least, "pattern": f"^({pattern})$"}
+
+
+_TIME = r"[\d.]+|([\d.]+ ?(ms|[dhms]) ?)+|(\d+-)?\d+:[0-5]\d:[0-5]\d"
+_DURATION = _number_or(_TIME, "number")
+_SHAPES: dict[str, Schema] = {
+    **dict.fromkeys(("no_python", "cold", "compile", "detach"), _SWITCH),
+    **dict.fromkeys(("grace", "time", "node_timeout", "join_timeout"), _DURATION),
+    **dict.fromkeys(("secret", "mount", "show_ranks"), _LIST),
+    "command": {"type": ["string", "array"], "items": _SCALAR, "minItems": 1},
+    "nodes": _number_or(r"\d+(:\d+)?", least=1),
+    "procs": _number_or(r"\d+|auto", least=1),
+    "max_restarts": _number_or(r"\d+"),
+    "hang_timeout": _number_or(f"{_TIME}|off", "number"),
+    "framework": {"enum": ["auto", *FRAMEWORKS, None]},
+    "strategy": {"enum": [*STRATEGIES, None]},
+    "gpus": _number_or(r"([\w./-]+:)?\d+"),
+    "cpus": _number_or(r"[\d.]+", "number"),
+    "memory": {"type": ["string", "null"], "pattern": r"^[\d.]+ ?[MGTmgt]i?[Bb]?$"},
+    "env": _VARIABLES,
+    "option": _NESTED,
+    "check": _NESTED,
+}
+_DESCRIPTIONS = {
+    "command": "The script and its arguments: a list, or one string split as a shell would.",
+    "check": "For paceline check: a factor or off for quality, run_time, throughput or a metric.",
+}
+
+
+def job_schema(descriptions: Mapping[str | None, str | None]) -> Schema:
+    properties: Schema = {"version": {"const": jobfile.FORMAT, "description": "The file's format."}}
+    for name in Job.model_fields:
+        description = _DESCRIPTIONS.get(name) or descriptions[name]
+        properties[name] = {"description": description, **_SHAPES.get(name, _SCALAR)}
+    for spelling in (*Job.model_fields, *settings.ALIASES):
+        reference = {"$ref": f"#/properties/{settings.field_of(spelling)}"}
+        for key in (spelling, spelling.replace("_", "-")):
+            properties.setdefault(key, reference)
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "Paceline job file",
+        "type": "object",
+        "properties": properties,
+        "additionalProperties": False,
+    }

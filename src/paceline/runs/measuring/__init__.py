@@ -1,0 +1,1 @@
+"""Runs as measurements: `compare` and `check`."""

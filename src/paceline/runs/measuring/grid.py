@@ -1,0 +1,95 @@
+"""The variants that `--vary` describes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from paceline import backends
+from paceline.job import settings
+from paceline.job.errors import UsageError, quote
+from paceline.job.load import load
+from paceline.job.settings import Setting, Settings
+from paceline.runs.measuring.trials import Subject
+
+MOST_VARIANTS = 64
+
+_WHERE = "--vary"
+_NO_VARIANTS = ("check", "detach", "show_ranks")
+
+Choice = dict[str, str]
+
+
+def choices(varied: Sequence[str]) -> list[Choice]:
+    axes: dict[str, list[str]] = {}
+    for text in varied:
+        key, _, listed = text.partition("=")
+        key, values = key.strip(), [value.strip() for value in listed.split(",")]
+        if not key.strip("-") or len(values) < 2 or not all(values):
+            problem = f"got {quote(text)}. Give a key and two values or more, as in lr=0.1,0.01."
+            raise UsageError(problem, _WHERE)
+        if _identity(key) in map(_identity, axes):
+            raise UsageError(f"{quote(key)} is varied twice. List its values once.", _WHERE)
+        axes[key] = values
+    if not axes:
+        raise UsageError("there is nothing to compare. Add --vary KEY=A,B.")
+    if (count := math.prod(map(len, axes.values()))) > MOST_VARIANTS:
+        problem = f"that makes {count} variants, and {MOST_VARIANTS} is the most. Vary less."
+        raise UsageError(problem, _WHERE)
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def label(choice: Choice) -> str:
+    return " ".join(f"{key}={value}" for key, value in choice.items())
+
+
+def subject(flags: Settings, file: Path | None, choice: Choice) -> Subject:
+    flags, arguments = dict(flags), {}
+    for key, value in choice.items():
+        prefix, dot, inner = key.partition(".")
+        name, where = _option(prefix), f"{_WHERE} {key}"
+        if name in ("env", "option") and dot:
+            value = f"{inner}={value}"
+        if name is None or (dot and name not in ("env", "option")):
+            arguments[key if key.startswith("-") else f"--{key}"] = value
+        elif name in ("env", "option", "mount", "secret"):
+            given = flags[name].value if name in flags else ()
+            assert isinstance(given, tuple)
+            flags[name] = Setting((*given, value), where)
+        elif name in _NO_VARIANTS:
+            raise UsageError(
+                f"that changes no measurement. For the script's, write --{key}.", where
+            )
+        else:
+            flags[name] = Setting(value, where)
+    job, found = load(flags, file, backends.NAMES)
+    update = {
+        "command": _with(job.command, arguments),
+        "name": f"{job.title} {label(choice)}"[:200],
+    }
+    return Subject(job.model_copy(update=update), settings.origins(found))
+
+
+def _option(key: str) -> str | None:
+    return None if key.startswith("-") else settings.field_of(key)
+
+
+def _identity(key: str) -> str:
+    return _option(key) or f"--{key.lstrip('-')}"
+
+
+def _with(command: tuple[str, ...], arguments: dict[str, str]) -> tuple[str, ...]:
+    """A flag that the command has already gets the new value in its place."""
+    words = list(command)
+    for flag, value in arguments.items():
+        # Apart from its flag, a value with a dash would pass for another flag.
+        new = [f"{flag}={value}"] if value.startswith("-") else [flag, value]
+        at = next((at for at, word in enumerate(words) if word.partition("=")[0] == flag), None)
+        if at is None:
+            words += new
+        else:
+            follows = words[at] == flag and not "".join(words[at + 1 : at + 2]).startswith("--")
+            words[at : at + 1 + follows] = new
+    return tuple(words)

@@ -1,0 +1,89 @@
+"""Runs jobs one at a time, for what they measure."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from paceline.agent.orders import RELEASE
+from paceline.backends.base import Context
+from paceline.job.errors import UsageError
+from paceline.job.spec import Job
+from paceline.runs import narration, store
+from paceline.runs.measuring.metrics import measure
+from paceline.runs.run import Run
+from paceline.runs.submit import plan, submit
+
+_MOST_AHEAD = 4
+
+
+class Subject(NamedTuple):
+    job: Job
+    origins: Mapping[str, str]
+
+    def refuse_if_wrong(self) -> None:
+        """Before any time is spent on the others."""
+        if self.job.detach:
+            raise UsageError("a measurement is waited for. Drop this.", self.origins["detach"])
+        plan(self.job, Context("RUN_ID", {}, self.origins, dry=True))
+
+
+class Trial(NamedTuple):
+    run: str
+    metrics: dict[str, float]
+    hardware: str
+    failure: str
+    """Empty if it succeeded."""
+
+
+def run_each(subjects: Sequence[Subject], warn: Callable[[str], None]) -> Iterator[Trial]:
+    """Local jobs import their libraries side by side, and then train alone."""
+    held = all(x.job.on == "local" and not (x.job.time or x.job.setup) for x in subjects)
+    size = min(os.cpu_count() or 1, _MOST_AHEAD) if held else 1
+    for start in range(0, len(subjects), size):
+        batch = subjects[start : start + size]
+        with contextlib.ExitStack() as unfinished:
+            runs = []
+            for subject in batch:
+                runs.append(_start(subject, held, warn))
+                unfinished.callback(_end, runs[-1])
+            for run, subject in zip(runs, batch, strict=True):
+                if held:
+                    _await_readiness(run, subject.job.nodes.max)
+            for run in runs:
+                if held:
+                    run.backend.signal(RELEASE)
+                run.wait()
+                yield _outcome(run)
+
+
+def _start(subject: Subject, held: bool, warn: Callable[[str], None]) -> Run:
+    job, id = subject.job, store.new_id()
+    if job.output_dir:  # or it would resume from the checkpoint of the one before
+        job = job.model_copy(update={"output_dir": f"{job.output_dir.rstrip('/')}/{id}"})
+    return submit(job, Context(id, {}, subject.origins, held=held), warn)
+
+
+def _await_readiness(run: Run, nodes: int) -> None:
+    for item in run.records(follow=True, events_only=True):
+        nodes -= isinstance(item, dict) and item["type"] == "held"
+        if not nodes:
+            return
+
+
+def _end(run: Run) -> None:
+    if not run.wait(0):
+        run.backend.stop(at_once=True)
+        run.wait()
+
+
+def _outcome(run: Run) -> Trial:
+    history, events = run.story()
+    failure = ""
+    if history.state == "failed" and history.failures:
+        failure = narration.headline(history.failures[-1]).partition("\n")[0]
+    elif history.state != "succeeded":
+        failure = narration.outcome(history, run.created).text
+    return Trial(run.id, measure(events), history.hardware, failure)

@@ -1,0 +1,155 @@
+"""Where a run's time went, folded from its events."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from paceline.agent.laggards import Laggard
+from paceline.agent.records import Event
+from paceline.runs.history import Failure
+
+KINDS = ("training", "running", "queue", "start_up", "restarts", "stalls", "finishing")
+"""`running` stands for `training` in a run whose steps cannot be seen."""
+
+_STALL = 3.0
+
+Point = tuple[float, float]
+
+
+class Span(NamedTuple):
+    kind: str
+    start: float
+    end: float
+
+
+@dataclass
+class Attempt:
+    number: int
+    began: float
+    world_size: int
+    ended: float | None = None
+    started: float | None = None
+    """When its workers were."""
+    nodes: dict[int, str] = field(default_factory=dict)
+    pace: dict[str, Any] | None = None
+    paced_by: int = 0
+    stalls: list[Point] = field(default_factory=list)
+    failure: Failure | None = None
+    slow: Laggard | None = None
+    """The worst that was seen."""
+
+
+class Timeline:
+    def __init__(self, events: Iterable[Event], began: float, ended: float, queues: bool) -> None:
+        """`queues`: the time until the first agent speaks is spent in a platform's queue."""
+        self.began, self.ended = began, max(ended, began)
+        self.attempts: list[Attempt] = []
+        self.metrics: dict[str, list[Point]] = defaultdict(list)
+        self.rates: list[Point] = []
+        self.memory: dict[int, list[Point]] = defaultdict(list)
+        self.spans: list[Span] = []
+        self._by_number: dict[int, Attempt] = {}
+        self._queued: list[Point] = []
+        self._queued_since = began if queues else None
+        for event in events:
+            self._add(event)
+        if self._queued_since is not None:
+            self._queued.append((self._queued_since, self.ended))
+
+    def _add(self, event: Event) -> None:
+        kind, time = event["type"], event["time"]
+        if kind == "platform" and event["state"] == "pending" and self._queued_since is None:
+            self._queued_since = time
+        elif kind in ("node", "attempt") and self._queued_since is not None:
+            self._queued.append((self._queued_since, time))
+            self._queued_since = None
+        if kind == "attempt":
+            if self.attempts and self.attempts[-1].ended is None:
+                self.attempts[-1].ended = time
+            self.attempts.append(Attempt(event["attempt"], time, event["world_size"]))
+            self._by_number[event["attempt"]] = self.attempts[-1]
+        elif kind == "metrics":
+            for name, value in event["values"].items():
+                self.metrics[name].append((time, value))
+        elif kind in ("workers", "failure", "slow", "progress") and (
+            attempt := self._by_number.get(event["attempt"])
+        ):
+            self._add_to(attempt, event)
+
+    def _add_to(self, attempt: Attempt, event: Event) -> None:
+        kind, time = event["type"], event["time"]
+        if kind == "workers":
+            attempt.started = attempt.started or time
+            attempt.nodes[event.get("node", 0)] = event.get("name") or "node"
+        elif kind == "failure":
+            attempt.failure, attempt.ended = Failure.of(event), attempt.ended or time
+        elif kind == "slow":
+            if event["rank"] is not None and event["share"] > (attempt.slow or (0, 0))[1]:
+                attempt.slow = Laggard(event["rank"], event["share"])
+        else:
+            for rank, size in event["memory"].items():
+                self.memory[int(rank)].append((time, size))
+            if event["pace"] and (attempt.pace is None or event["node"] <= attempt.paced_by):
+                self._add_pace(attempt, event["node"], event["pace"])
+
+    def _add_pace(self, attempt: Attempt, node: int, pace: dict[str, Any]) -> None:
+        before = attempt.pace if attempt.pace and node == attempt.paced_by else None
+        steps, since = (before["steps"], before["last"]) if before else (1, pace["first"])
+        if pace["steps"] > steps and pace["last"] > since:
+            self.rates.append((pace["last"], (pace["steps"] - steps) / (pace["last"] - since)))
+        attempt.stalls = (attempt.stalls if before else []) + [(a, b) for a, b in pace["stalls"]]
+        attempt.pace, attempt.paced_by = pace, node
+
+    def divide(self, over: bool) -> None:
+        """Fill `spans`, which then cover the run's whole time, each moment once."""
+        stepped = any(x.pace and x.pace["steps"] > 1 for x in self.attempts)
+        between = "start_up"
+        for attempt in self.attempts:
+            end, pace = attempt.ended or self.ended, attempt.pace
+            if not stepped and attempt.started:
+                self._wait(between, attempt.started)
+                self._extend("running", end)
+            elif pace:
+                self._wait(between, pace["first"])
+                for start, stop in attempt.stalls:
+                    self._extend("training", start)
+                    self._extend("stalls", stop)
+                self._extend("training", min(pace["last"], end))
+                if tail := self._tail(attempt, end - pace["last"], over):
+                    self._extend(tail, end)
+            between = "restarts" if self.spans or attempt.failure else between
+        self._wait("finishing" if over and self.attempts else between, self.ended)
+
+    def _tail(self, attempt: Attempt, length: float, over: bool) -> str | None:
+        """What the time after its last step was. None: a part of what comes next."""
+        steady = attempt.pace and attempt.pace["steady"]
+        long = length > max(_STALL, 5 / steady if steady else 0)
+        if attempt.failure:
+            return "stalls" if long or attempt.failure.kind == "hang" else None
+        if attempt.ended is None and not over:
+            return "stalls" if long else "training"
+        return None
+
+    def _wait(self, kind: str, until: float) -> None:
+        for start, end in self._queued:
+            if start < until and end > (self.spans[-1].end if self.spans else self.began):
+                self._extend(kind, start)
+                self._extend("queue", min(end, until))
+        self._extend(kind, until)
+
+    def _extend(self, kind: str, until: float) -> None:
+        """Nodes' clocks may differ, so no span is let run backwards or past the end."""
+        start, until = self.spans[-1].end if self.spans else self.began, min(until, self.ended)
+        if until > start:
+            if self.spans and self.spans[-1].kind == kind:
+                start = self.spans.pop().start
+            self.spans.append(Span(kind, start, until))
+
+    def seconds(self) -> dict[str, float]:
+        totals = dict.fromkeys(KINDS, 0.0)
+        for kind, start, end in self.spans:
+            totals[kind] += end - start
+        return totals
