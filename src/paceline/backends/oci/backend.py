@@ -41,7 +41,9 @@ class Oci(Cloud):
     def try_out(self, plan: Plan) -> Iterator[Finding]:
         client = self._client
         with self._advising():
-            client.call(client.jobs.list_jobs, self.handle["compartment"], limit=1)
+            client.call(
+                client.jobs.list_jobs, self.handle["compartment"], display_name=self.handle["name"]
+            )
         yield Finding("ok", "access", "you are signed in, and may list the compartment's jobs")
 
     def create(self, plan: Plan) -> None:

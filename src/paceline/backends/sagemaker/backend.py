@@ -81,7 +81,7 @@ class SageMaker(Cloud):
         self._describe()
         yield Finding("ok", "access", f"SageMaker answers in {self.handle['region']}")
         self._call("s3", "put_object", **self._object, Body=b"")
-        self._delete_the_code()
+        self._call("s3", "delete_object", **self._object)
         yield Finding("ok", "bucket", f"you can write to {self._object['Bucket']}")
 
     def create(self, plan: Plan) -> None:
