@@ -21,8 +21,8 @@ NODES, PAUSE = 3, 20
 def schedule(seconds: float, seed: int) -> list[tuple[float, int]]:
     """When which rank is killed."""
     chance = random.Random(seed)
-    times = itertools.accumulate(chance.uniform(0, 2 * PAUSE) for _ in itertools.count())
-    return [(x, chance.randrange(NODES)) for x in itertools.takewhile(lambda x: x < seconds, times)]
+    times = sorted(chance.uniform(0, seconds) for _ in range(round(seconds / PAUSE)))
+    return [(moment, chance.randrange(NODES)) for moment in times]
 
 
 def measure(launcher: list[str], seconds: float, seed: int, folder: Path) -> tuple[float, int]:

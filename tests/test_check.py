@@ -47,9 +47,12 @@ def test_each_default_limit_on_both_of_its_sides():
     for values, passed in ((within, True), (beyond, False)):
         lines = judge(base, dict(zip(base, values, strict=True)), limits.read({}))
         assert [line.passed for line in lines] == [passed] * 6
-    chosen = limits.read({"quality": "0.5", "throughput": "off", "run-time": "2x", "epoch": "1.1"})
+    chosen = limits.read(
+        {"quality": "0.5", "throughput": "off", "run-time": "2x", "epoch": "1.1", "loss": "0.9"}
+    )
     lines = {line.metric: (line.at_least, line.limit) for line in judge(base, base, chosen)}
     assert lines["accuracy"] == (True, 0.45) and lines["run_time"] == (False, 200)
+    assert lines["loss"] == (False, 0.55)
     assert lines["epoch"] == (False, pytest.approx(3.3)) and "samples_per_second" not in lines
 
 
@@ -68,6 +71,7 @@ def test_worse_quality_and_a_missing_metric_fail_at_once_and_better_never_does(b
 def test_a_timing_that_misses_is_measured_again(job):
     slow = {"samples_per_second": 900, "train_runtime": 70}
     assert len(job(slow)["runs"]) == 2
+    assert missed(job(slow, {"accuracy": 0.1}, code=1)) == ["accuracy"]
     outcome = job(slow, slow, slow, code=1)
     assert missed(outcome) == ["samples_per_second", "train_runtime"] and len(outcome["runs"]) == 3
 
@@ -92,6 +96,9 @@ def test_a_changed_job_is_not_comparable_but_a_respelled_one_is(box, job):
     box.write("job/job.yaml", JOB.replace("0.1", "0.2") + "procs: 2")
     outcome = job(code=1)
     assert outcome["runs"] == [] and "changed (command, procs)" in outcome["problem"]
+    box.write("job/v2/train.py", "")
+    box.write("job/job.yaml", JOB.replace("train.py", "v2/train.py"))
+    assert "changed (command)" in job(code=1)["problem"]
     respelled = JOB.replace("train.py --lr 0.1", "[python, train.py, --lr, 0.1]")
     box.write("job/job.yaml", respelled + "nodes: 1\nmax-restarts: 2\nname: other")
     shutil.copy(box.work / "queue", box.work / "job")
@@ -120,6 +127,8 @@ def test_each_kind_of_hardware_has_its_own_baseline(box, job):
         (None, ["--limit", "quality=95%"], "--limit: quality is '95%'"),
         (None, ["--limit", "run_time=0.9"], "give 1 or more"),
         (None, ["--junit", "."], "--junit: cannot write"),
+        (None, ["--junit", "job.yaml"], "holds something else"),
+        (None, ["--record", "--junit", "job.baseline.json"], "the baseline's file"),
     ],
 )
 def test_a_wrong_check_starts_nothing(box, baseline, arguments, said):
@@ -127,7 +136,9 @@ def test_a_wrong_check_starts_nothing(box, baseline, arguments, said):
     box.write("job.yaml", "command: train.py")
     if baseline:
         box.write("job.baseline.json", baseline)
-    assert said in box.refused("check", "-f", "job.yaml", *arguments)
+    assert said in box.refused("check", "-f", "job.yaml", "--junit=r.xml", *arguments)
+    if "--junit" not in arguments:
+        assert 'failures="1"' in (box.work / "r.xml").read_text()
 
 
 @pytest.mark.parametrize("example", ["clip_roberta", "bridgetower"])

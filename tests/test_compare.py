@@ -1,5 +1,6 @@
 """`paceline compare`: its statistics in simulation, and the command on real runs."""
 
+import json
 import random
 import signal
 
@@ -64,10 +65,21 @@ def test_students_t(freedom):
         ("answer_f1", "quality", True),
         ("total_flos", "bookkeeping", True),
         ("epoch", "bookkeeping", True),
+        ("tokens/sec/gpu", "throughput", True),
+        ("imgs_sec", "throughput", True),
+        ("s/it", "run_time", False),
+        ("seconds_per_step", "run_time", False),
+        ("train/step_time", "run_time", False),
+        ("walltime", "run_time", False),
+        ("valLoss", "quality", False),
+        ("loss1", "quality", False),
+        ("cross_entropy", "quality", False),
+        ("val_acc_epoch", "quality", True),
+        ("eval/score", "quality", True),
     ],
 )
 def test_what_a_name_says(name, kind, higher):
-    assert nature(name) == (kind, higher)
+    assert nature(name)[:2] == (kind, higher)
 
 
 def test_a_rate_leaves_out_its_warm_up_and_a_loss_is_its_last_value():
@@ -76,19 +88,42 @@ def test_a_rate_leaves_out_its_warm_up_and_a_loss_is_its_last_value():
     assert found == {"samples_per_second": 100, "loss": 60}
 
 
+def test_a_variant_that_diverges_or_refuses_its_flags_has_failed(box):
+    box.script("""
+        import argparse
+        from paceline.train import metric
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--seed", type=float)
+        parser.add_argument("--lr", choices=["1", "9"])
+        args = parser.parse_args()
+        metric(loss=0)
+        metric(loss=args.seed if args.lr == "1" else float("nan"))
+    """)
+    options = ("--vary=lr=x,1,9", "--metric=loss", "--seed-flag=seed", "--repeats=2", "train.py")
+    refused, fine, diverged = json.loads(box.paceline("compare", "--json", *options).out)[
+        "variants"
+    ]
+    assert "invalid choice: 'x'" in refused["failure"] and fine["values"] == [1, 2]
+    assert diverged["failure"] == "it gave no finite loss"
+    assert box.json("status", diverged["runs"][0])["metrics"] == {"loss": None}
+
+
 @pytest.mark.parametrize(
     ("key", "value", "command"),
     [
-        ("lr", "0.1", "t.py --lr 0.1 --fast --wd=0"),
-        ("wd", "-1", "t.py --lr 5 --fast --wd=-1"),
-        ("fast", "no", "t.py --lr 5 --fast no --wd=0"),
-        ("--name", "x", "t.py --lr 5 --fast --wd=0 --name x"),
-        ("max-restarts", "2", "t.py --lr 5 --fast --wd=0"),
+        ("lr", "0.1", "--lr 0.1 --fast data --lr 0.1"),
+        ("lr", "-1", "--lr=-1 --fast data --lr=-1"),
+        ("fast", "without", "--lr 5 data --lr=6"),
+        ("amp", "with", "--lr 5 --fast data --lr=6 --amp"),
+        ("--name", "x", "--lr 5 --fast data --lr=6 --name x"),
+        ("max-restarts", "2", "--lr 5 --fast data --lr=6"),
     ],
 )
 def test_where_a_varied_key_goes(key, value, command):
-    flags = {"command": grid.Setting("t.py --lr 5 --fast --wd=0", "")}
-    assert " ".join(grid.subject(flags, None, {key: value}).job.command) == command
+    flags = {"command": grid.Setting("t.py --lr 5 --fast data --lr=6 -- --lr", "")}
+    assert (
+        " ".join(grid.subject(flags, None, {key: value}).job.command) == f"t.py {command} -- --lr"
+    )
 
 
 SCRIPT = """
@@ -152,6 +187,8 @@ def test_no_difference_says_how_small_a_one_would_have_shown():
 @pytest.mark.parametrize("arguments", [(), ("--output_dir", "deep/er"), ("--output_dir=deep/er",)])
 def test_an_unchanged_trainer_scripts_results(box, arguments):
     box.write("old/all_results.json", '{"eval_accuracy": 99}')
+    for folder in ("results", "deep/er"):
+        box.write(f"{folder}/predict_results.json", '{"merged_from_earlier": 1}')
     box.script("""
         import argparse, json, os
         parser = argparse.ArgumentParser()
@@ -160,7 +197,7 @@ def test_an_unchanged_trainer_scripts_results(box, arguments):
         args = parser.parse_args()
         os.makedirs(args.output_dir, exist_ok=True)
         with open(f"{args.output_dir}/all_results.json", "w") as file:
-            json.dump({"eval_accuracy": args.x, "note": "text", "nan": float("nan")}, file)
+            json.dump({"eval_accuracy": args.x, "merged_from_earlier": 1, "a": "b"}, file)
     """)
     options = ("--json", "--vary=x=1,2", "--metric=eval_accuracy", "--repeats=2")
     assert '"x": "2"' in box.paceline("compare", *options, "train.py", *arguments).out

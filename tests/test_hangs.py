@@ -83,7 +83,7 @@ def test_a_slow_start_is_no_hang_and_a_metric_is_progress(box):
             time.sleep(0.2)
     """)
     box.run("--hang-timeout", 2, "--python", "/usr/bin/python3", "train.py")  # it has no Paceline
-    assert box.json("status")["metrics"] == {"step": 14}
+    assert box.json("status")["metrics"] == {"step": 14, "bad": None}
 
 
 EVALUATION = """

@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 import shutil
 
 import click
@@ -48,6 +49,10 @@ def test_the_public_interface_is_the_pinned_one(box):
     for name, command in cli.commands.items():
         flags = [flag for x in command.params if isinstance(x, click.Option) for flag in x.opts]
         found |= {f"paceline {name} {flag}".strip() for flag in ("", *flags)}
+    found |= {
+        f"paceline torchrun {x}"
+        for x in re.findall(r"--[\w-]+", box.paceline("torchrun", "-h").out)
+    }
     for module in (paceline, train, flyte):
         for name in module.__all__:
             found.update(signatures(f"{module.__name__}.{name}", getattr(module, name)))

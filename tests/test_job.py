@@ -231,3 +231,10 @@ def test_help_loads_no_heavy_library():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "click" in done.stderr and "why" in done.stdout
     assert not any(name in done.stderr for name in ("pydantic", "ruamel", "paceline.agent"))
+
+
+def test_a_name_that_the_locale_cannot_spell(box):
+    box.write("job.yaml", "command: Ri\u00eb.py")
+    only_ascii = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    for command in ("run", "check"):
+        assert "LC_ALL=C.UTF-8" in box.refused(command, "-f", "job.yaml", env=only_ascii)

@@ -51,6 +51,22 @@ def test_with_no_color_or_no_terminal_it_is_plain_lines(box):
     assert terminal.finish() == 0 and b"\x1b" not in terminal.raw + piped.finish().stderr
 
 
+def test_the_view_stays_under_an_open_line_and_escapes_do_not_hide_the_cause(box):
+    box.script("""
+        import helpers
+        print("Loading...", end="")
+        helpers.until("done")
+        print("\\x1b[8m\\x1b(0")
+        raise ValueError
+    """)
+    terminal = Terminal(box, "train.py")
+    wait_for(lambda: terminal.rows()[-1:] == ["[0] Loading..."] and terminal.footer())
+    box.mark("done")
+    assert terminal.finish() == 1
+    before_the_cause = terminal.raw.partition(b"attempt 0 failed")[0].rpartition(b"\n")[2]
+    assert b"\x1b[0m\x1b(B" in before_the_cause
+
+
 def sampled(lateness, chance, shares, samples):
     """`shares`: of its time that each rank spends before the step's collective."""
     for rank, share in enumerate(shares):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 
 from paceline.runs.timeline import Timeline
-from support import ROOT
+from support import PACELINE, ROOT
 
 HOSTILE = (
     '</pre></title><img src=//a onerror="x()"><script>x()</script>&amp;\x1b]0;T\x07\x1b[2J\u202e'
@@ -63,7 +63,7 @@ def test_a_run_with_a_crash_and_a_hang(box, look):
     box.script("""
         import helpers, time
         from paceline.train import metric
-        ballast = b"x" * (100 << 20) * helpers.rank
+        len(b"x" * (100 * helpers.rank << 20))
         for step in range(150):
             metric(loss=1 / (step + 1))
             time.sleep(0.01)
@@ -133,7 +133,9 @@ def test_a_run_that_is_live_or_never_started_and_a_bad_output(box):
     box.run("--setup=false", "train.py", code=1)
     box.paceline("report", "--output", "new/folder/r.html")
     assert "--setup" in (box.work / "new/folder/r.html").read_text()
-    assert "--output: cannot write" in box.paceline("report", "--output=train.py/x", code=2).err
+    for path in ("train.py/x", "train.py", "folder/"):
+        assert "--output: " in box.paceline("report", "--output", path, code=2).err
+    box.execute("sh", "-c", f"{PACELINE} report --output=- >&-; {PACELINE} report --output=~no/x")
 
 
 def attempt(number, time, first=None, last=None, stalls=(), failure=None):
@@ -157,9 +159,12 @@ def test_where_each_second_went():
         *attempt(3, 373, 374, 400),
     ]
     timeline = Timeline(events, 0, 407, queues=True)
-    timeline.divide(over=True)
+    timeline.divide("succeeded")
     spent = {"queue": 150, "start_up": 5, "training": 208, "stalls": 30, "restarts": 7}
     assert timeline.seconds() == {**spent, "finishing": 7, "running": 0}
+    stopped = Timeline(events, 0, 407, queues=True)
+    stopped.divide("stopped")
+    assert stopped.seconds()["stalls"] == 37
 
 
 @given(st.lists(st.lists(st.floats(1, 120), min_size=6, max_size=6), max_size=5), st.booleans())
@@ -170,6 +175,6 @@ def test_whatever_the_clocks_say_each_moment_counts_once(times, over):
         for event in attempt(number, began, first, last, [[a, b]], ("hang", end))
     ]
     timeline = Timeline(events, 10, 100, queues=True)
-    timeline.divide(over)
+    timeline.divide("failed" if over else "running")
     spent = timeline.seconds().values()
     assert min(spent) >= 0 and sum(spent) == pytest.approx(90)

@@ -89,17 +89,20 @@ class Soak:
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    ("seconds", "pause"),
-    [pytest.param(0, 0.5, marks=pytest.mark.slow), pytest.param(600, 20, marks=pytest.mark.soak)],
+    ("seconds", "count"),
+    [pytest.param(0, 0, marks=pytest.mark.slow), pytest.param(600, 30, marks=pytest.mark.soak)],
 )
-def test_a_soak(box, network, seconds, pause):
-    """It goes on until `seconds` are over and each fault has come, one every `pause` on average."""
+def test_a_soak(box, network, seconds, count):
+    """`count` faults at random times. More follow at once, until each kind has come."""
     chance = random.Random(int(os.environ.get("SEED", 0)))
     soak, deck, done = Soak(box, network, chance), [], []
-    began = due = time.monotonic()
-    while time.monotonic() < began + seconds or {*FAULTS} - {*done} or len(soak.members) < 3:
-        due += chance.uniform(0, 2 * pause)
-        time.sleep(max(due - time.monotonic(), 0))  # the schedule, not a wait for anything
+    began, schedule = time.monotonic(), sorted(chance.uniform(0, seconds) for _ in range(count))
+
+    def train_until(moment):
+        time.sleep(max(began + moment - time.monotonic(), 0))
+
+    while schedule or {*FAULTS} - {*done} or len(soak.members) < 3:
+        train_until(schedule.pop(0) if schedule else 0)
         deck = deck or chance.sample(FAULTS, len(FAULTS))
         if len(soak.members) < 3 and (deck[-1] not in BLAME or chance.random() < 0.5):
             soak.join()
@@ -109,6 +112,7 @@ def test_a_soak(box, network, seconds, pause):
             soak.strike(done[-1])
         if len(soak.members) == 3:
             soak.examine()
+    train_until(seconds)
     box.mark("done")
     for node in soak.nodes.values():
         assert "finished after" in node.finish().out

@@ -45,14 +45,18 @@ def visible(env: Mapping[str, str]) -> Devices:
 
 
 def describe(found: Devices) -> str:
-    """The kind of hardware: the accelerators, or else the cores that we may use."""
+    """The kind of hardware: the accelerators, or else the cores."""
     if found.ids:
         cards = sorted(glob.glob("/proc/driver/nvidia/gpus/*/information"))
         model = _field(cards[0], "Model") if cards else ""
         return f"{len(found.ids)} x {model or _MAKERS[_VARIABLES.index(found.variable)]}"
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     model = _field("/proc/cpuinfo", "model name") or os.uname().machine
-    return f"{cores} core{'s' * (cores != 1)} of {model}"
+    return f"{cores()} core{'s' * (cores() != 1)} of {model}"
+
+
+def cores() -> int:
+    """Those that we may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _field(path: str, name: str) -> str:

@@ -17,7 +17,7 @@ def _probe() -> Any:
     return getattr(sys.modules.get("_paceline"), "probe", None)
 
 
-def metric(values: dict[str, float]) -> None:
+def metric(values: dict[str, float | None]) -> None:
     if probe := _probe():
         probe.metric(values)
 

@@ -59,7 +59,8 @@ def is_sound(event: dict[str, Any]) -> bool:
     if kind == "note":
         return event["level"] in _LEVELS
     if kind == "metrics":
-        return all(type(x) is float and math.isfinite(x) for x in event["values"].values())
+        values = event["values"].values()
+        return all(x is None or (type(x) is float and math.isfinite(x)) for x in values)
     if kind == "workers":
         how = _WARM if event["warm"] else {"reason": str}
         optional = {"node": 0, "name": "", **event}

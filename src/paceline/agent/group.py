@@ -166,6 +166,7 @@ class Group:
     def _on_message(self, worker: Worker, message: Message) -> None:
         kind = message["type"]
         if kind == "ended":
+            self._meter.weigh(worker)
             self._on_ended(worker, message)
         elif kind == "printed":
             worker.fold(message["text"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Callable
 
 from . import processes, trainer_results
@@ -37,9 +37,11 @@ class Meter:
         self._paced_at = 0.0
         self._disturbed_at: float | None = None
         self._stalls: list[list[float]] = []
-        self._metrics: dict[str, float] = {}
+        self._metrics: dict[str, float | None] = {}
         self._metrics_step = 0
         self._memory: dict[int, int] = {}
+        self._peaks: dict[int, int] = {}
+        """The most that has been told."""
         self._phases: dict[int, list[int]] = {}
         self._timer = host.loop.after(_SHORTEST + _ANSWER_TIME, self._beat)
 
@@ -53,7 +55,7 @@ class Meter:
             self._pace, self._paced_at = message["pace"], time.time()
             self._stalls += message["pace"]["stalls"][: _MOST_STALLS - len(self._stalls)]
 
-    def note_metrics(self, values: dict[str, float], step: int) -> None:
+    def note_metrics(self, values: Mapping[str, float | None], step: int) -> None:
         self._metrics.update(values)
         self._metrics_step = step
         if len(self._metrics) > _MOST_METRICS:
@@ -87,8 +89,15 @@ class Meter:
 
     def _weigh(self) -> None:
         for worker in self._workers:
-            if worker.alive and (size := processes.status(worker.pid, "VmRSS")):
-                self._memory[worker.rank] = int(size.split()[0]) >> 10
+            self.weigh(worker)
+
+    def weigh(self, worker: Worker) -> None:
+        """A new peak is told in place of the present size, so that none falls between two looks."""
+        sizes = [processes.status(worker.pid, name) for name in ("VmRSS", "VmHWM") if worker.alive]
+        if sizes and sizes[0]:
+            now, peak = (int((size or sizes[0]).split()[0]) >> 10 for size in sizes)
+            is_new = peak > self._peaks.get(worker.rank, 0)
+            self._memory[worker.rank] = peak if is_new else now
 
     def _flush(self) -> None:
         if self._pace or self._memory:
@@ -96,6 +105,8 @@ class Meter:
             memory = {str(rank): size for rank, size in self._memory.items()}
             self._host.log.event("progress", **self._place, pace=pace, memory=memory)
             self._stalls = []
+            for rank, size in self._memory.items():
+                self._peaks[rank] = max(size, self._peaks.get(rank, 0))
         self._flush_metrics()
         if self._phases:
             self._tell({"type": "phases", "ranks": [[r, *n] for r, n in self._phases.items()]})

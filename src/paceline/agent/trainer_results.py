@@ -23,8 +23,17 @@ def read(command: Sequence[str], output_dir: str, since: float) -> dict[str, flo
     for paths in _places(command, output_dir):
         fresh = [path for path in paths if _modified(path) >= since - _CLOCK_TICK]
         if fresh:
-            return _numbers(fresh[0]) if len(fresh) == 1 else {}
+            return _less_the_stale(fresh[0], since) if len(fresh) == 1 else {}
     return {}
+
+
+def _less_the_stale(path: str, since: float) -> dict[str, float]:
+    """`Trainer` merges into the file that it finds. Each split's own file tells what is new."""
+    old, new = set[str](), set[str]()
+    for part in glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "*_results.json")):
+        if os.path.basename(part) != _NAME:
+            (new if _modified(part) >= since - _CLOCK_TICK else old).update(_numbers(part))
+    return {name: value for name, value in _numbers(path).items() if name not in old - new}
 
 
 def _places(command: Sequence[str], output_dir: str) -> Iterator[list[str]]:

@@ -147,7 +147,11 @@ def refuse(job: Job, context: Context, names: Iterable[str], remedy: str) -> Non
 
 def cache_dir() -> str:
     home = os.environ.get("PACELINE_HOME")
-    cache = Path(home).expanduser() / "cache" if home else platformdirs.user_cache_path("paceline")
+    cache = (
+        Path(os.path.expanduser(home)) / "cache"
+        if home
+        else platformdirs.user_cache_path("paceline")
+    )
     return str(cache.absolute() / "warm")
 
 

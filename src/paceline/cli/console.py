@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from paceline.agent.records import STDOUT, Output
-from paceline.cli.live import Footer, has_the_screen
+from paceline.cli.live import RESET, Footer, has_the_screen
 from paceline.cli.screen import Screen
 from paceline.job.errors import UsageError, quote
 from paceline.job.files import write_whole
@@ -59,12 +59,21 @@ def print_table(rows: list[list[str]]) -> None:
 class Destination:
     """A file that the user named. A bad path is refused at once, before the work that fills it."""
 
-    def __init__(self, given: str, where: str) -> None:
-        self._path = Path(given).expanduser()
+    def __init__(self, given: str, where: str, markup: bool = True) -> None:
+        """`markup`: it is for HTML or XML, and must not replace a file of another kind."""
+        self._path = Path(os.path.expanduser(given))
         self._where = where
         nearest = next(path for path in (self._path, *self._path.parents) if os.path.exists(path))
-        if nearest.is_dir() == (nearest == self._path) or not os.access(nearest, os.W_OK):
+        if (
+            given.endswith(os.sep)
+            or nearest.is_dir() == (nearest == self._path)
+            or not os.access(nearest, os.W_OK)
+        ):
             raise UsageError(f"cannot write to {quote(given)}. Name a file of yours.", where)
+        if markup and self._path.is_file() and not self._path.is_relative_to("/dev"):
+            with self._path.open("rb") as file:
+                if file.read(100).lstrip()[:1] not in (b"", b"<"):
+                    raise UsageError(f"{quote(given)} holds something else. Name another.", where)
 
     def write(self, data: bytes) -> None:
         try:
@@ -84,6 +93,7 @@ class Console:
         """`merged`: all of the workers' output goes to standard output."""
         self.reader_left = False
         self._merged = merged
+        self._escaped = False
         self._last_output = time.monotonic()
         self._footer = None
         if live and _may_draw(2) and has_the_screen():
@@ -98,13 +108,15 @@ class Console:
         screen = self._out if self._merged or output.stream == STDOUT else self._err
         screen.output((output.source, output.stream), label, output.data)
         self._last_output = time.monotonic()
+        self._escaped = self._escaped or b"\x1b" in output.data or b"\x0e" in output.data
 
     def remark(self, remark: Remark) -> None:
         first, newline, rest = plain(remark.text).partition("\n")
         if remark.level == "warning":
             first = f"warning: {first}"
         text = colour(f"paceline: {first}", remark.level, 2) + newline + rest
-        self._err.remark(text.encode())
+        # A script may have left the terminal concealing text, or in another alphabet.
+        self._err.remark(RESET * bool(self._escaped and _width(2)) + text.encode())
 
     def pause(self) -> None:
         long = time.monotonic() - self._last_output > _LONG_PAUSE
@@ -114,10 +126,10 @@ class Console:
     def stand(self, describe: Callable[[], list[str]], idle: bool) -> None:
         """Show how the run stands. `idle`: no more output is at hand."""
         now, screen = time.monotonic(), self._err
-        if self._footer and not screen.prompting and (idle or now > self._standing_due):
-            self._footer.show(describe(), screen.mid_line)
+        if self._footer and (idle or now > self._standing_due):
+            self._footer.show(describe(), screen.on_a_bar)
             self._standing_due = now + _REDRAW
-        elif not self._footer and now > self._standing_due and not screen.mid_line:
+        elif not self._footer and now > self._standing_due and not screen.mid_sentence:
             self.remark(Remark("info", "; ".join(describe())))
             self._standing_pause = min(self._standing_pause * 2, _RAREST_STANDING)
             self._standing_due = now + self._standing_pause

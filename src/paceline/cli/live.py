@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import stat
 import time
 from collections.abc import Callable
@@ -15,6 +16,8 @@ _SAVE, _RESTORE, _DOWN = b"\x1b7", b"\x1b8", b"\x1bD"  # down scrolls, and keeps
 _ERASE_BELOW = b"\x1b[J"
 _NO_WRAP, _WRAP = b"\x1b[?7l", b"\x1b[?7h"
 _FEWEST_ROWS = 8
+
+RESET = b"\x1b[0m\x1b(B\x0f"
 
 
 def standing(history: History, created: float) -> list[str]:
@@ -39,8 +42,8 @@ def standing(history: History, created: float) -> list[str]:
 def has_the_screen() -> bool:
     """Not if a pipe's reader, such as tee, may be writing to it too."""
     try:
-        alone = os.path.sameopenfile(1, 2) or not stat.S_ISFIFO(os.fstat(1).st_mode)
-        return os.isatty(2) and alone and (os.path.sameopenfile(1, 2) or not os.isatty(1))
+        shared = stat.S_ISFIFO(os.fstat(1).st_mode) or os.isatty(1)
+        return os.path.sameopenfile(1, 2) or not shared
     except OSError:
         return False
 
@@ -51,9 +54,11 @@ class Footer:
     def __init__(self, write: Callable[[bytes], None]) -> None:
         self._write = write
         self._shown: list[str] = []
-        self._mid_line = False
+        self._on_a_bar = False
+        if signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+            signal.signal(signal.SIGTSTP, self._suspend)
 
-    def show(self, lines: list[str], mid_line: bool) -> None:
+    def show(self, lines: list[str], on_a_bar: bool) -> None:
         try:
             columns, rows = os.get_terminal_size(2)
             in_front = os.tcgetpgrp(2) == os.getpgrp()
@@ -62,17 +67,26 @@ class Footer:
         width = (columns or 80) - 1
         lines = [x if len(x) <= width else x[: max(width - 3, 0)] + "..." for x in lines]
         if not in_front:
-            self._shown = []  # the shell has written over it
-        elif lines != self._shown and not 0 < rows < _FEWEST_ROWS:
+            self._shown = []
+            return
+        if self._shown and not on_a_bar:
+            self._write(b"\x1b[K")  # Enter may have brought the cursor down onto it
+        if lines != self._shown and not 0 < rows < _FEWEST_ROWS:
             first, *others = (line.encode() for line in lines)
             text = b"\x1b[K\r\n".join([b"\x1b[1;36m" + first + b"\x1b[22m", *others])
             room = _DOWN * len(lines) + b"\x1b[%dA" % len(lines)
-            body = _NO_WRAP + b"\x1b[0m" + text + b"\x1b[0m" + _ERASE_BELOW + _WRAP
+            body = _NO_WRAP + RESET + text + b"\x1b[0m" + _ERASE_BELOW + _WRAP
             self._write(room + _SAVE + b"\r\n" + body + _RESTORE)
-            self._shown, self._mid_line = lines, mid_line
+            self._shown, self._on_a_bar = lines, on_a_bar
+
+    def _suspend(self, number: int, _: object) -> None:
+        self.erase()
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+        signal.signal(number, self._suspend)
 
     def erase(self) -> None:
         if self._shown:
             self._shown = []
             below = _SAVE + b"\r\x1b[B" + _ERASE_BELOW + _RESTORE
-            self._write(below if self._mid_line else _ERASE_BELOW)
+            self._write(below if self._on_a_bar else _ERASE_BELOW)

@@ -12,7 +12,7 @@ import click
 from paceline import __version__
 from paceline.cli import inspect, manage, measure, report, run, setup, torchrun
 from paceline.cli.options import examples
-from paceline.job.errors import UsageError
+from paceline.job.errors import UsageError, quote
 
 
 @click.group(
@@ -42,6 +42,7 @@ def main() -> None:
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
+    sys.stdout = sys.stdout or open(1, "w", closefd=False)  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -49,8 +50,7 @@ def main() -> None:
             _check_folder()
             paceline.main(prog_name="paceline", standalone_mode=False)
         finally:
-            if sys.stdout:
-                sys.stdout.flush()
+            sys.stdout.flush()
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
@@ -58,6 +58,9 @@ def main() -> None:
         sys.exit(130)
     except UsageError as error:
         _fail(str(error), 2)
+    except UnicodeEncodeError as error:
+        name = quote(error.object)
+        _fail(f"this locale has no way to spell {name}. Set LC_ALL=C.UTF-8.", 2)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit fails once more
         if isinstance(error, BrokenPipeError):

@@ -19,11 +19,12 @@ from paceline.cli.options import (
     platform_options,
     without,
 )
-from paceline.job.errors import UsageError
+from paceline.job.errors import UsageError, quote
 
 if TYPE_CHECKING:
     from paceline.runs.measuring.checking import Outcome
     from paceline.runs.measuring.comparison import Comparison
+    from paceline.runs.measuring.trials import Subject
 
 
 @without("detach", "show_ranks")
@@ -48,6 +49,9 @@ if TYPE_CHECKING:
     type=click.IntRange(2, 1000),
     help="Default: 4, up to 6 if it is close.",
 )
+@click.option(
+    "--seed-flag", metavar="NAME", help="Give the script --NAME with each round's number."
+)
 @json_option
 @job_options
 @platform_options
@@ -56,6 +60,7 @@ def compare(
     metric: str,
     goal: str | None,
     repeats: int | None,
+    seed_flag: str | None,
     as_json: bool,
     file: str | None,
     **flags: Any,
@@ -88,16 +93,18 @@ def compare(
     console, status = Console(live=False), 0
     end_as_on_ctrl_c()
     try:
-        conduct(comparison, subjects, repeats, console.remark)
+        conduct(comparison, subjects, repeats, seed_flag, console.remark)
     except KeyboardInterrupt:
         console.remark(Remark("notable", "interrupted; this is what was measured until then"))
         status = 130
-    if as_json:
-        print_json(comparison.to_json())
-    else:
-        _show_comparison(comparison)
+    try:
+        comparison.save()
+    finally:  # a full disk must not cost the result, nor a closed pipe the file
+        if as_json:
+            print_json(comparison.to_json())
+        else:
+            _show_comparison(comparison)
     sys.stdout.flush()
-    comparison.save()
     console.remark(Remark("info", f"to draw it: paceline report {comparison.id}"))
     sys.exit(status or all(variant.failure for variant in comparison.variants))
 
@@ -152,35 +159,30 @@ def check(
 
     The exit status is 1 on a regression, or if there is nothing to compare with.
     """
-    from paceline import backends
-    from paceline.cli.console import Console, Destination, print_json
-    from paceline.job import settings
-    from paceline.job.load import load
+    from paceline.cli.console import Destination, print_json
     from paceline.runs.measuring import baseline, checking
     from paceline.runs.measuring.junit import document
-    from paceline.runs.measuring.trials import Subject
 
     if file is None:
         raise UsageError("a baseline belongs to a job file. Add -f job.yaml.")
     if repeats and not record:
         raise UsageError("that goes with --record. Add it, or drop this.", "--repeats")
-    given = as_settings(flags)
-    if limits := (*flags["check"], *[f"hardware={hardware}"] * (hardware is not None)):
-        given["check"] = settings.Setting(limits, "--limit" if flags["check"] else "--hardware")
-    job, found = load(given, Path(file), backends.NAMES)
-    subject, path = Subject(job, settings.origins(found)), baseline.path_for(Path(file))
-    subject.refuse_if_wrong()
+    if not Path(file).name:
+        raise UsageError(f"{quote(file)} is no file. Name a job file.", "--file")
+    path = baseline.path_for(Path(file))
+    if junit and Path(junit).resolve() == path.resolve():
+        raise UsageError("that is the baseline's file. Name another.", "--junit")
     results = None if junit is None else Destination(junit, "--junit")
-    if record:
-        Destination(str(path), "--record")
-    tell = Console(live=False).remark
-    end_as_on_ctrl_c()
-    if record:
-        outcome = checking.record(subject, path, repeats or 3, tell)
-    else:
-        outcome = checking.check(subject, path, tell)
-    if results:
-        results.write(document(job.title, outcome))
+    # Until there is an outcome, so that the last check's cannot pass for this one's.
+    outcome = checking.Outcome([], None, [], "the check was refused or interrupted")
+    name = Path(file).stem
+    try:
+        subject = _subject(Path(file), flags, hardware)
+        name = subject.job.title
+        outcome = _conduct(subject, path, (repeats or 3) * record)
+    finally:
+        if results:
+            results.write(document(name, outcome))
     if as_json:
         metrics = [{**line._asdict(), "passed": line.passed} for line in outcome.lines]
         facts = {name: getattr(outcome, name) for name in ("passed", "problem", "hardware", "runs")}
@@ -188,6 +190,32 @@ def check(
     else:
         _show_outcome(outcome, path if record else None)
     sys.exit(not outcome.passed)
+
+
+def _subject(file: Path, flags: dict[str, Any], hardware: str | None) -> Subject:
+    from paceline import backends
+    from paceline.job import settings
+    from paceline.job.load import load
+    from paceline.runs.measuring.trials import Subject
+
+    given = as_settings(flags)
+    if limits := (*flags["check"], *[f"hardware={hardware}"] * (hardware is not None)):
+        given["check"] = settings.Setting(limits, "--limit" if flags["check"] else "--hardware")
+    job, found = load(given, file, backends.NAMES)
+    return Subject(job, settings.origins(found))
+
+
+def _conduct(subject: Subject, path: Path, recordings: int) -> Outcome:
+    from paceline.cli.console import Console, Destination
+    from paceline.runs.measuring import checking
+
+    subject.refuse_if_wrong()
+    tell = Console(live=False).remark
+    end_as_on_ctrl_c()
+    if not recordings:
+        return checking.check(subject, path, tell)
+    Destination(str(path), "--record", markup=False)
+    return checking.record(subject, path, recordings, tell)
 
 
 def _show_outcome(outcome: Outcome, recorded: Path | None) -> None:
@@ -204,6 +232,8 @@ def _show_outcome(outcome: Outcome, recorded: Path | None) -> None:
         result = [value, "ok" if line.passed else "FAILED"] * (not recorded)
         rows.append([line.metric, figure(line.baseline), limit, *result])
     print_table(rows)
+    if outcome.unheld:
+        print(plain(f"Held to no limit: {', '.join(outcome.unheld)}", one_line=True))
     missed = ", ".join(line.metric for line in outcome.lines if not line.passed)
     text = f"Failed: {missed}, on" if missed else "Passed on"
     text = f"Recorded in {recorded} for" if recorded else text

@@ -35,13 +35,13 @@ class Screen:
             self._show(key, label, b"")
 
     @property
-    def mid_line(self) -> bool:
-        return self._open is not None
+    def on_a_bar(self) -> bool:
+        """There may then be text to the right of the cursor."""
+        return any(mark in self._visible for mark in (b"\r", b"\b", b"\x1b"))
 
     @property
-    def prompting(self) -> bool:
-        """The cursor is on a line that is no bar, so someone may be typing."""
-        return self._open is not None and b"\r" not in self._visible
+    def mid_sentence(self) -> bool:
+        return self._open is not None and not self.on_a_bar
 
     def remark(self, text: bytes) -> None:
         self._leave_line()

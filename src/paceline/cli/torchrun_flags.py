@@ -237,11 +237,10 @@ def _placement(flags: _Flags, conf: dict[str, str], most: int) -> tuple[Placemen
 def _procs(value: str) -> int:
     if value not in ("auto", "cpu", "gpu", "xpu"):
         return values.count(value, 1, 1024, ", cpu, gpu or auto")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     found = 0 if value == "cpu" else len(devices.visible(os.environ).ids)
     if value == "xpu" or (value == "gpu" and not found):
         raise ValueError(f"no {value.upper()} was found. Give a number.")
-    return found or cores or 1
+    return found or devices.cores()
 
 
 def _rendezvous_settings(text: str) -> dict[str, str]:

@@ -208,7 +208,7 @@ def _is_no_code(folder: Path) -> bool:
     """An environment, or our own store."""
     homes = [platformdirs.user_state_path("paceline"), platformdirs.user_cache_path("paceline")]
     homes += map(Path, filter(None, [os.environ.get("PACELINE_HOME")]))
-    if str(folder) in (os.path.realpath(home.expanduser()) for home in homes):
+    if str(folder) in (os.path.realpath(os.path.expanduser(home)) for home in homes):
         return True
     # The last two: another store's Slurm run, or a dry run's, either of which may hold secrets.
     marks = (

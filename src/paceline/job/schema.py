@@ -13,7 +13,7 @@ from paceline.job.spec import Job
 Schema = dict[str, Any]
 
 _SCALAR = {"type": ["string", "number", "boolean", "null"]}
-_SWITCH = {"enum": [True, False, "yes", "no", "on", "off", None]}
+_SWITCH = {"enum": [True, False, "true", "false", "yes", "no", "on", "off", None]}
 _LIST = {"type": ["string", "number", "array", "null"], "items": _SCALAR}
 _VARIABLES = {
     **_LIST,
@@ -54,7 +54,12 @@ _DESCRIPTIONS = {
 
 
 def job_schema(descriptions: Mapping[str | None, str | None]) -> Schema:
-    properties: Schema = {"version": {"const": jobfile.FORMAT, "description": "The file's format."}}
+    properties: Schema = {
+        "version": {
+            "enum": [jobfile.FORMAT, str(jobfile.FORMAT)],
+            "description": "The file's format.",
+        }
+    }
     for name in Job.model_fields:
         description = _DESCRIPTIONS.get(name) or descriptions[name]
         properties[name] = {"description": description, **_SHAPES.get(name, _SCALAR)}

@@ -41,7 +41,8 @@ class History:
     """The last `workers` event: how they were started."""
     workers: dict[int, int] = field(default_factory=dict)
     """The last attempt's pids, by rank."""
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    """None: not finite."""
     waiting: str = ""
     """Why the platform holds the job or a node back."""
     out_of_touch: str = ""

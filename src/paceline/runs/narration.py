@@ -34,8 +34,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def figure(value: float) -> str:
+def figure(value: float | None) -> str:
     """To four digits, with an exponent only for the very large and the very small."""
+    if value is None:
+        return "not finite"
     return f"{value:.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 

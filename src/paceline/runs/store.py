@@ -22,7 +22,7 @@ def new_id() -> str:
 
 def runs_folder() -> Path:
     home = os.environ.get("PACELINE_HOME")
-    base = Path(home).expanduser() if home else platformdirs.user_state_path("paceline")
+    base = Path(os.path.expanduser(home)) if home else platformdirs.user_state_path("paceline")
     return base.absolute() / "runs"
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from paceline.agent.laggards import Laggard
 from paceline.agent.records import Event
-from paceline.runs.history import Failure
+from paceline.runs.history import FINAL_STATES, Failure
 
 KINDS = ("training", "running", "queue", "start_up", "restarts", "stalls", "finishing")
 """`running` stands for `training` in a run whose steps cannot be seen."""
@@ -73,7 +73,8 @@ class Timeline:
             self._by_number[event["attempt"]] = self.attempts[-1]
         elif kind == "metrics":
             for name, value in event["values"].items():
-                self.metrics[name].append((time, value))
+                if value is not None:
+                    self.metrics[name].append((time, value))
         elif kind in ("workers", "failure", "slow", "progress") and (
             attempt := self._by_number.get(event["attempt"])
         ):
@@ -103,9 +104,11 @@ class Timeline:
         attempt.stalls = (attempt.stalls if before else []) + [(a, b) for a, b in pace["stalls"]]
         attempt.pace, attempt.paced_by = pace, node
 
-    def divide(self, over: bool) -> None:
+    def divide(self, state: str) -> None:
         """Fill `spans`, which then cover the run's whole time, each moment once."""
-        stepped = any(x.pace and x.pace["steps"] > 1 for x in self.attempts)
+        # One lone call of `metric`, as at a script's end, shows no steps.
+        stepped = any(x.pace and (x.pace["steps"] > 1 or x.failure) for x in self.attempts)
+        over = state in FINAL_STATES
         between = "start_up"
         for attempt in self.attempts:
             end, pace = attempt.ended or self.ended, attempt.pace
@@ -118,20 +121,20 @@ class Timeline:
                     self._extend("training", start)
                     self._extend("stalls", stop)
                 self._extend("training", min(pace["last"], end))
-                if tail := self._tail(attempt, end - pace["last"], over):
+                if tail := self._tail(attempt, end - pace["last"], state):
                     self._extend(tail, end)
             between = "restarts" if self.spans or attempt.failure else between
         self._wait("finishing" if over and self.attempts else between, self.ended)
 
-    def _tail(self, attempt: Attempt, length: float, over: bool) -> str | None:
+    def _tail(self, attempt: Attempt, length: float, state: str) -> str | None:
         """What the time after its last step was. None: a part of what comes next."""
         steady = attempt.pace and attempt.pace["steady"]
         long = length > max(_STALL, 5 / steady if steady else 0)
-        if attempt.failure:
-            return "stalls" if long or attempt.failure.kind == "hang" else None
-        if attempt.ended is None and not over:
-            return "stalls" if long else "training"
-        return None
+        if attempt.ended is None and state == "succeeded":
+            return None
+        if long or (attempt.failure and attempt.failure.kind == "hang"):
+            return "stalls"
+        return "training" if attempt.ended is None and state not in FINAL_STATES else None
 
     def _wait(self, kind: str, until: float) -> None:
         for start, end in self._queued:

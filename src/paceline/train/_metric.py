@@ -11,8 +11,8 @@ _MOST_NAMES = 100
 def metric(**values: SupportsFloat) -> None:
     """Record numbers, such as `metric(loss=0.31)`. The call also counts as progress.
 
-    Rank 0's latest values are stored about once a second, and shown by `paceline status`. A value
-    that is not finite is left out. Under another launcher, this only checks the values.
+    Rank 0's latest values are stored every few seconds, and shown by `paceline status`. Under
+    another launcher, this only checks the values.
     """
     if len(values) > _MOST_NAMES:
         raise ValueError(f"metric() takes at most {_MOST_NAMES} values, and got {len(values)}")
@@ -23,6 +23,5 @@ def metric(**values: SupportsFloat) -> None:
             number = float(item() if item else value)
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"metric({name}=...) needs one number, not {value!r:.80}") from None
-        if math.isfinite(number):
-            numbers[name] = number
+        numbers[name] = number if math.isfinite(number) else None  # JSON has no NaN
     emit.metric(numbers)

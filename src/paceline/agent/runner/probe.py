@@ -26,7 +26,7 @@ class Probe:
         self._channel = channel
         self._tell = tell
         self._main = _thread.get_ident()
-        self._metrics: dict[str, float] = {}
+        self._metrics: dict[str, float | None] = {}
         self._metric_calls = Pace()
         self._phases = Phases()
         self._alone = os.environ["WORLD_SIZE"] == "1"
@@ -39,7 +39,7 @@ class Probe:
             _thread.start_new_thread(self._serve, ())  # unlike `threading`, unseen by the script
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    def metric(self, values: dict[str, float]) -> None:
+    def metric(self, values: dict[str, float | None]) -> None:
         """Only the latest value of each is sent, with the next pulse."""
         self._metric_calls.tick()
         self._metrics.update(values)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ class Patch(NamedTuple):
 def read(file: str | None, kind: Kind) -> Patch:
     if file is None:
         return Patch({}, {})
-    path = Path(file).expanduser()
+    path = Path(os.path.expanduser(file))
     text = settings.read_text(path)
     jobfile.check_limits(path, text)
     try:

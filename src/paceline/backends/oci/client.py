@@ -69,7 +69,7 @@ class Client:
         profile = settings.get("profile") or os.environ.get("OCI_CLI_PROFILE", "DEFAULT")
         config = self._sdk.config.from_file(path, profile)
         if method == "session" or (method is None and "security_token_file" in config):
-            token = Path(config["security_token_file"]).expanduser().read_text().strip()
+            token = Path(os.path.expanduser(config["security_token_file"])).read_text().strip()
             read_key = self._sdk.signer.load_private_key_from_file
             key = read_key(config["key_file"], config.get("pass_phrase"))
             return {"region": config["region"]}, signers.SecurityTokenSigner(token, key)

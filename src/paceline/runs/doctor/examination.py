@@ -94,12 +94,15 @@ def _mpi(value: int) -> float:
     return float(import_module("mpi4py.MPI").COMM_WORLD.allreduce(value))
 
 
+_SUMS = dict(zip(MODULES, (_torch, _jax, _tensorflow, _horovod, _mpi)))
+
+
 def main(framework: str | None = None) -> None:
     if not framework or os.environ["LOCAL_RANK"] == "0":
         print(MARK + json.dumps(facts()), flush=True)
     if framework:
         rank, world, began = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), time.time()
-        total, expected = globals()[f"_{framework}"](rank + 1), world * (world + 1) / 2
+        total, expected = _SUMS[framework](rank + 1), world * (world + 1) / 2
         if abs(total - expected) > expected * 1e-4:
             raise ArithmeticError(f"the sum over all ranks is {total:g}, not {expected:g}")
         print(f"summed in {time.time() - began:.1f}s")

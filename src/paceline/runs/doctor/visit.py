@@ -49,7 +49,10 @@ def visit(
             framework = next(iter(installed), framework) if job.framework == "auto" else framework
         yield from found
         job = job.model_copy(update={"framework": framework, "command": (script, framework)})
-        if job.on != "local" or all_reduce:
+        for name in (name for name in job.secret if name not in os.environ):
+            found.append(Finding("problem", "secrets", f"{name} is not set", "Export it first."))
+            yield found[-1]
+        if not (backend.is_local and any(finding.state == "problem" for finding in found)):
             for finding in backend.examine(job, context._replace(dry=True)):
                 found.append(finding)
                 yield finding
@@ -89,10 +92,10 @@ def _this_machine(job: Job, context: Context, found: list[Finding]) -> list[str]
         detail = f"{python} gave no answer in {_PATIENCE}s"
         found.append(Finding("problem", "interpreter", detail, "Check its disk, and the driver."))
         return []
-    answer = done.stdout.decode(errors="replace").rpartition(examination.MARK)[2]
-    if done.returncode:
+    _, answered, answer = done.stdout.decode(errors="replace").rpartition(examination.MARK)
+    if done.returncode or not answered:
         said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
-        detail = f"{python} failed while it was examined: {said or f'exit {done.returncode}'}"
+        detail = f"{python} failed while it was examined: {said or 'it printed nothing'}"
         found.append(Finding("problem", "interpreter", detail, "Try: python -c 'import torch'"))
         return []
     facts = json.loads(answer.partition("\n")[0])
@@ -128,10 +131,12 @@ def _all_reduce(job: Job, context: Context, tell: Callable[[Remark], None]) -> I
         return
     failures, ending = history.failures, narration.outcome(history, run.created).text
     cause = narration.headline(failures[-1]).partition("\n")[0] if failures else ending
-    remedy = (
-        f"See: paceline logs {run.id}. If the nodes cannot reach each other, open all TCP ports "
-        "between them, or set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME with --env."
-    )
+    remedy = f"See: paceline logs {run.id}."
+    if job.nodes.max > 1 and "--setup" not in cause:
+        remedy += (
+            " If the nodes cannot reach each other, open all TCP ports between them, or set"
+            " GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME with --env."
+        )
     yield Finding("problem", "all-reduce", cause, remedy)
 
 

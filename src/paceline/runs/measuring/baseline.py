@@ -24,8 +24,8 @@ class Baseline(BaseModel):
     job: dict[str, Any]
     metrics: dict[str, FiniteFloat]
 
-    def changes(self, job: Job) -> list[str]:
-        now = definition(job)
+    def changes(self, job: Job, path: Path) -> list[str]:
+        now = definition(job, path)
         return sorted(key for key in {*now, *self.job} if now.get(key) != self.job.get(key))
 
 
@@ -37,10 +37,13 @@ def path_for(job_file: Path) -> Path:
     return job_file.with_name(f"{job_file.stem}.baseline.json")
 
 
-def definition(job: Job) -> dict[str, Any]:
+def definition(job: Job, path: Path) -> dict[str, Any]:
     """Less its defaults, so that a key which a later release adds changes nothing."""
     spelled = json.loads(json.dumps(job.to_json()))
-    spelled["command"][0] = os.path.basename(job.command[0])  # its path depends on where we are
+    script = job.command[0]
+    elsewhere = os.path.isabs(script) and not script.startswith(os.path.abspath(path.parent))
+    if os.path.isfile(script) and not elsewhere:  # the same from whichever folder we are in
+        spelled["command"][0] = Path(os.path.relpath(script, path.parent)).as_posix()
     keys = [key for key in _DEFINING.split() if getattr(job, key) != Job.model_fields[key].default]
     return {key: spelled[key] for key in keys}
 

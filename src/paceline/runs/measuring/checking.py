@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,10 +36,16 @@ class Line(NamedTuple):
             return False
         return self.value >= self.limit if self.at_least else self.value <= self.limit
 
-    def or_better(self, value: float | None) -> Line:
+    @property
+    def is_a_timing(self) -> bool:
+        return nature(self.metric).kind in (RUN_TIME, THROUGHPUT)
+
+    def after(self, value: float | None) -> Line:
+        """Another measurement: a timing's best counts, and the worst of all else."""
         if value is None or self.value is None:
-            return self
-        return self._replace(value=(max if self.at_least else min)(self.value, value))
+            return self._replace(value=None)
+        pick = max if self.at_least == self.is_a_timing else min
+        return self._replace(value=pick(self.value, value))
 
 
 class Outcome(NamedTuple):
@@ -48,6 +54,8 @@ class Outcome(NamedTuple):
     lines: list[Line]
     problem: str | None = None
     """Why nothing could be compared."""
+    unheld: Sequence[str] = ()
+    """Recorded metrics that no limit applies to."""
 
     @property
     def passed(self) -> bool:
@@ -57,12 +65,12 @@ class Outcome(NamedTuple):
 def judge(recorded: Mapping[str, float], found: Mapping[str, float], limits: Limits) -> list[Line]:
     lines = []
     for name, base in recorded.items():
-        kind, higher = nature(name)
+        kind, higher, certain = nature(name)
         factor = limits.factors.get(name, limits.factors.get(kind, _DEFAULTS[kind]))
         if factor is None:
             continue
-        if name in limits.factors and name not in _KINDS and factor != 1:
-            higher = factor < 1  # its own limit says which way is worse
+        if name in limits.factors and name not in _KINDS and factor != 1 and not certain:
+            higher = factor < 1  # its name does not say which way is worse, so its limit does
         slack = abs((1 - factor) * base)
         if name == RUN_TIME:
             slack = max(slack, _JITTER)
@@ -86,9 +94,11 @@ def record(subject: Subject, path: Path, repeats: int, tell: Tell) -> Outcome:
     hardware = limits.hardware or trials[0].hardware
     _refuse_unknown(subject, medians)
     baselines.record(
-        path, hardware, Baseline(job=baselines.definition(subject.job), metrics=medians)
+        path, hardware, Baseline(job=baselines.definition(subject.job, path), metrics=medians)
     )
-    return Outcome([x.run for x in trials], hardware, judge(medians, medians, limits))
+    lines = judge(medians, medians, limits)
+    unheld = sorted(medians.keys() - {line.metric for line in lines})
+    return Outcome([x.run for x in trials], hardware, lines, unheld=unheld)
 
 
 def check(subject: Subject, path: Path, tell: Tell) -> Outcome:
@@ -115,7 +125,7 @@ def check(subject: Subject, path: Path, tell: Tell) -> Outcome:
         if trials[-1].failure:
             return _failed(trials)
         again = trials[-1].metrics
-        lines = [x.or_better(again.get(x.metric)) if x.metric in slow else x for x in lines]
+        lines = [line.after(again.get(line.metric)) for line in lines]
     return Outcome([x.run for x in trials], hardware, lines)
 
 
@@ -136,14 +146,14 @@ def _incomparable(
     if hardware not in recorded:
         others = f" for {quote(hardware)}, only for {', '.join(map(quote, recorded))}"
         return f"{path} has no baseline{others if recorded else ''}. Add one with --record"
-    if changed := recorded[hardware].changes(subject.job):
+    if changed := recorded[hardware].changes(subject.job, path):
         return f"not comparable: the job has changed ({', '.join(changed)}). Renew it with --record"
     return ""
 
 
 def _only_timings_missed(lines: list[Line]) -> list[str]:
     missed = [line for line in lines if not line.passed]
-    timings = [x.metric for x in missed if nature(x.metric).kind in (RUN_TIME, THROUGHPUT)]
+    timings = [x.metric for x in missed if x.is_a_timing]
     whole = all(line.value is not None for line in missed)
     return timings if whole and len(timings) == len(missed) else []
 

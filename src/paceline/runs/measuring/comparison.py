@@ -156,9 +156,13 @@ def conduct(
     comparison: Comparison,
     subjects: Sequence[Subject],
     repeats: int | None,
+    seed: str | None,
     tell: Callable[[Remark], None],
 ) -> None:
-    """Each round runs every variant. Their order turns, so that drift favours none."""
+    """Each round runs every variant. Their order turns, so that drift favours none.
+
+    `seed`: a flag of the script, which gets the round's number.
+    """
     warned: set[str] = set()
 
     def warn(text: str) -> None:
@@ -170,7 +174,9 @@ def conduct(
     for round in comparison.rounds(repeats):
         alive = [at for at, variant in enumerate(variants) if variant.failure is None]
         order = alive[::-1] if round % 2 else alive
-        for at, trial in zip(order, run_each([subjects[at] for at in order], warn), strict=True):
+        seeding = {seed: str(round)} if seed else {}
+        turns = [grid.with_arguments(subjects[at], seeding) for at in order]
+        for at, trial in zip(order, run_each(turns, warn), strict=True):
             result = _note(variants[at], trial, comparison.metric, counts=round > 0)
             seen |= set() if trial.failure else trial.metrics.keys()
             stage = f"round {round}" if round else "warm-up"
@@ -186,7 +192,7 @@ def conduct(
 def _note(variant: Variant, trial: Trial, metric: str, counts: bool) -> str:
     variant.runs.append(trial.run)
     if trial.failure or metric not in trial.metrics:
-        variant.failure = trial.failure or f"it gave no {metric}"
+        variant.failure = trial.failure or f"it gave no finite {metric}"
         return variant.failure
     if counts:
         variant.values.append(min(max(trial.metrics[metric], -_LARGEST), _LARGEST))

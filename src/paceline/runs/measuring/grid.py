@@ -53,7 +53,7 @@ def subject(flags: Settings, file: Path | None, choice: Choice) -> Subject:
         if name in ("env", "option") and dot:
             value = f"{inner}={value}"
         if name is None or (dot and name not in ("env", "option")):
-            arguments[key if key.startswith("-") else f"--{key}"] = value
+            arguments[key] = value
         elif name in ("env", "option", "mount", "secret"):
             given = flags[name].value if name in flags else ()
             assert isinstance(given, tuple)
@@ -65,11 +65,8 @@ def subject(flags: Settings, file: Path | None, choice: Choice) -> Subject:
         else:
             flags[name] = Setting(value, where)
     job, found = load(flags, file, backends.NAMES)
-    update = {
-        "command": _with(job.command, arguments),
-        "name": f"{job.title} {label(choice)}"[:200],
-    }
-    return Subject(job.model_copy(update=update), settings.origins(found))
+    named = job.model_copy(update={"name": f"{job.title} {label(choice)}"[:200]})
+    return with_arguments(Subject(named, settings.origins(found)), arguments)
 
 
 def _option(key: str) -> str | None:
@@ -80,16 +77,22 @@ def _identity(key: str) -> str:
     return _option(key) or f"--{key.lstrip('-')}"
 
 
-def _with(command: tuple[str, ...], arguments: dict[str, str]) -> tuple[str, ...]:
-    """A flag that the command has already gets the new value in its place."""
-    words = list(command)
-    for flag, value in arguments.items():
-        # Apart from its flag, a value with a dash would pass for another flag.
-        new = [f"{flag}={value}"] if value.startswith("-") else [flag, value]
-        at = next((at for at, word in enumerate(words) if word.partition("=")[0] == flag), None)
-        if at is None:
-            words += new
-        else:
-            follows = words[at] == flag and not "".join(words[at + 1 : at + 2]).startswith("--")
-            words[at : at + 1 + follows] = new
-    return tuple(words)
+def with_arguments(subject: Subject, arguments: dict[str, str]) -> Subject:
+    words = list(subject.job.command)
+    for key, value in arguments.items():
+        words = _with(words, key if key.startswith("-") else f"--{key}", value)
+    return subject._replace(job=subject.job.model_copy(update={"command": tuple(words)}))
+
+
+def _with(words: list[str], flag: str, value: str) -> list[str]:
+    """Wherever the command has the flag already, else at the end of its flags."""
+    # Apart from its flag, a value with a dash would pass for another flag.
+    valued = [f"{flag}={value}"] if value.startswith("-") else [flag, value]
+    new = {"with": [flag], "without": []}.get(value, valued)
+    end = words.index("--") if "--" in words else len(words)
+    places = [at for at in range(end) if words[at].partition("=")[0] == flag]
+    result = list(words)
+    for at in reversed(places):
+        follows = words[at] == flag and at + 1 < end and not words[at + 1].startswith("--")
+        result[at : at + 1 + (follows and new is valued)] = new
+    return result if places else [*words[:end], *new, *words[end:]]

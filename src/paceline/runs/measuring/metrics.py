@@ -12,33 +12,50 @@ from paceline.agent.records import Event
 STEPS_PER_SECOND, RUN_TIME = "steps_per_second", "run_time"
 QUALITY, THROUGHPUT, BOOKKEEPING = "quality", "throughput", "bookkeeping"
 
-_RATE = re.compile(r"(^|_)(per_(s|sec|second|minute|hour)|throughput|speed|[fqst]ps|tflops)(_|$)")
-_TIME = re.compile(r"(^|_)(time|runtime|seconds|secs?|ms|duration|latency|elapsed)(_|$)")
-_COST = re.compile(r"(^|_)(loss|perplexity|ppl|[wc]er|err|error|r?mse|mae|nll|fid|mem|memory)(_|$)")
-_COUNTER = re.compile(r"(^|_)(epochs?|steps?|lr|learning_rate|flos|samples|grad_norm|seen)$")
+_SECOND = "s|sec|second|min|minute|hour"
+_THINGS = "tok|token|img|image|sample|example|it|iter|step|batch|word|frame"
+_RATE = rf"per_({_SECOND})|({_THINGS})s?_({_SECOND})|throughput|speed|[fqst]ps|t?flops"
+_TIME = rf"({_SECOND})s?_per_.*|[a-z]*time|seconds|secs?|ms|duration|latency|elapsed"
+_COST = r"""[a-z]*loss(es)?|perplexity|ppl|[wc]er|err(ors?)?|r?mse|mae|nll|fid|mem|memory|entropy
+    |bp[bcd]|kl|cost|regret"""
+_MERIT = r"acc|accuracy|f1|precision|recall|auc|auroc|map|m?iou|bleu|rouge\w*|score|reward|psnr"
+_COUNTER = r"(epochs?|steps?|lr|learning_rate|flos|samples|grad_norm|seen)$"
 
 
 class Nature(NamedTuple):
     kind: str
     """`throughput`, `run_time`, `quality` or `bookkeeping`."""
     higher_is_better: bool
+    certain: bool = True
+
+
+_NATURES = {
+    _RATE: Nature(THROUGHPUT, True),
+    _TIME: Nature(RUN_TIME, False),
+    _COST: Nature(QUALITY, False),
+    _MERIT: Nature(QUALITY, True),
+    _COUNTER: Nature(BOOKKEEPING, True, certain=False),
+}
 
 
 def nature(name: str) -> Nature:
-    words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"/s(ec)?$", "_per_s", name.lower()))
-    if _RATE.search(words):
-        return Nature(THROUGHPUT, True)
-    if _TIME.search(words):
-        return Nature(RUN_TIME, False)
-    if _COST.search(words):
-        return Nature(QUALITY, False)
-    return Nature(BOOKKEEPING if _COUNTER.search(words) else QUALITY, True)
+    apart = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    # A slash is "per" only beside a unit of time; otherwise it is a prefix's, as in eval/loss.
+    apart = re.sub(rf"/(?=({_SECOND})\b)|\b(s|sec)/", r"\2_per_", apart)
+    words = re.sub(r"[^a-z0-9]+", "_", apart)
+    fitting = (
+        x for words_of, x in _NATURES.items() if re.search(rf"(?x)(^|_)({words_of})\d*(_|$)", words)
+    )
+    return next(fitting, Nature(QUALITY, True, certain=False))
 
 
 def measure(events: Iterable[Event]) -> dict[str, float]:
-    """Of a run that has succeeded, whose events are in order. The script's own names win."""
+    """Of a run that has succeeded, whose events are in order. The script's own names win.
+
+    One that has diverged is left out.
+    """
     found: dict[str, float] = {}
-    series: dict[str, list[float]] = {}
+    series: dict[str, list[float | None]] = {}
     began = None
     for event in events:
         kind = event["type"]
@@ -51,7 +68,9 @@ def measure(events: Iterable[Event]) -> dict[str, float]:
         elif kind == "metrics":
             for name, value in event["values"].items():
                 series.setdefault(name, []).append(value)
-    return found | {name: _settled(name, values) for name, values in series.items()}
+    for name, values in series.items():
+        found[name] = _settled(name, [value for value in values if value is not None] or [0])
+    return {name: value for name, value in found.items() if series.get(name, [0])[-1] is not None}
 
 
 def _settled(name: str, values: list[float]) -> float:

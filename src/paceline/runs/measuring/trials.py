@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from paceline.agent import devices
 from paceline.agent.orders import RELEASE
+from paceline.agent.records import STDERR, Output
 from paceline.backends.base import Context
 from paceline.job.errors import UsageError
 from paceline.job.spec import Job
@@ -41,7 +42,7 @@ class Trial(NamedTuple):
 def run_each(subjects: Sequence[Subject], warn: Callable[[str], None]) -> Iterator[Trial]:
     """Local jobs import their libraries side by side, and then train alone."""
     held = all(x.job.on == "local" and not (x.job.time or x.job.setup) for x in subjects)
-    size = min(os.cpu_count() or 1, _MOST_AHEAD) if held else 1
+    size = min(devices.cores(), _MOST_AHEAD) if held else 1
     for start in range(0, len(subjects), size):
         batch = subjects[start : start + size]
         with contextlib.ExitStack() as unfinished:
@@ -79,11 +80,22 @@ def _end(run: Run) -> None:
         run.wait()
 
 
+def _last_words(run: Run, rank: int | None) -> str:
+    """Such as argparse's complaint."""
+    source, last = "setup" if rank is None else str(rank), b""
+    for item in run.records():
+        if isinstance(item, Output) and item[:2] == (source, STDERR):
+            last = (last + item.data)[-1000:]
+    return last.decode(errors="replace").strip().rpartition("\n")[2][-200:]
+
+
 def _outcome(run: Run) -> Trial:
     history, events = run.story()
     failure = ""
     if history.state == "failed" and history.failures:
         failure = narration.headline(history.failures[-1]).partition("\n")[0]
+        if "exited with" in failure and (words := _last_words(run, history.failures[-1].rank)):
+            failure += f": {words}"
     elif history.state != "succeeded":
         failure = narration.outcome(history, run.created).text
     return Trial(run.id, measure(events), history.hardware, failure)

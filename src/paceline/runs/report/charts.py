@@ -42,7 +42,7 @@ class Scale(NamedTuple):
         whole = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
         labels = [figure(count * step) for count in whole]
         if len(set(labels)) < len(labels):
-            labels = [f"{count * step:.9g}" for count in whole]
+            return [(count * step, f"{count * step:.12g}") for count in whole][:: len(labels) - 1]
         return [(count * step, label) for count, label in zip(whole, labels, strict=True)]
 
     def clock_ticks(self) -> list[tuple[float, str]]:

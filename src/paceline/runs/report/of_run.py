@@ -35,7 +35,7 @@ class Report:
         history = self._history
         ended = (history.ended or run.created) if history.over else time.time()
         self._timeline = Timeline(events, run.created, ended, queues=not run.backend.is_local)
-        self._timeline.divide(history.over)
+        self._timeline.divide(history.state)
         self._clock = Scale(self._timeline.began, self._timeline.ended)
 
     def to_json(self) -> dict[str, Any]:
@@ -169,7 +169,7 @@ class Report:
         return section("Slow ranks", *lines, note=note)
 
     def _curves(self) -> Element | None:
-        timeline, drawn = self._timeline, []
+        timeline, last, drawn = self._timeline, self._history.metrics, []
         if len(timeline.rates) > 1:
             rates = {"": timeline.rates}
             drawn.append(charts.curves("steps a second", "", rates, self._clock, from_zero=True))
@@ -177,9 +177,9 @@ class Report:
         series = dict(list(series.items())[:_MOST_CURVES])
         for name, points in series.items():
             drawn.append(
-                charts.curves(name, f"last {figure(points[-1][1])}", {"": points}, self._clock)
+                charts.curves(name, f"last {figure(last[name])}", {"": points}, self._clock)
             )
-        rest = [(n, figure(x[-1][1])) for n, x in timeline.metrics.items() if n not in series]
+        rest = [(name, figure(value)) for name, value in last.items() if name not in series]
         if not (drawn or rest):
             return None
         values = table(["metric", "last value"], rest) if rest else None
