@@ -83,7 +83,7 @@ def test_a_really_slowed_and_a_really_broken_run_fail(box):
     box.paceline("check", "-f", "job.yaml", "--record")
     box.script(loop.format("time.sleep(0.5)"))
     out = box.paceline("check", "-f", "job.yaml", code=1).out
-    assert re.search(r"steps_per_second .* FAILED", out)
+    assert re.search(r"run_time .* FAILED", out) and "steps_per_second" not in out
     box.script(loop.format("1 / 0"))
     before = (box.work / "job.baseline.json").read_bytes()
     for more in ((), ("--record",)):

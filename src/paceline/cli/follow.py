@@ -53,6 +53,7 @@ def show(
         if failure := history.close():
             console.remark(Remark("error", block(failure)))
         console.remark(outcome(history, run.created))
+        run.keep_summary(history)
     return history
 
 

@@ -10,7 +10,7 @@ import sys
 import click
 
 from paceline import __version__
-from paceline.cli import inspect, manage, measure, report, run, setup, torchrun
+from paceline.cli import check, compare, inspect, manage, report, run, setup, torchrun
 from paceline.cli.options import examples
 from paceline.job.errors import UsageError, quote
 
@@ -30,7 +30,7 @@ def paceline() -> None:
 for _command in (
     *(run.run, run.node, torchrun.torchrun),
     *(inspect.ls, inspect.status, inspect.logs, inspect.why, inspect.stacks),
-    *(report.report, measure.compare, measure.check),
+    *(report.report, compare.compare, check.check),
     *(setup.doctor, setup.completion, setup.schema),
     *(manage.wait, manage.stop, manage.scale, manage.rm),
 ):

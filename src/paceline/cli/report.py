@@ -23,7 +23,8 @@ from paceline.cli.options import examples, run_argument
 @click.option("--json", "as_json", is_flag=True, help="Print the page's figures instead.")
 def report(reference: str | None, output: str | None, as_json: bool) -> None:
     """Draw a run or a comparison as one HTML page."""
-    from paceline.cli.console import Destination, print_json
+    from paceline.cli.console import print_json
+    from paceline.cli.destination import Destination
     from paceline.job.errors import UsageError
     from paceline.runs import store
     from paceline.runs.narration import plain

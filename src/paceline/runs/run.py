@@ -77,12 +77,16 @@ class Run:
         """Cheap for a run that has ended."""
         state = read_json(f"{self.folder}/{_SUMMARY}")
         if state.pop("format", None) != FORMAT or not _is_summary(state):
-            history = self.history()
-            state = history.summary()
-            if history.over and history.ended and not self._active():
-                with contextlib.suppress(OSError):
-                    write_json(self.folder / _SUMMARY, {"format": FORMAT, **state})
+            state = self.keep_summary(self.history())
         return {**self.identity(), **state}
+
+    def keep_summary(self, history: History) -> dict[str, Any]:
+        """Of a run that has ended, so that `ls` need not read its events."""
+        state = history.summary()
+        if history.over and history.ended and not self._active():
+            with contextlib.suppress(OSError):
+                write_json(self.folder / _SUMMARY, {"format": FORMAT, **state})
+        return state
 
     def identity(self) -> dict[str, Any]:
         names = {"id": self.id, "name": self.name, "backend": self.backend_name}

@@ -17,12 +17,12 @@ def _listing(folder: str) -> list[str]:
         return []
 
 
-def _stamp(path: str) -> tuple[int, int] | None:
+def stamp_of(path: str) -> list[int]:
     try:
         status = os.stat(path)
     except (OSError, ValueError):
-        return None
-    return status.st_mtime_ns, status.st_size
+        return []
+    return [status.st_mtime_ns, status.st_size]
 
 
 def site_digest(places: Places) -> str:
@@ -38,7 +38,7 @@ class Freshness:
         self._site = site
         self._files = files
         self._packages = set(map(top_level, files))
-        self._stamps = {file: _stamp(file) for read in files.values() for file in read}
+        self._stamps = {file: stamp_of(file) for read in files.values() for file in read}
         self._rivals = self._find_rivals()
 
     def change(self) -> str | None:
@@ -46,11 +46,11 @@ class Freshness:
             return "the installed packages have changed"
         if new := self._find_rivals() - self._rivals:
             return f"{min(new)} has appeared"
-        changed = (file for file, stamp in self._stamps.items() if _stamp(file) != stamp)
+        changed = (file for file, stamp in self._stamps.items() if stamp_of(file) != stamp)
         return next((f"{file} has changed" for file in changed), None)
 
     def changed_file(self, module: str) -> str | None:
-        return next((f for f in self._files[module] if _stamp(f) != self._stamps[f]), None)
+        return next((f for f in self._files[module] if stamp_of(f) != self._stamps[f]), None)
 
     def _find_rivals(self) -> set[str]:
         """The user's files that are named like a preloaded package."""

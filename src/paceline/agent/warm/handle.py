@@ -14,8 +14,9 @@ from ..host import Host, null_input
 from ..loop import Timer
 from ..output import standard_streams
 from ..wire import Connection, Message
+from . import rebirth
 
-_PADDING = {"PACELINE_TEMPLATE": "x" * 2048}  # see `rebirth`
+_PADDING = {rebirth.PADDING: "x" * 2048}
 _SLOWEST_IMPORT = 300.0
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..emit import COMPILE, STRATEGY
 from . import plan, scan
+from .freshness import stamp_of
 from .plan import Import, Step, Write
 from .scan import Source
 
@@ -24,14 +25,6 @@ _PASSWORD_IN_URL = re.compile(r"://[^/]*@")
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
-
-
-def _stamp(path: str) -> list[int]:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return []
-    return [status.st_mtime_ns, status.st_size]
 
 
 def _main_file(command: list[str], env: Mapping[str, str]) -> str:
@@ -99,13 +92,13 @@ class Profile:
     def read(self, files: Iterable[str]) -> None:
         for file in files:
             if file not in self.sources:
-                self._stamps[file] = _stamp(file)
+                self._stamps[file] = stamp_of(file)
                 self.sources[file] = scan.read(file)
 
     def drop_if_edited(self) -> bool:
         """Start afresh if the user's imports were edited while the job ran."""
         edited = any(
-            _stamp(file) != stamp and scan.read(file).digest != self.sources[file].digest
+            stamp_of(file) != stamp and scan.read(file).digest != self.sources[file].digest
             for file, stamp in self._stamps.items()
         )
         if edited:

@@ -19,6 +19,7 @@ _DEFAULTS = {QUALITY: 0.99, RUN_TIME: 1.05, THROUGHPUT: 0.95, BOOKKEEPING: None}
 _KINDS = (QUALITY, RUN_TIME, THROUGHPUT)
 _MEASUREMENTS = 3
 _JITTER = 0.25  # seconds that starting and reaping processes vary by, whatever the script does
+_SHORTEST_STEPS = 1.0  # seconds, under which a rate of steps is too noisy to be held to
 
 Tell = Callable[[Remark], None]
 
@@ -85,7 +86,7 @@ def record(subject: Subject, path: Path, repeats: int, tell: Tell) -> Outcome:
     trials = []
     for number in range(1, repeats + 1):
         tell(Remark("info", f"measuring, {number} of {repeats}"))
-        trials.append(_measure(subject, tell))
+        trials.append(_measure(subject, tell, _SHORTEST_STEPS))
         if trials[-1].failure:
             return _failed(trials)
     names = sorted(name for name in trials[0].metrics if all(name in x.metrics for x in trials))
@@ -129,8 +130,8 @@ def check(subject: Subject, path: Path, tell: Tell) -> Outcome:
     return Outcome([x.run for x in trials], hardware, lines)
 
 
-def _measure(subject: Subject, tell: Tell) -> Trial:
-    [trial] = run_each([subject], lambda text: tell(Remark("warning", text)))
+def _measure(subject: Subject, tell: Tell, shortest: float = 0.0) -> Trial:
+    [trial] = run_each([subject], lambda text: tell(Remark("warning", text)), shortest)
     return trial
 
 

@@ -49,10 +49,10 @@ def nature(name: str) -> Nature:
     return next(fitting, Nature(QUALITY, True, certain=False))
 
 
-def measure(events: Iterable[Event]) -> dict[str, float]:
+def measure(events: Iterable[Event], shortest: float = 0.0) -> dict[str, float]:
     """Of a run that has succeeded, whose events are in order. The script's own names win.
 
-    One that has diverged is left out.
+    One that has diverged is left out, and so are steps that took under `shortest` seconds in all.
     """
     found: dict[str, float] = {}
     series: dict[str, list[float | None]] = {}
@@ -64,7 +64,8 @@ def measure(events: Iterable[Event]) -> dict[str, float]:
         elif kind == "verdict" and began is not None:
             found.setdefault(RUN_TIME, round(event["time"] - began, 4))
         elif kind == "progress" and event["node"] == 0 and (event["pace"] or {}).get("steady"):
-            found[STEPS_PER_SECOND] = event["pace"]["steady"]
+            if event["pace"]["steps"] / event["pace"]["steady"] >= shortest:
+                found[STEPS_PER_SECOND] = event["pace"]["steady"]
         elif kind == "metrics":
             for name, value in event["values"].items():
                 series.setdefault(name, []).append(value)

@@ -39,8 +39,13 @@ class Trial(NamedTuple):
     """Empty if it succeeded."""
 
 
-def run_each(subjects: Sequence[Subject], warn: Callable[[str], None]) -> Iterator[Trial]:
-    """Local jobs import their libraries side by side, and then train alone."""
+def run_each(
+    subjects: Sequence[Subject], warn: Callable[[str], None], shortest: float = 0.0
+) -> Iterator[Trial]:
+    """Local jobs import their libraries side by side, and then train alone.
+
+    `shortest`: as for `measure`.
+    """
     held = all(x.job.on == "local" and not (x.job.time or x.job.setup) for x in subjects)
     size = min(devices.cores(), _MOST_AHEAD) if held else 1
     for start in range(0, len(subjects), size):
@@ -57,7 +62,7 @@ def run_each(subjects: Sequence[Subject], warn: Callable[[str], None]) -> Iterat
                 if held:
                     run.backend.signal(RELEASE)
                 run.wait()
-                yield _outcome(run)
+                yield _outcome(run, shortest)
 
 
 def _start(subject: Subject, held: bool, warn: Callable[[str], None]) -> Run:
@@ -89,8 +94,9 @@ def _last_words(run: Run, rank: int | None) -> str:
     return last.decode(errors="replace").strip().rpartition("\n")[2][-200:]
 
 
-def _outcome(run: Run) -> Trial:
+def _outcome(run: Run, shortest: float) -> Trial:
     history, events = run.story()
+    run.keep_summary(history)
     failure = ""
     if history.state == "failed" and history.failures:
         failure = narration.headline(history.failures[-1]).partition("\n")[0]
@@ -98,4 +104,4 @@ def _outcome(run: Run) -> Trial:
             failure += f": {words}"
     elif history.state != "succeeded":
         failure = narration.outcome(history, run.created).text
-    return Trial(run.id, measure(events), history.hardware, failure)
+    return Trial(run.id, measure(events, shortest), history.hardware, failure)

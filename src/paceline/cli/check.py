@@ -1,9 +1,8 @@
-"""`paceline compare` and `paceline check`."""
+"""`paceline check`."""
 
 from __future__ import annotations
 
 import sys
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,6 @@ import click
 
 from paceline.cli.interruption import end_as_on_ctrl_c
 from paceline.cli.options import (
-    SCRIPT_LAST,
     as_settings,
     examples,
     job_options,
@@ -23,102 +21,7 @@ from paceline.job.errors import UsageError, quote
 
 if TYPE_CHECKING:
     from paceline.runs.measuring.checking import Outcome
-    from paceline.runs.measuring.comparison import Comparison
     from paceline.runs.measuring.trials import Subject
-
-
-@without("detach", "show_ranks")
-@click.command(
-    context_settings=SCRIPT_LAST,
-    epilog=examples(
-        "compare --vary strategy=ddp,fast_ddp --vary compile=false,true --procs 2 train.py",
-        "compare --vary lr=0.1,0.01 --metric accuracy -f job.yaml",
-    ),
-)
-@click.option(
-    "--vary",
-    metavar="KEY=A,B",
-    multiple=True,
-    help="An option below, env.NAME, or else a flag of the script. Several make a grid.",
-)
-@click.option("--metric", metavar="NAME", default="steps_per_second", show_default=True)
-@click.option("--goal", type=click.Choice(["max", "min"]), help="Default: by the metric's name.")
-@click.option(
-    "--repeats",
-    metavar="N",
-    type=click.IntRange(2, 1000),
-    help="Default: 4, up to 6 if it is close.",
-)
-@click.option(
-    "--seed-flag", metavar="NAME", help="Give the script --NAME with each round's number."
-)
-@json_option
-@job_options
-@platform_options
-def compare(
-    vary: tuple[str, ...],
-    metric: str,
-    goal: str | None,
-    repeats: int | None,
-    seed_flag: str | None,
-    as_json: bool,
-    file: str | None,
-    **flags: Any,
-) -> None:
-    """Measure variants of a job side by side.
-
-    A winner is named only if its lead is beyond the noise.
-    """
-    from paceline.cli.console import Console, print_json
-    from paceline.runs import store
-    from paceline.runs.measuring import grid
-    from paceline.runs.measuring.comparison import Comparison, Variant, conduct
-    from paceline.runs.measuring.metrics import nature
-    from paceline.runs.narration import Remark
-
-    choices, given, path = grid.choices(vary), as_settings(flags), file and Path(file)
-    subjects = [grid.subject(given, path or None, choice) for choice in choices]
-    for subject in subjects:
-        subject.refuse_if_wrong()
-    job = subjects[0].job
-    comparison = Comparison(
-        id=store.new_id(),
-        name=job.title.removesuffix(grid.label(choices[0])).strip(),
-        created=time.time(),
-        command=["paceline", *sys.argv[1:]],
-        metric=metric,
-        goal="max" if goal == "max" or (not goal and nature(metric).higher_is_better) else "min",
-        variants=[Variant(settings=choice) for choice in choices],
-    )
-    console, status = Console(live=False), 0
-    end_as_on_ctrl_c()
-    try:
-        conduct(comparison, subjects, repeats, seed_flag, console.remark)
-    except KeyboardInterrupt:
-        console.remark(Remark("notable", "interrupted; this is what was measured until then"))
-        status = 130
-    try:
-        comparison.save()
-    finally:  # a full disk must not cost the result, nor a closed pipe the file
-        if as_json:
-            print_json(comparison.to_json())
-        else:
-            _show_comparison(comparison)
-    sys.stdout.flush()
-    console.remark(Remark("info", f"to draw it: paceline report {comparison.id}"))
-    sys.exit(status or all(variant.failure for variant in comparison.variants))
-
-
-def _show_comparison(comparison: Comparison) -> None:
-    from paceline.cli.console import print_table
-    from paceline.runs.narration import plain
-
-    print_table(comparison.table())
-    print(f"({comparison.better} is better)\n")
-    for variant in comparison.variants:
-        if variant.failure:
-            print(plain(f"{variant.label} failed: {variant.cause}", one_line=True))
-    print(plain(comparison.finding().sentence, one_line=True))
 
 
 @without("detach", "show_ranks", "command", "module", "no_python")
@@ -159,7 +62,8 @@ def check(
 
     The exit status is 1 on a regression, or if there is nothing to compare with.
     """
-    from paceline.cli.console import Destination, print_json
+    from paceline.cli.console import print_json
+    from paceline.cli.destination import Destination
     from paceline.runs.measuring import baseline, checking
     from paceline.runs.measuring.junit import document
 
@@ -206,7 +110,8 @@ def _subject(file: Path, flags: dict[str, Any], hardware: str | None) -> Subject
 
 
 def _conduct(subject: Subject, path: Path, recordings: int) -> Outcome:
-    from paceline.cli.console import Console, Destination
+    from paceline.cli.console import Console
+    from paceline.cli.destination import Destination
     from paceline.runs.measuring import checking
 
     subject.refuse_if_wrong()
