@@ -202,3 +202,16 @@ def test_out_of_memory_needs_the_kernels_word(box, membership, counter):
     assert kills.rose()
     kills.reset()
     assert not kills.rose()
+
+
+@pytest.mark.parametrize("ending", ["raise ValueError", "raise SystemExit(1)"])
+def test_a_culprit_that_is_killed_in_a_slow_exit_has_its_files_flushed(box, ending):
+    box.script(f"""
+        import atexit, helpers
+        atexit.register(helpers.forever)
+        log = open("log", "w")
+        log.write("last words")
+        {ending}
+    """)
+    box.run("train.py", code=1)
+    assert (box.work / "log").read_text() == "last words"

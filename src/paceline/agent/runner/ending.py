@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import io
+import os
+import stat
 import sys
 import traceback
 from types import TracebackType
 
+from ..blame import lost_a_peer
 from .channel import Channel
 from .places import OURS
 
@@ -68,6 +73,14 @@ def raised(channel: Channel | None, error: BaseException) -> int:
     return status
 
 
+def flush_open_files() -> None:
+    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    for file in [found for found in gc.get_objects() if type(found) in kinds]:
+        with contextlib.suppress(OSError, ValueError, RuntimeError):
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # a pipe could block
+                file.flush()
+
+
 def _send(channel: Channel, kind: str, message: str, stack: str, status: int, origin: str) -> None:
     channel.send(
         "ended",
@@ -77,6 +90,9 @@ def _send(channel: Channel, kind: str, message: str, stack: str, status: int, or
         exit_code=status,
         origin=_shorten(origin, _MESSAGE_LIMIT),
     )
+    # A culprit is killed if it takes long to exit, as a large framework does on a busy machine.
+    if status and not lost_a_peer(origin):
+        flush_open_files()
 
 
 def _shorten(text: str, limit: int) -> str:

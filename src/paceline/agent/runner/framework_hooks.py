@@ -7,14 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
-import io
 import os
-import stat
 import sys
 from typing import Any, Callable
 
-from . import torch_hooks
+from . import ending, torch_hooks
 
 _LONGEST_WAIT = 20.0
 
@@ -40,7 +37,7 @@ class Hooks:
             state.shutdown = lambda: None
             if client := getattr(state, "client", None):
                 _keep_for_ever(client, getattr(state, "service", None))
-                _flush_open_files()  # JAX aborts the process as soon as rank 0 is gone
+                ending.flush_open_files()  # JAX aborts the process as soon as rank 0 is gone
         abort_at_exit = getattr(sys.modules.get("mpi4py.MPI"), "_set_abort_status", None)
         if abort_at_exit and self._framework == "mpi":
             abort_at_exit(1)
@@ -138,14 +135,6 @@ def _wrap(owner: object, wrapper: Callable[..., Any], name: str = "") -> None:
             return wrapper(real, *args, **kwargs)
 
         setattr(owner, name, wrapped)
-
-
-def _flush_open_files() -> None:
-    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-    for file in [found for found in gc.get_objects() if type(found) in kinds]:
-        with contextlib.suppress(OSError, ValueError, RuntimeError):
-            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # a pipe could block
-                file.flush()
 
 
 def _keep_for_ever(*objects: object) -> None:
