@@ -8,9 +8,11 @@ from typing import Any
 
 from .protocol import fits
 
+FINAL_STATES = ("succeeded", "failed", "stopped")
+
 _NONE = type(None)
 _LATEST = 1e11  # the year 5138, which every calendar function still takes
-_STATES = ("pending", "running", "succeeded", "failed", "stopped")
+_LIVE_STATES = ("pending", "running")
 _LEVELS = ("info", "warning")
 
 _ENDING = {"state": str, "exit_code": int, "reason": str}
@@ -55,7 +57,7 @@ def is_sound(event: dict[str, Any]) -> bool:
     if not isinstance(event.get("key", ""), str):
         return False
     if kind in ("left", "verdict", "platform"):
-        return event["state"] in (_STATES[:2] if kind == "platform" else _STATES[2:])
+        return event["state"] in (_LIVE_STATES if kind == "platform" else FINAL_STATES)
     if kind == "note":
         return event["level"] in _LEVELS
     if kind == "metrics":

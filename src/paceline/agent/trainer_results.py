@@ -33,7 +33,8 @@ def _less_the_stale(path: str, since: float) -> dict[str, float]:
     for part in glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "*_results.json")):
         if os.path.basename(part) != _NAME:
             (new if _modified(part) >= since - _CLOCK_TICK else old).update(_numbers(part))
-    return {name: value for name, value in _numbers(path).items() if name not in old - new}
+    stale = old - new
+    return {name: value for name, value in _numbers(path).items() if name not in stale}
 
 
 def _places(command: Sequence[str], output_dir: str) -> Iterator[list[str]]:

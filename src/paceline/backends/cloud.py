@@ -22,7 +22,7 @@ START_UP = 1800
 _LOG_LAG = 90.0
 
 
-def require(job: Job, context: Context, needed: dict[str, str]) -> None:
+def require(job: Job, needed: dict[str, str]) -> None:
     """`needed`: each setting with what it looks like."""
     missing = [f"-o {key}={form}" for key, form in needed.items() if not job.option.get(key)]
     if missing := ["--image IMAGE"] * (not job.image) + missing:

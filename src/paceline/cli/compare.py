@@ -73,11 +73,8 @@ def compare(
     from paceline.runs.measuring.metrics import nature
     from paceline.runs.narration import Remark
 
-    choices, given, path = (
-        grid.choices(vary),
-        as_settings(flags),
-        None if file is None else Path(file),
-    )
+    choices, given = grid.choices(vary), as_settings(flags)
+    path = None if file is None else Path(file)
     subjects = [grid.subject(given, path, choice) for choice in choices]
     for subject in subjects:
         subject.refuse_if_wrong()

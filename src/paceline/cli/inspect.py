@@ -96,9 +96,7 @@ def status(reference: str | None, as_json: bool) -> None:
         "steps": narration.pace(history),
         "slow rank": history.slow and narration.laggard(history.slow),
         "waiting for": narration.awaited(history),
-        "metrics": "  ".join(
-            f"{name} {narration.figure(x)}" for name, x in history.metrics.items()
-        ),
+        "metrics": narration.metrics(history),
         "rank:pid": pids,
         "start": history.start and narration.start(history.start),
         "last failure": history.failures and narration.headline(history.failures[-1]),

@@ -34,7 +34,7 @@ def standing(history: History, created: float) -> list[str]:
     lines = [
         ", ".join(words),
         f"waiting for: {awaited}" if awaited else history.slow and narration.laggard(history.slow),
-        "  ".join(f"{name} {figure(x)}" for name, x in list(history.metrics.items())[:20]),
+        narration.metrics(history, most=20),
     ]
     return [plain(line, one_line=True) for line in lines if line]
 

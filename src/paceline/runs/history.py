@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from paceline.agent.events import FINAL_STATES
 from paceline.agent.laggards import Laggard
 from paceline.agent.records import Event
-
-FINAL_STATES = ("succeeded", "failed", "stopped")
 
 
 @dataclass(frozen=True)

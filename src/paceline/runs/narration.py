@@ -102,6 +102,10 @@ def laggard(slow: Laggard) -> str:
     return f"rank {slow.rank} keeps the others waiting for {slow.share:.0%} of the time"
 
 
+def metrics(history: History, most: int | None = None) -> str:
+    return "  ".join(f"{name} {figure(x)}" for name, x in list(history.metrics.items())[:most])
+
+
 def pace(history: History) -> str:
     if history.steps is None:
         return ""

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from paceline import backends
+from paceline.agent.events import FINAL_STATES
 from paceline.agent.records import Decoder, Event, NewerFormatError, Output
 from paceline.backends.base import Backend, NoExecError
 from paceline.job.errors import UsageError
 from paceline.job.files import read_json, write_json
-from paceline.runs.history import FINAL_STATES, History
+from paceline.runs.history import History
 
 FORMAT = 1
 RECORD = "run.json"

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from paceline.agent.events import FINAL_STATES
 from paceline.agent.laggards import Laggard
 from paceline.agent.records import Event
-from paceline.runs.history import FINAL_STATES, Failure
+from paceline.runs.history import Failure
 
 KINDS = ("training", "running", "queue", "start_up", "restarts", "stalls", "finishing")
 """`running` stands for `training` in a run whose steps cannot be seen."""

@@ -55,7 +55,7 @@ class Phases:
 
     def __init__(self) -> None:
         self._base: int | None = None
-        self._steps = 0
+        self._has_stepped = False
         self._counts = [0] * PHASES
         self._pending = [0] * PHASES
 
@@ -65,12 +65,12 @@ class Phases:
 
     def stepped(self) -> None:
         self._base = torch_hooks.world_collectives()
-        self._steps += 1
+        self._has_stepped = True
 
     def sample(self) -> None:
-        steps, base, begun = self._steps, self._base, torch_hooks.world_collectives()
-        if steps:  # only a step that has ended counts: what follows the last one is no training
-            self._steps = 0
+        stepped, base, begun = self._has_stepped, self._base, torch_hooks.world_collectives()
+        if stepped:  # only a step that has ended counts: what follows the last one is no training
+            self._has_stepped = False
             self._counts = [a + b for a, b in zip(self._counts, self._pending)]
             self._pending = [0] * PHASES
         if base is not None and begun is not None:

@@ -44,7 +44,7 @@ sys.exit("paceline: the job's artifact is not in /home/datascience")
 def plan(job: Job, context: Context) -> Plan:
     planning.check_options(job, context, _SETTINGS)
     planning.refuse(job, context, ["gpus"], "-o shape decides it.")
-    cloud.require(job, context, _REQUIRED)
+    cloud.require(job, _REQUIRED)
     option, where = job.option, context.origins["option"]
     for key in option.keys() & {"project", "compartment", "log_group", "log", "subnet"}:
         if not re.fullmatch(r"ocid1\.[\w.-]{1,249}", option[key], re.ASCII):

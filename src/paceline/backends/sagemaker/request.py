@@ -67,7 +67,7 @@ def channels(job: Job, context: Context) -> dict[str, tuple[str, str]]:
 def plan(job: Job, context: Context) -> Plan:
     planning.check_options(job, context, _SETTINGS)
     planning.refuse(job, context, ("gpus", "cpus", "memory"), "-o instance_type decides it.")
-    cloud.require(job, context, {"role": "ARN", "instance_type": "ml.g5.12xlarge"})
+    cloud.require(job, {"role": "ARN", "instance_type": "ml.g5.12xlarge"})
     _refuse_the_impossible(job, context)
     job = with_arguments(job, context)
     name, where = planning.object_name(job, context), context.origins["option"]

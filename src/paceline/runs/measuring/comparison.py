@@ -84,7 +84,8 @@ class Comparison(BaseModel):
         """Round 0 is the warm-up. With no `repeats`, a close call gets more of them."""
         yield from range((repeats or inference.FEWEST_REPEATS) + 1)
         for round in () if repeats else range(inference.FEWEST_REPEATS, inference.MOST_REPEATS):
-            if len(self.estimates) < 2 or not inference.is_open(self.estimates, self.goal == "max"):
+            known = self.estimates
+            if len(known) < 2 or not inference.is_open(known, self.goal == "max"):
                 return
             yield round + 1
 

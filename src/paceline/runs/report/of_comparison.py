@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import shlex
-import time
 from xml.etree.ElementTree import Element
 
 from paceline.runs.measuring.comparison import Comparison, Variant
 from paceline.runs.narration import figure
 from paceline.runs.report import charts
 from paceline.runs.report.charts import Scale
-from paceline.runs.report.page import document, section, table, tag
+from paceline.runs.report.page import document, moment, section, table, tag
 
 
 def to_html(comparison: Comparison) -> bytes:
     finding = comparison.finding()
-    started = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(comparison.created))
     heading = tag(
         "header",
         tag("h1", comparison.name),
-        tag("p.note", f"comparison {comparison.id} · {started}"),
+        tag("p.note", f"comparison {comparison.id} · {moment(comparison.created)}"),
         tag("p", tag("code", shlex.join(comparison.command))),
     )
     head, *rows = comparison.table()

@@ -15,7 +15,7 @@ from paceline.runs.history import Failure
 from paceline.runs.narration import counted, duration, figure
 from paceline.runs.report import charts
 from paceline.runs.report.charts import Scale
-from paceline.runs.report.page import document, facts, section, table, tag
+from paceline.runs.report.page import document, facts, moment, section, table, tag
 from paceline.runs.run import Run
 from paceline.runs.timeline import Attempt, Span, Timeline
 
@@ -60,8 +60,7 @@ class Report:
         run, history, timeline = self._run, self._history, self._timeline
         total, training = timeline.ended - timeline.began, timeline.seconds()["training"]
         command = run.job.get("command")
-        started = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(run.created))
-        about = [f"run {run.id}", started, run.backend_name, history.hardware]
+        about = [f"run {run.id}", moment(run.created), run.backend_name, history.hardware]
         rate = history.steps_per_second
         cards = {
             "Time": duration(total),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
@@ -28,6 +29,10 @@ def tag(name: str, /, *children: Content, **attributes: str) -> Element:
         elif child:
             element.text = (element.text or "") + plain(child)
     return element
+
+
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(seconds))
 
 
 def section(title: str, *children: Content, note: str = "") -> Element:
