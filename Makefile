@@ -29,6 +29,7 @@ lint: .venv/dev.done
 
 bench: .venv/engines.done compiled
 	$(BIN)/python benchmarks/one_machine.py
+	$(BIN)/python benchmarks/first_launch.py
 	$(BIN)/python benchmarks/elastic.py
 	$(BIN)/python benchmarks/many_nodes.py
 	$(BIN)/python benchmarks/frameworks.py
@@ -59,6 +60,7 @@ $(BIN)/pip:
 .venv/engines.done: .venv/dev.done
 	tests/testbeds/horovod.sh .venv
 	tests/testbeds/openmpi5.sh
+	tests/testbeds/old-torch.sh
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/old-oci oci==2.157.1
 	@touch $@
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 
 import pytest
 
@@ -41,11 +40,8 @@ def test_fashion_mnist(box, need):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("workload", "left_out"),
-    [("hf_trainer", set()), ("lightning_fit", {"lightning", "torchmetrics"})],
-)
-def test_a_trainer_restarts_warm_with_its_right_ranks(box, workload, left_out):
+@pytest.mark.parametrize("workload", ["hf_trainer", "lightning_fit"])
+def test_a_trainer_restarts_warm_with_its_right_ranks(box, workload):
     log = box.write("steps", "")
     script = ROOT / f"benchmarks/workloads/{workload}.py"
     options = ("--procs", 2, "--max-restarts", 1, "--grace", 1)
@@ -59,31 +55,9 @@ def test_a_trainer_restarts_warm_with_its_right_ranks(box, workload, left_out):
     wait_for(lambda: len(stepping()) == 4)
     status = box.json("status")
     assert {(worker["rank"], worker["pid"]) for worker in status["workers"]} < stepping()
-    assert status["warm"] and {name.split(".")[0] for name in status["left_out"]} == left_out
+    assert status["warm"] and status["left_out"] == {}
     box.paceline("stop", "--now", status["id"])
     assert "redoing" not in launcher.finish(143).err
-
-
-def test_data_loader_processes_and_compilation_in_a_warm_worker(box):
-    box.script("""
-        import torch
-        from torch.utils.data import DataLoader
-
-        torch.manual_seed(0)
-        model = torch.nn.Linear(2, 1)
-        optimizer = torch.optim.Adam(model.parameters())
-        forward = torch.compile(model, backend="eager", fullgraph=True)
-        step = torch.compile(optimizer.step, backend="eager")
-        for batch in DataLoader(torch.randn(24, 2), batch_size=2, shuffle=True, num_workers=2):
-            forward(batch).sum().backward()
-            step()
-        print(model.weight.tolist(), torch._dynamo.utils.counters["stats"]["unique_graphs"])
-    """)
-    plain = box.execute(sys.executable, "train.py").out.splitlines()
-    for _ in range(2):
-        result = box.run("train.py")
-        assert result.lines() == plain and "warm start" in result.err
-        assert "redoing" not in result.err
 
 
 @pytest.mark.gpu

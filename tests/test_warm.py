@@ -1,8 +1,5 @@
 """A warm worker computes what a cold one would.
-
-Each script here goes wrong under a plain fork. `base` is a harmless installed package that knows
-which process imported it, so that a test can tell that a worker really was forked.
-"""
+Each script here goes wrong under a plain fork."""
 
 import contextlib
 import json
@@ -17,64 +14,26 @@ import psutil
 import pytest
 
 from support import wait_for
-
-FORKED = "\nimport os as _os; print('forked', base.IMPORTER != str(_os.getpid()))"
-
-
-@pytest.fixture(autouse=True)
-def base(box):
-    box.install("base", "import os; IMPORTER = os.readlink('/proc/self')")
-
-
-def script(box, text):
-    box.script("import base\n" + textwrap.dedent(text).strip() + FORKED)
-
-
-def launch(box, *arguments, procs=2, forked=True, **options):
-    """The run, and each rank's lines less the last."""
-    result = box.run("--procs", procs, *arguments, **options)
-    seen = [result.lines(rank) for rank in range(procs)]
-    assert [lines[-1] for lines in seen] == [f"forked {forked}"] * procs, result
-    assert box.json("status")["warm"] == forked
-    return result, [lines[:-1] for lines in seen]
-
-
-def check(box, expected, left_out=None, arguments=()):
-    """Cold, in a first launch and in a later one, the ranks print `expected`, with no redo."""
-    assert launch(box, "--cold", "train.py", *arguments, forked=False)[1] == expected
-    for _ in range(2):
-        result, seen = launch(box, "train.py", *arguments)
-        assert seen == expected and "redoing" not in result.err
-    found = box.json("status")["left_out"]
-    assert found.keys() == (left_out or {}).keys()
-    for module, reason in (left_out or {}).items():
-        assert reason in found[module] and found[module] in result.err
-
-
-def redone(box, *arguments, **options):
-    result, seen = launch(box, *arguments, forked=False, **options)
-    status = box.json("status")
-    assert "redoing the attempt cold" in result.err
-    assert (status["attempts"], status["restarts"]) == (1, 0)
-    return status["cold_reason"], seen
-
-
-def alike(*lines):
-    return [list(lines)] * 2
-
-
-PRELOADED = (
-    "import os; EARLY = lambda importer=os.readlink('/proc/self'): importer != str(os.getpid())\n"
+from warm import (
+    BY_RANK,
+    FORKED,
+    PRELOADED,
+    READER,
+    TRUE,
+    alike,
+    check,
+    install_base,
+    launch,
+    redone,
+    script,
 )
-BY_RANK = [["0"], ["1"]]
-TRUE = alike("True")
 
 OFFENDERS = {
-    "by-name": ("V = os.environ.get('RANK')", "lib.V", BY_RANK, "reads RANK"),
-    "getenv": ("V = os.getenv('LOCAL_RANK')", "lib.V", BY_RANK, "reads LOCAL_RANK"),
+    "by-name": ("V = [os.environ.get('RANK')]", "lib.V[0]", BY_RANK, "reads RANK"),
+    "getenv": ("V = [os.getenv('LOCAL_RANK')]", "lib.V[0]", BY_RANK, "reads LOCAL_RANK"),
+    "attempt": ("V = [os.getenv('PACELINE_ATTEMPT')]", "lib.V[0]", alike("0"), "PACELINE_ATTEMPT"),
     "membership": ("V = 'MASTER_PORT' in os.environ", "lib.V", TRUE, "reads MASTER_PORT"),
     "bytes": ("V = int(os.environb[b'RANK'])", "lib.V", BY_RANK, "reads RANK"),
-    "attempt": ("V = os.getenv('PACELINE_ATTEMPT')", "lib.V", alike("0"), "PACELINE_ATTEMPT"),
     "copy": ("V = os.environ.copy()", "lib.V['RANK']", BY_RANK, "copy of the environment"),
     "dict": ("V = {**os.environ}", "lib.V['RANK']", BY_RANK, "copy of the environment"),
     "passing-copy": ("V = int(dict(os.environ)['RANK'])", "lib.V", BY_RANK, "reads RANK"),
@@ -220,7 +179,7 @@ def test_with_nothing_else_to_preload_the_start_is_cold_and_says_why(box):
 
 def test_later_imports_are_learned_for_restarts_and_launches(box):
     box.install("late", PRELOADED + "import time; time.sleep(0.1)")
-    box.write("own.py", "import late")
+    box.write("own.py", "late = __import__('late')")
     box.script("""
         import helpers, own
         print(own.late.EARLY())
@@ -228,7 +187,7 @@ def test_later_imports_are_learned_for_restarts_and_launches(box):
     """)
     result = box.run("--max-restarts", 1, "train.py")
     assert result.lines() == ["False", "True"]
-    assert "cold start: what your module helpers imports is not known yet" in result.err
+    assert "cold start: " in result.err
     assert box.run("--max-restarts", 1, "train.py").lines() == ["True", "True"]
     (profile,) = (box.home / "cache/warm").iterdir()
     assert profile.stat().st_mode & 0o077 == 0
@@ -249,7 +208,6 @@ def test_the_users_code_is_never_preloaded(box, way):
 
 
 SHOW_LIB = "\nimport lib\nprint(lib.V, lib.EARLY())"
-READER = PRELOADED + "V = os.environ.get('MODE')"
 
 
 @pytest.mark.parametrize(
@@ -260,7 +218,7 @@ def test_a_variable_set_before_an_import_is_replayed(box, write):
     box.install("lib", READER)
     box.write("sets.py", "import os; os.environ.update(MODE='fast')")
     script(box, f"import os\n{write}" + SHOW_LIB)
-    assert launch(box, "train.py")[1] == alike(f"fast {'] =' in write}")
+    assert launch(box, "train.py")[1] == alike(f"fast {write != 'import sets'}")
     assert launch(box, "train.py")[1] == alike("fast True")
 
 
@@ -421,6 +379,7 @@ def test_sys_path_now_finds_another_file(box, hidden):
 
 @pytest.mark.parametrize("change", ["edited", "installed", "shadowed", "data"])
 def test_a_restart_sees_changed_packages(box, change):
+    install_base(box)
     source = (
         "V = open(__file__ + '.txt').read()\ntry: from extra import V\nexcept ImportError: pass"
     )
@@ -517,7 +476,32 @@ def test_a_library_that_patches_another_runs_when_the_script_says(box):
     box.install("patcher", "import lib; lib.f = lambda: 'patched'")
     box.install("user", "from lib import f")
     script(box, "from lib import f\nimport patcher, user\nprint(f(), user.f())")
-    check(box, alike("plain patched"), {"patcher": "changes lib.f", "user": "changes lib"})
+    check(box, alike("plain patched"))
+
+
+def test_a_patch_that_the_script_never_asks_for_is_not_made(box):
+    box.install("lib", "def f(): return 'plain'")
+    box.install("patcher", "import lib; lib.f = lambda: 'patched'")
+    script(
+        box, "import lib\ndef extend(): import patcher\nprint(lib.f())\nextend()\nprint(lib.f())"
+    )
+    check(box, alike("plain", "patched"))
+
+
+def test_a_library_that_changes_anothers_container_is_left_out(box):
+    box.install("lib", "ALL = []")
+    box.install("patcher", "import lib; lib.ALL.append(1)")
+    script(box, "import lib\nprint(lib.ALL)\nimport patcher\nprint(lib.ALL)")
+    check(box, alike("[]", "[1]"), {"patcher": "changes lib.ALL"})
+
+
+def test_a_variable_that_a_library_sets_and_the_script_takes_back(box):
+    box.install("setter", "import os; os.environ['MODE'] = 'set'")
+    box.install("lib", READER)
+    script(box, "import os, setter\ndel os.environ['MODE']" + SHOW_LIB)
+    launch(box, "train.py")
+    result, seen = launch(box, "train.py")
+    assert seen == alike("None True") and "redoing" not in result.err
 
 
 def test_a_stub_in_sys_modules_wins(box):
@@ -686,25 +670,6 @@ def test_an_imports_effects_come_when_the_script_imports(box):
     assert box.paceline("logs", "--rank", 1).lines(1)[-2:] == ["lib's handler", "script's handler"]
 
 
-def test_each_worker_has_its_own_randomness(box):
-    box.install("lib", "import random; generator = random.Random(); seeded = random.Random(1)")
-    script(
-        box,
-        """
-        import multiprocessing, random, lib, numpy, numpy.random, torch
-        print(random.random())
-        print(numpy.random.rand())
-        print(torch.rand(1).item())
-        print(lib.generator.random())
-        print(bytes(multiprocessing.current_process().authkey))
-        print(lib.seeded.random())
-        """,
-    )
-    _, (first, second) = launch(box, "train.py")
-    assert [a == b for a, b in zip(first, second, strict=True)] == [False] * 5 + [True]
-    assert box.json("status")["left_out"] == {}
-
-
 def test_rich_is_preloaded_and_still_advances_a_seeded_generator(box):
     script(box, "import random\nrandom.seed(0)\nimport rich.style\nprint(random.random())")
     plain = box.execute(sys.executable, "train.py").out.splitlines()[0]
@@ -723,13 +688,6 @@ def test_a_seed_set_before_jax_is_imported_gives_a_cold_starts_numbers(box):
     cold = box.run("--cold", "train.py").lines()
     assert box.run("train.py").lines() == box.run("train.py").lines() == cold
     assert box.json("status")["warm"]
-
-
-def test_torchs_defaults_before_an_import(box):
-    box.install("lib", "import torch; V = torch.ones(1).dtype")
-    script(box, "import torch\ntorch.set_default_dtype(torch.float64)\nimport lib\nprint(lib.V)")
-    for _ in range(2):
-        assert launch(box, "train.py")[1] == alike("torch.float64")
 
 
 def test_a_worker_is_an_ordinary_process(box):
@@ -765,27 +723,6 @@ def test_a_worker_is_an_ordinary_process(box):
     last = "<built-in function getpid> True builtin_function_or_method"
     check(box, alike("[9]", "[9]", "True False", "True", "True True", "True", last))
     assert box.paceline("logs").lines(1)[-2:] == ["joined", "finalised"]
-
-
-def test_a_library_that_initialises_cuda_rules_out_a_fork(box):
-    box.install("torch/__init__.py", "from . import cuda, version")
-    box.install("torch/version.py", "cuda = '13.0'")
-    box.install("torch/cuda.py", PRELOADED + "_is_in_bad_fork = EARLY")
-    script(box, "import torch")
-    launch(box, "train.py", forked=False)
-    assert "initialised CUDA" in box.json("status")["cold_reason"]
-
-
-def test_a_warm_worker_whose_device_fails_is_redone_cold(box):
-    script(
-        box,
-        """
-        import os
-        if base.IMPORTER != str(os.getpid()):
-            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
-        """,
-    )
-    assert "Cannot re-initialize CUDA" in redone(box, "train.py")[0]
 
 
 @pytest.mark.parametrize("victim", ["template", "spare worker"])

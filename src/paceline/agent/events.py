@@ -43,6 +43,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "workers": {"attempt": int, "ranks": [int], "pids": [int], "warm": bool},
 }
 _WARM = {"preloaded": int, "left_out": {str: str}}
+_DELAY = {**dict.fromkeys(("module", "offender", "reason", "move_to"), str), "seconds": float}
 
 
 def _has(event: dict[str, Any], shapes: dict[str, Any]) -> bool:
@@ -65,8 +66,10 @@ def is_sound(event: dict[str, Any]) -> bool:
         return all(x is None or (type(x) is float and math.isfinite(x)) for x in values)
     if kind == "workers":
         how = _WARM if event["warm"] else {"reason": str}
-        optional = {"node": 0, "name": "", **event}
-        whole = _has(optional, {"node": int, "name": str, **how})
+        optional = {"node": 0, "name": "", "incomplete": "", **event}
+        whole = _has(optional, {"node": int, "name": str, "incomplete": str, **how})
+        if event.get("delay") is not None and not fits(event["delay"], _DELAY):
+            return False
         return whole and len(event["ranks"]) == len(event["pids"])
     if kind == "progress" and not all(re.fullmatch("[0-9]{1,9}", x) for x in event["memory"]):
         return False

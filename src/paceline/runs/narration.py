@@ -8,6 +8,7 @@ from typing import NamedTuple
 from paceline.agent.blame import name_ranks
 from paceline.agent.laggards import Laggard
 from paceline.agent.records import Event
+from paceline.agent.warm import account
 from paceline.runs.history import Failure, History
 
 _CONTROL = re.compile(
@@ -79,13 +80,27 @@ def block(failure: Failure, whole: bool = False) -> str:
 
 def start(event: Event) -> str:
     """How the workers were started, and what stood in the way of a warm start."""
+    delay = account.Delay(**event["delay"]) if event.get("delay") else None
     if not event["warm"]:
-        return f"cold start: {event['reason']}"
-    text = f"warm start, {counted(event['preloaded'], 'module')} preloaded"
-    offenders = [f"{module} ({reason})" for module, reason in event["left_out"].items()]
+        text = f"cold start: {event['reason']}"
+        return f"{text}. {account.cost_and_remedy(delay)}" if delay else text
+    if delay and delay.module in account.FRAMEWORKS:
+        return f"warm in name only; {account.describe(delay)}"
+    parts = [f"warm start, {counted(event['preloaded'], 'module')} preloaded"]
+    if event.get("incomplete"):
+        parts.append(f"the rest is learned as it runs, since {event['incomplete']}")
+    offenders = [
+        f"{module} ({reason})"
+        for module, reason in event["left_out"].items()
+        if not delay or module != delay.offender
+    ]
     if len(offenders) > _NAMED_OFFENDERS:
         offenders[_NAMED_OFFENDERS:] = [f"{len(offenders) - _NAMED_OFFENDERS} more"]
-    return f"{text}; left out: {', '.join(offenders)}" if offenders else text
+    if offenders:
+        parts.append(f"left out: {', '.join(offenders)}")
+    if delay:
+        parts.append(account.describe(delay))
+    return "; ".join(parts)
 
 
 def stacks(event: Event, most: int | None = None) -> str:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .places import STANDARD, Places, namespace, top_level
 
@@ -16,6 +17,7 @@ _UNWATCHED = {"sys", "warnings", "__main__", "os.putenv", "os.unsetenv"}
 _UNWATCHED.add("numpy.sctypeDict")
 _GONE = object()
 _LARGE = 1000
+_DEPTH = 2  # how far to look into the values of a module
 
 
 def _members(value: object) -> list[object] | None:
@@ -39,28 +41,90 @@ def _same(now: Sequence[object] | None, before: Sequence[object]) -> bool:
 class _Table:
     """The attributes of one module or class, as they were."""
 
-    def __init__(
-        self, label: str, live: Mapping[str, object], names: list[str], depth: int
-    ) -> None:
-        """`depth`: how far to look into the values."""
+    def __init__(self, label: str, owner: object, standard: bool) -> None:
         self.label = label
-        self.live = live
-        self.names = names
-        self.values = [live[name] for name in names]
-        self.contents: list[tuple[str, object, list[object]]] = []
-        level = list(zip(names, self.values))
-        for _ in range(depth):
+        self.packages = {top_level(label)}
+        """All through which the script can reach it."""
+        self._owner = owner
+        self._is_class = issubclass(type(owner), type)
+        self._standard = standard
+        self.record()
+
+    def record(self) -> None:
+        if self._is_class:
+            self._live: Any = vars(self._owner)
+            names = [k for k in list(self._live) if k.endswith("__") or not k.startswith("_")]
+        else:
+            self._live = namespace(self._owner)
+            names = [
+                key
+                for key, value in list(self._live.items())
+                if not key.startswith("_")
+                and f"{self.label}.{key}" not in _UNWATCHED
+                # The standard library caches in public names.
+                and (callable(value) or not self._standard)
+            ]
+        self.values = {name: self._live[name] for name in names}
+        self._contents: list[tuple[str, object, list[object]]] = []
+        level = [] if self._is_class else list(self.values.items())
+        for _ in range(_DEPTH):
             found = [(n, v, held) for n, v in level if (held := _members(v)) is not None]
-            self.contents += found
+            self._contents += found
             level = [(name, member) for name, _, held in found for member in held][:_LARGE]
 
-    def change(self) -> str | None:
-        now = [self.live.get(name, _GONE) for name in self.names]
-        if not _same(now, self.values):
-            changed = (name for name, a, b in zip(self.names, now, self.values) if a is not b)
+    def get(self, name: str) -> object:
+        return self._live.get(name, _GONE)
+
+    def set(self, name: str, value: object) -> None:
+        """Change an attribute in a way that counts as no patch."""
+        if self._is_class:
+            if value is _GONE:
+                delattr(self._owner, name)
+            else:
+                setattr(self._owner, name, value)
+        elif value is _GONE:
+            del self._live[name]
         else:
-            changed = (name for name, v, held in self.contents if not _same(_members(v), held))
-        return next((f"{self.label}.{name}" for name in changed), None)
+            self._live[name] = value
+        self.values[name] = value
+
+    def patches(self) -> list[Patch]:
+        found = []
+        now = list(map(self._live.get, self.values, itertools.repeat(_GONE)))
+        if not all(map(operator.is_, now, self.values.values())):
+            for (name, before), after in zip(self.values.items(), now):
+                if after is not before:
+                    found.append(Patch(self, name, before, after))
+        for name, value, held in self._contents:
+            if not _same(_members(value), held):
+                found.append(Patch(self, name, value, value))
+        return found
+
+
+class Patch(NamedTuple):
+    table: _Table
+    name: str
+    before: object
+    after: object
+
+    @property
+    def label(self) -> str:
+        return f"{self.table.label}.{self.name}"
+
+    @property
+    def in_place(self) -> bool:
+        """The attribute is the same object, whose contents have changed."""
+        return self.before is self.after
+
+    def undo(self) -> None:
+        self.table.set(self.name, self.before)
+
+    def redo(self) -> str | None:
+        """Return why not, if someone else has patched it since."""
+        if self.table.get(self.name) is not self.before:
+            return f"changes {self.label}, which something else has changed first"
+        self.table.set(self.name, self.after)
+        return None
 
 
 def _torch_settings() -> object:
@@ -73,46 +137,64 @@ def _torch_settings() -> object:
 class Patches:
     def __init__(self, places: Places) -> None:
         self._places = places
-        self._tables: dict[str, list[_Table]] = {}
+        self._tables: dict[int, _Table] = {}
+        self._watched: set[str] = set()
         self._torch: object = None
 
     def watch(self, name: str) -> None:
-        if name not in self._tables and name not in _UNWATCHED and name in sys.modules:
-            self._record(name)
-
-    def refresh(self) -> None:
-        for name in [name for name in self._tables if name in sys.modules]:
-            self._record(name)
-
-    def found(self) -> dict[str, str]:
-        """For each changed package, one of its changed attributes."""
-        changes = {
-            top_level(name): change
-            for name, tables in list(self._tables.items())
-            if name in sys.modules
-            for change in map(_Table.change, tables)
-            if change
-        }
-        if "torch" in self._tables and "torch" in sys.modules and self._torch != _torch_settings():
-            changes["torch"] = "torch's defaults"
-        return changes
-
-    def _record(self, name: str) -> None:
-        live = namespace(sys.modules[name])
-        standard = self._places.of_module(name) == STANDARD
-        names = [
-            key
-            for key, value in list(live.items())
-            if not key.startswith("_")
-            and f"{name}.{key}" not in _UNWATCHED
-            and (callable(value) or not standard)  # the standard library caches in public names
-        ]
-        tables = [_Table(name, live, names, depth=2)]
-        for key in names:
-            if issubclass(type(live[key]), type):
-                members = vars(live[key])
-                public = [k for k in list(members) if k.endswith("__") or not k.startswith("_")]
-                tables.append(_Table(f"{name}.{key}", members, public, depth=0))
-        self._tables[name] = tables
+        if name in self._watched or name in _UNWATCHED or name not in sys.modules:
+            return
+        self._watched.add(name)
+        self._add_tables(name)
         if name == "torch":
             self._torch = _torch_settings()
+
+    def refresh(self) -> None:
+        """Record everything anew, with the names that have been added since."""
+        for table in self._tables.values():
+            table.record()
+        for name in self._watched & sys.modules.keys():
+            self._add_tables(name)
+
+    def found(self) -> list[Patch]:
+        return [
+            patch
+            for table in list(self._tables.values())
+            if top_level(table.label) in sys.modules  # else it is preloaded, and still hidden
+            for patch in table.patches()
+        ]
+
+    def changed_torch_defaults(self) -> bool:
+        return (
+            "torch" in self._watched and "torch" in sys.modules and self._torch != _torch_settings()
+        )
+
+    def changed_packages(self) -> set[str]:
+        packages = {package for patch in self.found() for package in patch.table.packages}
+        if self.changed_torch_defaults():
+            packages.add("torch")
+        return packages
+
+    def accept(self) -> list[Patch]:
+        """Return the patches so far, and from now on take them for the normal state."""
+        patches = self.found()
+        for table in {patch.table for patch in patches}:
+            table.record()
+        if self.changed_torch_defaults():
+            self._torch = _torch_settings()
+        return patches
+
+    def _add_tables(self, name: str) -> None:
+        standard = self._places.of_module(name) == STANDARD
+        table = self._table(name, sys.modules[name], standard)
+        for key, value in list(table.values.items()):
+            if issubclass(type(value), type):
+                self._table(f"{name}.{key}", value, standard)
+
+    def _table(self, label: str, owner: object, standard: bool) -> _Table:
+        """One for each object: a class is often exported by several modules."""
+        if id(owner) not in self._tables:
+            self._tables[id(owner)] = _Table(label, owner, standard)
+        table = self._tables[id(owner)]
+        table.packages.add(top_level(label))
+        return table

@@ -59,6 +59,11 @@ class Places:
         self._files: dict[str, str] = {}
         self._folders: dict[str, str] = {}
 
+    def count_as_installed(self, folder: str) -> None:
+        self._sites += (os.path.realpath(folder) + os.sep,)
+        self._files.clear()
+        self._folders.clear()
+
     def of_file(self, path: str) -> str:
         if path not in self._files:
             self._files[path] = self._classify(path)

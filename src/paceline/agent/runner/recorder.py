@@ -40,13 +40,20 @@ class Recorder(importlib_bootstrap.Listener):
         self._prologue = advice["prologue"]
         self._guarding = True
         self._places = preloaded.places if preloaded else Places()
+        if not preloaded:
+            for folder in advice["own_packages"]:
+                self._places.count_as_installed(folder)
         self._patches = preloaded.patches if preloaded else Patches(self._places)
         self._patched: set[str] = set()
+        self._patched_by_libraries: set[str] = set()
+        """By those that this worker imported itself, and that the template therefore missed."""
         self._surroundings = Surroundings()
         self._variables = Variables(advice["varying"], self._on_write)
         self._replaying = False
         self._statements: set[tuple[object, ...]] = set()
         self._loading: dict[int, list[tuple[str, dict[str, Any] | None]]] = {}
+        self._left_out_since = 0.0
+        """When the outermost left-out import began, plus the time of the steps inside it."""
         self._callbacks: dict[str, Callable[[], None]] = {}
         if preloaded:
             preloaded.hide()
@@ -89,6 +96,8 @@ class Recorder(importlib_bootstrap.Listener):
             self._record("loading")
         if self._records_left and not self._is_left_out(name) and not self._inside_a_step():
             step = {**self._circumstances(name), "seconds": time.monotonic()}
+        elif self._is_outermost_left_out(name):
+            self._left_out_since = time.monotonic()
         loading.append((name, step))
 
     def end(self, name: str, error: BaseException | None) -> None:
@@ -96,32 +105,42 @@ class Recorder(importlib_bootstrap.Listener):
         step = loading.pop()[1]
         if not loading:
             self._record("loaded")
-            if self._is_left_out(name):
-                self._patches.refresh()
+        if self._is_outermost_left_out(name):
+            self._record("left-out", seconds=time.monotonic() - self._left_out_since)
+            self._accept_patches(name)
         if error or name not in sys.modules:
             return
         self._run_callbacks(name)
-        if step is None:
+        if step is None and not self._is_left_out(name):
             return
         place = self._places.of_module(name)
         if place == OWN:
             self._record("own", file=namespace(sys.modules[name]).get("__file__"))
+        if step is None or place == OWN:
             return
         if step["by_user"] and place != STANDARD:
-            self._patches.refresh()  # what the import itself changed is not the script's doing
+            self._accept_patches(name)
         step["seconds"] = time.monotonic() - step["seconds"]
+        self._left_out_since += step["seconds"]
         self._record("import", **step, standard=place == STANDARD)
+
+    def _accept_patches(self, module: str) -> None:
+        """What an import changed is not the script's doing."""
+        for patch in self._patches.accept():
+            if top_level(module) not in patch.table.packages:
+                self._patched_by_libraries.update(PATCHED + name for name in patch.table.packages)
 
     def _claim(self, preloaded: Preloaded, roots: list[str]) -> None:
         for root in roots:
             if not preloaded.is_unclaimed(root):
                 continue
             step = self._circumstances(root)
+            disturbed = set(step["disturbed"])
+            if step["by_user"]:
+                disturbed |= self._patched_by_libraries
             self._replaying = True
             try:
-                mismatch = preloaded.claim(
-                    root, self._variables.changes, step["disturbed"], step["midway"]
-                )
+                mismatch = preloaded.claim(root, self._variables.changes, disturbed, step["midway"])
             finally:
                 self._replaying = False
             if mismatch and self._guarding:
@@ -149,7 +168,7 @@ class Recorder(importlib_bootstrap.Listener):
             and frames[0].f_lineno <= self._prologue
         )
         if by_user and not in_prologue:
-            self._patched.update(PATCHED + package for package in self._patches.found())
+            self._patched.update(PATCHED + package for package in self._patches.changed_packages())
             disturbed |= self._patched
         if by_user and self._hooked():
             disturbed.add(HOOK)
@@ -182,6 +201,10 @@ class Recorder(importlib_bootstrap.Listener):
 
     def _is_left_out(self, name: str) -> bool:
         return name in self._left_out or not self._left_out.isdisjoint(lineage(name))
+
+    def _is_outermost_left_out(self, name: str) -> bool:
+        outer = (other for other, _ in self._loading[get_ident()])
+        return self._is_left_out(name) and not any(map(self._is_left_out, outer))
 
     def _running(self) -> list[str]:
         """The modules whose code this thread is in, outermost first."""

@@ -12,6 +12,7 @@ Changes = dict[str, Optional[str]]
 CWD, ARGV, STDOUT, STDERR, HOOK = "cwd", "argv", "stdout", "stderr", "hook"
 CPUS = "cpus"
 PATCHED = "patched:"
+AT_THE_TOP = "at the top of the script"
 
 _WORDS = {
     CWD: "changes its folder",
@@ -23,9 +24,21 @@ _WORDS = {
 }
 
 
+def _words(disturbance: str) -> str:
+    return _WORDS.get(disturbance) or f"changes {disturbance[len(PATCHED) :]}"
+
+
 def explain(disturbance: str) -> str:
-    words = _WORDS.get(disturbance) or f"changes {disturbance[len(PATCHED) :]}"
-    return f"is imported after the script {words}"
+    return f"is imported after the script {_words(disturbance)}"
+
+
+def before(disturbance: str) -> str:
+    """Where the import would have to stand."""
+    return f"before the script {_words(disturbance)}"
+
+
+def before_setting(variable: str) -> str:
+    return f"before the script sets {variable}, if it can do without that value"
 
 
 def set_variable(name: str, value: str | None) -> None:

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from ..runner.places import top_level
-from ..runner.surroundings import PATCHED
+from ..runner.surroundings import AT_THE_TOP, PATCHED
 from ..wire import Message
+from .journal import Offence
 from .plan import Import, Step, Write
 from .scan import UNREADABLE, Source
+
+
+class Findings(NamedTuple):
+    steps: list[Step]
+    gain: float
+    """How long a worker took over those steps that were not preloaded."""
+    passed_over: dict[str, Offence]
+    lost: float
+    """How long it took over imports that no template will make."""
 
 
 class Lessons:
@@ -18,6 +30,7 @@ class Lessons:
         self._records: list[list[Message]] = [[] for _ in range(procs)]
         self._settled: set[int] = set()
         self._loading = 0
+        self._left_out_seconds = [0.0] * procs
 
     @property
     def complete(self) -> bool:
@@ -39,15 +52,14 @@ class Lessons:
         elif kind == "own" and isinstance(message["file"], str):
             self.files.add(message["file"])
             self._records[local_rank].append(message)
+        elif kind == "left-out":
+            self._left_out_seconds[local_rank] += message["seconds"]
         elif kind in ("loading", "loaded"):
             self._loading += 1 if kind == "loading" else -1
 
-    def seconds(self, steps: Sequence[Step]) -> float:
-        """How long a worker took over those steps that were not preloaded."""
-        planned = {step.module for step in steps if isinstance(step, Import)}
-        return float(sum(r["seconds"] for r in self._records[-1] if r.get("module") in planned))
-
-    def plan(self, sources: Mapping[str, Source], earlier: Sequence[Step]) -> list[Step]:
+    def study(
+        self, sources: Mapping[str, Source], earlier: Sequence[Step], certain: Collection[str]
+    ) -> Findings:
         """`earlier` is the last plan for the same arguments; a value that changed since varies."""
         records = self._records
         shared = set.intersection(*({r.get("module") for r in record} for record in records))
@@ -55,7 +67,7 @@ class Lessons:
         if not self.complete:  # a worker that is merely behind does not differ
             records = [_up_to_last(record, shared) for record in records]
         differing = _differing_writes(records, shared)
-        draft = _Draft(sources, earlier)
+        draft = _Draft(sources, earlier, certain)
         # The last rank's record, since rank 0 tends to import things for itself.
         for record in records[-1]:
             if record["type"] == "write":
@@ -66,24 +78,33 @@ class Lessons:
                 module = record["module"]
                 draft.varying.update(differing.pop(module, ()))
                 draft.load(record, module in shared)
-        return draft.steps
+        lost = self._left_out_seconds[-1] + draft.seconds_passed_over
+        return Findings(draft.steps, draft.seconds_planned, draft.passed_over, lost)
 
 
 class _Draft:
-    def __init__(self, sources: Mapping[str, Source], earlier: Sequence[Step]) -> None:
+    def __init__(
+        self, sources: Mapping[str, Source], earlier: Sequence[Step], certain: Collection[str]
+    ) -> None:
         self.steps: list[Step] = []
+        self.passed_over: dict[str, Offence] = {}
+        self.seconds_planned = self.seconds_passed_over = 0.0
+        self._certain = certain
         self.varying: set[str] = set()
         self._sources = sources
         self._literals = {literal for source in sources.values() for literal in source.literals}
         self._before = _values(earlier)
         self._writes: dict[str, Message] = {}
+        self._inner_writes: dict[str, Message] = {}
+        """Those of the import that is recorded next."""
         self._written: dict[str, str | None] = {}
         self._packages: set[str] = set()
-        self._passed_over: set[str] = set()
         self._called: set[str] = set()
 
     def write(self, record: Message) -> None:
-        if not record["inner"]:
+        if record["inner"]:
+            self._inner_writes[record["name"]] = record
+        else:
             self._writes[record["name"]] = record
 
     def ran(self, file: str) -> None:
@@ -91,23 +112,39 @@ class _Draft:
 
     def load(self, record: Message, by_all_ranks: bool) -> None:
         package, lines = top_level(record["module"]), record["lines"]
-        familiar = record["standard"] or package in self._packages
+        inner_writes, self._inner_writes = self._inner_writes, {}
+        familiar = record["standard"] or package in self._packages or package in self._certain
         firm = familiar or all(line in self._source(file).always for file, line in lines)
-        if not familiar and (
-            (package in self._passed_over and not (lines and firm))
-            or not (firm or by_all_ranks)
-            or any(line in self._source(file).sometimes for file, line in lines)
-        ):
-            self._passed_over.add(package)  # it would run in the template even when not wanted
+        if not familiar and (doubt := self._doubt(package, lines, firm, by_all_ranks)):
+            self.passed_over[package] = doubt  # it would run in the template even when not wanted
+            self.seconds_passed_over += record["seconds"]
+            self._writes.update(inner_writes)
             return
+        self.passed_over.pop(package, None)
+        self.seconds_planned += record["seconds"]
         disturbed = set(record["disturbed"])
         if record["midway"] and not record["standard"]:
             called = {p for f, line in lines for at, p, _ in self._source(f).calls if at < line}
             disturbed.update(PATCHED + other for other in (called | self._called) - {package})
         self._flush_writes()
+        self._written.update({name: write["value"] for name, write in inner_writes.items()})
         step = Import(record["module"], record["by_user"], firm, record["lazy"], sorted(disturbed))
         self.steps.append(step)
         self._packages.add(package)
+
+    def _doubt(
+        self, package: str, lines: list[tuple[str, int]], firm: bool, by_all_ranks: bool
+    ) -> Offence | None:
+        """Why the next attempt might not import the package."""
+        if package in self.passed_over and not (lines and firm):
+            return self.passed_over[package]
+        for file, line in lines:
+            if line in self._source(file).sometimes:
+                where = f"line {line} of {os.path.basename(file)}"
+                return Offence(f"is imported under an `if`, at {where}", AT_THE_TOP)
+        if not (firm or by_all_ranks):
+            return Offence("is imported by only some ranks", AT_THE_TOP)
+        return None
 
     def _flush_writes(self) -> None:
         """Only their sum counts: Accelerate, for one, clears the environment and restores it."""

@@ -16,9 +16,12 @@ from importlib.machinery import ExtensionFileLoader
 from typing import Any, Callable
 
 from ..runner import importlib_bootstrap, surroundings
-from ..runner.patches import Patches
+from ..runner.patches import Patch, Patches
 from ..runner.places import INSTALLED, OWN, Places, namespace, top_level
-from .journal import CALL, Journal
+from .cuda import CudaWatch
+from .identity import IdentityWatch
+from .journal import CALL, REDO, Journal
+from .own_packages import OwnPackageWatch, Refused
 from .plan import Import, Step, Write
 from .spies import Spies
 from .vitals import Vitals
@@ -30,10 +33,6 @@ _CLOSELY_WATCHED = 30
 _NEVER = {"readline": "takes hold of the terminal at import"}
 
 
-class _OwnModuleError(BaseException):
-    """Not an Exception, so that a library's `except Exception` lets it through."""
-
-
 class Observer(importlib_bootstrap.Listener):
     def __init__(
         self,
@@ -41,6 +40,8 @@ class Observer(importlib_bootstrap.Listener):
         varying: Collection[str],
         left_out: Mapping[str, str],
         uses: Collection[str],
+        own_packages: Mapping[str, str],
+        on_folder: Callable[[str], None],
     ) -> None:
         self.journal = Journal()
         self.patches = Patches(places)
@@ -57,9 +58,13 @@ class Observer(importlib_bootstrap.Listener):
         self._step = Import("")
         self._native = False
         self._recursion_limits = [sys.getrecursionlimit()]
-        self._patched: set[str] = set()
+        self._patches_made: list[tuple[Patch, str]] = []
+        """Each with the step that made it."""
         self._vitals = Vitals(self.journal, places)
         self.spies = Spies(self.journal, places, varying)
+        self.identity = IdentityWatch(self.journal, places, self.spies, on_folder)
+        self._cuda = CudaWatch(self.journal, self.spies)
+        self.own_packages = OwnPackageWatch(self.journal, self.spies, own_packages)
         self._stream_references = self._count_stream_references()
 
     def run(self, steps: Sequence[Step], on_step: Callable[[str], None]) -> None:
@@ -77,15 +82,23 @@ class Observer(importlib_bootstrap.Listener):
                 break
         stop_listening()
         self.spies.remove()
+        self.identity.judge()
         self.refusal = self._vitals.judge()
         filters: Any = warnings.filters
         filters[:], sys.path[:] = self._original["filters"], self._original["path"]
         _filters_changed()
         sys.setrecursionlimit(self._recursion_limits[0])
+        self.spies.deferred.undo()
+        for patch, _ in reversed(self._patches_made):
+            if not patch.in_place and patch.table.get(patch.name) is patch.after:
+                patch.undo()
         self.patches.refresh()
+        self.spies.deferred.judge()
 
     def verdict(self) -> tuple[dict[str, str], list[Step]]:
         """Who must be left out because of whom, and the plan for all the rest."""
+        self.own_packages.bind_together()
+        self._blame_users_of_lost_patches(self.journal.importers(self.journal.offences))
         left_out = self.journal.importers(self.journal.offences)
         left_out = {name: self._left_out.get(root, root) for name, root in left_out.items()}
         steps = [
@@ -115,7 +128,8 @@ class Observer(importlib_bootstrap.Listener):
         journal = self.journal
         if journal.stack and "." not in name and self._is_own(name):
             journal.offend(f"imports your own module {name}")
-            raise _OwnModuleError
+            raise Refused
+        self.own_packages.pause()
         self._sample(name)
         self._seen[top_level(name)] += 1
         if journal.stack:
@@ -124,10 +138,12 @@ class Observer(importlib_bootstrap.Listener):
         if name in self._left_out or name in _NEVER:
             journal.offend(_NEVER.get(name, ""))
         if surroundings.HOOK in journal.disturbed and "." not in name:
-            journal.offend(surroundings.explain(surroundings.HOOK))
+            journal.offend_by_order(surroundings.HOOK)
+        self.own_packages.follow()
 
     def end(self, name: str, error: BaseException | None) -> None:
         journal = self.journal
+        self.own_packages.pause()
         if name in sys.modules:
             place = self._places.of_module(name)
             loader = getattr(namespace(sys.modules[name]).get("__spec__"), "loader", None)
@@ -137,12 +153,16 @@ class Observer(importlib_bootstrap.Listener):
                 self._native = True
                 self.spies.read_all("loads native code")
                 self.spies.notice(surroundings.CPUS)  # thread pools size themselves by them
+            if not error:
+                self.identity.on_loaded(name)
+                self._cuda.on_loaded(name)
         for imported in journal.imports[name] if journal.disturbed else ():
             fact = surroundings.PATCHED + top_level(imported)
             if fact in journal.disturbed:
-                journal.offend(surroundings.explain(fact))
+                journal.offend_by_order(fact)
         self._sample(journal.stack[-2] if journal.stack[1:] else "")
-        journal.stack.pop()
+        journal.leave()
+        self.own_packages.follow()
 
     def _write(self, step: Write) -> None:
         self.journal.timeline.append((step, ""))
@@ -159,15 +179,14 @@ class Observer(importlib_bootstrap.Listener):
         on_step(step.module)
         journal = self.journal
         self._step, self._native = step, False
-        journal.disturbed = {*step.disturbed, *(self._patched if step.by_user else ())}
-        before, packages = len(journal.imports), set(filter(_is_top, sys.modules))
+        journal.disturbed = set(step.disturbed)
+        before = len(journal.imports)
         whole = self._load(step.module)
         if len(journal.imports) > before + (":" in step.module):
             journal.stack.append(step.module)
             if self._vitals.sample_maps() and not self._native:
                 self.spies.read_all("loads native code")  # through ctypes
-            if arrived := set(filter(_is_top, sys.modules)) - packages:
-                self._blame_patches(step.module, arrived)
+            self._note_patches(step.module)
             journal.stack.pop()
             self._watch_used()
         return whole
@@ -191,16 +210,35 @@ class Observer(importlib_bootstrap.Listener):
                 self.end(name, None)
         return True
 
-    def _blame_patches(self, module: str, arrived: set[str]) -> None:
-        """A patch would take effect before the script's import, even if that never comes."""
-        changes = self.patches.found()
-        for package, attribute in changes.items():
-            # Within a package it is the package's own business.
-            if package != top_level(module) and top_level(module) in arrived:
-                self.journal.offend(f"changes {attribute} at import")
-                self._patched.add(surroundings.PATCHED + package)
-        if changes:
-            self.patches.refresh()
+    def _note_patches(self, module: str) -> None:
+        """A patch must take effect at the script's import, and not at all if that never comes."""
+        package = top_level(module)
+        if self.patches.changed_torch_defaults() and package != "torch":
+            self.journal.offend("changes torch's defaults at import")
+        for patch in self.patches.accept():
+            again = any(patch.label == other.label for other, _ in self._patches_made)
+            if package == top_level(patch.table.label) and not again:
+                continue  # within a package it is the package's own business
+            self._patches_made.append((patch, module))
+            if patch.in_place:  # it may go with private changes, so it cannot be taken back
+                self.journal.offend(f"changes {patch.label} at import")
+            else:
+                self.journal.add(REDO, patch.redo)
+
+    def _blame_users_of_lost_patches(self, left_out: Collection[str]) -> None:
+        """If a patch comes only in the worker, what is imported after it must come there too."""
+        names = list(self.journal.imports)
+        for patch, step in self._patches_made:
+            author = namespace(patch.after).get("__module__") or getattr(
+                patch.after, "__globals__", {}
+            ).get("__name__")
+            if step not in left_out or (author in self.journal.imports and author not in left_out):
+                continue
+            for name in names[names.index(step) :]:
+                imported = set(map(top_level, self.journal.imports[name])) - {top_level(name)}
+                if name not in left_out and imported & patch.table.packages:
+                    reason = f"is imported after {top_level(step)} changes {patch.label}"
+                    self.journal.offend(reason, name, f"before {top_level(step)}")
 
     def _watch_used(self) -> None:
         for name in self._uses:
@@ -263,10 +301,6 @@ class Observer(importlib_bootstrap.Listener):
             surroundings.STDERR: sys.getrefcount(sys.stderr),
             surroundings.ARGV: sys.getrefcount(sys.argv),
         }
-
-
-def _is_top(name: str) -> bool:
-    return "." not in name
 
 
 def _filters_changed() -> None:

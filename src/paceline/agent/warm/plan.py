@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Union
+
+from ..runner.places import lineage
 
 
 class Import(NamedTuple):
@@ -45,3 +47,14 @@ def firm_part(steps: Sequence[Step]) -> list[Step]:
 
 def varying_names(steps: Iterable[Step]) -> set[str]:
     return {step.name for step in steps if isinstance(step, Write) and step.varies}
+
+
+def without(steps: Iterable[Step], left_out: Collection[str]) -> list[Step]:
+    def is_left_out(module: str) -> bool:
+        return any(name in left_out for name in (module, *lineage(module.partition(":")[0])))
+
+    return [step for step in steps if isinstance(step, Write) or not is_left_out(step.module)]
+
+
+def used_by_the_script(steps: Iterable[Step]) -> set[str]:
+    return {s.module.replace(":", ".") for s in steps if isinstance(s, Import) and s.by_user}

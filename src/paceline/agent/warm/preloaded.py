@@ -17,7 +17,7 @@ from ..runner.patches import Patches
 from ..runner.places import INSTALLED, STANDARD, Places, lineage, namespace, top_level
 from ..runner.surroundings import Changes
 from .freshness import Freshness
-from .journal import CALL, NOTICED, READ, READ_ALL, Journal
+from .journal import CALL, NOTICED, READ, READ_ALL, REDO, Journal
 from .plan import Import, Step
 
 Mismatch = dict[str, str]
@@ -153,7 +153,7 @@ class Preloaded:
         for name in self._conditional:
             passed = name in self._unclaimed and self._position[name] < self._position[root]
             if passed and self.places.of_module(top_level(root)) != STANDARD:
-                return _mismatch(name, "is not imported every time")
+                return _mismatch(name, "is not imported every time", surroundings.AT_THE_TOP)
         return None
 
     def _check_files(self, claimed: list[str]) -> Mismatch | None:
@@ -167,18 +167,19 @@ class Preloaded:
                     if name in self.missing and name == claimed[0]:
                         continue  # nothing of it was preloaded
                     culprit = claimed[0] if name in self.missing else name
-                    return _mismatch(culprit, f"would now find {name} elsewhere on sys.path")
+                    reason = f"would now find {name} elsewhere on sys.path"
+                    return _mismatch(culprit, reason, "before the script changes sys.path")
         return None
 
     def _check_patches(self, claimed: list[str], disturbed: Collection[str]) -> Mismatch | None:
         for fact in disturbed:
             if fact == surroundings.HOOK and claimed[0] in self.packages:
-                return _mismatch(claimed[0], surroundings.explain(fact))
+                return _out_of_order(claimed[0], fact)
             if fact.startswith(surroundings.PATCHED):
                 package = fact[len(surroundings.PATCHED) :]
                 for name in claimed:
                     if package in map(top_level, self._imports[name]):
-                        return _mismatch(name, surroundings.explain(fact))
+                        return _out_of_order(name, fact)
         return None
 
     def _replay(
@@ -191,17 +192,24 @@ class Preloaded:
             variable = None
             if kind == CALL:
                 details()
+            elif kind == REDO and (reason := details()):
+                return _mismatch(module, reason)
             elif kind == NOTICED and details in disturbed:
-                return _mismatch(module, surroundings.explain(details))
+                return _out_of_order(module, details)
             elif kind == READ and os.environ.get(details[0]) != details[1]:
                 variable = details[0]
             elif kind == READ_ALL and details != changes:
                 variable = min(name for name, _ in details.items() ^ changes.items())
             if variable:
                 reason = f"was preloaded with another value of {variable}"
-                return {**_mismatch(module, reason), "variable": variable}
+                move_to = surroundings.before_setting(variable)
+                return {**_mismatch(module, reason, move_to), "variable": variable}
         return None
 
 
-def _mismatch(module: str, reason: str) -> Mismatch:
-    return {"module": module, "reason": reason}
+def _mismatch(module: str, reason: str, move_to: str = "") -> Mismatch:
+    return {"module": module, "reason": reason, "move_to": move_to}
+
+
+def _out_of_order(module: str, disturbance: str) -> Mismatch:
+    return _mismatch(module, surroundings.explain(disturbance), surroundings.before(disturbance))

@@ -11,12 +11,14 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ..emit import COMPILE, STRATEGY
+from ..runner.places import top_level
 from . import plan, scan
 from .freshness import stamp_of
+from .journal import Offence, offences_from_json
 from .plan import Import, Step, Write
 from .scan import Source
 
-_FORMAT = 1
+_FORMAT = 2
 _SECRET_NAME = re.compile(
     r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASS|PASSWD|PASSWORD|CREDENTIALS?|AUTH|DSN)(_|$)", re.IGNORECASE
 )
@@ -64,6 +66,8 @@ class Profile:
         ]
         self._stamps: dict[str, list[int]] = {}
         self.sources: dict[str, Source] = {}
+        self._plans_own_packages = True
+        self._being_edited = False
         self._forget()
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
             self._load()
@@ -74,18 +78,27 @@ class Profile:
         self.read([self._main])
         main = self.sources[self._main]
         # `-m package.module` runs the package's own code first.
-        self.steps: list[Step] = [] if self._in_package else main.steps
         self.prologue = 0 if self._in_package else main.prologue
-        self.stop = main.stop
+        self.steps: list[Step] | None = None
+        """None until a template has predicted them."""
+        self.stop = ""
         """Why the steps end where they do, if that is worth telling."""
         self.earlier: list[Step] = []
         """The last learned steps, if they were for these very arguments."""
-        self.uses = {
-            step.module.replace(":", ".") for step in self.steps if isinstance(step, Import)
-        }
+        self.certain: set[str] = set()
+        """The packages that the script's source shows it to import, whatever its arguments."""
+        self.uses: set[str] = set()
+        self.own_packages: dict[str, str] = {}
+        """The folders of those of the user's that are preloaded like libraries, by their names."""
+        self._offending_files: dict[str, list[int]] = {}
+        """The user's own, with their stamps: an edit may have mended them."""
+        self.passed_over: dict[str, Offence] = {}
+        """Packages that the script imported, and that another attempt might not."""
+        self.seconds = 0.0
+        """How long a worker takes to import all that is left out or passed over."""
         self.site = ""
         """A digest of what was installed when the verdicts were reached."""
-        self.offences: dict[str, str] = {}
+        self.offences: dict[str, Offence] = {}
         self.left_out: dict[str, str] = {}
         """Each module that no template may load, with the offender that is the reason."""
 
@@ -105,14 +118,52 @@ class Profile:
             self._forget()
         return edited
 
-    def leave_out(self, offences: Mapping[str, str], left_out: Mapping[str, str]) -> None:
+    @property
+    def opening(self) -> int:
+        """Up to this line of the script, a large package of the user's may be preloaded."""
+        return self.prologue if self._plans_own_packages else 0
+
+    def stop_preloading_own_packages(self) -> None:
+        """For the rest of this run, so that a further edit costs no new template."""
+        if self.own_packages:
+            self._plans_own_packages = False
+            self._being_edited = True
+            self._forget()
+
+    def take_prediction(
+        self, steps: list[Step], stop: str, files: Iterable[str], own_packages: dict[str, str]
+    ) -> None:
+        self.read(files)
+        self.steps, self.stop, self.own_packages = steps, stop, own_packages
+        self.uses |= plan.used_by_the_script(steps)
+        self.certain = set(map(top_level, plan.used_by_the_script(steps)))
+
+    def leave_out(
+        self,
+        offences: Mapping[str, Offence],
+        left_out: Mapping[str, str],
+        files: Iterable[str] = (),
+    ) -> None:
         self.offences.update(offences)
         self.left_out.update(left_out)
+        self._offending_files.update({file: stamp_of(file) for file in files})
+        own = {
+            top_level(name): offender
+            for name, offender in left_out.items()
+            if top_level(name) in self.own_packages
+        }
+        if own:
+            # As the user's code, such a package is followed in its source and in the workers.
+            self.left_out.update(own)
+            self._plans_own_packages = False
+            self.own_packages, self.steps, self.earlier = {}, None, []
 
     def clear_verdicts(self) -> None:
-        self.offences, self.left_out = {}, {}
+        self.offences, self.left_out, self.seconds = {}, {}, 0.0
 
     def save(self) -> None:
+        if self._being_edited:
+            return
         literals = self._literals()
         stored = {
             "format": _FORMAT,
@@ -120,6 +171,11 @@ class Profile:
             "sources": {file: source.digest for file, source in self.sources.items()},
             "steps": [self._store(step, literals) for step in self.earlier],
             "uses": sorted(self.uses),
+            "certain": sorted(self.certain),
+            "own_packages": self.own_packages,
+            "offending_files": self._offending_files,
+            "passed_over": self.passed_over,
+            "seconds": self.seconds,
             "site": self.site,
             "offences": self.offences,
             "left_out": self.left_out,
@@ -142,6 +198,8 @@ class Profile:
             stored = json.load(file)
         if stored["format"] != _FORMAT or stored.pop("checksum") != _digest(stored):
             return
+        if any(stamp_of(file) != old for file, old in stored["offending_files"].items()):
+            return
         self.read(stored["sources"])
         if any(self.sources[file].digest != old for file, old in stored["sources"].items()):
             self._forget()
@@ -161,11 +219,15 @@ class Profile:
         usable = steps if same else plan.firm_part(steps)
         if len(usable) < len(steps):
             stop = "the script's imports may depend on its input, or on arguments that changed"
-        uses, site = set(map(str, stored["uses"])), str(stored["site"])
-        offences, left_out = dict(stored["offences"]), dict(stored["left_out"])
-        if stored["steps"]:
-            self.steps, self.stop, self.earlier = usable, stop, usable
-            self.uses, self.site, self.offences, self.left_out = uses, site, offences, left_out
+        if not stored["steps"]:
+            return
+        self.steps, self.stop, self.earlier = usable, stop, usable
+        self.uses, self.certain = set(stored["uses"]), set(stored["certain"])
+        self.own_packages, self._offending_files = stored["own_packages"], stored["offending_files"]
+        self.site, self.seconds = stored["site"], stored["seconds"]
+        self.left_out = stored["left_out"]
+        self.offences = offences_from_json(stored["offences"])
+        self.passed_over = offences_from_json(stored["passed_over"])
 
     def _literals(self) -> list[tuple[str, str]]:
         return [pair for _, source in sorted(self.sources.items()) for pair in source.literals]

@@ -14,6 +14,9 @@ from typing import Any
 PADDING = "PACELINE_TEMPLATE"
 """A long variable of the template's, whose room in `/proc/PID/environ` a worker takes over."""
 
+MULTIPROCESSING = ("multiprocessing.process", "multiprocess.process", "billiard.process")
+"""The standard module and its forks, each of which makes a key for the process at import."""
+
 
 def take_descriptors(fds: Sequence[int]) -> None:
     for number, fd in enumerate(fds):
@@ -37,8 +40,7 @@ def reseed(generators: Iterable[Random]) -> None:
     torch: Any = sys.modules.get("torch")
     if hasattr(torch, "default_generator"):
         torch.default_generator.seed()
-    multiprocessing: Any = sys.modules.get("multiprocessing.process")
-    if multiprocessing:
+    for multiprocessing in filter(None, map(sys.modules.get, MULTIPROCESSING)):
         multiprocessing.current_process().authkey = os.urandom(32)
     vars(threading.main_thread())["_native_id"] = threading.get_native_id()
 

@@ -1,8 +1,9 @@
-"""Reads the user's source, without running it, for what is safe to do in its stead."""
+"""Reads the user's source, without running it, for what its imports may depend on."""
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import hashlib
 import re
 import warnings
@@ -10,7 +11,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..runner.places import top_level
-from .plan import Import, Step, Write
 
 _SIZE_LIMIT = 2 << 20
 _TOUCHES_PROCESS = re.compile(r"environ|putenv|unsetenv|sys\.path|addsitedir|dotenv")
@@ -23,16 +23,13 @@ _FOLLOWED = {"atexit", "dotenv", "gc", "json", "logging", "os", "pathlib", "ppri
 _FOLLOWED |= {"shutil", "signal", "site", "subprocess", "sys", "time", "warnings"}
 _NO_BEARING = re.compile(
     r"seed|init_process_group|set_device|barrier|all_reduce|broadcast|verbosity|precision|save$"
+    r"|printoptions|detect_anomaly"
 )
 
 
 class Source(NamedTuple):
-    steps: list[Step]
-    """What the file begins with, up to the first statement that could affect an import."""
     prologue: int
-    """The last line of that part."""
-    stop: str
-    """Why it ends, if imports follow."""
+    """The last line before which the file does nothing but import."""
     literals: list[tuple[str, str]]
     """Variables that the top level always sets to a literal."""
     always: frozenset[int]
@@ -46,24 +43,42 @@ class Source(NamedTuple):
     """Of all that bears on imports, so that other edits cost no warm start."""
 
 
-UNREADABLE = Source([], 0, "", [], frozenset(), frozenset(), [], False, "")
+UNREADABLE = Source(0, [], frozenset(), frozenset(), [], False, "")
 
 
-def read(path: str) -> Source:
+def parse(path: str) -> tuple[str, ast.Module | None]:
+    """A file's text, and its tree unless it is too large, or perhaps in a newer Python's syntax."""
     try:
         with open(path, "rb") as file:
-            text = file.read(_SIZE_LIMIT + 1)
-        if len(text) > _SIZE_LIMIT:
-            return UNREADABLE._replace(digest=hashlib.sha256(text).hexdigest())
-    except OSError:
-        return UNREADABLE
+            data = file.read(_SIZE_LIMIT + 1)
+    except (OSError, ValueError):
+        return "", None
+    text = data.decode(errors="replace")
+    if len(data) > _SIZE_LIMIT:
+        return text, None
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _analyse(ast.parse(text), text.decode(errors="replace"))
+            return text, ast.parse(data)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        # Perhaps a newer Python's syntax. The workers will tell us what they import.
-        return UNREADABLE._replace(digest=hashlib.sha256(text).hexdigest())
+        return text, None
+
+
+def read(path: str) -> Source:
+    text, tree = parse(path)
+    if tree:
+        with contextlib.suppress(RecursionError):
+            return _analyse(tree, text)
+    return UNREADABLE._replace(digest=_digest(text))
+
+
+def may_change(called: str) -> bool:
+    """Whether calling this for its effect may change private or native state, unseen."""
+    return top_level(called) not in _FOLLOWED and not _NO_BEARING.search(called)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 def _analyse(tree: ast.Module, text: str) -> Source:
@@ -72,19 +87,11 @@ def _analyse(tree: ast.Module, text: str) -> Source:
     imports = [s for s in body if isinstance(s, (ast.Import, ast.ImportFrom))]
     last_import = imports[-1].lineno if imports else 0
 
-    steps: list[Step] = []
-    prologue, stop = 0, ""
+    prologue = 0
     for statement in body:
-        if statement.lineno > last_import:
+        if not (statement in imports or _literal_write(statement) or _is_inert(statement)):
             break
-        found = _steps(statement)
-        if found is None:
-            stop = f"line {statement.lineno} may affect the imports after it"
-            break
-        steps += found
         prologue = statement.end_lineno or statement.lineno
-    if not stop and _will_load_dynamo(steps, "\n".join(lines[prologue:])):
-        steps.append(Import("torch._dynamo"))
 
     relevant = [
         ast.dump(node) for node in ast.walk(tree) if isinstance(node, (ast.Import, ast.ImportFrom))
@@ -94,15 +101,13 @@ def _analyse(tree: ast.Module, text: str) -> Source:
     calls = _calls_for_effect(tree)
     relevant += sorted({package for _, package, _ in calls})
     return Source(
-        steps,
         prologue,
-        stop,
         [literal for literal in map(_literal_write, body) if literal],
         frozenset(line for s in imports for line in range(s.lineno, (s.end_lineno or 0) + 1)),
         frozenset(_conditional_lines(tree)),
         calls,
         bool(re.search(r"\bstdin\b|\binput\(", text)),
-        hashlib.sha256("\n".join(relevant).encode(errors="replace")).hexdigest(),
+        _digest("\n".join(relevant)),
     )
 
 
@@ -125,19 +130,9 @@ def _calls_for_effect(tree: ast.Module) -> list[tuple[int, str, bool]]:
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             called = ast.unparse(node.value.func)
             package = top_level(packages.get(top_level(called), ""))
-            if package and package not in _FOLLOWED and not _NO_BEARING.search(called):
+            if package and may_change(f"{package}.{called}"):
                 found.append((node.lineno, package, node.col_offset == 0))
     return found
-
-
-def _will_load_dynamo(steps: list[Step], rest: str) -> bool:
-    """DDP's constructor always imports it: 800 modules, as slow as torch itself.
-
-    Knowing that ahead spares a first launch as much as a later one.
-    """
-    names = " ".join(step.module for step in steps if isinstance(step, Import))
-    writes = re.search(r"environ\[[^\]]*\] *=[^=]|environ\.(?!get)|putenv|sys\.path|dotenv", rest)
-    return "DistributedDataParallel" in names + rest and "init_process_group" in rest and not writes
 
 
 def _unwrap(statement: ast.stmt) -> list[ast.stmt]:
@@ -152,19 +147,6 @@ def _unwrap(statement: ast.stmt) -> list[ast.stmt]:
     return [statement]
 
 
-def _steps(statement: ast.stmt) -> list[Step] | None:
-    if isinstance(statement, ast.Import):
-        return [Import(alias.name, by_user=True) for alias in statement.names]
-    if isinstance(statement, ast.ImportFrom):
-        if statement.level or not statement.module:
-            return None
-        names = [f"{statement.module}:{a.name}" for a in statement.names if a.name != "*"]
-        return [Import(name, by_user=True) for name in (statement.module, *names)]
-    if literal := _literal_write(statement):
-        return [Write(*literal)]
-    return [] if _is_inert(statement) else None
-
-
 def _literal_write(statement: ast.stmt) -> tuple[str, str] | None:
     if not (isinstance(statement, ast.Assign) and len(statement.targets) == 1):
         return None
@@ -173,12 +155,12 @@ def _literal_write(statement: ast.stmt) -> tuple[str, str] | None:
         return None
     if isinstance(target.slice, ast.Constant) and isinstance(value, ast.Constant):
         name, text = target.slice.value, value.value
-        if isinstance(name, str) and isinstance(text, str) and _is_settable(name, text):
+        if isinstance(name, str) and isinstance(text, str) and is_settable(name, text):
             return name, text
     return None
 
 
-def _is_settable(name: str, value: str) -> bool:
+def is_settable(name: str, value: str) -> bool:
     return bool(name) and "=" not in name and "\0" not in name + value
 
 

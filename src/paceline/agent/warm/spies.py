@@ -1,4 +1,4 @@
-"""Stand-ins for the functions through which an import can learn which process it is in.
+"""Stand-ins for the functions through which an import learns of the process around it.
 
 They are in place only while the template imports. An audit hook would see more, but it can never
 be removed, and would slow every worker down for good.
@@ -12,28 +12,18 @@ import functools
 import gc
 import io
 import os
-import random
 import sys
-import tempfile
 import warnings
 import weakref
 from collections.abc import Collection, Iterator
 from typing import Any, Callable
 
 from ..runner import surroundings
-from ..runner.places import STANDARD, Places, namespace, top_level
+from ..runner.places import OURS, STANDARD, Places, namespace, top_level
 from ..runner.surroundings import Variables
+from .deferred import DeferredAssignments
 from .journal import CALL, NOTICED, READ, READ_ALL, Journal
 from .plan import Write
-
-# These keep no pid or random number beyond the call, or check the pid before they reuse one.
-_CAREFUL_CALLERS = ("logging", "tempfile")
-# It only asks which files /proc has for a process. Leaving it out would lose scikit-learn.
-_HARMLESS_PID = ("psutil._pslinux",)
-# A worker reseeds numpy's generator. The others make private keys, docstring examples and a
-# telemetry label, none of which reaches a result.
-_HARMLESS_ENTROPY = ("numpy", "scipy", "sympy", "torch", "transformers")
-_SHARED_ENTROPY = "makes a random value at import, which all ranks would share"
 
 
 class _Spy:
@@ -83,21 +73,17 @@ class Spies:
     def __init__(self, journal: Journal, places: Places, varying: Collection[str]) -> None:
         self.files: dict[str, set[str]] = {}
         """The files that each import opened."""
-        self.generators: dict[int, weakref.ref[random.Random]] = {}
-        """Those that imports last seeded from the system, so that each worker must again."""
+        self.on_path: Callable[[str], None] = lambda _: None
+        """Gets each path that an import opens or looks up."""
+        self.deferred = DeferredAssignments(journal)
         self._journal = journal
         self._places = places
         self._varying = varying
         self._undo: list[Callable[[], None]] = []
         self._decoys: list[tuple[weakref.ref[_Decoy], str]] = []
-        self._pid_takers: list[tuple[str, str]] = []
-        self._seeded: list[tuple[str, random.Random, object]] = []
-        self._fork_aware: set[str] = set()
-        self._temporary: list[tuple[str, str]] = []
-        self._variables = Variables(varying, self._on_write)
-        self._undo.append(self._variables.undo)
+        self.variables = Variables(varying, self._on_write)
+        self._undo.append(self.variables.undo)
         self._spy_on_environment()
-        self._spy_on_identity()
         self._spy_on_surroundings()
         self._hold_back_effects()
 
@@ -115,31 +101,21 @@ class Spies:
         for decoy, owner in self._decoys:
             if decoy() is not None:
                 offend("keeps a copy of the environment at import", owner)
-        for owner, package in self._pid_takers:
-            if package not in self._fork_aware:
-                offend("calls getpid at import", owner)
-        for owner, generator, state in self._seeded:
-            if id(generator) in self.generators and generator.getstate() != state:
-                offend(_SHARED_ENTROPY, owner)
-        for owner, path in self._temporary:
-            if os.path.lexists(path):
-                offend("makes a temporary file or folder at import", owner)
-
-    def temporary_paths(self) -> list[str]:
-        return [path for _, path in self._temporary]
 
     def read_all(self, what: str) -> None:
         """The running import may have read any variable."""
-        self._journal.add(READ_ALL, dict(self._variables.changes))
+        self._journal.add(READ_ALL, dict(self.variables.changes))
         if unknown := self._journal.unknown_variables:
-            self._journal.offend(f"{what} after {min(unknown)} is set to a value that varies")
+            name = min(unknown)
+            reason = f"{what} after {name} is set to a value that varies"
+            self._journal.offend(reason, move_to=surroundings.before_setting(name))
 
     def notice(self, fact: str) -> None:
         self._journal.add(NOTICED, fact)
         if fact in self._journal.disturbed:
-            self._journal.offend(surroundings.explain(fact))
+            self._journal.offend_by_order(fact)
 
-    def _replace(self, owner: Any, name: str, replacement: Any) -> None:
+    def replace(self, owner: Any, name: str, replacement: Any) -> None:
         own = name in vars(owner)
         real = getattr(owner, name)
         setattr(owner, name, replacement)
@@ -156,17 +132,17 @@ class Spies:
 
         self._undo.append(undo)
 
-    def _instead(self, owner: Any, name: str, call: Callable[..., Any]) -> None:
-        self._replace(owner, name, _Spy(getattr(owner, name), call))
+    def instead(self, owner: Any, name: str, call: Callable[..., Any]) -> None:
+        self.replace(owner, name, _Spy(getattr(owner, name), call))
 
-    def _before(self, owner: Any, name: str, note: Callable[..., None]) -> None:
+    def before(self, owner: Any, name: str, note: Callable[..., None]) -> None:
         real = getattr(owner, name)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             note(*args[:1])
             return real(*args, **kwargs)
 
-        self._instead(owner, name, call)
+        self.instead(owner, name, call)
 
     def _on_write(self, name: str, value: str | None) -> None:
         if self._journal.stack:
@@ -186,7 +162,12 @@ class Spies:
                 return decoy
             if type(key) in (str, bytes):
                 name = os.fsdecode(key)
-                if name in self._varying or name in journal.unknown_variables:
+                if name in journal.unknown_variables:
+                    move_to = surroundings.before_setting(name)
+                    journal.offend(f"reads {name} at import", move_to=move_to)
+                elif name in self._varying:
+                    if type(key) is str and self.deferred.defer(f"reads {name} at import"):
+                        return "1"  # the result is thrown away
                     journal.offend(f"reads {name} at import")
                 value = data.get(os.fsencode(name))
                 journal.add(READ, (name, None if value is None else os.fsdecode(value)))
@@ -199,60 +180,15 @@ class Spies:
             self.read_all("walks the environment")
             return map(_Walked, dict.fromkeys([*real_iter(environ), *self._varying]))
 
-        self._replace(kind, "__getitem__", get)
-        self._replace(kind, "__iter__", iterate)
-
-    def _spy_on_identity(self) -> None:
-        journal = self._journal
-
-        def excused() -> bool:
-            return self._places.of_module(journal.current) == STANDARD or any(
-                caller in _CAREFUL_CALLERS for caller in _callers(3)
-            )
-
-        def getpid() -> None:
-            if not excused() and journal.current not in _HARMLESS_PID:
-                self._pid_takers.append((journal.current, _callers(1)[0]))
-
-        def may_be_random() -> bool:
-            return top_level(journal.current) in _HARMLESS_ENTROPY or excused()
-
-        def entropy(*_: object) -> None:
-            if not may_be_random():
-                journal.offend(_SHARED_ENTROPY)
-
-        real_seed = random.Random.seed
-
-        def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
-            real_seed(generator, a, version)
-            self.generators.pop(id(generator), None)
-            if a is None:
-                self.generators[id(generator)] = weakref.ref(generator)
-                if not may_be_random():
-                    self._seeded.append((journal.current, generator, generator.getstate()))
-
-        self._before(os, "getpid", getpid)
-        self._before(os, "register_at_fork", lambda: self._fork_aware.add(_callers(1)[0]))
-        self._before(os, "urandom", entropy)
-        self._before(random, "_urandom", entropy)
-        self._replace(random.Random, "seed", seed)
-        self._before(
-            sys.modules["_signal"],
-            "signal",
-            lambda *_: journal.offend("sets a signal handler at import"),
-        )
-        for name in ("mkdtemp", "_mkstemp_inner"):
-            self._instead(tempfile, name, functools.partial(self._temp, getattr(tempfile, name)))
-
-    def _temp(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        made = make(*args, **kwargs)
-        self._temporary.append((self._journal.current, made[1] if type(made) is tuple else made))
-        return made
+        self.replace(kind, "__getitem__", get)
+        self.replace(kind, "__iter__", iterate)
 
     def _spy_on_surroundings(self) -> None:
         def looked_at(file: object = ".") -> None:
             if isinstance(file, (str, bytes, os.PathLike)) and not os.path.isabs(file):
                 self.notice(surroundings.CWD)
+            elif isinstance(file, str):
+                self.on_path(file)
 
         def opened(file: object = None) -> None:
             if not isinstance(file, (str, bytes, os.PathLike)):
@@ -264,14 +200,19 @@ class Spies:
             if not path.startswith(("/proc/", "/sys/", "/dev/")):
                 self.files.setdefault(self._journal.current, set()).add(path)
 
-        self._before(builtins, "open", opened)
-        self._replace(io, "open", builtins.open)
+        self.before(builtins, "open", opened)
+        self.replace(io, "open", builtins.open)
         for name in ("stat", "listdir", "scandir"):
-            self._before(os, name, looked_at)
+            self.before(os, name, looked_at)
         for name in ("isatty", "read", "readline"):
-            self._before(sys.stdin, name, lambda *_: self._journal.offend("uses standard input"))
-        self._before(os, "sched_getaffinity", lambda *_: self.notice(surroundings.CPUS))
-        self._before(os, "getcwd", lambda: self.notice(surroundings.CWD))
+            self.before(sys.stdin, name, lambda *_: self._journal.offend("uses standard input"))
+        self.before(
+            sys.modules["_signal"],
+            "signal",
+            lambda *_: self._journal.offend("sets a signal handler at import"),
+        )
+        self.before(os, "sched_getaffinity", lambda *_: self.notice(surroundings.CPUS))
+        self.before(os, "getcwd", lambda: self.notice(surroundings.CWD))
 
         def noticing(name: str) -> Callable[..., Any]:
             def method(*args: Any) -> Any:
@@ -281,7 +222,7 @@ class Spies:
             return method
 
         readers = ("__getitem__", "__iter__", "__len__", "__contains__", "copy", "index")
-        self._replace(
+        self.replace(
             sys, "argv", type("argv", (list,), {n: noticing(n) for n in readers})(sys.argv)
         )
 
@@ -300,23 +241,23 @@ class Spies:
 
         def register(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             # The standard library registers once for all its users, whoever came first.
-            if not journal.stack or self._places.of_module(_callers(1)[0]) == STANDARD:
+            if not journal.stack or self._places.of_module(callers(1)[0]) == STANDARD:
                 return real_register(function, *args, **kwargs)
             journal.add(CALL, functools.partial(real_register, function, *args, **kwargs))
             return function
 
         for name in ("stdout", "stderr"):
-            self._instead(getattr(sys, name), "write", functools.partial(write, name))
-        self._instead(warnings, "_showwarnmsg_impl", warn)
-        self._instead(atexit, "register", register)
+            self.instead(getattr(sys, name), "write", functools.partial(write, name))
+        self.instead(warnings, "_showwarnmsg_impl", warn)
+        self.instead(atexit, "register", register)
 
 
-def _callers(count: int) -> list[str]:
+def callers(count: int) -> list[str]:
     """The packages of the nearest frames that are not ours."""
     found: list[str] = []
     frame: Any = sys._getframe()
     while frame and len(found) < count:
-        if frame.f_globals is not globals():
+        if not frame.f_code.co_filename.startswith(OURS):
             found.append(top_level(str(frame.f_globals.get("__name__"))))
         frame = frame.f_back
     return [*found, ""]

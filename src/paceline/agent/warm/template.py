@@ -18,6 +18,7 @@ from ..runner.places import Places, namespace, top_level
 from . import plan, rebirth
 from .freshness import Freshness, site_digest
 from .observer import Observer
+from .prediction import predict
 from .preloaded import Preloaded
 
 _CARRIER_FD = 5
@@ -86,19 +87,41 @@ def _build(channel: Channel, order: dict[str, Any]) -> tuple[Preloaded, list[Ran
     site = site_digest(places)
     left_out = order["left_out"] if site == order["site"] else {}
     channel.send("site", digest=site)
-    steps = plan.from_json(order["steps"])
-    observer = Observer(places, set(order["varying"]), left_out, order["uses"])
+    varying = set(order["varying"])
+    if order["steps"] is None:
+        prediction = predict(order["command"], places, varying, order["opening"])
+        steps, own_packages = prediction.steps, prediction.own_packages
+        channel.send("predicted", **{**prediction._asdict(), "steps": plan.to_json(steps)})
+    else:
+        steps, own_packages = plan.from_json(order["steps"]), order["own_packages"]
+        for folder in own_packages.values():
+            places.count_as_installed(folder)
+    steps = plan.without(steps, left_out)
+    uses = {*order["uses"], *plan.used_by_the_script(steps)}
+    observer = Observer(
+        places,
+        varying,
+        left_out,
+        uses,
+        own_packages,
+        lambda path: channel.send("folder", path=path),
+    )
     observer.run(steps, lambda module: channel.send("loading", module=module))
     journal = observer.journal
     if journal.offences:
-        for path in observer.spies.temporary_paths():
+        for path in observer.identity.temporary:
             shutil.rmtree(path, ignore_errors=True)
             with contextlib.suppress(OSError):
                 os.unlink(path)
-        left_out, rest = observer.verdict()
-        offences = {module: reason for module, reason in journal.offences.items() if reason}
+        blamed, rest = observer.verdict()
         _give_up(
-            channel, "offended", offences=offences, left_out=left_out, steps=plan.to_json(rest)
+            channel,
+            "offended",
+            offences={name: found for name, found in journal.offences.items() if found.reason},
+            left_out=blamed,
+            seconds=sum(journal.seconds.get(name, 0) for name in blamed if name not in left_out),
+            steps=plan.to_json(rest),
+            files=observer.own_packages.offending_files(),
         )
     if observer.refusal:
         _give_up(channel, "refused", reason=observer.refusal)
@@ -110,7 +133,7 @@ def _build(channel: Channel, order: dict[str, Any]) -> tuple[Preloaded, list[Ran
             read.add(file)
             loaded += 1
     freshness = Freshness(places, site, files)
-    generators = [g for reference in observer.spies.generators.values() if (g := reference())]
+    generators = [g for reference in observer.identity.generators.values() if (g := reference())]
     preloaded = Preloaded(journal, steps, places, observer.patches, freshness)
     channel.send(
         "built", modules=loaded, packages=preloaded.packages, own_module=observer.own_module

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
+import shutil
 import sys
 from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
 from ..host import Host
 from ..loop import Callback, Timer
-from ..runner.places import lineage, top_level
+from ..runner.places import top_level
 from ..wire import Message
-from . import plan
+from . import account, plan
 from .handle import Template
+from .journal import Offence, offences_from_json
 from .learning import Lessons
 from .plan import Import, Step
 from .profile import Profile
@@ -53,7 +55,7 @@ class Warmer:
         self._ready: Template | None = None
         self._building: Template | None = None
         self._builds = 0
-        self._built_for: list[Step] = []
+        self._built_for: list[Step] | None = []
         self._on_prepared: Callback | None = None
         self._request: _Request | None = None
         self._forking = False
@@ -65,6 +67,9 @@ class Warmer:
         self._quiet = Timer()
         self._mismatches: list[str] = []
         self._redoing = False
+        self._told_of_delay = False
+        self._folders: list[str] = []
+        """Temporary ones of the templates', which their workers share."""
 
     def prepare(self, on_prepared: Callback) -> None:
         """Call back once workers can be started without waiting for a template."""
@@ -116,14 +121,17 @@ class Warmer:
         if self._redoing or self._profile is None:
             return
         module = found.get("module")
-        self._why_cold = f"{_name(module)} {found['reason']}" if module else found["reason"]
+        self._why_cold = (
+            f"{account.plain_name(module)} {found['reason']}" if module else found["reason"]
+        )
         self._host.log.note(f"redoing the attempt cold, at no restart's cost: {self._why_cold}")
         self._discard()
         self._quiet.cancel()
         self._redoing = True
         # A stale value is put right by learning it again. If that did not help, the module goes.
         if module and ("variable" not in found or module in self._mismatches):
-            self._profile.leave_out({module: found["reason"]}, {module: module})
+            offence = Offence(found["reason"], found["move_to"])
+            self._profile.leave_out({module: offence}, {module: module})
             self._profile.save()
         self._mismatches.append(module or "")
         if not module or len(self._mismatches) >= _MOST_REDOS:
@@ -133,6 +141,8 @@ class Warmer:
         self._quiet.cancel()
         self._discard()
         self._profile = None
+        while self._folders:
+            shutil.rmtree(self._folders.pop(), ignore_errors=True)
 
     def _study(self) -> None:
         self._quiet.cancel()
@@ -142,19 +152,28 @@ class Warmer:
         self._unlearned = False
         profile.read(lessons.files)
         profile.uses |= lessons.uses
-        steps = lessons.plan(profile.sources, self._compare_with)
-        gain = lessons.seconds(steps)
+        found = lessons.study(profile.sources, self._compare_with, profile.certain)
+        steps, gain = found.steps, found.gain
         if not (lessons.complete or gain > 0):
             return  # a start that was cut short knows less than we do
         if plan.varying_names(profile.earlier) - plan.varying_names(steps):
             profile.clear_verdicts()  # what was left out for that variable's sake may now be fine
         profile.steps = profile.earlier = steps
         profile.stop = ""
+        if lessons.complete:
+            profile.passed_over, profile.seconds = found.passed_over, found.lost
+            self._tell_of_delay(profile)
         profile.save()
         have_one = self._ready or self._building
         if steps != self._built_for and (gain > _WORTH_A_REBUILD or not have_one):
             self._builds = 0
             self._build()
+
+    def _tell_of_delay(self, profile: Profile) -> None:
+        """Of one that was not known when the attempt started."""
+        if not self._told_of_delay and (delay := account.delay(profile)):
+            self._told_of_delay = True
+            self._host.log.note(f"restarts will be slow: {account.describe(delay)}")
 
     def _build(self) -> None:
         profile = self._profile
@@ -162,29 +181,24 @@ class Warmer:
         if self._building:
             self._building.close()
             self._building = None
-        self._built_for = profile.steps
-        steps = [s for s in profile.steps if not self._is_left_out(s)]
-        if not any(isinstance(s, Import) and top_level(s.module) not in _STANDARD for s in steps):
-            self._why_cold = self._nothing_to_preload(None)
+        steps = self._built_for = profile.steps
+        if steps is not None and not _has_a_library(plan.without(steps, profile.left_out)):
+            self._why_cold = account.nothing_to_preload(profile, None)
             return
         order = {
             "type": "build",
-            "steps": plan.to_json(steps),
+            "command": self._host.orders.command,
+            "steps": None if steps is None else plan.to_json(steps),
             "left_out": profile.left_out,
             "site": profile.site,
             "uses": sorted(profile.uses),
+            "own_packages": profile.own_packages,
+            "opening": profile.opening,
             "trial": self._host.orders.held,
             "varying": self._varying,
         }
         self._builds += 1
         self._building = Template(self._host, order, self._on_answer)
-
-    def _is_left_out(self, step: Step) -> bool:
-        assert self._profile
-        return isinstance(step, Import) and any(
-            name in self._profile.left_out
-            for name in (step.module, *lineage(step.module.partition(":")[0]))
-        )
 
     def _on_answer(self, template: Template, answer: Message) -> None:
         profile, kind = self._profile, answer["type"]
@@ -193,6 +207,13 @@ class Warmer:
             if profile.site != answer["digest"]:
                 profile.clear_verdicts()
                 profile.site = answer["digest"]
+        elif kind == "predicted":
+            self._built_for = plan.from_json(answer["steps"])
+            profile.take_prediction(
+                self._built_for, answer["stop"], answer["files"], answer["own_packages"]
+            )
+        elif kind == "folder":
+            self._folders.append(answer["path"])
         elif kind == "workers":
             self._forking = False
             self._answer(answer["pids"])
@@ -204,9 +225,12 @@ class Warmer:
         self._proceed()
 
     def _on_built(self, template: Template) -> None:
+        assert self._profile
         self._building, self._builds = None, 0
         if not template.summary["packages"]:
-            self._why_cold = self._nothing_to_preload(template.summary["own_module"])
+            self._why_cold = account.nothing_to_preload(
+                self._profile, template.summary["own_module"]
+            )
             template.close()
         elif self._forking:
             self._building = template  # the old one is in use this instant
@@ -233,16 +257,21 @@ class Warmer:
                 self._profile = None
             else:
                 self._host.log.note(f"importing afresh for the warm start: {self._why_cold}")
+                if kind == "stale":
+                    profile.stop_preloading_own_packages()
                 self._build()
             return
         self._building = None
         if kind == "offended":
-            profile.leave_out(answer["offences"], answer["left_out"])
             # Stored too, since these steps stand in for those of the modules that are left out.
             profile.steps = profile.earlier = plan.from_json(answer["steps"])
+            offences = offences_from_json(answer["offences"])
+            profile.leave_out(offences, answer["left_out"], answer["files"])
+            profile.seconds += answer["seconds"]
         elif kind == "died" and template.loading:
             module = template.loading
-            profile.leave_out({module: "ends or blocks the process at import"}, {module: module})
+            offence = Offence("ends or blocks the process at import")
+            profile.leave_out({module: offence}, {module: module})
         else:
             self._why_cold = answer.get("reason", "the template process could not start")
             self._profile = profile if self._ready else None
@@ -288,41 +317,30 @@ class Warmer:
         request, self._request = self._request, None
         assert request
         profile = self._profile
+        delay = account.delay(profile) if profile and not self._redoing else None
         self._started, self._warm, self._redoing = True, bool(pids), False
         self._compare_with = profile.earlier if profile else []
         advice = {
             "learn": profile is not None,
             "left_out": list(profile.left_out) if profile else [],
+            "own_packages": list(profile.own_packages.values()) if profile else [],
             "prologue": profile.prologue if profile else 0,
             "varying": self._varying,
         }
-        account = {
+        self._told_of_delay = self._told_of_delay or delay is not None
+        told = {
             "warm": self._warm,
             "reason": None if pids else self._why_cold,
             "preloaded": self._ready.summary["modules"] if pids and self._ready else 0,
-            "left_out": self._offenders(),
+            "left_out": account.offenders(profile) if profile else {},
+            "incomplete": profile.stop if pids and profile else "",
+            "delay": delay._asdict() if delay else None,
         }
-        request.reply(Start(pids, advice, account))
-
-    def _offenders(self) -> dict[str, str]:
-        """Those that cost the most modules first."""
-        if self._profile is None:
-            return {}
-        roots = list(self._profile.left_out.values())
-        ranked = sorted(self._profile.offences, key=roots.count, reverse=True)
-        return {_name(module): self._profile.offences[module] for module in ranked[:20]}
-
-    def _nothing_to_preload(self, own_module: str | None) -> str:
-        assert self._profile
-        if offenders := self._offenders():
-            return " ".join(next(iter(offenders.items())))
-        if own_module:
-            return f"what your module {own_module} imports is not known yet"
-        return self._profile.stop or "no installed package is known to be imported"
+        request.reply(Start(pids, advice, told))
 
 
-def _name(module: str) -> str:
-    return module.replace(":", ".")
+def _has_a_library(steps: Sequence[Step]) -> bool:
+    return any(isinstance(s, Import) and top_level(s.module) not in _STANDARD for s in steps)
 
 
 def _obstacle(host: Host) -> str:
