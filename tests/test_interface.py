@@ -49,10 +49,9 @@ def test_the_public_interface_is_the_pinned_one(box):
     for name, command in cli.commands.items():
         flags = [flag for x in command.params if isinstance(x, click.Option) for flag in x.opts]
         found |= {f"paceline {name} {flag}".strip() for flag in ("", *flags)}
-    found |= {
-        f"paceline torchrun {x}"
-        for x in re.findall(r"--[\w-]+", box.paceline("torchrun", "-h").out)
-    }
+    for name in ("torchrun", "accelerate", "deepspeed"):
+        flags = re.findall(r"--[\w-]+", box.paceline(name, "-h").out)
+        found |= {f"paceline {name} {flag}" for flag in flags}
     for module in (paceline, train, flyte):
         for name in module.__all__:
             found.update(signatures(f"{module.__name__}.{name}", getattr(module, name)))
@@ -130,6 +129,11 @@ def test_bash_completes_commands_options_values_and_runs(box):
     assert offered("sta") == ["stacks", "status"]
     assert offered("run --max") == ["--max-restarts"]
     assert offered("run --strategy f") == ["fast_ddp", "fsdp"]
+    assert offered("acc") == ["accelerate"]
+    assert offered("accelerate launch --mixed") == ["--mixed_precision"]
+    assert (
+        offered("deepspeed --num_gpus 2 --max") == offered("torchrun --max") == ["--max-restarts"]
+    )
     assert offered("doctor --on b") == ["big"]
     assert offered("why m") == offered("rm m") == ["mine"]
 

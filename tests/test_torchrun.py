@@ -3,24 +3,17 @@
 import json
 import os
 import re
-import shutil
 import signal
+import socket
 
 import pytest
 
+from launchers import CHOSEN, assert_takes_every_option, seen_by_workers
+from paceline.cli.frontends.torchrun import SYNTAX
 from support import BIN, PACELINE
 
 LAUNCHERS = {"theirs": [BIN / "torchrun"], "ours": [PACELINE, "torchrun"]}
 AT_ITS_BEST = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-
-RECORD = """
-    import json, os, sys
-    with open(f"seen/{os.environ['RANK']}", "w") as file:
-        json.dump({"argv": sys.argv[1:], "module": bool(__spec__), **os.environ}, file)
-"""
-# The deliberate differences: see docs/torchrun.md.
-OUR_OWN = re.compile(r"PACELINE_|(GLOO|NCCL)_SOCKET_IFNAME|TORCHELASTIC_USE_AGENT_STORE")
-CHOSEN = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
 
 STATIC = "--nnodes 2 --master_addr 127.0.0.1 --master_port {port} --rdzv_id job"
 C10D = "--nnodes=2:2 --rdzv-backend=c10d --rdzv-endpoint=localhost:{port} --rdzv-id=job"
@@ -52,27 +45,30 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_workers_see_the_same(box, case):
     lines, env, configured = CASES[case]
-    box.write("t.py", RECORD)
     for name, value in {**AT_ITS_BEST, **env}.items():
         box.env.pop(name, None)
         if value is not None:
             box.env[name] = value.format(port=box.port)
-    seen = {}
-    for name, launcher in LAUNCHERS.items():
-        (box.work / "seen").mkdir()
-        commands = [[*launcher, *line.format(port=box.port).split()] for line in lines]
-        for node in [box.background(*command) for command in commands]:
-            node.finish()
-        seen[name] = {
-            path.name: {
-                key: value if key not in CHOSEN or key in configured else "chosen"
-                for key, value in json.loads(path.read_text()).items()
-                if not OUR_OWN.match(key)
-            }
-            for path in (box.work / "seen").iterdir()
-        }
-        shutil.rmtree(box.work / "seen")
-    assert len(seen["ours"]) >= 2 and seen["ours"] == seen["theirs"]
+    chosen = set(CHOSEN) - set(configured)
+    theirs, ours = (seen_by_workers(box, x, lines, chosen) for x in LAUNCHERS.values())
+    assert len(ours) >= 2 and ours == theirs
+
+
+def test_every_option_of_torchruns_parser_is_taken():
+    from torch.distributed.run import get_args_parser
+
+    assert_takes_every_option(SYNTAX, get_args_parser())
+
+
+def test_the_options_of_later_torchruns_are_taken(box):
+    box.write("t.py", "print('hello')")
+    flags = "--tee 1 --numa-binding node --exit-barrier-timeout 5 --log-line-prefix-template"
+    env = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "loses", "TMPDIR": str(box.root)}
+    result = box.paceline("torchrun", *flags.split(), "${hostname}:${rank}: ", "t.py", env=env)
+    assert result.out == f"{socket.gethostname()}:0: hello\n"
+    assert "--numa-binding: the workers are not bound" in result.err
+    printed = box.paceline("torchrun", "--print-completion", "zsh").out
+    assert printed == box.paceline("completion", "zsh").out
 
 
 def test_the_console_the_log_tree_and_the_error_file_are_the_same(box):
@@ -142,7 +138,8 @@ def test_a_listed_signal_is_passed_on_and_then_ends_the_job(box):
         ("", {"PET_RDZV_BACKEND": "etcd-v2"}, "PET_RDZV_BACKEND: 'etcd-v2' is not supported"),
         ("--rdzv-conf store_type=file", {}, "store_type=file is not supported"),
         ("--rdzv-conf join_timeout=soon", {}, "for join_timeout"),
-        ("--numa-binding node", {}, "--numa-binding: this is not supported"),
+        ("--numa-binding nodes", {}, "--numa-binding: 'nodes' is no binding"),
+        ("--print-completion tcsh", {}, "--print-completion: 'tcsh' is no shell"),
         ("--logs-specs custom", {}, "plug-ins"),
         ("--nnodes 4:2", {}, "--nnodes: 4:2 has its minimum above"),
         ("--nnodes 2 --node-rank 2", {}, "--node-rank: got '2'"),

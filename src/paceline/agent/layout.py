@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from .frameworks import Membership, Place, foreign, torch
 from .host import Host
-from .logtree import LogTree, Sinks
+from .logtree import LogTree, Sinks, one_file
+from .orders import Orders
 
 _DEVICES = "CUDA_VISIBLE_DEVICES"
 
@@ -33,15 +34,30 @@ def varying(host: Host) -> list[str]:
 
 
 def _variables(host: Host, place: Place, error_file: str) -> dict[str, str]:
-    variables = {**torch.worker_variables(place, error_file), **host.framework.variables(place)}
+    variables = {"PACELINE_ATTEMPT": str(place.membership.attempt)}
+    if host.orders.dialect.gives_ranks:
+        variables.update(torch.worker_variables(place, error_file))
+    variables.update(host.framework.variables(place))
     if not host.orders.torchrun:
         variables.update(foreign.corrected(place))
     return variables
 
 
+def _command(orders: Orders, local_rank: int) -> list[str]:
+    command = list(orders.command)
+    if orders.torchrun and orders.dialect.substitutes:
+        command = [string.Template(word).safe_substitute(local_rank=local_rank) for word in command]
+    if orders.dialect.passes_local_rank:
+        after_the_script = 2 if command[0] == "-m" else 1
+        command.insert(after_the_script, f"--local_rank={local_rank}")
+    return command
+
+
 def seats(host: Host, membership: Membership, interface: str | None) -> list[Seat]:
     orders, extras = host.orders, host.orders.torchrun
-    tree = LogTree(extras, membership.attempt) if extras and extras["log_dir"] else None
+    tree = None
+    if extras and extras["log_dir"]:
+        tree = LogTree(extras, extras["log_dir"], membership.attempt)
     errors = f"{orders.log}.errors"
     with contextlib.suppress(OSError):
         os.makedirs(errors, exist_ok=True)
@@ -52,15 +68,14 @@ def seats(host: Host, membership: Membership, interface: str | None) -> list[Sea
         if tree:
             error_file = tree.error_file(local_rank)
         variables = _variables(host, place(host, membership, interface, local_rank), error_file)
-        command = orders.command
         if extras:
             variables.update(extras["variables"])
-            words = (string.Template(word) for word in command)
-            command = [word.safe_substitute(local_rank=local_rank) for word in words]
         if extras and extras["virtual_local_rank"]:
             listed = host.env.get(_DEVICES)
             device = listed.split(",")[local_rank].strip() if listed else str(local_rank)
             variables.update({"LOCAL_RANK": "0", _DEVICES: device})
         sinks = tree.sinks(rank, local_rank) if tree else Sinks()
-        found.append(Seat(rank, local_rank, variables, command, sinks))
+        if orders.dialect.rank_logs:
+            sinks = one_file(f"{orders.dialect.rank_logs}{rank}.log")
+        found.append(Seat(rank, local_rank, variables, _command(orders, local_rank), sinks))
     return found

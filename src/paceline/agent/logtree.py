@@ -1,12 +1,16 @@
-"""torchrun's tree of log files, for `paceline torchrun --log-dir`."""
+"""The front ends' log files: torchrun's tree, and DeepSpeed's file for each rank."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import socket
 import string
 from collections.abc import Mapping
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
+
+from .orders import Extras
 
 Sink = Callable[[bytes], None]
 
@@ -23,13 +27,14 @@ def selects(setting: Mapping[str, int], local_rank: int, stream: str) -> bool:
     return bool(setting.get(str(local_rank), setting.get("*", 0)) & STREAM_BITS[stream])
 
 
-def is_shown(extras: Mapping[str, Any], local_rank: int) -> bool:
+def is_shown(extras: Extras, local_rank: int) -> bool:
     return not extras["shown"] or local_rank in extras["shown"]
 
 
-def prefix(extras: Mapping[str, Any], rank: int, local_rank: int) -> bytes:
-    template = string.Template(extras["prefix"])
-    text = template.safe_substitute(role_name=extras["role"], rank=rank, local_rank=local_rank)
+def prefix(extras: Extras, rank: int, local_rank: int) -> bytes:
+    text = string.Template(extras["prefix"]).safe_substitute(
+        role_name=extras["role"], rank=rank, local_rank=local_rank, hostname=socket.gethostname()
+    )
     return os.fsencode(text)
 
 
@@ -38,10 +43,19 @@ def _append(path: str, data: bytes) -> None:
         file.write(data)
 
 
+def one_file(path: str) -> Sinks:
+    """For both streams, and all attempts."""
+    with contextlib.suppress(OSError):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+    _append(path, b"")
+    write = functools.partial(_append, path)
+    return Sinks(write, write)
+
+
 class LogTree:
-    def __init__(self, extras: Mapping[str, Any], attempt: int) -> None:
+    def __init__(self, extras: Extras, base: str, attempt: int) -> None:
         self._extras = extras
-        self._folder = os.path.join(extras["log_dir"], f"attempt_{attempt}")
+        self._folder = os.path.join(base, f"attempt_{attempt}")
 
     def error_file(self, local_rank: int) -> str:
         folder = os.path.join(self._folder, str(local_rank))

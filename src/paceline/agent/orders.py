@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import signal
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 FORMAT = 1
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
@@ -51,6 +51,38 @@ class Posting(NamedTuple):
     """Exit with `ORPHANED` once the first node is lost, since nothing will bring it back."""
 
 
+class Extras(TypedDict):
+    """What torchrun's flags ask for. The other front ends give its defaults."""
+
+    shown: list[int]
+    """The local ranks on the console. Empty: all."""
+    role: str
+    signals: str
+    variables: dict[str, str]
+    """A configured MASTER_ADDR and MASTER_PORT, in place of the chosen ones."""
+    virtual_local_rank: bool
+    tee: dict[str, int]
+    redirects: dict[str, int]
+    prefix: str
+    filters: dict[str, list[str]]
+    log_dir: str | None
+
+
+class Dialect(NamedTuple):
+    """Where the launcher that a front end stands in for treats workers unlike torchrun."""
+
+    gives_ranks: bool = True
+    """Otherwise the one worker must not look distributed: it gets no rank and no address."""
+    gives_defaults: bool = True
+    """torchrun's OMP_NUM_THREADS and TORCH_NCCL_ASYNC_ERROR_HANDLING."""
+    substitutes: bool = True
+    """`${local_rank}` in the arguments."""
+    passes_local_rank: bool = False
+    """As `--local_rank=N`, before the script's own arguments."""
+    rank_logs: str | None = None
+    """A rank's output also goes to this path with the rank and `.log` appended."""
+
+
 class Orders(NamedTuple):
     run_id: str
     job: str
@@ -90,8 +122,8 @@ class Orders(NamedTuple):
     node_timeout: float
     join_timeout: float
     last_call: float
-    torchrun: dict[str, Any] | None
-    """What only `paceline torchrun` asks for."""
+    torchrun: Extras | None
+    """Only from a front end: `paceline torchrun`, `accelerate` or `deepspeed`."""
     output_dir: str
     cache_dir: str
     log: str
@@ -100,10 +132,12 @@ class Orders(NamedTuple):
     """The width of each output stream that ends on a terminal."""
     held: bool = False
     """For a measurement: get ready, but start no worker until `RELEASE`."""
+    dialect: Dialect = Dialect()
 
     def to_json(self) -> dict[str, object]:
         posting = self.posting and self.posting._asdict()
-        return {"format": FORMAT, **self._asdict(), "posting": posting}
+        nested = {"posting": posting, "dialect": self.dialect._asdict()}
+        return {"format": FORMAT, **self._asdict(), **nested}
 
     @classmethod
     def read(cls, path: str) -> Orders:
@@ -111,4 +145,5 @@ class Orders(NamedTuple):
             fields = json.load(file)
         if fields.pop("format") != FORMAT:
             raise ValueError(f"{path} was written by another version of Paceline")
+        fields["dialect"] = Dialect(**fields.get("dialect", {}))
         return cls(**{**fields, "posting": fields["posting"] and Posting(**fields["posting"])})

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from paceline.agent.orders import Dialect, Extras
 from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:
@@ -23,7 +24,8 @@ class Placement(NamedTuple):
     coordinates: bool | None
     node_rank: int | None
     last_call: float = 1.0
-    torchrun: dict[str, Any] | None = None
+    torchrun: Extras | None = None
+    dialect: Dialect = Dialect()
 
 
 class Context(NamedTuple):

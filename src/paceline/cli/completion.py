@@ -6,12 +6,23 @@ import contextlib
 import re
 from typing import Any
 
-from click import Context, Parameter
+from click import Context, Parameter, get_current_context
 
 from paceline.job.errors import UsageError
 
+SHELLS = ("bash", "zsh", "fish")
+
 _RUNS = 20
 _PATHS = ("file", "python", "output_dir", "code", "mount")
+
+
+def completion_script(shell: str) -> str:
+    from click.shell_completion import get_completion_class
+
+    writer = get_completion_class(shell)
+    assert writer
+    root = get_current_context().find_root().command
+    return writer(root, {}, "paceline", "_PACELINE_COMPLETE").source()
 
 
 def _starting(start: str, words: list[str]) -> list[str]:

@@ -1,11 +1,11 @@
-"""Starts a job for `run`, `node` and `torchrun`, and stays with it."""
+"""Starts a job for `run`, `node` and the front ends, and stays with it."""
 
 from __future__ import annotations
 
 import contextlib
 import signal
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from paceline import backends
@@ -47,17 +47,24 @@ def detach(job: Job, context: Context, as_json: bool) -> None:
 
 
 def attend(
-    job: Job, context: Context, labeller: Labeller, also_ending: Collection[int] = ()
+    job: Job,
+    context: Context,
+    labeller: Labeller,
+    also_ending: Collection[int] = (),
+    warnings: Iterable[str] = (),
 ) -> tuple[int, History]:
     """Run the job in the foreground, and return our exit status.
 
     `also_ending`: those of the signals that are passed on which then end this node too.
+    `warnings` are shown once the job has been taken, so that a refusal stands alone.
     """
     stoppers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
     stoppers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
     signal.pthread_sigmask(signal.SIG_BLOCK, [*stoppers, *PASSED_ON])
     console = Console(live=True)
     started = submit(job, context, lambda text: console.remark(Remark("warning", text)))
+    for warning in warnings:
+        console.remark(Remark("warning", plain(warning, one_line=True)))
     received: list[int] = []
 
     def stop(number: int, _: object = None) -> None:

@@ -10,7 +10,8 @@ import sys
 import click
 
 from paceline import __version__
-from paceline.cli import check, compare, inspect, manage, report, run, setup, torchrun
+from paceline.cli import check, compare, inspect, manage, report, run, setup
+from paceline.cli.frontends import commands as frontends
 from paceline.cli.options import examples
 from paceline.job.errors import UsageError, quote
 
@@ -28,7 +29,7 @@ def paceline() -> None:
 
 
 for _command in (
-    *(run.run, run.node, torchrun.torchrun),
+    *(run.run, run.node, frontends.torchrun, frontends.accelerate, frontends.deepspeed),
     *(inspect.ls, inspect.status, inspect.logs, inspect.why, inspect.stacks),
     *(report.report, compare.compare, check.check),
     *(setup.doctor, setup.completion, setup.schema),

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from paceline.cli.completion import SHELLS, completion_script
 from paceline.cli.interruption import end_as_on_ctrl_c
 from paceline.cli.options import (
     as_settings,
@@ -67,15 +68,10 @@ def doctor(all_reduce: bool, as_json: bool, file: str | None, **flags: Any) -> N
         "completion fish > ~/.config/fish/completions/paceline.fish",
     )
 )
-@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
-@click.pass_context
-def completion(context: click.Context, shell: str) -> None:
+@click.argument("shell", type=click.Choice(SHELLS))
+def completion(shell: str) -> None:
     """Print the script that completes commands, options and runs."""
-    from click.shell_completion import get_completion_class
-
-    writer = get_completion_class(shell)
-    assert writer
-    print(writer(context.find_root().command, {}, "paceline", "_PACELINE_COMPLETE").source())
+    print(completion_script(shell))
 
 
 @click.command(epilog=examples("schema > job.schema.json"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PlainValidator
@@ -12,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, PlainValidator
 from paceline.agent.emit import STRATEGIES
 from paceline.agent.frameworks.catalogue import NAMES as FRAMEWORKS
 from paceline.job import limits, resources, values
-from paceline.job.errors import quote, suggest
+from paceline.job.errors import quote
 from paceline.job.resources import Gpus, Mount
 from paceline.job.values import NodeRange
 
@@ -24,16 +23,6 @@ def _procs(value: object) -> int | Literal["auto"]:
     if values.text(value).strip().lower() == "auto":
         return "auto"
     return values.count(value, 1, _MOST_PROCS, ", or auto")
-
-
-def _one_of(known: tuple[str, ...], noun: str) -> Callable[[object], str]:
-    def read(value: object) -> str:
-        name = values.text(value).strip().lower()
-        if name not in known:
-            raise ValueError(f"{quote(value)} is no {noun}. {suggest(name, known, 'choices')}")
-        return name
-
-    return read
 
 
 def _positive_duration(value: object) -> float:
@@ -84,7 +73,9 @@ class Job(BaseModel):
     no_python: Switch = False
     nodes: Annotated[NodeRange, PlainValidator(values.node_range)] = NodeRange(1, 1)
     procs: Annotated[int | Literal["auto"], PlainValidator(_procs)] = "auto"
-    framework: Annotated[str, PlainValidator(_one_of(("auto", *FRAMEWORKS), "framework"))] = "auto"
+    framework: Annotated[str, PlainValidator(values.one_of(("auto", *FRAMEWORKS), "framework"))] = (
+        "auto"
+    )
     max_restarts: Annotated[int, PlainValidator(lambda v: values.count(v, 0, 10**8))] = 0
     grace: Duration = 30.0
     time: Limit = None
@@ -92,7 +83,7 @@ class Job(BaseModel):
     node_timeout: Annotated[float, PlainValidator(_positive_duration)] = 20.0
     join_timeout: Annotated[float, PlainValidator(_positive_duration)] = 900.0
     cold: Switch = False
-    strategy: Annotated[str | None, PlainValidator(_one_of(STRATEGIES, "strategy"))] = None
+    strategy: Annotated[str | None, PlainValidator(values.one_of(STRATEGIES, "strategy"))] = None
     compile: Switch = False
     env: Annotated[dict[str, str], PlainValidator(values.variables)] = {}
     secret: Annotated[tuple[str, ...], PlainValidator(values.secret_names)] = ()

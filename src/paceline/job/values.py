@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from paceline.job.errors import quote
+from paceline.job.errors import quote, suggest
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _AMOUNT = re.compile(r"(\d+\.?\d*|\.\d+) ?(ms|[dhms]) ?", re.ASCII)
@@ -62,6 +62,16 @@ def switch(value: object) -> bool:
     if (word := text(value).strip().lower()) not in _SWITCHES:
         raise ValueError(f"got {quote(value)}. Give true or false.")
     return _SWITCHES[word]
+
+
+def one_of(known: tuple[str, ...], noun: str) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        name = text(value).strip().lower()
+        if name not in known:
+            raise ValueError(f"{quote(value)} is no {noun}. {suggest(name, known, 'choices')}")
+        return name
+
+    return read
 
 
 def duration(value: object) -> float:

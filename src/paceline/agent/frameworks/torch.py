@@ -14,9 +14,14 @@ _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 def job_variables(orders: Orders, procs: int, inherited: Mapping[str, str]) -> dict[str, str]:
     """Those that hold for the node's whole life."""
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    if procs > 1:
-        defaults["OMP_NUM_THREADS"] = "1"
+    ours = {"PACELINE_RUN_ID": orders.run_id, "PACELINE_OUTPUT_DIR": orders.output_dir}
+    if not orders.dialect.gives_ranks:
+        return {**ours, "WORLD_SIZE": "1"}  # the runner reads this one
+    defaults = {}
+    if orders.dialect.gives_defaults:
+        defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
+        if procs > 1:
+            defaults["OMP_NUM_THREADS"] = "1"
     return {
         **{name: value for name, value in defaults.items() if name not in inherited},
         "LOCAL_WORLD_SIZE": str(procs),
@@ -28,8 +33,7 @@ def job_variables(orders: Orders, procs: int, inherited: Mapping[str, str]) -> d
         else SIGNALS_TO_HANDLE,
         # Rank 0 serves a fresh store in each attempt, so that no dead peer's address lingers.
         "TORCHELASTIC_USE_AGENT_STORE": "False",
-        "PACELINE_RUN_ID": orders.run_id,
-        "PACELINE_OUTPUT_DIR": orders.output_dir,
+        **ours,
     }
 
 
@@ -48,7 +52,6 @@ def worker_variables(place: Place, error_file: str) -> dict[str, str]:
         "MASTER_PORT": str(membership.port),
         "TORCHELASTIC_RESTART_COUNT": str(membership.restarts),
         "TORCHELASTIC_ERROR_FILE": error_file,
-        "PACELINE_ATTEMPT": str(membership.attempt),
         # Without these, gloo resolves the host's name, which often gives 127.0.1.1 or nothing.
         **place.unless_set(dict.fromkeys(_INTERFACES, place.interface)),
     }

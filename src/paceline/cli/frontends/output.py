@@ -1,4 +1,4 @@
-"""What torchrun shows and leaves behind."""
+"""What a front end shows and leaves behind, which is what torchrun does."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from paceline.agent import logtree
+from paceline.agent.orders import Extras
 from paceline.agent.records import FOLDED, STDOUT, Output
 from paceline.cli.follow import Labeller
 from paceline.runs.history import Failure, History
 
 
-def labeller(extras: Mapping[str, Any]) -> Labeller:
+def labeller(extras: Extras) -> Labeller:
     """Plain output has no label, teed output has torchrun's, and redirected output is not shown."""
 
     def label(output: Output, history: History) -> bytes | None:

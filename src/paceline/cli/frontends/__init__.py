@@ -1,0 +1,1 @@
+"""`paceline torchrun`, `accelerate` and `deepspeed`: other launchers' command lines."""

@@ -1,0 +1,216 @@
+"""Reads the `deepspeed` launcher's command line into one node of a job."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from pathlib import Path
+
+from paceline.agent import devices, network
+from paceline.agent.logtree import STREAM_BITS
+from paceline.agent.orders import Dialect
+from paceline.backends import planning
+from paceline.backends.base import Placement
+from paceline.cli.frontends import hostfile, machine
+from paceline.cli.frontends.call import (
+    DEFAULT_PORT,
+    MOST_NODES,
+    MOST_PROCS,
+    Call,
+    only_node,
+    plain_extras,
+    script_settings,
+)
+from paceline.cli.frontends.flags import Flags, Option, Syntax
+from paceline.cli.frontends.hostfile import Hosts
+from paceline.job import values
+from paceline.job.errors import quote
+from paceline.job.settings import Setting
+
+_HERE = "localhost"
+_SSH_ONLY = "no effect: it is for SSH"
+_BY_HAND = "Run this command on each machine, with --no_ssh --node_rank N."
+_REFUSED = {
+    "autotuning": "the autotuner starts jobs itself. Tune with deepspeed, then run here.",
+    "save_pid": "no such file is written. Drop it, and end the job with `paceline stop`.",
+}
+
+_OPTIONS = (
+    Option("--hostfile", "/job/hostfile", "a line HOST slots=N for each machine", ("-H",)),
+    Option("--include", "", "the slots to use, as in localhost:0,2", ("-i",)),
+    Option("--exclude", "", "the slots to leave out", ("-e",)),
+    Option("--num_nodes", "-1", "use the hostfile's first N hosts"),
+    Option("--num_gpus", "-1", "workers on each node", ("--num_accelerators",)),
+    Option("--master_addr", "", "the first node; by default the hostfile's first host"),
+    Option("--master_port", str(DEFAULT_PORT), "on one machine, a free one by default"),
+    Option("--no_ssh", False, "this command is run on each machine"),
+    Option("--node_rank", "-1", "this machine's place in the hostfile, from 0"),
+    Option("--module", False, "run a module"),
+    Option("--no_python", False, "run a program"),
+    Option("--no_local_rank", False, "do not pass the local rank as an argument"),
+    Option("--enable_each_rank_log", "None", "a folder for each rank's output"),
+    Option("--bind_cores_to_rank", False, "divide the threads; workers are not bound"),
+    Option("--bind_core_list", None, "the cores to count, as in 0-3,8"),
+    Option("--log_level", "info", "no effect: it is for the launcher's own log"),
+    Option("--quiet", False, "no effect: it is for the launcher's own log", ("-q",)),
+    Option("--launcher", "pdsh", _SSH_ONLY),
+    Option("--launcher_args", "", _SSH_ONLY),
+    Option("--no_ssh_check", False, _SSH_ONLY),
+    Option("--ssh_port", None, _SSH_ONLY),
+    Option("--venv_script", None, _SSH_ONLY),
+    Option("--force_multi", False, "not supported"),
+    Option("--autotuning", None, "not supported"),
+    Option("--save_pid", False, "not supported"),
+)
+SYNTAX = Syntax("deepspeed", _OPTIONS, "--num_gpus 4 --max-restarts 3 train.py --deepspeed")
+
+
+def translate(arguments: list[str]) -> Call:
+    return call_for(SYNTAX.parse(arguments))
+
+
+def call_for(flags: Flags) -> Call:
+    for name, problem in _REFUSED.items():
+        if name in flags.given:
+            flags.refuse(name, problem)
+    script = script_settings(flags)
+    listed = _listed_hosts(flags)
+    hosts = _narrow(flags, listed or _this_machine(flags))
+    rank = _node_rank(flags, hosts)
+    slots = list(hosts.values())[rank]
+    size = {"nodes": Setting(len(hosts), ""), "procs": Setting(len(slots), "")}
+    variables = {
+        "CROSS_RANK": str(rank),
+        "CROSS_SIZE": str(len(hosts)),
+        "LOCAL_SIZE": str(len(slots)),
+        **_device_variables(flags, slots, from_a_hostfile=bool(listed)),
+        **_thread_variables(flags, len(slots)),
+    }
+    dialect = Dialect(
+        gives_defaults=False,
+        substitutes=False,
+        passes_local_rank=not flags.is_on("no_local_rank"),
+        rank_logs=_rank_logs(flags),
+    )
+    placement, extras = only_node(), plain_extras()
+    if dialect.rank_logs:
+        extras["redirects"] = {"*": sum(STREAM_BITS.values())}
+    if len(hosts) > 1:
+        placement = _one_of_many(flags, next(iter(hosts)), rank)
+    elif "master_port" in flags.given and (port := flags.count("master_port", 0, 65535)):
+        extras["variables"] = {"MASTER_PORT": str(port)}
+    settings = {**script, **size, **flags.own()}
+    call = Call(settings, placement, extras, dialect, warnings=flags.warnings)
+    return call.with_variables(variables)
+
+
+def _limit(flags: Flags, name: str, most: int) -> int | None:
+    """DeepSpeed writes "no limit" as -1, and takes 0 for it too."""
+    return None if flags.text(name) in ("-1", "0") else flags.count(name, 1, most)
+
+
+def _listed_hosts(flags: Flags) -> Hosts:
+    path = flags.text("hostfile")
+    if os.path.isfile(path):
+        return hostfile.read(Path(path))
+    if (_limit(flags, "num_nodes", MOST_NODES) or 1) > 1:
+        problem = f"there is no hostfile {quote(path)} to list the nodes. Name one with --hostfile."
+        flags.refuse("num_nodes", problem)
+    if "hostfile" in flags.given and path not in ("", os.devnull):
+        flags.warn("hostfile", f"there is no file {quote(path)}, so only this machine is used")
+    return {}
+
+
+def _chooses_slots(flags: Flags) -> bool:
+    filtered = flags.text("include") or flags.text("exclude")
+    return bool(filtered or _limit(flags, "num_gpus", MOST_PROCS))
+
+
+def _this_machine(flags: Flags) -> Hosts:
+    env = dict(os.environ)
+    if _chooses_slots(flags):  # they count among all of the machine's devices
+        env.pop(machine.device_variable(), None)
+    count = 0 if env.get("DS_ACCELERATOR") == "cpu" else len(devices.visible(env).ids)
+    if not count and re.search(r":\s*\d", flags.text("include")):
+        count = MOST_PROCS  # CPUs, or devices that we cannot count: the user's word holds
+    return {_HERE: list(range(count or 1))}
+
+
+def _narrow(flags: Flags, hosts: Hosts) -> Hosts:
+    nodes, gpus = _limit(flags, "num_nodes", MOST_NODES), _limit(flags, "num_gpus", MOST_PROCS)
+    filters = [name for name in ("include", "exclude") if flags.text(name)]
+    if len(filters) > 1:
+        flags.refuse("exclude", "this cannot go with --include. Drop one of them.")
+    if filters and (nodes or gpus):
+        flags.refuse(filters[0], "this cannot go with --num_nodes or --num_gpus. Drop one of them.")
+    if filters:
+        narrow = hostfile.include if filters == ["include"] else hostfile.exclude
+        return flags.read(filters[0], lambda text: narrow(hosts, text))
+    return {host: list(range(gpus)) if gpus else hosts[host] for host in list(hosts)[:nodes]}
+
+
+def _node_rank(flags: Flags, hosts: Hosts) -> int:
+    if flags.is_on("no_ssh"):
+        if "node_rank" not in flags.given:
+            flags.refuse("no_ssh", "this needs the machine's place. Add --node_rank N, from 0.")
+        return flags.count("node_rank", 0, len(hosts) - 1)
+    no_ssh = "Paceline does not start nodes over SSH"
+    if len(hosts) > 1:
+        problem = f"{flags.text('hostfile')} gives {len(hosts)} hosts, and {no_ssh}. {_BY_HAND}"
+        flags.refuse("hostfile", problem)
+    (host,) = hosts
+    if host != _HERE and not network.is_ours(host):
+        flags.refuse("hostfile", f"{quote(host)} is not this machine, and {no_ssh}. {_BY_HAND}")
+    if flags.is_on("force_multi"):
+        flags.refuse("force_multi", f"{no_ssh}. Drop it.")
+    return 0
+
+
+def _one_of_many(flags: Flags, first_host: str, rank: int) -> Placement:
+    host = flags.text("master_addr").strip("[]") or first_host
+    return Placement("deepspeed", host, flags.count("master_port", 1, 65535), rank == 0, rank)
+
+
+def _device_variables(flags: Flags, slots: list[int], from_a_hostfile: bool) -> dict[str, str]:
+    variable, chosen = machine.device_variable(), ",".join(map(str, slots))
+    inherited = os.environ.get(variable)
+    if inherited and not (from_a_hostfile or _chooses_slots(flags)):
+        return {}
+    if inherited and not set(chosen.split(",")) <= set(inherited.split(",")):
+        flags.warnings.append(
+            f"{variable}={inherited} is replaced by {chosen}, as under deepspeed. "
+            "Choose the devices with --include"
+        )
+    return {variable: chosen}
+
+
+def _thread_variables(flags: Flags, procs: int) -> dict[str, str]:
+    if not flags.is_on("bind_cores_to_rank"):
+        return {}
+    cores = machine.physical_cores()
+    if "bind_core_list" in flags.given:
+        cores = flags.read("bind_core_list", _count_cores)
+    threads = max(cores // procs, 1)
+    done = f"each worker gets OMP_NUM_THREADS={threads}, but is not bound to cores"
+    flags.warn("bind_cores_to_rank", done)
+    return {"OMP_NUM_THREADS": str(threads)}
+
+
+def _count_cores(text: str) -> int:
+    cores: set[int] = set()
+    for part in text.split(","):
+        found = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", part)
+        span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else ()
+        if not span:
+            raise ValueError(f"got {quote(part)}. Give cores and rising ranges, as in 0-3,8.")
+        cores.update(span)
+    return len(cores)
+
+
+def _rank_logs(flags: Flags) -> str | None:
+    name = "enable_each_rank_log"
+    if flags.text(name) == "None":
+        return None
+    folder = planning.writable_folder(flags.read(name, values.filled), flags.setting(name).where)
+    return os.path.join(folder, time.strftime("%Y%m%d%H%M%S_rank"))

@@ -1,0 +1,49 @@
+"""For comparing a front end with the launcher that it stands in for."""
+
+import argparse
+import json
+import re
+import shutil
+
+RECORD = """
+    import json, os, sys
+    with open(f"seen/{os.environ.get('RANK', 'alone')}", "w") as file:
+        json.dump({"argv": sys.argv[1:], "module": bool(__spec__), **os.environ}, file)
+"""
+# The deliberate differences: see docs/torchrun.md.
+OUR_OWN = re.compile(r"PACELINE_|(GLOO|NCCL)_SOCKET_IFNAME|TORCHELASTIC_USE_AGENT_STORE")
+CHOSEN = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
+
+
+def seen_by_workers(box, launcher, lines, chosen=()):
+    """Each rank's arguments and variables, with a command line for each node. The script is t.py.
+
+    `chosen`: the variables whose values are the launcher's to choose.
+    """
+    box.write("t.py", RECORD)
+    (box.work / "seen").mkdir()
+    commands = [[*launcher, *line.format(port=box.port).split()] for line in lines]
+    for node in [box.background(*command) for command in commands]:
+        node.finish()
+    seen = {
+        path.name: {
+            key: "chosen" if key in chosen else value
+            for key, value in json.loads(path.read_text()).items()
+            if not OUR_OWN.match(key)
+        }
+        for path in (box.work / "seen").iterdir()
+    }
+    shutil.rmtree(box.work / "seen")
+    return seen
+
+
+def assert_takes_every_option(syntax, parser):
+    """In each spelling, and with a value just where the launcher's own parser wants one."""
+    actions = [x for x in parser._actions if not isinstance(x, argparse._HelpAction)]
+    assert len(actions) > 20
+    for action in actions:
+        value = [] if action.nargs == 0 else ["value"]
+        for flag in action.option_strings:
+            flags = syntax.parse([flag, *value, "t.py", "--m", "-h"])
+            assert flags.command == ("t.py", "--m", "-h"), flag
+            assert [setting.value for setting in flags.given.values()] == (value or [True]), flag
