@@ -37,6 +37,15 @@ def seen_by_workers(box, launcher, lines, chosen=()):
     return seen
 
 
+def assert_same(ours, theirs):
+    """Names only what differs, since the rest is the whole of the machine's environment."""
+    assert ours and ours.keys() == theirs.keys()
+    for rank in ours:
+        both = {x: (ours[rank].get(x), theirs[rank].get(x)) for x in {*ours[rank], *theirs[rank]}}
+        differing = {name: pair for name, pair in both.items() if pair[0] != pair[1]}
+        assert not differing, f"rank {rank}, ours and theirs: {differing}"
+
+
 def assert_takes_every_option(syntax, parser):
     """In each spelling, and with a value just where the launcher's own parser wants one."""
     actions = [x for x in parser._actions if not isinstance(x, argparse._HelpAction)]

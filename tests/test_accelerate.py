@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from launchers import CHOSEN, assert_takes_every_option, seen_by_workers
+from launchers import CHOSEN, assert_same, assert_takes_every_option, seen_by_workers
 from paceline.cli.frontends import accelerate
 from paceline.job.errors import UsageError
 from support import BIN, PACELINE
@@ -106,6 +106,7 @@ def translate(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # as `import deepspeed` leaves it
 
     def translate(config, line=""):
         flags = line.split()
@@ -125,7 +126,7 @@ def translate(tmp_path, monkeypatch):
             "ddp",
             DDP,
             f"{FILE} --num_processes 2 --main-process-port {{port}} --max_restarts 2 --role w "
-            "--gpu_ids 4,5 -m t --x $local_rank -- y",
+            "-m t --x $local_rank -- y",
             slow=False,
         ),
         case("fsdp", FSDP, f"{FILE} --fsdp_offload_params false t.py", slow=False),
@@ -147,7 +148,7 @@ def test_workers_see_the_same(box, config, lines):
     theirs = seen_by_workers(box, [*THEIRS, "--main_process_port", box.port], lines, chosen)
     if "alone" in theirs:
         theirs["alone"]["WORLD_SIZE"] = "1"
-    assert ours and ours == theirs
+    assert_same(ours, theirs)
 
 
 def test_every_option_of_accelerates_parser_is_taken():
@@ -274,9 +275,15 @@ def test_the_command_needs_none_of_the_libraries(box, frontend):
     ],
 )
 def test_the_number_of_workers_with_no_file(translate, monkeypatch, line, gpus, procs):
-    monkeypatch.setattr(accelerate.devices, "visible", lambda _: found)
     found = accelerate.devices.Devices(gpus.split(",") if gpus else [], "", "")
+    monkeypatch.setattr(accelerate.devices, "visible", lambda _: found)
     assert translate(None, line).settings["procs"].value == procs
+
+
+@pytest.mark.parametrize("ids", ["4,5", "'[4, 5]'", "[4, 5]"])
+def test_gpu_ids_narrow_the_devices(translate, ids):
+    variables = translate(f"{FSDP}gpu_ids: {ids}").settings["env"].value
+    assert variables["CUDA_VISIBLE_DEVICES"] == "4,5"
 
 
 def test_a_file_is_read_however_it_was_saved(translate):

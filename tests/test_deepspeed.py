@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from launchers import assert_takes_every_option, seen_by_workers
+from launchers import assert_same, assert_takes_every_option, seen_by_workers
 from paceline.cli.frontends import deepspeed
 from paceline.job.errors import UsageError
 from support import BIN, PACELINE
@@ -68,7 +68,8 @@ def test_workers_see_the_same(box, case):
     ours, theirs = (seen_by_workers(box, x, CASES[case], chosen) for x in (OURS, THEIRS))
     for rank, seen in ours.items():
         ours[rank] = {name: value for name, value in seen.items() if not TORCHRUNS.match(name)}
-    assert len(ours) >= 2 and ours == theirs
+    assert len(ours) >= 2
+    assert_same(ours, theirs)
 
 
 @pytest.mark.slow

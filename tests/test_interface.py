@@ -13,6 +13,7 @@ from ruamel.yaml import YAML
 
 import paceline
 from paceline import flyte, train
+from paceline.agent.orders import Orders
 from paceline.cli.main import paceline as cli
 from paceline.job.spec import Job
 from support import PACELINE, ROOT
@@ -95,6 +96,11 @@ def test_a_stored_run_with_progress_and_a_slow_rank_opens_whole(box):
             assert box.json(command, reference).items() >= stored.items()
     assert "Slow ranks" in box.paceline("report", "stored", "--output=-").out
     assert "attempt 1" in box.paceline("logs", "stored").lines(1)
+
+
+def test_stored_orders_are_read_with_defaults_for_the_newer_fields():
+    orders = Orders.read(ROOT / "tests/fixtures/format-1/runs/a76e9bb5/node-0.json")
+    assert orders.dialect.gives_ranks and not orders.dialect.passes_local_rank
 
 
 def test_a_stored_baseline_holds(box):

@@ -8,7 +8,7 @@ import socket
 
 import pytest
 
-from launchers import CHOSEN, assert_takes_every_option, seen_by_workers
+from launchers import CHOSEN, assert_same, assert_takes_every_option, seen_by_workers
 from paceline.cli.frontends.torchrun import SYNTAX
 from support import BIN, PACELINE
 
@@ -51,7 +51,8 @@ def test_workers_see_the_same(box, case):
             box.env[name] = value.format(port=box.port)
     chosen = set(CHOSEN) - set(configured)
     theirs, ours = (seen_by_workers(box, x, lines, chosen) for x in LAUNCHERS.values())
-    assert len(ours) >= 2 and ours == theirs
+    assert len(ours) >= 2
+    assert_same(ours, theirs)
 
 
 def test_every_option_of_torchruns_parser_is_taken():

@@ -210,6 +210,7 @@ def _deepspeed_variables(
         from_the_file.append("mixed_precision")
     path = [*filter(None, os.environ.get("PYTHONPATH", "").split(":")), os.getcwd()]
     return {
+        **deepspeed.import_variables(),
         **carried.of(flags, carried.DEEPSPEED),
         "ACCELERATE_USE_DEEPSPEED": "true",
         "ACCELERATE_CONFIG_DS_FIELDS": ",".join(from_the_file).lower(),

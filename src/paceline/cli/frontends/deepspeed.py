@@ -84,6 +84,7 @@ def call_for(flags: Flags) -> Call:
         "CROSS_RANK": str(rank),
         "CROSS_SIZE": str(len(hosts)),
         "LOCAL_SIZE": str(len(slots)),
+        **import_variables(),
         **_device_variables(flags, slots, from_a_hostfile=bool(listed)),
         **_thread_variables(flags, len(slots)),
     }
@@ -103,6 +104,12 @@ def call_for(flags: Flags) -> Call:
     settings = {**script, **size, **flags.own()}
     call = Call(settings, placement, extras, dialect, warnings=flags.warnings)
     return call.with_variables(variables)
+
+
+def import_variables() -> dict[str, str]:
+    """What workers inherit from a launcher that has imported DeepSpeed."""
+    name = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    return {name: os.environ.get(name, "1")}
 
 
 def _limit(flags: Flags, name: str, most: int) -> int | None:
