@@ -217,8 +217,15 @@ def test_a_users_package_gets_another_chance_once_it_is_mended(box):
     assert launch(box, "train.py")[1] == alike("True")
 
 
-def test_a_users_package_that_looks_for_a_file_sees_it_in_a_restart(box):
-    large_package(box, "V = os.path.exists('checkpoint')")
+def test_a_users_package_that_looked_at_a_folder_stays_when_the_folder_fills(box):
+    large_package(box, "V = os.path.realpath(os.getcwd())")
+    script(box, "import big, helpers\nprint(big.EARLY())\nhelpers.mark('x')\nassert helpers.attempt")
+    assert box.run("--max-restarts", 1, "train.py").lines()[:2] == ["True", "True"]
+
+
+@pytest.mark.parametrize("look", ["os.path.exists('checkpoint')", "'checkpoint' in os.listdir()"])
+def test_a_users_package_that_looks_for_a_file_sees_it_in_a_restart(box, look):
+    large_package(box, f"V = {look}")
     script(box, "import big, helpers\nprint(big.V)\nhelpers.mark('checkpoint')\nassert big.V")
     assert box.run("--max-restarts", 1, "train.py").lines()[:2] == ["False", "True"]
 

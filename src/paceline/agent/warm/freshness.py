@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import stat
 import sys
 from collections.abc import Collection, Mapping
 
@@ -18,10 +19,13 @@ def _listing(folder: str) -> list[str]:
 
 
 def stamp_of(path: str) -> list[int]:
+    """A folder's entries count only if its path ends with a slash."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
         return []
+    if stat.S_ISDIR(status.st_mode) and not path.endswith(os.sep):
+        return [0]
     return [status.st_mtime_ns, status.st_size]
 
 

@@ -72,8 +72,10 @@ class OwnPackageWatch:
         spies.instead(builtins, "open", functools.partial(self._open, builtins.open))
         spies.replace(io, "open", builtins.open)
         spies.instead(os, "open", functools.partial(self._open_descriptor, os.open))
-        for name in ("stat", "lstat", "listdir", "scandir"):
+        for name in ("stat", "lstat"):
             spies.before(os, name, self._on_look)
+        for name in ("listdir", "scandir"):
+            spies.before(os, name, self._on_listing)
 
     def bind_together(self) -> None:
         """Have a package be left out as a whole, so that it counts as the user's code again."""
@@ -110,7 +112,11 @@ class OwnPackageWatch:
         self._on_look(path)
         return real(path, flags, *args, **kwargs)
 
-    def _on_look(self, path: object = ".") -> None:
+    def _on_listing(self, folder: object = ".") -> None:
+        if isinstance(folder, (str, bytes, os.PathLike)):
+            self._on_look(os.path.join(os.fsdecode(folder), ""))
+
+    def _on_look(self, path: object = None) -> None:
         """The template is good only for as long as the answer holds."""
         if self._is_running and isinstance(path, (str, bytes, os.PathLike)):
             self._spies.files.setdefault(self._journal.current, set()).add(os.fsdecode(path))
