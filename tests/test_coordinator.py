@@ -134,6 +134,12 @@ class Job(RuleBasedStateMachine):
             self.send(id, kind, **(answer if kind == "sightings" else {}))
             self.deliver()
 
+    @rule(data=st.data(), stranded=st.booleans())
+    def a_nodes_survivors_are_stranded(self, data, stranded):
+        if id := self.pick(data, lambda _, node: node.start and node.halted):
+            self.send(id, "stranded", stranded=stranded)
+            self.deliver()
+
     @rule(seconds=st.sampled_from([0.5, 4, 20]))
     def time_passes(self, seconds):
         end = self.now + seconds

@@ -26,6 +26,8 @@ class Attempt:
         self.lateness = Lateness(self.world_size)
         self.laggard: Laggard | None = None
         self.busy = set(self.node_ranks)
+        self.stranded: set[str] = set()
+        """The nodes whose workers, told to end, all sleep in a collective."""
         self.reports: dict[int | None, Report] = {}
         self.cause: Report | None = None
         self.manner: str | None = None

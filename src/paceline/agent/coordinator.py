@@ -15,7 +15,8 @@ from .roster import Member, Roster
 from .wire import Message
 
 # How the workers of an attempt are ended, from the slowest way to the quickest.
-MANNERS = GENTLY, PROMPTLY, AT_ONCE = "gently", "promptly", "at-once"
+# FORCIBLY is PROMPTLY, once those that are left of the whole job only wait for each other.
+MANNERS = GENTLY, PROMPTLY, FORCIBLY, AT_ONCE = "gently", "promptly", "forcibly", "at-once"
 
 # A regroup costs the steps since the last checkpoint, so wait a little for nodes that are warming.
 _FIRST_PATIENCE, _LATER_PATIENCE = 30.0, 5.0
@@ -151,6 +152,8 @@ class Coordinator:
             self._close_inquiry(attempt, inquiry)
         if attempt.cause and attempt.manner is None:
             self._halt(attempt, PROMPTLY)
+        if attempt.manner == PROMPTLY and attempt.busy and attempt.busy <= attempt.stranded:
+            self._halt(attempt, FORCIBLY)
         # Not once a rank has ended: the job is then about to finish or to restart.
         room = self._rules.max_nodes - len(attempt.node_ranks)
         if attempt.manner is None and room and self.roster.ready and not attempt.reports:
@@ -246,6 +249,10 @@ class Coordinator:
             self._weigh_lateness(attempt, member, message["ranks"])
         elif kind == "report":
             attempt.report(self._now, Report(**{**message["report"], "node": node}))
+        elif kind == "stranded" and message["stranded"]:
+            attempt.stranded.add(member.id)
+        elif kind == "stranded":
+            attempt.stranded.discard(member.id)
         elif kind == "rendezvous":
             attempt.rendezvous(message["rank"], message["met"])
         elif kind == "shell" and member.first and attempt.manner is None:

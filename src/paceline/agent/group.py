@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
 import signal
 import time
 from typing import Callable
 
 from . import blame, layout, processes
 from .blame import Report
-from .coordinator import AT_ONCE, GENTLY, MANNERS, PROMPTLY
+from .coordinator import AT_ONCE, GENTLY
 from .frameworks import Addition, Membership, Service, catalogue
 from .host import Host
 from .loop import Timer
 from .meter import Meter
 from .oom import OomCounter
+from .shutdown import PROMPT, Shutdown
+from .strays import Strays
 from .survey import Pulse, Survey
 from .warm.warmer import Start, Warmer
 from .wire import Message
 from .worker import Worker
 
-_PROMPT = 2.0  # from SIGTERM to SIGKILL, for a process that is saving nothing
 _UNKILLABLE = 30.0
 _POLL = 0.05
-_WEDGED = 0.25
 _SIGHTINGS_PER_MESSAGE = 16
 
 
@@ -48,20 +46,18 @@ class Group:
         self._workers: list[Worker] = []
         self._attempt = 0
         self._starting = True
-        self._manner: str | None = None
-        self._halted_at = 0.0
+        self._nodes = 1
+        self._shutdown: Shutdown | None = None
         self._swept_at: float | None = None
-        self._idle: tuple[list[int], float] = ([], 0.0)
-        self._asked: set[int] = set()
-        self._cut_off: set[int] = set()
         self._timer = Timer()
         self._helpers: list[Pulse | Survey | Meter] = []
 
     def start(self, membership: Membership, interface: str | None) -> None:
         seats = layout.seats(self._host, membership, interface)
-        self._attempt = membership.attempt
+        self._attempt, self._nodes = membership.attempt, membership.nodes
         self._oom.reset()
         self._workers = [Worker(self._host, seat, self._on_message) for seat in seats]
+        self._strays = Strays(self._host.children, self._workers)
         period = min(1.0, (self._host.orders.hang_timeout or 8) / 8)
         progress = functools.partial(self._tell, {"type": "progress"})
         self._meter = Meter(self._host, membership, self._workers, self._tell)
@@ -77,18 +73,18 @@ class Group:
 
     @property
     def undisturbed(self) -> bool:
-        return self._manner is None
+        return self._shutdown is None
 
     def halt(self, manner: str) -> None:
-        if self._manner is None:
-            self._halted_at = time.monotonic()
+        if self._shutdown is None:
+            self._shutdown = Shutdown(self._host, manner, self._nodes, self._tell)
             self._meter.note_trouble()
             self._service.halt()
             for worker in self._workers:
                 # One that ended by itself is in its exit handlers, which flush and upload.
                 if worker.alive and (worker.report is None or worker.report.consequence):
                     worker.terminate()
-        self._manner = max(manner, self._manner or manner, key=MANNERS.index)
+        self._shutdown.hasten(manner)
         if self._starting and self._warmer.cancel():
             self._starting = False
         self._check()
@@ -122,7 +118,7 @@ class Group:
             if start.pids:
                 pid = start.pids[worker.local_rank]
                 children.adopt(pid, on_exit)
-            elif self._manner:
+            elif self._shutdown:
                 break
             else:
                 env = {**self._host.env, **worker.seat.variables}
@@ -139,9 +135,9 @@ class Group:
             }
             own["framework"] = self._host.orders.framework
             worker.started(pid, {"type": "go", **own, **start.advice})
-            if self._manner:
+            if self._shutdown:
                 worker.kill()
-        if not self._manner:
+        if not self._shutdown:
             ranks = [worker.rank for worker in self._workers]
             pids = [worker.pid for worker in self._workers]
             self._host.log.event(
@@ -161,7 +157,7 @@ class Group:
         message = f"cannot start {program}: {error.strerror}"
         code = 127 if isinstance(error, FileNotFoundError) else 126
         self._tell({"type": "broken", "message": message, "traceback": "", "exit_code": code})
-        self._manner = AT_ONCE
+        self._shutdown = Shutdown(self._host, AT_ONCE, self._nodes, self._tell)
 
     def _on_message(self, worker: Worker, message: Message) -> None:
         kind = message["type"]
@@ -176,6 +172,8 @@ class Group:
             worker.cooperative = message["cooperative"]
         elif kind == "pulse":
             worker.note_pulse(message)
+        elif kind == "occupation":
+            worker.note_occupation(message["occupation"])
         elif kind == "position":
             worker.position = message["position"]
         elif kind == "metrics":
@@ -201,7 +199,7 @@ class Group:
             self._warmer.learn(worker.local_rank, message)
 
     def _on_missing(self, module: str | None) -> None:
-        if module in catalogue.REMEDIES and not self._manner:
+        if module in catalogue.REMEDIES and not self._shutdown:
             problem = catalogue.missing(module, self._host.orders.python or "")
             self._tell({"type": "broken", "message": problem, "traceback": "", "exit_code": 1})
 
@@ -226,7 +224,7 @@ class Group:
 
     def _redo(self, worker: Worker, mismatch: Message) -> None:
         worker.kill()
-        if not self._manner:
+        if not self._shutdown:
             self._warmer.mismatch(mismatch)
             self._tell({"type": "redo"})
 
@@ -235,7 +233,7 @@ class Group:
             code = worker.aborted_with or code
             if report := worker.exited(code, code == -signal.SIGKILL and self._oom.rose()):
                 self._report(worker, report)
-            if code == 0 and not self._manner:
+            if code == 0 and not self._shutdown:
                 self._service.finished(worker.local_rank)
                 if worker.rank == 0:
                     self._meter.note_success()
@@ -252,73 +250,32 @@ class Group:
             return
         self._timer.cancel()
         alive = [worker for worker in self._workers if worker.alive]
-        waited = time.monotonic() - self._halted_at
-        if self._manner and alive and waited > self._host.orders.grace + _UNKILLABLE:
+        shutdown = self._shutdown
+        if not alive:
+            self._sweep()
+        elif shutdown and shutdown.waited > self._host.orders.grace + _UNKILLABLE:
             stuck = blame.name_ranks([worker.rank for worker in alive])
             self._host.log.warn(f"{stuck} outlived SIGKILL, stuck in the kernel; going on")
             self._finish()
-        elif self._manner and alive:
-            if self._manner == PROMPTLY and self._wedged(alive, waited):
-                self._manner = AT_ONCE
-            for worker in alive:
-                self._enforce(worker, waited)
-            self._timer = self._host.loop.after(_POLL, self._check)
-        elif not alive:
-            self._sweep()
-
-    def _wedged(self, alive: list[Worker], waited: float) -> bool:
-        """Whether all that are left sit idle in a broken collective, where no handler can run."""
-        if any(worker.report or worker.handling for worker in alive):
-            return False
-        used = [processes.cpu_ticks(worker.pid) for worker in alive]
-        if self._idle[0] != used:
-            self._idle = (used, waited)
-        for worker in alive:
-            if self._idle[1] == waited or worker.position is None:
-                worker.position = None
-                worker.ask("where")
-        in_collective = all(w.position and w.position["in_collective"] for w in alive)
-        return in_collective and waited - self._idle[1] >= _WEDGED
-
-    def _enforce(self, worker: Worker, waited: float) -> None:
-        grace = self._host.orders.grace
-        patient = self._manner == GENTLY or worker.saving
-        spent = worker.finished and worker.report and worker.report.consequence
-        futile = self._manner == PROMPTLY and worker.cooperative and not worker.report
-        if self._manner == AT_ONCE or spent or futile:
-            worker.kill()
-        elif waited >= (grace if patient else min(grace, _PROMPT)):
-            if patient and worker.rank not in self._cut_off:
-                self._cut_off.add(worker.rank)
-                self._host.log.warn(
-                    f"rank {worker.rank} was cut off: it was still running when --grace "
-                    f"({grace:g}s) ran out"
-                )
-            worker.kill()
+        elif shutdown:
+            self._strays.end_orphans()
+            shutdown.enforce(alive)
+            self._timer = self._host.loop.after(shutdown.pause, self._check)
 
     def _sweep(self) -> None:
-        """End what the workers left behind: SIGTERM first, as for the workers themselves."""
-        strays = self._host.children.strays()
-        now = time.monotonic()
+        now, grace, shutdown = time.monotonic(), self._host.orders.grace, self._shutdown
         self._swept_at = self._swept_at or now
-        if not strays or now - self._swept_at > self._host.orders.grace + _UNKILLABLE:
+        overdue = wrapped_overdue = now - self._swept_at >= PROMPT
+        if shutdown and shutdown.manner == AT_ONCE:
+            overdue = wrapped_overdue = True
+        elif shutdown and shutdown.manner == GENTLY:
+            wrapped_overdue = shutdown.waited >= grace
+        any_left = self._strays.sweep(overdue, wrapped_overdue)
+        if any_left and now - self._swept_at <= grace + _UNKILLABLE:
+            self._host.children.on_reaped = self._check
+            self._timer = self._host.loop.after(_POLL, self._check)
+        else:
             self._finish()
-            return
-        # A shell wrapper dies of SIGTERM at once, while the trainer in its group is still saving.
-        wrapped = {w.pid for w in self._workers if w.signalled and not w.handling}
-        for pid in strays:
-            with contextlib.suppress(ProcessLookupError):
-                warned = os.getpgid(pid) in wrapped
-                limit = self._swept_at + _PROMPT
-                if warned and self._manner == GENTLY:
-                    limit = self._halted_at + self._host.orders.grace
-                if now >= limit or self._manner == AT_ONCE:
-                    processes.send(pid, signal.SIGKILL)
-                elif not warned and pid not in self._asked:
-                    self._asked.add(pid)
-                    processes.send(pid, signal.SIGTERM)
-        self._host.children.on_reaped = self._check
-        self._timer = self._host.loop.after(_POLL, self._check)
 
     def _finish(self) -> None:
         self._host.children.on_reaped = None

@@ -6,16 +6,18 @@ import contextlib
 import fcntl
 import os
 import signal
+import stat
 import sys
 import time
 from collections.abc import Container, Mapping, Sequence
-from typing import Callable
+from typing import Callable, NamedTuple
 
 from .loop import Callback, Loop
 from .orders import SIGNALS
 
 LINUX = sys.platform == "linux"
 _PR_SET_CHILD_SUBREAPER = 36
+_CPUCLOCK_SCHED = 2
 
 
 def adopt_orphans() -> bool:
@@ -59,13 +61,70 @@ def status(pid: int, field: str) -> str:
     return ""
 
 
-def cpu_ticks(pid: int) -> int:
-    """Of its main thread; -1 if unknown."""
+class Thread(NamedTuple):
+    asleep: bool
+    ticks: int
+    """Of CPU time."""
+    naps: str
+    """How often it has gone to sleep."""
+
+
+def _thread_stat(pid: int, thread: int | str) -> list[bytes]:
+    """The fields from its state on; none if it is gone."""
     try:
-        with open(f"/proc/{pid}/task/{pid}/stat", "rb") as file:
-            return sum(map(int, file.read().rpartition(b")")[2].split()[11:13]))
+        with open(f"/proc/{pid}/task/{thread}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()
     except OSError:
-        return -1
+        return []
+
+
+def main_thread(pid: int) -> Thread | None:
+    fields = _thread_stat(pid, pid)
+    if not fields:
+        return None
+    ticks = int(fields[11]) + int(fields[12])
+    return Thread(fields[0] == b"S", ticks, status(pid, "voluntary_ctxt_switches"))
+
+
+def all_asleep(pid: int) -> bool:
+    """Whether no thread runs, waits for a core or waits for a disk."""
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return False
+    return all(_thread_stat(pid, thread)[:1] == [b"S"] for thread in threads)
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads, and far finer than ticks; 0 if unknown."""
+    if not LINUX:
+        return 0.0
+    try:
+        return time.clock_gettime(~pid << 3 | _CPUCLOCK_SCHED)  # as clock_getcpuclockid makes it
+    except OSError:
+        return 0.0
+
+
+def writes_a_file(pid: int) -> bool:
+    """Whether it has a regular file open for writing, or may have. Shared memory is no file."""
+    try:
+        descriptors = os.listdir(f"/proc/{pid}/fd")
+    except OSError:
+        return True
+    for path in (f"/proc/{pid}/fd/{name}" for name in descriptors):
+        with contextlib.suppress(OSError):
+            writable = os.lstat(path).st_mode & stat.S_IWUSR
+            file = os.stat(path)
+            if writable and stat.S_ISREG(file.st_mode) and file.st_nlink:
+                return True
+    return False
+
+
+def group_of(pid: int) -> int | None:
+    try:
+        return os.getpgid(pid)
+    except ProcessLookupError:
+        return None
 
 
 def catches(pid: int, number: int) -> bool:

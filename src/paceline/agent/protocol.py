@@ -8,7 +8,7 @@ from typing import Any
 
 from .wire import Message
 
-VERSION = 1
+VERSION = 2
 
 _NONE = type(None)
 _REPORT = {
@@ -53,6 +53,7 @@ FROM_NODES: dict[str, dict[Any, Any]] = {
         progress={},
         phases={"ranks": [[int]]},
         redo={},
+        stranded={"stranded": bool},
         stacks={},
         ready={"port": int, "ports": [int]},
         shell={"node": int, "command": str},

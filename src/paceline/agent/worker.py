@@ -44,6 +44,8 @@ class Worker:
         self.alive = False
         self.report: Report | None = None
         self.signalled = False
+        self.group_signalled = False
+        """Its whole process group got SIGTERM with it."""
         self.aborted_with = 0
         self.handling = False
         """The script's own SIGTERM handler has begun."""
@@ -57,6 +59,10 @@ class Worker:
         self.steps = 0
         self.collectives: dict[str, int] = {}
         self.position: Message | None = None
+        self.occupation: str | None = None
+        """One of `runner.stacks`' words for what it does, once it has been asked."""
+        self.owed_answers = 0
+        """To the question of its occupation."""
         self._pulse: Message = {}
         self._unanswered = 0
         self._host = host
@@ -104,6 +110,14 @@ class Worker:
             self._unanswered += 1
             self.send({"type": question})
 
+    def ask_occupation(self) -> None:
+        self.owed_answers += 1
+        self.send({"type": "occupation"})
+
+    def note_occupation(self, occupation: str) -> None:
+        self.owed_answers -= 1
+        self.occupation = occupation
+
     def note_pulse(self, pulse: Message) -> None:
         self._unanswered = 0
         self.steps, self.collectives = pulse["steps"], pulse["collectives"]
@@ -119,12 +133,14 @@ class Worker:
         """SIGTERM. A script that handles it gets it alone: it may need its data loaders to save."""
         self.signalled = True
         alone = self._channel is not None and processes.catches(self.pid, signal.SIGTERM)
+        self.group_signalled = not alone
         processes.send(self.pid if alone else -self.pid, signal.SIGTERM)
         processes.send(-self.pid, signal.SIGCONT)
 
-    def kill(self) -> None:
+    def kill(self, alone: bool = False) -> None:
         self.signalled = True
-        processes.send(-self.pid, signal.SIGKILL)
+        if not alone:
+            processes.send(-self.pid, signal.SIGKILL)
         processes.send(self.pid, signal.SIGKILL)
 
     @property

@@ -8,7 +8,7 @@ import fcntl
 import json
 import os
 from select import POLLIN, poll
-from typing import Any
+from typing import Any, Callable
 
 _OUT_OF_THE_WAY = 100
 
@@ -33,13 +33,23 @@ class Channel:
         os.register_at_fork(after_in_child=self._renew_lock)
 
     def _renew_lock(self) -> None:
-        self._lock = _thread.RLock()  # re-entrant, since a signal handler may send too
+        self._lock: Any = _thread.RLock()  # re-entrant, since a signal handler may send too
+        self._put_off: dict[int, Callable[[], object]] = {}
 
     def send(self, type: str, **fields: Any) -> None:
         data = json.dumps({"type": type, **fields}).encode() + b"\n"
         with contextlib.suppress(OSError), self._lock:
             while data and self._is_ours():
                 data = data[os.write(self.fd, data) :]
+        if action := self._put_off.pop(_thread.get_ident(), None):
+            self.between_messages(action)
+
+    def between_messages(self, action: Callable[[], object]) -> None:
+        """Run a signal's handler. Inside `send` it would silence the other threads while it ran."""
+        if self._lock._is_owned():
+            self._put_off[_thread.get_ident()] = action
+        else:
+            action()
 
     def receive(self) -> dict[str, Any]:
         """Wait for the agent's next message. With no agent, there is nothing left to do."""

@@ -12,6 +12,7 @@ import traceback
 from types import TracebackType
 
 from ..blame import lost_a_peer
+from . import torch_hooks
 from .channel import Channel
 from .places import OURS
 
@@ -90,8 +91,10 @@ def _send(channel: Channel, kind: str, message: str, stack: str, status: int, or
         exit_code=status,
         origin=_shorten(origin, _MESSAGE_LIMIT),
     )
-    # A culprit is killed if it takes long to exit, as a large framework does on a busy machine.
-    if status and not lost_a_peer(origin):
+    if lost_a_peer(origin):
+        torch_hooks.leave_operators_registered()
+    elif status:
+        # A culprit is killed if it takes long to exit, as a large framework does on a busy machine.
         flush_open_files()
 
 

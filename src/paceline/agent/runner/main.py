@@ -66,7 +66,7 @@ def _work(
     faults = move_away(FAULTS_FD)
     faulthandler.enable(faults)
     faulthandler.register(stacks.DUMP_SIGNAL, faults, all_threads=False)
-    sigterm.watch(tell)
+    sigterm.watch(channel, tell)
     probe = vars(sys.modules["_paceline"])["probe"] = Probe(channel, tell)
 
     def finish() -> None:

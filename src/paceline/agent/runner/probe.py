@@ -76,6 +76,9 @@ class Probe:
             with self._lock, contextlib.suppress(Exception):
                 if self._retired:
                     return
+                if request["type"] == "occupation":
+                    self._tell("occupation", occupation=stacks.occupation(self._main))
+                    continue
                 counts = {"steps": self.steps.count, "collectives": torch_hooks.collectives()}
                 self._tell("pulse", **counts, metric_calls=self._metric_calls.count)
                 self._send_pace()
@@ -103,9 +106,4 @@ class Probe:
             self._tell("metrics", values=values, step=self.steps.count)
 
     def _position(self) -> dict[str, Any]:
-        frames = []
-        frame = sys._current_frames().get(self._main)
-        while frame:
-            frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-            frame = frame.f_back
-        return stacks.describe(frames[::-1])
+        return stacks.describe(stacks.of_thread(sys._current_frames().get(self._main)))

@@ -2,30 +2,45 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from types import FrameType
 from typing import Any, Callable
 
 from ..emit import COOPERATIVE
+from . import stacks
+from .channel import Channel
 
 _SIGTERM = 15
+_DATA_LOADER = "/torch/utils/data/dataloader.py"
 
 
 class _Announced:
-    def __init__(self, handler: Callable[..., Any], announce: Callable[[], None]) -> None:
+    def __init__(
+        self, handler: Callable[..., Any], channel: Channel, tell: Callable[..., None]
+    ) -> None:
         self.handler = handler
-        self._announce = announce
+        self._channel = channel
+        self._tell = tell
+        self._owner = os.getpid()
 
-    def __call__(self, number: int, frame: FrameType | None) -> Any:
-        self._announce()
-        return self.handler(number, frame)
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._owner and _is_in_a_loader(frame):
+            os._exit(0)  # as it would a moment later, with the handler that torch gives it
+        self._tell("handling")
+        self._channel.between_messages(lambda: self.handler(number, frame))
+
+
+def _is_in_a_loader(frame: FrameType | None) -> bool:
+    """A loader's process that has only just been forked still has the script's handler."""
+    return any(file.endswith(_DATA_LOADER) for file, _, _ in stacks.of_thread(frame))
 
 
 def _plain(handler: Any) -> Any:
     return handler.handler if isinstance(handler, _Announced) else handler
 
 
-def watch(tell: Callable[..., None]) -> None:
+def watch(channel: Channel, tell: Callable[..., None]) -> None:
     """The script still gets its own handlers back from `signal.signal` and `getsignal`."""
     module: Any = sys.modules["_signal"]
     set_handler, get_handler = module.signal, module.getsignal
@@ -34,7 +49,7 @@ def watch(tell: Callable[..., None]) -> None:
         if number == _SIGTERM:
             tell("handler", cooperative=getattr(handler, COOPERATIVE, False) is True)
             if callable(handler):
-                handler = _Announced(handler, lambda: tell("handling"))
+                handler = _Announced(handler, channel, tell)
         return _plain(set_handler(number, handler))
 
     module.signal = signal

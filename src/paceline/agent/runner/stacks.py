@@ -8,6 +8,7 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 from .places import OURS
@@ -16,11 +17,16 @@ DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF + 1) - 1
 
 Frame = tuple[str, int, str]
 
+AT_WORK, IN_FRAMEWORK, IN_COLLECTIVE = "at-work", "in-framework", "in-collective"
+
 _DEEPEST = 60
 _WAITING_ROOMS = re.compile(
     r"-packages/(torch/(distributed|nn/parallel|autograd)|horovod|jax|tensorflow/python)/"
     r"|/torch/distributed/"
 )
+# These also wait for storage, so a thread that sleeps in them may be saving.
+_ALSO_SAVING = re.compile(r"-packages/(jax|tensorflow)/")
+_SAVING = "/torch/distributed/checkpoint/"
 # mpi4py's calls are native, so the innermost frame is the caller's.
 _MPI_CALL = re.compile(
     r"(?i)\.(barrier|bcast|(all)?(reduce|gather)v?|alltoall[vw]?|(reduce_)?scatterv?|(send)?recv)\("
@@ -46,11 +52,48 @@ def describe(frames: Sequence[Frame]) -> dict[str, Any]:
             lines.append(f"    {source[:200]}")
     own = [frame for frame in frames if not any(mark in frame[0] for mark in _LIBRARIES)]
     innermost = frames[-1] if frames else ("", 0, "")
-    in_mpi = "mpi4py" in sys.modules and _MPI_CALL.search(linecache.getline(*innermost[:2]))
     file, line, name = (own or frames or [("", 0, "")])[-1]
     return {
         "stack": "\n".join(lines),
         "place": f"{name} ({os.path.basename(file)}:{line})" if file else "",
         "line": line,
-        "in_collective": bool(in_mpi or _WAITING_ROOMS.search(innermost[0])),
+        "in_collective": _in_a_waiting_room(*innermost[:2]),
     }
+
+
+def of_thread(frame: FrameType | None) -> list[Frame]:
+    """From its innermost frame; outermost first."""
+    frames = []
+    while frame:
+        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def occupation(main: int) -> str:
+    """What this process does, as far as that tells whether it is worth waiting for."""
+    frames = sys._current_frames()
+    frame = frames.pop(main, None)
+    if frame is None or _SAVING in frame.f_code.co_filename:
+        return AT_WORK
+    if not _in_a_waiting_room(frame.f_code.co_filename, frame.f_lineno or 0):
+        return AT_WORK
+    # Python would wait for these at exit. They write checkpoints and upload in the background.
+    threading: Any = sys.modules.get("threading")
+    for thread in threading.enumerate() if threading else ():
+        if not thread.daemon and thread.ident in frames and not _wants_work(frames[thread.ident]):
+            return AT_WORK
+    return IN_FRAMEWORK if _ALSO_SAVING.search(frame.f_code.co_filename) else IN_COLLECTIVE
+
+
+def _wants_work(frame: FrameType) -> bool:
+    """Whether a thread is idle in a pool, or waits on a queue or an event."""
+    file, name = frame.f_code.co_filename, frame.f_code.co_name
+    if file.endswith("/concurrent/futures/thread.py"):
+        return name == "_worker"
+    return file.endswith("/threading.py") and name == "wait"
+
+
+def _in_a_waiting_room(file: str, line: int) -> bool:
+    in_mpi = "mpi4py" in sys.modules and _MPI_CALL.search(linecache.getline(file, line))
+    return bool(in_mpi or _WAITING_ROOMS.search(file))

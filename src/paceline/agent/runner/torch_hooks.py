@@ -49,6 +49,15 @@ def world_collectives() -> int | None:
         return None
 
 
+def leave_operators_registered() -> None:
+    """To take them back at exit saves nothing, and is most of what a restart would wait for."""
+    unregister = getattr(sys.modules.get("torch.library"), "_del_library", None)
+    finalize = getattr(sys.modules.get("weakref"), "finalize", None)
+    for entry in list(getattr(finalize, "_registry", {}).values()):
+        if entry.func is unregister:
+            entry.atexit = False
+
+
 def watch_rendezvous(tell: Callable[[bool], None]) -> None:
     """Call `tell(False)` when the rank begins to wait for the others, `tell(True)` once all met.
 
