@@ -211,6 +211,7 @@ class Group:
         report = Report(
             worker.rank, None, **fields, consequence=blame.lost_a_peer(message["origin"])
         )
+        report = worker.explain(report)
         if report.kind == blame.DONE and worker.was_told_to_end:
             # Someone else's SIGTERM, as under Slurm. To save and exit with 0 is no success then.
             words = "exited with 0 on a SIGTERM from outside"

@@ -6,9 +6,10 @@ import fcntl
 import os
 import struct
 import termios
+import time
 from typing import Callable
 
-from . import records
+from . import printed_errors, records
 from .log import Log
 from .loop import Loop, Timer
 
@@ -16,6 +17,7 @@ _CHUNK = 1 << 16
 _PAUSE = 0.02  # an unbuffered print writes its newline apart from its text
 _TAIL = 8192
 _LABEL_WIDTH = 6
+_TRACEBACK = printed_errors.HEADING.encode()
 
 
 def _open(columns: int | None) -> tuple[int, int]:
@@ -43,6 +45,8 @@ class Stream:
         self._fd, self.child_end = _open(columns)
         self.tail = b""
         self.written = 0
+        self.traceback_at = float("-inf")
+        """When it last carried one."""
         self.sink: Callable[[bytes], None] | None = None
         """Gets a copy."""
         self.muted = False
@@ -90,6 +94,8 @@ class Stream:
             self._finish()
             return False
         self.written += len(data)
+        if _TRACEBACK in data:
+            self.traceback_at = time.monotonic()
         self.tail = (self.tail + data)[-_TAIL:]
         self._held += data
         if whole := self._held.rfind(b"\n") + 1:

@@ -10,7 +10,7 @@ import socket
 import time
 from typing import Callable
 
-from . import blame, processes, records
+from . import blame, printed_errors, processes, records
 from .blame import Report
 from .frameworks import Addition
 from .host import Host, null_input
@@ -164,6 +164,12 @@ class Worker:
         self._host.log.output(str(self.rank), records.FOLDED, data)
         if self._err.sink:
             self._err.sink(data)
+
+    def explain(self, report: Report) -> Report:
+        """Add the traceback that the script printed on its way out, if there is one."""
+        self._err.drain()
+        age = time.monotonic() - self._err.traceback_at
+        return printed_errors.explain(report, self._err.tail.decode(errors="replace"), age)
 
     def exited(self, code: int, out_of_memory: bool) -> Report | None:
         """Return what the exit status adds to the worker's own last words, if anything."""

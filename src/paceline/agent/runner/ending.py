@@ -12,7 +12,7 @@ import traceback
 from types import TracebackType
 
 from ..blame import lost_a_peer
-from . import torch_hooks
+from . import caught, torch_hooks
 from .channel import Channel
 from .places import OURS
 
@@ -39,7 +39,13 @@ def exited(channel: Channel, request: SystemExit) -> None:
     if status == 0:
         done(channel)
         return
+    error = caught.behind(request)
     _trim(request)
+    if error is not None:
+        _trim(error)
+        text = _format(error) + f"It was caught, and the script called sys.exit({_text(code)}).\n"
+        _send(channel, "exception", _summary(error), text, status, _summary(_origin(error)))
+        return
     frames = "".join(traceback.format_tb(request.__traceback__))
     stack = f"Stack (most recent call last):\n{frames}" if frames else ""
     origin = _summary(_origin(request)) if request.__context__ else ""
@@ -53,7 +59,7 @@ def raised(channel: Channel | None, error: BaseException) -> int:
     details = (type(error), error, error.__traceback__)
     sys.last_type, sys.last_value, sys.last_traceback = details
     if channel:
-        text = "".join(traceback.format_exception(*details))
+        text = _format(error)
         if isinstance(error, ModuleNotFoundError):
             channel.send("missing", module=error.name)
         _send(channel, "exception", _summary(error), text, status, _summary(_origin(error)))
@@ -109,6 +115,10 @@ def _text(value: object) -> str:
         return str(value)
     except Exception:
         return "<str() failed>"
+
+
+def _format(error: BaseException) -> str:
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__))
 
 
 def _summary(error: BaseException) -> str:

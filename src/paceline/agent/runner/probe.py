@@ -11,7 +11,7 @@ import sys
 from typing import Any, Callable
 
 from ..emit import COMPILE, STRATEGY
-from . import stacks, torch_hooks
+from . import caught, stacks, torch_hooks
 from .channel import Channel
 from .pace import Pace, Phases
 
@@ -42,12 +42,14 @@ class Probe:
     def metric(self, values: dict[str, float | None]) -> None:
         """Only the latest value of each is sent, with the next pulse."""
         self._metric_calls.tick()
+        caught.note_progress()
         self._metrics.update(values)
         if self._metric_calls.count == 1:
             self._send_pace()
 
     def stepped(self) -> None:
         self.steps.tick()
+        caught.note_progress()
         if not self._alone:
             self._phases.stepped()
         if self.steps.count == 1:  # an attempt may be over before its first pulse
