@@ -86,6 +86,30 @@ def test_a_slow_start_is_no_hang_and_a_metric_is_progress(box):
     assert box.json("status")["metrics"] == {"step": 14, "bad": None}
 
 
+@pytest.mark.parametrize(
+    "noise",
+    ["warnings.warn('this is deprecated')", "print('[WARNING] no compiler')", "import chatty"],
+)
+def test_a_warning_starts_no_clock(box, noise):
+    box.install("chatty", "import sys\nprint('could not find a driver', file=sys.stderr)")
+    box.script(f"import time, warnings\n{noise}\ntime.sleep(2.5)")
+    result = box.run("--cold", "--hang-timeout", 1, "train.py")
+    assert "[0] " in result.out + result.err and box.json("why") is None
+
+
+def test_a_log_on_standard_error_starts_the_clock(box):
+    box.script("""
+        import helpers, logging, time
+        logging.basicConfig(level=logging.INFO)
+        for step in range(10):
+            logging.info("step %d", step)
+            time.sleep(0.1)
+        helpers.forever()
+    """)
+    box.run("--hang-timeout", 1, "train.py", code=1)
+    assert box.json("why")["kind"] == "hang"
+
+
 EVALUATION = """
     import helpers, torch, torch.distributed as dist
     def evaluate():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 import struct
 import termios
 import time
@@ -18,6 +19,8 @@ _PAUSE = 0.02  # an unbuffered print writes its newline apart from its text
 _TAIL = 8192
 _LABEL_WIDTH = 6
 _TRACEBACK = printed_errors.HEADING.encode()
+# As `warnings` and `logging` mark one, and then as torch, absl and TensorFlow do.
+_WARNING = re.compile(rb"[Ww]arning:|\bWARN(ING)?\b|\bW\d{3,4} \d|: W \w+/")
 
 
 def _open(columns: int | None) -> tuple[int, int]:
@@ -45,6 +48,7 @@ class Stream:
         self._fd, self.child_end = _open(columns)
         self.tail = b""
         self.written = 0
+        self.more_than_warnings = False
         self.traceback_at = float("-inf")
         """When it last carried one."""
         self.sink: Callable[[bytes], None] | None = None
@@ -113,6 +117,8 @@ class Stream:
 
     def _emit(self, length: int) -> None:
         data, self._held = self._held[:length], self._held[length:]
+        if not self.more_than_warnings and data.strip() and not _WARNING.search(data):
+            self.more_than_warnings = True
         if data and not self.muted:
             self._mid_line = not data.endswith(b"\n")
             data = self._log.mask.data(data)

@@ -36,7 +36,9 @@ class Pulse:
 
     def _beat(self) -> None:
         counted = sum(worker.advances for worker in self._workers)
-        written = sum(worker.written for worker in self._workers)
+        written = 0
+        if any(worker.shows_work for worker in self._workers):
+            written = sum(worker.written for worker in self._workers)
         # Output counts only where nothing better was ever seen: a stuck rank may print for ever.
         if counted > self._counted or (not counted and written > self._written):
             self._on_progress()

@@ -64,6 +64,7 @@ class Worker:
         self.owed_answers = 0
         """To the question of its occupation."""
         self._pulse: Message = {}
+        self._logs_progress = False
         self._unanswered = 0
         self._host = host
         self._out, self._err = standard_streams(host.loop, host.log, str(rank), host.orders.columns)
@@ -120,6 +121,11 @@ class Worker:
 
     def note_pulse(self, pulse: Message) -> None:
         self._unanswered = 0
+        if pulse.pop("importing") and not self._logs_progress:
+            self._err.drain()
+            self._err.more_than_warnings = False  # libraries warn in words of their own as well
+        elif self._err.more_than_warnings:
+            self._logs_progress = True
         self.steps, self.collectives = pulse["steps"], pulse["collectives"]
         begun = self.steps or pulse["metric_calls"] or any(self.collectives.values())
         self.advances += bool(begun and pulse != self._pulse)
@@ -128,6 +134,13 @@ class Worker:
     @property
     def written(self) -> int:
         return self._out.written + self._err.written
+
+    @property
+    def shows_work(self) -> bool:
+        """Whether its output has been more than the noise of a start."""
+        if self._out.more_than_warnings or self._logs_progress:
+            return True
+        return self._err.more_than_warnings and not self.has_runner
 
     def terminate(self) -> None:
         """SIGTERM. A script that handles it gets it alone: it may need its data loaders to save."""

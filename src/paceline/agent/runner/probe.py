@@ -29,6 +29,8 @@ class Probe:
         self._metrics: dict[str, float | None] = {}
         self._metric_calls = Pace()
         self._phases = Phases()
+        self._modules = len(sys.modules)
+        self._was_importing = False
         self._alone = os.environ["WORLD_SIZE"] == "1"
         self._pauses = itertools.cycle(_SAMPLE_PAUSES)
         self._lock = _thread.allocate_lock()
@@ -81,8 +83,13 @@ class Probe:
                 if request["type"] == "occupation":
                     self._tell("occupation", occupation=stacks.occupation(self._main))
                     continue
-                counts = {"steps": self.steps.count, "collectives": torch_hooks.collectives()}
-                self._tell("pulse", **counts, metric_calls=self._metric_calls.count)
+                self._tell(
+                    "pulse",
+                    steps=self.steps.count,
+                    collectives=torch_hooks.collectives(),
+                    metric_calls=self._metric_calls.count,
+                    importing=self._has_been_importing(),
+                )
                 self._send_pace()
                 self._flush_metrics()
                 if request["type"] == "where":
@@ -95,6 +102,14 @@ class Probe:
                     return None
                 self._phases.sample()
         return self._channel.listen()
+
+    def _has_been_importing(self) -> bool:
+        """At any time since the last pulse."""
+        frames = stacks.of_thread(sys._current_frames().get(self._main))
+        importing = any(file.startswith("<frozen importlib") for file, _, _ in frames)
+        lately = importing or self._was_importing or len(sys.modules) != self._modules
+        self._was_importing, self._modules = importing, len(sys.modules)
+        return lately
 
     def _send_pace(self) -> None:
         """Where no optimiser can be seen, a call of `metric` stands for a step."""
