@@ -190,7 +190,7 @@ class Group:
             self._tell({**message, "rank": worker.rank})
         elif kind == "warning":
             if worker.rank == 0:
-                self._host.log.warn(message["text"])
+                self._host.log.warn_once(message["text"])
         elif kind == "missing":
             self._on_missing(message["module"])
         elif kind == "mismatch":

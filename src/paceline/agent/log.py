@@ -58,6 +58,7 @@ class Log:
         self._backlog = bytearray()
         self._waiting: list[Callback] = []
         self._sequence = 0
+        self._warned: set[str] = set()
         if pipe is not None:
             os.set_blocking(pipe, False)
 
@@ -79,6 +80,11 @@ class Log:
 
     def warn(self, text: str) -> None:
         self.event("note", level="warning", text=text)
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.warn(text)
 
     @property
     def congested(self) -> bool:

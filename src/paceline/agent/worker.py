@@ -127,8 +127,8 @@ class Worker:
         elif self._err.more_than_warnings:
             self._logs_progress = True
         self.steps, self.collectives = pulse["steps"], pulse["collectives"]
-        begun = self.steps or pulse["metric_calls"] or any(self.collectives.values())
-        self.advances += bool(begun and pulse != self._pulse)
+        counts = (self.steps, pulse["metric_calls"], pulse["spawned"], *self.collectives.values())
+        self.advances += any(counts) and pulse != self._pulse
         self._pulse = pulse
 
     @property

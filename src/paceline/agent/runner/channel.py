@@ -74,6 +74,12 @@ class Channel:
         poller.register(self.fd, POLLIN)
         return b"\n" in self._received or bool(poller.poll(seconds * 1000))
 
+    def is_open(self) -> bool:
+        try:
+            return self._is_ours()
+        except OSError:
+            return False
+
     def _is_ours(self) -> bool:
         """A script may close every descriptor, and open a file of its own under this number."""
         return os.fstat(self.fd).st_ino == self._inode

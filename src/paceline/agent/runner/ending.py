@@ -10,15 +10,34 @@ import stat
 import sys
 import traceback
 from types import TracebackType
+from typing import NamedTuple
 
 from ..blame import lost_a_peer
 from . import caught, torch_hooks
 from .channel import Channel
 from .places import OURS
+from .spawned import HINT, SpawnedProcesses
 
 _MACHINERY = ("<frozen importlib.", "<frozen runpy>")
 _MESSAGE_LIMIT = 2000
 _TRACEBACK_LIMIT = 30_000
+
+
+class Description(NamedTuple):
+    message: str
+    traceback: str
+    origin: str
+    """The message of the exception that began it."""
+
+
+def describe(error: BaseException, limit: int = _TRACEBACK_LIMIT) -> Description:
+    _trim(error)
+    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    return Description(
+        _shorten(_summary(error), _MESSAGE_LIMIT),
+        _shorten(text, limit),
+        _shorten(_summary(_origin(error)), _MESSAGE_LIMIT),
+    )
 
 
 def done(channel: Channel) -> None:
@@ -29,7 +48,7 @@ def is_failure(error: BaseException | None) -> bool:
     return error.code not in (0, None) if isinstance(error, SystemExit) else error is not None
 
 
-def exited(channel: Channel, request: SystemExit) -> None:
+def exited(channel: Channel, request: SystemExit, spawned: SpawnedProcesses) -> None:
     code = request.code
     if isinstance(code, int) or code is None:
         status = (code or 0) & 0xFF
@@ -42,9 +61,9 @@ def exited(channel: Channel, request: SystemExit) -> None:
     error = caught.behind(request)
     _trim(request)
     if error is not None:
-        _trim(error)
-        text = _format(error) + f"It was caught, and the script called sys.exit({_text(code)}).\n"
-        _send(channel, "exception", _summary(error), text, status, _summary(_origin(error)))
+        cause = _cause(error, spawned)
+        text = f"{cause.traceback}It was caught, and the script called sys.exit({_text(code)}).\n"
+        _send(channel, "exception", cause.message, text, status, cause.origin)
         return
     frames = "".join(traceback.format_tb(request.__traceback__))
     stack = f"Stack (most recent call last):\n{frames}" if frames else ""
@@ -52,17 +71,17 @@ def exited(channel: Channel, request: SystemExit) -> None:
     _send(channel, "exit", message, stack, status, origin)
 
 
-def raised(channel: Channel | None, error: BaseException) -> int:
+def raised(channel: Channel | None, error: BaseException, spawned: SpawnedProcesses) -> int:
     """Report the exception, show it as the interpreter would, and return the exit status."""
     _trim(error)
     status = 130 if isinstance(error, KeyboardInterrupt) else 1
     details = (type(error), error, error.__traceback__)
     sys.last_type, sys.last_value, sys.last_traceback = details
     if channel:
-        text = _format(error)
+        cause = _cause(error, spawned)
         if isinstance(error, ModuleNotFoundError):
             channel.send("missing", module=error.name)
-        _send(channel, "exception", _summary(error), text, status, _summary(_origin(error)))
+        _send(channel, "exception", cause.message, cause.traceback, status, cause.origin)
     hook = sys.excepthook
     plain = hook is sys.__excepthook__ or getattr(hook, "__module__", "").startswith("torch.")
     stderr = sys.stderr
@@ -86,6 +105,19 @@ def flush_open_files() -> None:
         with contextlib.suppress(OSError, ValueError, RuntimeError):
             if stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # a pipe could block
                 file.flush()
+
+
+def _cause(error: BaseException, spawned: SpawnedProcesses) -> Description:
+    """`mp.spawn`'s exception only passes on a child's."""
+    child = spawned.cause_of(error)
+    if child is None:
+        return describe(error)
+    message = child.message
+    if spawned.needs_hint:
+        headline, newline, rest = message.partition("\n")
+        message = f"{headline} ({HINT}){newline}{rest}"
+    text = f"{child.traceback}That was in process {child.process} of the script's mp.spawn.\n"
+    return Description(message, text, child.origin)
 
 
 def _send(channel: Channel, kind: str, message: str, stack: str, status: int, origin: str) -> None:
@@ -115,10 +147,6 @@ def _text(value: object) -> str:
         return str(value)
     except Exception:
         return "<str() failed>"
-
-
-def _format(error: BaseException) -> str:
-    return "".join(traceback.format_exception(type(error), error, error.__traceback__))
 
 
 def _summary(error: BaseException) -> str:

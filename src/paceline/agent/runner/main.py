@@ -8,7 +8,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any, Callable
 
-from . import ending, script, sigterm, stacks
+from . import ending, script, sigterm, spawn_entry, stacks
 from .channel import Channel, move_away
 from .framework_hooks import Hooks
 from .places import OwnPackage, Places
@@ -92,6 +92,7 @@ def _work(
     hooks = Hooks(greeting["framework"], tell, stepped)
     for module, hook in hooks.by_module.items():
         recorder.when_loaded(module, hook)
+    recorder.when_loaded(spawn_entry.MODULE, lambda: spawn_entry.install(probe.spawned))
 
     failure: BaseException | None = None
     try:
@@ -105,11 +106,11 @@ def _work(
     if isinstance(failure, SystemExit):
         code = failure.code
         if ours:
-            ending.exited(channel, failure)
+            ending.exited(channel, failure, probe.spawned)
         del failure  # its frames hold the script's objects, whose finalisers must run
         sys.exit(code)
     if failure is not None:
-        sys.exit(ending.raised(channel if ours else None, failure))
+        sys.exit(ending.raised(channel if ours else None, failure, probe.spawned))
     if ours:
         probe.check_for_distribute()
         ending.done(channel)

@@ -8,20 +8,27 @@ import itertools
 import os
 import signal
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Protocol
 
 from ..emit import COMPILE, STRATEGY
 from . import caught, stacks, torch_hooks
-from .channel import Channel
 from .pace import Pace, Phases
+from .spawned import SpawnedProcesses
 
 # Uneven, so that the samples do not fall in step with the script.
 _SAMPLE_PAUSES = (0.031, 0.067, 0.043, 0.059, 0.037, 0.071, 0.047)
 
 
+class Requests(Protocol):
+    def has_word(self, seconds: float) -> bool: ...
+
+    def listen(self) -> dict[str, Any] | None: ...
+
+
 class Probe:
-    def __init__(self, channel: Channel, tell: Callable[..., None]) -> None:
+    def __init__(self, channel: Requests, tell: Callable[..., None]) -> None:
         self.steps = Pace()
+        self.spawned = SpawnedProcesses(tell)
         self.awaits_distribute = STRATEGY in os.environ or COMPILE in os.environ
         self._channel = channel
         self._tell = tell
@@ -31,7 +38,7 @@ class Probe:
         self._phases = Phases()
         self._modules = len(sys.modules)
         self._was_importing = False
-        self._alone = os.environ["WORLD_SIZE"] == "1"
+        self._alone = os.environ.get("WORLD_SIZE", "1") == "1"
         self._pauses = itertools.cycle(_SAMPLE_PAUSES)
         self._lock = _thread.allocate_lock()
         self._retired = False
@@ -83,11 +90,13 @@ class Probe:
                 if request["type"] == "occupation":
                     self._tell("occupation", occupation=stacks.occupation(self._main))
                     continue
+                self.spawned.catch_up()
                 self._tell(
                     "pulse",
                     steps=self.steps.count,
                     collectives=torch_hooks.collectives(),
                     metric_calls=self._metric_calls.count,
+                    spawned=self.spawned.advances,
                     importing=self._has_been_importing(),
                 )
                 self._send_pace()

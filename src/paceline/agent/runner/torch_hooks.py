@@ -30,6 +30,11 @@ def on_optimizer_step(callback: Callable[[], None]) -> None:
     register(stepped)
 
 
+def has_process_group() -> bool:
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    return getattr(world, "default_pg", None) is not None
+
+
 def collectives() -> dict[str, int]:
     """How many this rank has begun in each of its process groups."""
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)

@@ -1,0 +1,117 @@
+"""Runs around each process of torch's `mp.spawn`, and tells the worker how that process fares.
+
+It takes the place of the private function that such a process begins in. Without that function,
+only their output shows that they are alive.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import sys
+import time
+from importlib import import_module
+from typing import Any, Callable
+
+from . import ending, torch_hooks
+from .channel import Channel
+from .places import OURS
+from .probe import Probe
+from .spawned import SpawnedProcesses
+
+MODULE = "torch.multiprocessing.spawn"
+
+_PERIOD = 0.25
+_TRACEBACK_LIMIT = 10_000  # several of them must fit into a socket's buffer
+
+# As `boot.py` does it, since a fresh interpreter has nothing of ours on its path.
+_LOAD_PACKAGE = """
+import sys
+sys.modules.setdefault("_paceline", type(sys)("_paceline")).__path__ = [folder]
+"""
+
+
+def install(spawned: SpawnedProcesses) -> None:
+    module: Any = sys.modules[MODULE]
+    if hasattr(module, "_wrap"):
+        with contextlib.suppress(OSError, KeyError):
+            module._wrap = _Entry(module._wrap, spawned.open())
+
+
+class _Call:
+    """Unpickles as what the call returns."""
+
+    def __init__(self, function: Callable[..., Any], *args: object) -> None:
+        self._recipe = (function, args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe
+
+
+class _Entry:
+    def __init__(self, real: Callable[..., None], parent: Channel) -> None:
+        self._real = real
+        self._parent = parent
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._parent.is_open():
+            return getattr, (_Call(import_module, MODULE), "_wrap")
+        descriptor = sys.modules["multiprocessing.reduction"].DupFd(self._parent.fd)
+        load = _Call(exec, _LOAD_PACKAGE, {"folder": OURS.rstrip("/")})
+        return operator.getitem, ((load, _Call(_in_a_fresh_interpreter, descriptor)), 1)
+
+    def __call__(self, function: Callable[..., Any], process: int, *rest: Any) -> None:
+        child = _Child(self._parent, process)
+        try:
+            self._real(function, process, *rest)
+        except SystemExit as request:  # torch has caught the exception, and stored its text
+            child.exited(request)
+            raise
+        finally:
+            child.probe.retire()
+
+
+def _in_a_fresh_interpreter(descriptor: Any) -> _Entry:
+    return _Entry(import_module(MODULE)._wrap, Channel(descriptor.detach()))
+
+
+class _Metronome:
+    """Asks a child's probe for its pulse, as the agent does a worker's."""
+
+    def has_word(self, seconds: float) -> bool:
+        return True
+
+    def listen(self) -> dict[str, Any]:
+        time.sleep(_PERIOD)
+        return {"type": "pulse"}
+
+
+class _Child:
+    def __init__(self, parent: Channel, process: int) -> None:
+        self._parent = parent
+        self._process = process
+        self._counts = (0, 0, 0)
+        self._is_a_rank = False
+        parent.send("started", process=process)
+        self.probe = vars(sys.modules["_paceline"])["probe"] = Probe(_Metronome(), self._on_told)
+        torch_hooks.on_optimizer_step(self.probe.stepped)
+
+    def exited(self, request: SystemExit) -> None:
+        error = request.__context__
+        if error is None:
+            return
+        found = ending.describe(error, _TRACEBACK_LIMIT)
+        if torch_hooks.has_process_group() or "in init_process_group" in found.traceback:
+            self._parent.send("is_a_rank")
+        self._parent.send("failed", process=self._process, **found._asdict())
+
+    def _on_told(self, type: str, **fields: Any) -> None:
+        if type != "pulse":
+            return
+        if not self._is_a_rank and torch_hooks.has_process_group():
+            self._is_a_rank = True
+            self._parent.send("is_a_rank")
+        counts = (fields["steps"], fields["metric_calls"], sum(fields["collectives"].values()))
+        if counts != self._counts:
+            self._counts = counts
+            self._parent.send("advanced")
