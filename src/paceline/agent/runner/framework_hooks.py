@@ -12,6 +12,7 @@ import sys
 from typing import Any, Callable
 
 from . import ending, torch_hooks
+from .lone_ranks import LoneRanks
 
 _LONGEST_WAIT = 20.0
 
@@ -22,6 +23,7 @@ class Hooks:
         self._tell = tell
         self._stepped = stepped
         self._size = int(os.environ["WORLD_SIZE"])
+        self._lone_ranks = LoneRanks(framework, tell)
         self.by_module: dict[str, Callable[[], None]] = {
             "torch": self._torch,
             "jax": self._jax,
@@ -29,6 +31,9 @@ class Hooks:
             "mpi4py.MPI": self._mpi4py,
             "tensorflow.python.distribute.collective_all_reduce_strategy": self._tensorflow,
         }
+
+    def succeeded(self) -> None:
+        self._lone_ranks.decide()
 
     def failed(self) -> None:
         """At exit these wait for all ranks, and the others will never come."""
@@ -43,10 +48,15 @@ class Hooks:
             abort_at_exit(1)
 
     def _meeting(self, met: bool) -> None:
+        self._lone_ranks.met()
         self._tell("rendezvous", met=met)
 
     def _torch(self) -> None:
-        torch_hooks.on_optimizer_step(self._stepped)
+        def stepped() -> None:
+            self._stepped()
+            self._lone_ranks.stepped()
+
+        torch_hooks.on_optimizer_step(stepped)
         torch_hooks.watch_rendezvous(self._meeting)
 
     def _jax(self) -> None:

@@ -103,6 +103,8 @@ def _work(
     ours = os.getpid() == pid
     if ours and ending.is_failure(failure):
         hooks.failed()
+    elif ours:
+        hooks.succeeded()
     if isinstance(failure, SystemExit):
         code = failure.code
         if ours:
