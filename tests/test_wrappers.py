@@ -105,3 +105,15 @@ def test_only_a_fresh_traceback_explains_an_exit():
     stderr = f'{printed_errors.HEADING}\n  File "train.py", line 1, in <module>\n{error}\n'
     assert printed_errors.explain(report, stderr, age=0.1).consequence
     assert printed_errors.explain(report, stderr, age=5) == report
+
+
+def test_a_data_loaders_own_fork_error_is_not_blamed_on_the_warm_start(box):
+    box.script("""
+        from torch.utils.data import DataLoader
+        def collate(batch):
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+        list(DataLoader([1], num_workers=1, collate_fn=collate))
+    """)
+    result = box.run("train.py", code=1)
+    assert box.json("status")["warm"] and "redoing" not in result.err
+    assert "Cannot re-initialize CUDA" in box.json("why")["message"]

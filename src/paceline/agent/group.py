@@ -25,6 +25,7 @@ from .worker import Worker
 _UNKILLABLE = 30.0
 _POLL = 0.05
 _SIGHTINGS_PER_MESSAGE = 16
+_IN_A_LOADER = "in DataLoader worker process"
 
 
 class Group:
@@ -204,7 +205,8 @@ class Group:
             self._tell({"type": "broken", "message": problem, "traceback": "", "exit_code": 1})
 
     def _on_ended(self, worker: Worker, message: Message) -> None:
-        if self._warmer.blames_the_fork(message["message"]):
+        in_a_loader = _IN_A_LOADER in message["traceback"]  # which the script itself has forked
+        if not in_a_loader and self._warmer.blames_the_fork(message["message"]):
             self._redo(worker, {"reason": f"a warm worker failed with {message['message']}"})
             return
         fields = {name: message[name] for name in ("kind", "message", "traceback", "exit_code")}
