@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from paceline.agent.laggards import Laggard
 from paceline.agent.records import Event
 from paceline.agent.warm import account
 from paceline.runs.history import Failure, History
+from paceline.runs.measuring.metrics import QUALITY, nature
 
 _CONTROL = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -118,7 +120,16 @@ def laggard(slow: Laggard) -> str:
 
 
 def metrics(history: History, most: int | None = None) -> str:
-    return "  ".join(f"{name} {figure(x)}" for name, x in list(history.metrics.items())[:most])
+    names = sorted(history.metrics, key=_prominence)[:most]
+    return "  ".join(f"{name} {figure(history.metrics[name])}" for name in names)
+
+
+@functools.lru_cache(maxsize=1024)
+def _prominence(metric: str) -> int:
+    """A trainer logs more than fits into a line, so its timings and counters come last."""
+    if metric in ("learning_rate", "lr"):
+        return 1
+    return 0 if nature(metric).kind == QUALITY else 2
 
 
 def pace(history: History) -> str:

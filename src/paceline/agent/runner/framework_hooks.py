@@ -6,13 +6,13 @@ Parts of this rest on private names. Where one is missing, we do without.
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 from typing import Any, Callable
 
 from . import ending, torch_hooks
 from .lone_ranks import LoneRanks
+from .wrapping import wrap
 
 _LONGEST_WAIT = 20.0
 
@@ -79,9 +79,9 @@ class Hooks:
                 kwargs["interface"] = interface
             return real(*args, **kwargs)
 
-        _wrap(getattr(sys.modules.get("jax._src.distributed"), "State", None), initialize)
+        wrap(getattr(sys.modules.get("jax._src.distributed"), "State", None), initialize)
         native = sys.modules.get("jaxlib._jax") or sys.modules.get("jaxlib.xla_extension")
-        _wrap(native, collectives, "make_gloo_tcp_collectives")
+        wrap(native, collectives, "make_gloo_tcp_collectives")
 
     def _horovod(self) -> None:
         def init(real: Callable[..., Any], basics: Any, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +102,7 @@ class Hooks:
                 )
             return result
 
-        _wrap(getattr(sys.modules["horovod.common.basics"], "HorovodBasics", None), init)
+        wrap(getattr(sys.modules["horovod.common.basics"], "HorovodBasics", None), init)
 
     def _mpi4py(self) -> None:
         mpi: Any = sys.modules["mpi4py.MPI"]
@@ -126,25 +126,13 @@ class Hooks:
             return result
 
         module = sys.modules["tensorflow.python.distribute.collective_all_reduce_strategy"]
-        _wrap(getattr(module, "CollectiveAllReduceExtended", None), __init__)
+        wrap(getattr(module, "CollectiveAllReduceExtended", None), __init__)
 
     def _alone(self, library: str, framework: str) -> str:
         return (
             f"started for {self._framework}, each rank's {library} is alone in its world. "
             f"Use --framework {framework}"
         )
-
-
-def _wrap(owner: object, wrapper: Callable[..., Any], name: str = "") -> None:
-    """Put `wrapper` around the function of its name. It gets that function first."""
-    name = name or wrapper.__name__
-    if real := getattr(owner, name, None):
-
-        @functools.wraps(real)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(real, *args, **kwargs)
-
-        setattr(owner, name, wrapped)
 
 
 def _keep_for_ever(*objects: object) -> None:

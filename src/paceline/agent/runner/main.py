@@ -8,7 +8,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any, Callable
 
-from . import ending, script, sigterm, spawn_entry, stacks
+from . import ending, script, sigterm, spawn_entry, stacks, trainer_logs
 from .channel import Channel, move_away
 from .framework_hooks import Hooks
 from .places import OwnPackage, Places
@@ -93,6 +93,9 @@ def _work(
     for module, hook in hooks.by_module.items():
         recorder.when_loaded(module, hook)
     recorder.when_loaded(spawn_entry.MODULE, lambda: spawn_entry.install(probe.spawned))
+    if os.environ["RANK"] == "0":
+        for module, hook in trainer_logs.hooks(probe.logged).items():
+            recorder.when_loaded(module, hook)
 
     failure: BaseException | None = None
     try:

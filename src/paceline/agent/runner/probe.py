@@ -34,6 +34,7 @@ class Probe:
         self._tell = tell
         self._main = _thread.get_ident()
         self._metrics: dict[str, float | None] = {}
+        self._own_names: set[str] = set()
         self._metric_calls = Pace()
         self._phases = Phases()
         self._modules = len(sys.modules)
@@ -52,9 +53,14 @@ class Probe:
         """Only the latest value of each is sent, with the next pulse."""
         self._metric_calls.tick()
         caught.note_progress()
+        self._own_names.update(values)
         self._metrics.update(values)
         if self._metric_calls.count == 1:
             self._send_pace()
+
+    def logged(self, values: dict[str, float | None]) -> None:
+        """By a library. That is no step, and gives way to the script's own `metric` of a name."""
+        self._metrics.update({name: x for name, x in values.items() if name not in self._own_names})
 
     def stepped(self) -> None:
         self.steps.tick()
