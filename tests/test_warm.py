@@ -363,6 +363,26 @@ def test_a_late_variable_that_a_lazy_submodule_reads(box):
     assert redone(box, "train.py")[1] == alike("b False")
 
 
+def test_a_lazy_package_that_keeps_what_it_has_loaded(box):
+    """As transformers does. The name that `user` left behind must not hide the import of `part`."""
+    lazy = """
+        import importlib
+        def _load(name):
+            return getattr(importlib.import_module("lib.part"), name)
+        def __getattr__(name):
+            if name != "Part":
+                raise AttributeError(name)
+            return globals().setdefault(name, _load(name))
+        def load_user():
+            importlib.import_module("lib.user")
+    """
+    box.install("lib/__init__.py", lazy)
+    box.install("lib/part.py", "import os\nos.environ['MODE'] = 'set'\nclass Part: pass")
+    box.install("lib/user.py", "from lib import Part")
+    script(box, "import lib, os\nlib.Part\nprint(os.environ.get('MODE'))\nlib.load_user()")
+    check(box, alike("set"))
+
+
 @pytest.mark.parametrize("hidden", ["lib", "dependency", "optional"])
 def test_sys_path_now_finds_another_file(box, hidden):
     box.install("dependency", "V = 'installed'")

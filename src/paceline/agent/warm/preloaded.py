@@ -14,8 +14,9 @@ from types import ModuleType
 
 from ..runner import surroundings
 from ..runner.patches import Patches
-from ..runner.places import INSTALLED, STANDARD, Places, lineage, namespace, top_level
+from ..runner.places import INSTALLED, STANDARD, Places, lineage, top_level
 from ..runner.surroundings import Changes
+from . import lazy_packages
 from .freshness import Freshness
 from .journal import CALL, NOTICED, READ, READ_ALL, REDO, Journal
 from .plan import Import, Step
@@ -57,10 +58,7 @@ class Preloaded:
         imports = [s for s in steps if isinstance(s, Import) and s.module in self._position]
         self._planned = {step.module for step in imports}
         self._conditional = [step.module for step in imports if not step.firm]
-        self._lazy: dict[str, tuple[dict[str, object], str, object]] = {}
-        for step in imports:
-            if step.lazy:
-                self._detach(step.module)
+        self._detached = {step.module: lazy_packages.detach(step) for step in imports}
         self._hidden: dict[str, dict[str, ModuleType]] = {name: {} for name in self.packages}
         for name, module in sys.modules.items():
             if (package := top_level(name)) in self._hidden:
@@ -104,9 +102,9 @@ class Preloaded:
         claimed = list(dict.fromkeys(claimed))
         for name in self._tops.intersection(claimed):
             mismatch = self._reveal(name) or mismatch
-        for name in self._lazy.keys() & claimed:
-            attributes, attribute, module = self._lazy.pop(name)
-            attributes.setdefault(attribute, module)
+        for name in claimed:
+            for attribute in self._detached.pop(name, ()):
+                attribute.restore()
         return (
             mismatch
             or self._check_order(root, midway)
@@ -115,13 +113,6 @@ class Preloaded:
             or self._check_patches(claimed, disturbed)
             or self._replay(claimed, changes, disturbed)
         )
-
-    def _detach(self, name: str) -> None:
-        """Have the parent's `__getattr__` run again, or we would never see the import."""
-        parent, _, attribute = name.rpartition(".")
-        attributes = namespace(sys.modules.get(parent))
-        if "__getattr__" in attributes and attributes.get(attribute) is sys.modules.get(name, ""):
-            self._lazy[name] = (attributes, attribute, attributes.pop(attribute))
 
     def _reveal(self, package: str) -> Mismatch | None:
         mismatch = None
