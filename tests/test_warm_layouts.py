@@ -219,7 +219,9 @@ def test_a_users_package_gets_another_chance_once_it_is_mended(box):
 
 def test_a_users_package_that_looked_at_a_folder_stays_when_the_folder_fills(box):
     large_package(box, "V = os.path.realpath(os.getcwd())")
-    script(box, "import big, helpers\nprint(big.EARLY())\nhelpers.mark('x')\nassert helpers.attempt")
+    script(
+        box, "import big, helpers\nprint(big.EARLY())\nhelpers.mark('x')\nassert helpers.attempt"
+    )
     assert box.run("--max-restarts", 1, "train.py").lines()[:2] == ["True", "True"]
 
 

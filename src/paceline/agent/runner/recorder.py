@@ -51,6 +51,7 @@ class Recorder(importlib_bootstrap.Listener):
         self._variables = Variables(advice["varying"], self._on_write)
         self._replaying = False
         self._statements: set[tuple[object, ...]] = set()
+        self._uses: set[str] = set()
         self._loading: dict[int, list[tuple[str, dict[str, Any] | None]]] = {}
         self._left_out_since = 0.0
         """When the outermost left-out import began, plus the time of the steps inside it."""
@@ -73,19 +74,23 @@ class Recorder(importlib_bootstrap.Listener):
         self._guarding = False
 
     def wanted(self, name: str, names: Sequence[str], importer: Any) -> bool:
+        is_statement = isinstance(importer, dict)
+        # Libraries such as OmegaConf have import statements in their innermost loops.
+        statement = (importer.get("__name__") if is_statement else None, name, *names)
+        if statement in self._statements:
+            return False
         if self._preloaded and (roots := self._preloaded.unclaimed(name, names)):
             self._claim(self._preloaded, roots)
-        if not isinstance(importer, dict) or not (self._records_left or self._preloaded):
-            return False
-        statement = (name, *names)
-        if statement in self._statements or not self._is_users(importer):
-            return False
         self._statements.add(statement)
-        return True
+        is_followed = bool(self._records_left or self._preloaded)
+        return is_statement and is_followed and self._is_users(importer)
 
     def got(self, name: str, names: Sequence[str]) -> None:
         for used in (*lineage(name), *(f"{name}.{member}" for member in names)):
-            if used in sys.modules and self._places.of_module(used) != OWN:
+            if used in self._uses or used not in sys.modules:
+                continue
+            if self._places.of_module(used) != OWN:
+                self._uses.add(used)
                 self._patches.watch(used)
                 self._record("uses", module=used)
 
@@ -131,10 +136,11 @@ class Recorder(importlib_bootstrap.Listener):
                 self._patched_by_libraries.update(PATCHED + name for name in patch.table.packages)
 
     def _claim(self, preloaded: Preloaded, roots: list[str]) -> None:
+        circumstances = self._circumstances("")
         for root in roots:
             if not preloaded.is_unclaimed(root):
                 continue
-            step = self._circumstances(root)
+            step = {**circumstances, "module": root}
             disturbed = set(step["disturbed"])
             if step["by_user"]:
                 disturbed |= self._patched_by_libraries

@@ -75,6 +75,13 @@ def _open_files() -> list[str]:
     return [fd for fd in listed if fd != str(free)]
 
 
+def _pages_of_code_or_shared() -> int:
+    """All that the process has mapped, less its private data."""
+    with open("/proc/self/statm") as file:
+        sizes = file.read().split()
+    return int(sizes[0]) - int(sizes[5])
+
+
 class Vitals:
     def __init__(self, journal: Journal, places: Places) -> None:
         self._journal = journal
@@ -85,6 +92,7 @@ class Vitals:
         self._owners: dict[tuple[str, str], str] = {}
         self._libraries: set[str] = set()
         self._shared: dict[str, str] = {}
+        self._mapped_pages = 0
         self.sample()
         self.sample_maps()
 
@@ -130,6 +138,10 @@ class Vitals:
 
     def sample_maps(self) -> bool:
         """Return whether an installed package's native code has been loaded since last time."""
+        # The whole list takes 5 ms to read, and transformers alone can make 400 steps.
+        pages_before, self._mapped_pages = self._mapped_pages, _pages_of_code_or_shared()
+        if self._mapped_pages == pages_before:
+            return False
         with open("/proc/self/maps") as file:
             rows = [line.split(None, 5) for line in file.read().splitlines()]
         shared = (row[0] for row in rows if row[1] == "rw-s")
