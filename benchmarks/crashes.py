@@ -13,7 +13,7 @@ from pathlib import Path
 
 from elastic import TUNED
 from harness import BIN, TORCHRUN_AT_ITS_BEST, WORKLOADS, Steps, launched
-from paceline.agent.network import free_port
+from paceline.agent.system.network import free_port
 
 NODES, PAUSE = 3, 20
 

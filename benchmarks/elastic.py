@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from harness import BIN, TORCHRUN_AT_ITS_BEST, WORKLOADS, Steps, family, kill_tree, launched, spread
-from paceline.agent.network import free_port
+from paceline.agent.system.network import free_port
 
 TUNED = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
 GIVE_UP = 60

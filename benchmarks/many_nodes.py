@@ -10,11 +10,11 @@ from multiprocessing.connection import Connection as Pipe
 import psutil
 
 from harness import spread
-from paceline.agent import protocol
-from paceline.agent.coordinator import Past, Rules
-from paceline.agent.loop import Loop
-from paceline.agent.server import Door, Server
-from paceline.agent.wire import Connection, Message
+from paceline.agent.decisions.coordinator import Past, Rules
+from paceline.agent.formats import protocol
+from paceline.agent.system.connection import Connection, Message
+from paceline.agent.system.loop import Loop
+from paceline.agent.transport.server import Door, Server
 
 TOKEN = "benchmark"
 PROCS = 8

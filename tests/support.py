@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from paceline.agent.network import free_port
+from paceline.agent.system.network import free_port
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent

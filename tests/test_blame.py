@@ -2,8 +2,8 @@
 
 import pytest
 
-from paceline.agent import blame
-from paceline.agent.oom import OomCounter
+from paceline.agent.decisions import blame
+from paceline.agent.system.oom import OomCounter
 
 GLOO = """
     import atexit, ctypes, os, signal, sys, time

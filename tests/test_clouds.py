@@ -14,7 +14,7 @@ from clouds import oci as oci_service
 from clouds.sagemaker import ROLE, check
 from clouds.service import GOLDEN, LOST, RefusalError, golden
 from clusters import AT_HOME
-from paceline.agent.envelope import Sealer
+from paceline.agent.formats.numbered_lines import Sealer
 from paceline.agent.platforms import sagemaker as contract
 from paceline.backends import reassembly
 from support import PACELINE, wait_for

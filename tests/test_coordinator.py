@@ -6,11 +6,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from paceline.agent import hangs, protocol
-from paceline.agent.blame import Report
-from paceline.agent.coordinator import Coordinator, Past, Rules
-from paceline.agent.hangs import Sighting, Watchdog
-from paceline.agent.roster import Member
+from paceline.agent.decisions import hangs
+from paceline.agent.decisions.blame import Report
+from paceline.agent.decisions.coordinator import Coordinator, Past, Rules
+from paceline.agent.decisions.hangs import Sighting, Watchdog
+from paceline.agent.decisions.roster import Member
+from paceline.agent.formats import protocol
 
 
 class FakeNode:

@@ -11,10 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline import backends
-from paceline.agent import protocol, records, wire
-from paceline.agent.coordinator import Coordinator, Past, Rules
-from paceline.agent.loop import Loop
-from paceline.agent.roster import Member
+from paceline.agent.decisions.coordinator import Coordinator, Past, Rules
+from paceline.agent.decisions.roster import Member
+from paceline.agent.formats import protocol, records
+from paceline.agent.system import connection
+from paceline.agent.system.loop import Loop
 from paceline.cli.live import standing
 from paceline.job.errors import UsageError
 from paceline.job.load import load
@@ -120,17 +121,17 @@ def example(shape):
 MESSAGES = [{**example(x), "type": kind, "round": 1} for kind, x in protocol.FROM_NODES.items()]
 
 
-@given(mangled(b"".join(map(wire.encode, MESSAGES))), st.integers(1, 300))
+@given(mangled(b"".join(map(connection.encode, MESSAGES))), st.integers(1, 300))
 def test_a_damaged_stream_is_read_up_to_the_damage_and_closed_with_a_reason(data, size):
     ours, theirs = socket.socketpair()
     heard, reasons = [], []
-    connection = wire.Connection(Loop(), ours, heard.append, reasons.append, limit=1500)
+    stream = connection.Connection(Loop(), ours, heard.append, reasons.append, limit=1500)
     with theirs, contextlib.suppress(OSError):
         for piece in pieces(data, size):
             theirs.sendall(piece)
-            connection.drain()
-    connection.drain()
-    assert connection.closed and len(reasons) == 1
+            stream.drain()
+    stream.drain()
+    assert stream.closed and len(reasons) == 1
     assert heard == [json.loads(line) for line in data.split(b"\n")[: len(heard)]]
 
 
@@ -142,7 +143,7 @@ def test_no_message_that_is_let_in_breaks_the_coordinator(messages):
         core.join(0, Member(id, id, 1, None, "127.0.0.1", id == "a"), Past())
         core.receive(0, id, {"type": "ready", "round": 0, "port": 1, "ports": []})
     for now, sent in enumerate(messages, 1):
-        message = wire.decode(wire.encode(sent))
+        message = connection.decode(connection.encode(sent))
         if message and protocol.is_valid(message, protocol.FROM_NODES):
             core.receive(now, "ab"[now % 2], message)
     for id in "ba":

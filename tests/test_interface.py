@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 
 import paceline
 from paceline import flyte, train
-from paceline.agent.orders import Orders
+from paceline.agent.formats.agent_config import Orders
 from paceline.cli.main import paceline as cli
 from paceline.job.spec import Job
 from support import PACELINE, ROOT

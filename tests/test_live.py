@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from paceline.agent.laggards import Lateness
+from paceline.agent.decisions.slow_ranks import Lateness
 from support import wait_for
 from terminal import Terminal
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.agent import records
+from paceline.agent.formats import records
 from paceline.cli.screen import Screen
 from support import wait_for
 from terminal import Terminal

@@ -5,8 +5,8 @@ import signal
 import psutil
 import pytest
 
-from paceline.agent import printed_errors
-from paceline.agent.blame import Report
+from paceline.agent.decisions import printed_errors
+from paceline.agent.decisions.blame import Report
 
 TRAIN = """
 import logging, sys

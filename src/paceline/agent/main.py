@@ -11,17 +11,11 @@ import socket
 import sys
 import time
 
-from . import attendant, devices, guard, layout, network, processes
-from .coordinator import Rules
+from . import remote_control
+from .context import Host
+from .decisions.coordinator import Rules
 from .emit import COMPILE
-from .envelope import Sealer
-from .frameworks import catalogue, foreign, torch
-from .host import Host
-from .log import Log
-from .loop import Loop
-from .masking import Mask
-from .node import Node
-from .orders import (
+from .formats.agent_config import (
     FAILED,
     RELEASE,
     RETIRE,
@@ -32,8 +26,16 @@ from .orders import (
     TOKEN_VARIABLE,
     Orders,
 )
+from .formats.numbered_lines import Sealer
+from .frameworks import catalogue, foreign, torch
+from .logs.masking import Mask
+from .logs.writer import Log
+from .node import Node
 from .platforms import MisplacedError
-from .server import Door, Server
+from .system import devices, guard, network, processes
+from .system.loop import Loop
+from .transport.server import Door, Server
+from .workers import worker_spec
 
 _FDS_PER_WORKER = 14
 
@@ -57,11 +59,11 @@ def main(arguments: list[str]) -> None:
             log.seal = Sealer(f"{orders.node_rank}.{time.time_ns() // 1000:014x}").seal
     else:
         log = Log(loop, orders.log, launcher, mask)
-    if posting and (verdict := attendant.remembered(posting).get("verdict")):
+    if posting and (verdict := remote_control.remembered(posting).get("verdict")):
         # The platform has started a job again that was over.
         log.write_event(verdict)
         log.close()
-        sys.exit(attendant.exit_status(verdict))
+        sys.exit(remote_control.exit_status(verdict))
     if orders.python not in (None, sys.executable) and not (orders.node_rank or posting):
         log.note(f"the workers' Python is {orders.python}")
     if orders.framework_reason and not orders.node_rank:
@@ -85,7 +87,7 @@ def main(arguments: list[str]) -> None:
         node = _make_node(host, listener, token)
         _listen(loop, node, guard_pipe, launcher)
         if posting:
-            clerk = attendant.Attendant(host, node, posting)
+            clerk = remote_control.Attendant(host, node, posting)
             loop.on_signal(signal.SIGTERM, clerk.on_sigterm)
         try:
             loop.run()
@@ -97,7 +99,7 @@ def main(arguments: list[str]) -> None:
         _run_the_epilogue([*orders.epilogue, str(ending["state"])], log)
     log.write_event(ending)
     log.close()
-    sys.exit(clerk.close(ending) if clerk else attendant.exit_status(ending))
+    sys.exit(clerk.close(ending) if clerk else remote_control.exit_status(ending))
 
 
 def _run_the_epilogue(command: list[str], log: Log) -> None:
@@ -110,7 +112,7 @@ def _run_the_epilogue(command: list[str], log: Log) -> None:
 
 def _take_up_the_post(orders: Orders, folder: str) -> Orders:
     try:
-        return attendant.report_for_duty(orders, folder)
+        return remote_control.report_for_duty(orders, folder)
     except (OSError, MisplacedError) as error:
         print(f"paceline: this node cannot start: {error}", file=sys.stderr)
         sys.exit(FAILED)
@@ -122,7 +124,7 @@ def _settle_variables(host: Host) -> None:
     if COMPILE in env:  # torch's own place is /tmp, which a scheduler may empty between jobs
         cache = os.path.join(os.path.dirname(orders.cache_dir), "compiled")
         env.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)
-    for name in layout.varying(host):
+    for name in worker_spec.varying(host):
         env.pop(name, None)
     if not orders.torchrun:
         for name in [name for name in env if name.startswith(foreign.DROPPED)]:

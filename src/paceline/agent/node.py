@@ -6,16 +6,17 @@ import ipaddress
 import time
 from typing import Callable
 
-from . import layout, network, setup_command
-from .blame import TERMINATED
-from .coordinator import AT_ONCE, MANNERS, PROMPTLY, Past
+from .context import Host
+from .decisions.blame import TERMINATED
+from .decisions.coordinator import AT_ONCE, MANNERS, PROMPTLY, Past
 from .frameworks import Membership, Outlet, Peer, Service
-from .group import Group
-from .host import Host
-from .link import Link
-from .oom import OomCounter
-from .warm.warmer import Warmer
-from .wire import Message
+from .system import network
+from .system.connection import Message
+from .system.oom import OomCounter
+from .transport.client import Link
+from .warm.manager import Warmer
+from .workers import setup_command, worker_spec
+from .workers.worker_group import Group
 
 _SHARED_EVENTS = ("attempt", "failure", "note", "slow", "stacks")
 _PARTING = 2.0
@@ -42,7 +43,7 @@ class Node:
         self._host = host
         self._id = id
         self._serving = serving
-        self._warmer = Warmer(host, layout.varying(host))
+        self._warmer = Warmer(host, worker_spec.varying(host))
         self._oom = OomCounter()
         self._group: Group | None = None
         self._trusted = token is not None

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from paceline.agent.records import FOLDED, STDOUT, Output
+from paceline.agent.formats.records import FOLDED, STDOUT, Output
 from paceline.api.jobs import Job, JobFailedError
 from paceline.backends.base import Context, Placement
 from paceline.job.detection import INSTALLED

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from paceline.agent.orders import Dialect, Extras
+from paceline.agent.formats.agent_config import Dialect, Extras
 from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from paceline.agent.orders import Orders, Posting
+from paceline.agent.formats.agent_config import Orders, Posting
 from paceline.backends import planning, reassembly
 from paceline.backends.base import Context, NoExecError
 from paceline.backends.remote import Observation, Remote, UnreachableError

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paceline.agent import records
-from paceline.agent.records import Event
+from paceline.agent.formats import records
+from paceline.agent.formats.records import Event
 
 _NAME = "platform"
 

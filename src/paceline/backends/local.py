@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from paceline.agent.orders import (
+from paceline.agent.formats.agent_config import (
     BOOT,
     RETIRE,
     SIGNALS,

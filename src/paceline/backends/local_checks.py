@@ -10,8 +10,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from paceline.agent.formats.agent_config import TOKEN_VARIABLE
 from paceline.agent.frameworks import catalogue
-from paceline.agent.orders import TOKEN_VARIABLE
 from paceline.job.errors import UsageError, quote
 
 if TYPE_CHECKING:

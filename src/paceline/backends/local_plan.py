@@ -9,8 +9,8 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from paceline.agent import devices, network
-from paceline.agent.orders import Orders
+from paceline.agent.formats.agent_config import Orders
+from paceline.agent.system import devices, network
 from paceline.backends import local_checks, planning
 from paceline.backends.base import Context, Placement
 from paceline.job import detection

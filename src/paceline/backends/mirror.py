@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from paceline.agent import records
+from paceline.agent.formats import records
 from paceline.backends.journal import locked
 from paceline.job.files import read_json, write_json
 

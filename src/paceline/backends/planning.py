@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import platformdirs
 
 from paceline.agent.emit import COMPILE, STRATEGY
-from paceline.agent.orders import TOKEN_VARIABLE, Orders, Posting
+from paceline.agent.formats.agent_config import TOKEN_VARIABLE, Orders, Posting
 from paceline.backends.base import Context
 from paceline.job.errors import UsageError, quote, suggest
 

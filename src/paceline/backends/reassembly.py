@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from paceline.agent import envelope
+from paceline.agent.formats import numbered_lines
 from paceline.backends.mirror import Mirror
 
 _PATIENCE = 120.0  # for a line that later ones have overtaken
@@ -21,7 +21,7 @@ def add(folder: Path, messages: Iterable[tuple[str, str]], final: bool) -> None:
     pieces: defaultdict[str, dict[str, str]] = defaultdict(dict)
     others = {}
     for id, message in messages:
-        if piece := envelope.parse(message):
+        if piece := numbered_lines.parse(message):
             rank, _, born = piece.node.partition(".")
             pieces[f"node-{born}-{rank}"][str(piece.number)] = piece.text
         else:
@@ -69,7 +69,7 @@ def _add_pieces(mirror: Mirror, pieces: dict[str, str], final: bool) -> None:
         if not early:
             del cursor["since"]
         *whole, cursor["begun"] = "".join(text).split("\n")
-        lines = [envelope.unseal(line) for line in whole if line]
+        lines = [numbered_lines.unseal(line) for line in whole if line]
         events = (line for line in lines if line.startswith(b"@"))
         cursor["ended"] = cursor.get("ended") or any(x in e for e in events for x in _ENDINGS)
         cursor.update(next=number, early=early)

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from paceline.agent.blame import TERMINATED
+from paceline.agent.decisions.blame import TERMINATED
 from paceline.backends.base import Context, Finding, LeftBehindError, Logs, Plan
 from paceline.backends.journal import Journal, locked
 from paceline.backends.local_logs import LocalLogs

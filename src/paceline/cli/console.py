@@ -10,7 +10,7 @@ import select
 import time
 from collections.abc import Callable
 
-from paceline.agent.records import STDOUT, Output
+from paceline.agent.formats.records import STDOUT, Output
 from paceline.cli.live import RESET, Footer, has_the_screen
 from paceline.cli.screen import Screen
 from paceline.runs.narration import Remark, plain

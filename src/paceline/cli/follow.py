@@ -6,7 +6,7 @@ import json
 import sys
 from collections.abc import Callable, Collection
 
-from paceline.agent.records import FOLDED, Output
+from paceline.agent.formats.records import FOLDED, Output
 from paceline.cli.console import Console
 from paceline.cli.live import standing
 from paceline.runs.history import History

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from paceline import backends
-from paceline.agent.orders import PASSED_ON
+from paceline.agent.formats.agent_config import PASSED_ON
 from paceline.backends.base import Context, Placement
 from paceline.cli.console import Console, print_json, terminal_columns
 from paceline.cli.follow import Labeller, show

@@ -65,7 +65,8 @@ def run(file: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
 @job_options
 def node(coordinator: str | None, node_rank: int | None, file: str | None, **flags: Any) -> None:
     """Run one node of a job that spans machines."""
-    from paceline.agent import network, platforms
+    from paceline.agent import platforms
+    from paceline.agent.system import network
     from paceline.backends.base import Placement
     from paceline.backends.slurm.allocation import spread_over_the_nodes
     from paceline.cli.launch import prepare

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.agent.events import FINAL_STATES
-from paceline.agent.laggards import Laggard
-from paceline.agent.records import Event
+from paceline.agent.decisions.slow_ranks import Laggard
+from paceline.agent.formats.events import FINAL_STATES
+from paceline.agent.formats.records import Event
 
 
 @dataclass(frozen=True)

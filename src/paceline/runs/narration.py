@@ -6,10 +6,10 @@ import functools
 import re
 from typing import NamedTuple
 
-from paceline.agent.blame import name_ranks
-from paceline.agent.laggards import Laggard
-from paceline.agent.records import Event
-from paceline.agent.warm import account
+from paceline.agent.decisions.blame import name_ranks
+from paceline.agent.decisions.slow_ranks import Laggard
+from paceline.agent.formats.records import Event
+from paceline.agent.warm import explanation
 from paceline.runs.history import Failure, History
 from paceline.runs.measuring.metrics import QUALITY, nature
 
@@ -82,12 +82,12 @@ def block(failure: Failure, whole: bool = False) -> str:
 
 def start(event: Event) -> str:
     """How the workers were started, and what stood in the way of a warm start."""
-    delay = account.Delay(**event["delay"]) if event.get("delay") else None
+    delay = explanation.Delay(**event["delay"]) if event.get("delay") else None
     if not event["warm"]:
         text = f"cold start: {event['reason']}"
-        return f"{text}. {account.cost_and_remedy(delay)}" if delay else text
-    if delay and delay.module in account.FRAMEWORKS:
-        return f"warm in name only; {account.describe(delay)}"
+        return f"{text}. {explanation.cost_and_remedy(delay)}" if delay else text
+    if delay and delay.module in explanation.FRAMEWORKS:
+        return f"warm in name only; {explanation.describe(delay)}"
     parts = [f"warm start, {counted(event['preloaded'], 'module')} preloaded"]
     if event.get("incomplete"):
         parts.append(f"the rest is learned as it runs, since {event['incomplete']}")
@@ -101,7 +101,7 @@ def start(event: Event) -> str:
     if offenders:
         parts.append(f"left out: {', '.join(offenders)}")
     if delay:
-        parts.append(account.describe(delay))
+        parts.append(explanation.describe(delay))
     return "; ".join(parts)
 
 

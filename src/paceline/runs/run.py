@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline import backends
-from paceline.agent.events import FINAL_STATES
-from paceline.agent.records import Decoder, Event, NewerFormatError, Output
+from paceline.agent.formats.events import FINAL_STATES
+from paceline.agent.formats.records import Decoder, Event, NewerFormatError, Output
 from paceline.backends.base import Backend, NoExecError
 from paceline.job.errors import UsageError
 from paceline.job.files import read_json, write_json

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from paceline.agent.events import FINAL_STATES
-from paceline.agent.laggards import Laggard
-from paceline.agent.records import Event
+from paceline.agent.decisions.slow_ranks import Laggard
+from paceline.agent.formats.events import FINAL_STATES
+from paceline.agent.formats.records import Event
 from paceline.runs.history import Failure
 
 KINDS = ("training", "running", "queue", "start_up", "restarts", "stalls", "finishing")

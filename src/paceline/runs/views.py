@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from paceline.agent.records import STDOUT, Output
+from paceline.agent.formats.records import STDOUT, Output
 from paceline.runs.history import History
 from paceline.runs.run import Run
 

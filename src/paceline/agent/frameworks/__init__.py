@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Callable, NamedTuple
 
 if TYPE_CHECKING:
-    from ..host import Host
-    from ..wire import Message
+    from ..context import Host
+    from ..system.connection import Message
 
 
 class Peer(NamedTuple):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import socket
 from typing import TYPE_CHECKING, Callable
 
-from .. import network
+from ..system import network
 from . import Addition, Framework, Membership, Outlet, Place, Service
 from .horovod_store import Store
 
 if TYPE_CHECKING:
-    from ..host import Host
+    from ..context import Host
 
 # With no controller named, each process trains alone and exits with 0. With an unknown one, it
 # aborts, as a Horovod program must if it was taken for something else.

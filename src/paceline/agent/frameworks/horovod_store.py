@@ -6,7 +6,7 @@ import contextlib
 import re
 import socket
 
-from ..loop import Loop, Timer
+from ..system.loop import Loop, Timer
 
 _REQUEST = re.compile(rb"(GET|PUT|DELETE) (/\S{0,1000}) HTTP/1\.[01]\r\n")
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d{1,9})\r\n", re.IGNORECASE)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .. import network
+from ..system import network
 from . import Framework, Place
 
 PREEMPTION_SERVICE = "JAX_ENABLE_PREEMPTION_SERVICE"

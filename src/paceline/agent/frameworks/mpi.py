@@ -17,14 +17,14 @@ import sys
 import tempfile
 from typing import Callable
 
-from .. import processes
-from ..host import Host, null_input
-from ..loop import Timer
-from ..network import is_loopback
-from ..orders import BOOT
-from ..output import Stream
-from ..records import FOLDED
-from ..wire import Connection, Message
+from ..context import Host, null_input
+from ..formats.agent_config import BOOT
+from ..formats.records import FOLDED
+from ..logs.output import Stream
+from ..system import processes
+from ..system.connection import Connection, Message
+from ..system.loop import Timer
+from ..system.network import is_loopback
 from . import Addition, Framework, Outlet, Place, Service, mpi_launchers
 from .mpi_proxy import PMI_FD
 from .mpi_relay import Relay

@@ -11,7 +11,7 @@ import re
 import socket
 from typing import Callable
 
-from ..loop import Loop
+from ..system.loop import Loop
 
 _ABORT = re.compile(rb"cmd=abort\b(?:.*exitcode=(-?\d{1,10}))?")
 

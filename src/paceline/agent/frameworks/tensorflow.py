@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING
 
-from .. import network
+from ..system import network
 from . import Framework, Outlet, Place, Service
 
 if TYPE_CHECKING:
-    from ..host import Host
+    from ..context import Host
 
 
 class _Ports(Service):

@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Mapping
 
-from .. import network
+from ..system import network
 from . import MisplacedError, Site
 
 FIRST_NODE = "PACELINE_FIRST_NODE"

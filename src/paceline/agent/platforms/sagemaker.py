@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .. import devices
+from ..system import devices
 from . import Site
 
 BASE = "/opt/ml"

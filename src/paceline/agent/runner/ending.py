@@ -12,10 +12,10 @@ import traceback
 from types import TracebackType
 from typing import NamedTuple
 
-from ..blame import lost_a_peer
+from ..decisions.blame import lost_a_peer
+from ..imports.module_origin import OURS
+from ..system.channel import Channel
 from . import caught, torch_hooks
-from .channel import Channel
-from .places import OURS
 from .spawned import HINT, SpawnedProcesses
 
 _MACHINERY = ("<frozen importlib.", "<frozen runpy>")

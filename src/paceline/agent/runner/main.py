@@ -8,15 +8,15 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any, Callable
 
+from ..imports.module_origin import OwnPackage, Places
+from ..system.channel import Channel, move_away
 from . import ending, script, sigterm, spawn_entry, stacks, trainer_logs
-from .channel import Channel, move_away
 from .framework_hooks import Hooks
-from .places import OwnPackage, Places
 from .probe import Probe
 from .recorder import Recorder
 
 if TYPE_CHECKING:
-    from ..warm.preloaded import Preloaded
+    from ..template.preloaded import Preloaded
 
 LIFELINE_FD, CHANNEL_FD, FAULTS_FD = 3, 4, 5
 
@@ -28,15 +28,15 @@ def main(command: list[str]) -> None:
     greeting = channel.receive()
     preloaded = None
     if greeting["type"] == "build":
-        from ..warm import rebirth, template  # before the user's folder is on sys.path
+        from ..template import after_fork, main  # before the user's folder is on sys.path
 
         script.arrange(command)
-        title = rebirth.title()
-        preloaded = template.serve(channel, greeting, last_words)  # returns in a worker only
-        rebirth.set_title(*title)
+        title = after_fork.title()
+        preloaded = main.serve(channel, greeting, last_words)  # returns in a worker only
+        after_fork.set_title(*title)
         channel = Channel(CHANNEL_FD)
         greeting = channel.receive()
-        rebirth.take_variables(greeting["variables"])
+        after_fork.take_variables(greeting["variables"])
     else:
         script.arrange(command)
         for name in Places().shadowed():

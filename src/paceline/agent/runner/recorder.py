@@ -10,14 +10,22 @@ from importlib.machinery import PathFinder
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable
 
-from . import importlib_bootstrap
-from .channel import Channel
-from .patches import Patches
-from .places import OWN, STANDARD, Places, is_machinery, lineage, namespace, top_level
-from .surroundings import HOOK, PATCHED, Surroundings, Variables
+from ..imports import importlib_bootstrap
+from ..imports.module_origin import (
+    OWN,
+    STANDARD,
+    Places,
+    is_machinery,
+    lineage,
+    namespace,
+    top_level,
+)
+from ..imports.patches import Patches
+from ..imports.process_state import HOOK, PATCHED, Surroundings, Variables
+from ..system.channel import Channel
 
 if TYPE_CHECKING:
-    from ..warm.preloaded import Preloaded
+    from ..template.preloaded import Preloaded
 
 _MOST_RECORDS = 5000
 

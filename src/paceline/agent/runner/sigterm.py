@@ -8,8 +8,8 @@ from types import FrameType
 from typing import Any, Callable
 
 from ..emit import COOPERATIVE
+from ..system.channel import Channel
 from . import stacks
-from .channel import Channel
 
 _SIGTERM = 15
 _DATA_LOADER = "/torch/utils/data/dataloader.py"

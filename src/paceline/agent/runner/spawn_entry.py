@@ -13,9 +13,9 @@ import time
 from importlib import import_module
 from typing import Any, Callable
 
+from ..imports.module_origin import OURS
+from ..system.channel import Channel
 from . import ending, torch_hooks
-from .channel import Channel
-from .places import OURS
 from .probe import Probe
 from .spawned import SpawnedProcesses
 

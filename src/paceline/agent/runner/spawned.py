@@ -8,8 +8,8 @@ import os
 import sys
 from typing import Any, Callable, NamedTuple
 
-from ..blame import lost_a_peer
-from .channel import Channel
+from ..decisions.blame import lost_a_peer
+from ..system.channel import Channel
 
 HINT = "the script starts its own ranks with mp.spawn, so run it with --procs 1"
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from .places import OURS
+from ..imports.module_origin import OURS
 
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF + 1) - 1
 

@@ -6,12 +6,12 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from ..runner.places import top_level
-from ..runner.surroundings import AT_THE_TOP, PATCHED
-from ..wire import Message
-from .journal import Offence
-from .plan import Import, Step, Write
-from .scan import UNREADABLE, Source
+from ..imports.module_origin import top_level
+from ..imports.process_state import AT_THE_TOP, PATCHED
+from ..system.connection import Message
+from ..template.journal import Offence
+from ..template.plan import Import, Step, Write
+from ..template.scan import UNREADABLE, Source
 
 
 class Findings(NamedTuple):

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from paceline.agent.orders import DISPLACED, FAILED
+from paceline.agent.formats.agent_config import DISPLACED, FAILED
 
 Manifest = dict[str, Any]
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ruamel.yaml import YAML
 
-from paceline.agent.orders import Posting
+from paceline.agent.formats.agent_config import Posting
 from paceline.backends import planning
 from paceline.backends.base import Context, Plan
 from paceline.backends.kubernetes import patches

@@ -9,7 +9,7 @@ import re
 import zipfile
 from typing import TYPE_CHECKING
 
-from paceline.agent.orders import Posting
+from paceline.agent.formats.agent_config import Posting
 from paceline.agent.platforms.oci import FIRST_NODE
 from paceline.backends import cloud, planning
 from paceline.backends.base import Context, Plan, Request

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from paceline.agent import devices
 from paceline.agent.platforms import sagemaker
+from paceline.agent.system import devices
 from paceline.backends import planning
 from paceline.backends.base import Context, Plan
 from paceline.backends.local import Local

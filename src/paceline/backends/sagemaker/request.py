@@ -7,7 +7,7 @@ import posixpath
 import re
 from typing import TYPE_CHECKING
 
-from paceline.agent.orders import Posting
+from paceline.agent.formats.agent_config import Posting
 from paceline.agent.platforms import sagemaker
 from paceline.agent.platforms.sagemaker import BASE, CHANNEL
 from paceline.backends import cloud, planning

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from paceline.agent.orders import BOOT, DISPLACED, ORPHANED, Orders, Posting
+from paceline.agent.formats.agent_config import BOOT, DISPLACED, ORPHANED, Orders, Posting
 from paceline.agent.platforms.slurm import COORDINATOR, FIRST_RANK
 from paceline.backends import local_checks, planning
 from paceline.backends.base import Context, Plan

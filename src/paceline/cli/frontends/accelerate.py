@@ -10,8 +10,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline.agent import devices, network
-from paceline.agent.orders import Dialect
+from paceline.agent.formats.agent_config import Dialect
+from paceline.agent.system import devices, network
 from paceline.cli.frontends import accelerate_config, deepspeed, machine, torchrun
 from paceline.cli.frontends import accelerate_variables as carried
 from paceline.cli.frontends.accelerate_config import Config

@@ -6,8 +6,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from paceline.agent.formats.agent_config import Dialect, Extras
 from paceline.agent.frameworks.torch import SIGNALS_TO_HANDLE
-from paceline.agent.orders import Dialect, Extras
 from paceline.backends.base import Placement
 from paceline.cli.frontends.flags import Flags
 from paceline.job.errors import UsageError

@@ -7,9 +7,9 @@ import re
 import time
 from pathlib import Path
 
-from paceline.agent import devices, network
-from paceline.agent.logtree import STREAM_BITS
-from paceline.agent.orders import Dialect
+from paceline.agent.formats.agent_config import Dialect
+from paceline.agent.logs.torchrun_logs import STREAM_BITS
+from paceline.agent.system import devices, network
 from paceline.backends import planning
 from paceline.backends.base import Placement
 from paceline.cli.frontends import hostfile, machine

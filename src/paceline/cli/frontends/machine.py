@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from paceline.agent import devices
+from paceline.agent.system import devices
 
 _GAUDI = "HABANA_VISIBLE_MODULES"
 

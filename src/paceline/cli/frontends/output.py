@@ -8,9 +8,9 @@ import os
 import time
 from pathlib import Path
 
-from paceline.agent import logtree
-from paceline.agent.orders import Extras
-from paceline.agent.records import FOLDED, STDOUT, Output
+from paceline.agent.formats.agent_config import Extras
+from paceline.agent.formats.records import FOLDED, STDOUT, Output
+from paceline.agent.logs import torchrun_logs
 from paceline.cli.follow import Labeller
 from paceline.runs.history import Failure, History
 
@@ -24,11 +24,11 @@ def labeller(extras: Extras) -> Labeller:
         rank = int(output.source)
         local_rank = rank - history.start["ranks"][0]
         stream = "stdout" if output.stream == STDOUT else "stderr"
-        if output.stream == FOLDED or not logtree.is_shown(extras, local_rank):
+        if output.stream == FOLDED or not torchrun_logs.is_shown(extras, local_rank):
             return None
-        if logtree.selects(extras["tee"], local_rank, stream):
-            return logtree.prefix(extras, rank, local_rank)
-        return None if logtree.selects(extras["redirects"], local_rank, stream) else b""
+        if torchrun_logs.selects(extras["tee"], local_rank, stream):
+            return torchrun_logs.prefix(extras, rank, local_rank)
+        return None if torchrun_logs.selects(extras["redirects"], local_rank, stream) else b""
 
     return label
 

@@ -9,9 +9,9 @@ import sys
 import tempfile
 import uuid
 
-from paceline.agent import devices
+from paceline.agent.formats.agent_config import PASSED_ON, Extras
 from paceline.agent.frameworks.torch import SIGNALS_TO_HANDLE
-from paceline.agent.orders import PASSED_ON, Extras
+from paceline.agent.system import devices
 from paceline.backends.base import Placement
 from paceline.cli.completion import SHELLS, completion_script
 from paceline.cli.frontends.call import (

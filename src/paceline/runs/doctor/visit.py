@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from paceline import backends
-from paceline.agent import devices
+from paceline.agent.system import devices
 from paceline.backends import local_checks
 from paceline.backends.base import Context, Finding
 from paceline.job import settings

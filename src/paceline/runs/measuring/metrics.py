@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from paceline.agent.records import Event
+from paceline.agent.formats.records import Event
 
 STEPS_PER_SECOND, RUN_TIME = "steps_per_second", "run_time"
 QUALITY, THROUGHPUT, BOOKKEEPING = "quality", "throughput", "bookkeeping"

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from paceline.agent import devices
-from paceline.agent.orders import RELEASE
-from paceline.agent.records import STDERR, Output
+from paceline.agent.formats.agent_config import RELEASE
+from paceline.agent.formats.records import STDERR, Output
+from paceline.agent.system import devices
 from paceline.backends.base import Context
 from paceline.job.errors import UsageError
 from paceline.job.spec import Job

@@ -1,0 +1,35 @@
+"""What all parts of one agent share."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from .formats.agent_config import BOOT, Orders
+from .frameworks import Framework
+from .logs.writer import Log
+from .system.loop import Loop
+from .system.processes import Children
+
+
+class Host(NamedTuple):
+    loop: Loop
+    log: Log
+    children: Children
+    orders: Orders
+    procs: int
+    env: dict[str, str]
+    """What every worker gets, whatever its rank and attempt."""
+    adopts_orphans: bool
+    framework: Framework
+    devices: list[str]
+
+    def command_line(self, command: list[str]) -> list[str]:
+        """Of a cold worker, and of the template too."""
+        if self.orders.python is None:
+            return command
+        return [self.orders.python, "-u", BOOT, "python", *command]
+
+
+def null_input() -> int:
+    return os.open(os.devnull, os.O_RDONLY)

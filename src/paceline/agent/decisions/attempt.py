@@ -1,0 +1,114 @@
+"""One start of the workers, and the evidence on how it ended. Pure."""
+
+from __future__ import annotations
+
+from . import blame
+from .blame import TERMINATED, Report
+from .roster import Member
+from .slow_ranks import Laggard, Lateness
+
+FREE_KINDS = ("node-lost", "preempted")
+"""Failures that are not the script's, and so spend no restart."""
+
+
+class Attempt:
+    def __init__(self, number: int, round: int, members: list[Member]) -> None:
+        self.number = number
+        self.round = round
+        """Counts every start of workers. An attempt that is redone cold keeps its number."""
+        self.nodes = [member.id for member in members]
+        self.node_ranks = {member.id: rank for rank, member in enumerate(members)}
+        self.ranks: dict[str, range] = {}
+        self.world_size = 0
+        for member in members:
+            self.ranks[member.id] = range(self.world_size, self.world_size + member.procs)
+            self.world_size += member.procs
+        self.lateness = Lateness(self.world_size)
+        self.laggard: Laggard | None = None
+        self.busy = set(self.node_ranks)
+        self.stranded: set[str] = set()
+        """The nodes whose workers, told to end, all sleep in a collective."""
+        self.reports: dict[int | None, Report] = {}
+        self.cause: Report | None = None
+        self.manner: str | None = None
+        """How its workers are being ended, once they are."""
+        self.redo = False
+        self.explain_by: float | None = None
+        """Until when an agent's own SIGTERM may yet explain the cause."""
+        self.guess_at: float | None = None
+        self._guessed = False
+        self._done: list[Report] = []
+        self._rendezvous = blame.Rendezvous()
+
+    @property
+    def _open(self) -> bool:
+        """Whether a report can still be the cause. After a halt, most are only its effect."""
+        return self.manner is None or self._guessed
+
+    @property
+    def all_done(self) -> bool:
+        return len(self._done) >= self.world_size
+
+    @property
+    def may_be_a_preemption(self) -> bool:
+        """Slurm signals a job's workers as well as its agents, and in no order.
+
+        A worker then dies of the signal, or saves and exits, before any agent has spoken.
+        """
+        cause = self.cause
+        if cause is None or cause.kind in FREE_KINDS:
+            return False
+        return cause.exit_code == TERMINATED or cause.kind == "early-exit"
+
+    def report(self, now: float, report: Report) -> None:
+        self.reports[report.rank] = report
+        if report.kind == blame.DONE:
+            self._done.append(report)
+            self._look_for_a_deserter()
+        elif not report.consequence:
+            self.settle(report)
+        elif self.guess_at is None and self.manner is None:
+            self.guess_at = now + blame.PATIENCE
+
+    def rendezvous(self, rank: int, met: bool) -> None:
+        self._rendezvous.note(rank, met)
+        if self._done:
+            self._look_for_a_deserter()
+
+    def settle(self, cause: Report) -> None:
+        if self._open and (self.cause is None or self._guessed):
+            self.cause, self._guessed, self.guess_at = cause, False, None
+
+    def node_gone(self, member: Member, kind: str, message: str, exit_code: int) -> bool:
+        """Return whether the attempt needed it."""
+        node = self.node_ranks[member.id]
+        if all(
+            r in self.reports and self.reports[r].kind == blame.DONE for r in self.ranks[member.id]
+        ):
+            return False
+        cause = self.cause
+        # When a whole machine is signalled, a worker's death can be reported before the agent's.
+        explained = cause and cause.node == node and cause.message in ("SIGKILL", "SIGTERM")
+        if cause is None or self._guessed or (explained and cause.kind == "signal"):
+            self._blame_node(member, kind, message, exit_code)
+        return True
+
+    def displaced(self, member: Member) -> None:
+        self._blame_node(member, "preempted", "got SIGTERM", TERMINATED)
+
+    def _blame_node(self, member: Member, kind: str, message: str, exit_code: int) -> None:
+        node = self.node_ranks[member.id]
+        self.cause = Report(
+            None, node, kind, f"node {node} ({member.name}) {message}", "", exit_code
+        )
+        self._guessed, self.guess_at = False, None
+
+    def guess_if_due(self, now: float) -> None:
+        nothing_to_come = len(self.reports) >= self.world_size or not self.busy
+        if self.guess_at is not None and (now >= self.guess_at or nothing_to_come):
+            self.cause = blame.best_guess(list(self.reports.values()), self.world_size)
+            self._guessed, self.guess_at = True, None
+
+    def _look_for_a_deserter(self) -> None:
+        if deserter := self._rendezvous.deserter(self._done, self.reports):
+            self.settle(deserter)

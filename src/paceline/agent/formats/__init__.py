@@ -1,0 +1,1 @@
+"""All that is stored, or sent between our processes."""

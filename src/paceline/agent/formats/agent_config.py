@@ -1,0 +1,149 @@
+"""What one agent is told to do. It travels as a JSON file, so no shell touches it."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+from typing import NamedTuple, TypedDict
+
+FORMAT = 1
+BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot.py")
+TOKEN_VARIABLE = "PACELINE_TOKEN"
+
+# Once it runs, an agent takes its orders as signals.
+STOP, STOP_AT_ONCE = signal.SIGINT, signal.SIGQUIT
+RETIRE, STACKS, RELEASE = signal.SIGALRM, signal.SIGURG, signal.SIGVTALRM
+PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+SIGNALS = (STOP, STOP_AT_ONCE, signal.SIGTERM, RETIRE, STACKS, RELEASE, *PASSED_ON)
+
+
+# Exit statuses of an agent that a back end started, besides 0.
+FAILED, ORPHANED, DISPLACED = 70, 75, 143
+
+
+class Posting(NamedTuple):
+    """How an agent lives on a platform. Paths are relative to the folder of its orders."""
+
+    platform: str
+    workdir: str
+    """Empty: stay where the platform starts us."""
+    control: str = "control"
+    counters: str = "counters.json"
+    shares_counters: bool = False
+    """All nodes see that one file."""
+    private: str = "private.json"
+    """The token and the secrets."""
+    verdict_file: str | None = None
+    """The platform's own field for a failure."""
+    to_stdout: bool = False
+    sealed: bool = False
+    """Its lines go in envelopes."""
+    announces: bool = False
+    """The first node logs its addresses, for the submitter to pass on."""
+    retiring: bool = False
+    """SIGTERM is no failure to report."""
+    links: dict[str, str] = {}  # noqa: RUF012
+    """Symbolic links to make, each with its target."""
+    linger: float = 0.0
+    """For a platform that deletes the nodes that still run, logs and all, once the job is over."""
+    abandons: bool = False
+    """Exit with `ORPHANED` once the first node is lost, since nothing will bring it back."""
+
+
+class Extras(TypedDict):
+    """What torchrun's flags ask for. The other front ends give its defaults."""
+
+    shown: list[int]
+    """The local ranks on the console. Empty: all."""
+    role: str
+    signals: str
+    variables: dict[str, str]
+    """A configured MASTER_ADDR and MASTER_PORT, in place of the chosen ones."""
+    virtual_local_rank: bool
+    tee: dict[str, int]
+    redirects: dict[str, int]
+    prefix: str
+    filters: dict[str, list[str]]
+    log_dir: str | None
+
+
+class Dialect(NamedTuple):
+    """Where the launcher that a front end stands in for treats workers unlike torchrun."""
+
+    gives_ranks: bool = True
+    """Otherwise the one worker must not look distributed: it gets no rank and no address."""
+    gives_defaults: bool = True
+    """torchrun's OMP_NUM_THREADS and TORCH_NCCL_ASYNC_ERROR_HANDLING."""
+    substitutes: bool = True
+    """`${local_rank}` in the arguments."""
+    passes_local_rank: bool = False
+    """As `--local_rank=N`, before the script's own arguments."""
+    rank_logs: str | None = None
+    """A rank's output also goes to this path with the rank and `.log` appended."""
+
+
+class Orders(NamedTuple):
+    run_id: str
+    job: str
+    """What the nodes of one job have in common."""
+    name: str
+    """This node's, in messages."""
+    host: str
+    port: int
+    """The coordinator's. 0: any, for a job of one node."""
+    coordinates: bool | None
+    """None: if this machine owns the address, and no other agent has bound it."""
+    node_rank: int | None
+    min_nodes: int
+    max_nodes: int
+    independent: bool
+    """Its launcher started this node alone, not the job."""
+    posting: Posting | None
+    command: list[str]
+    """With `python`: what follows the interpreter, `SCRIPT ARGS...` or `-m MODULE ARGS...`."""
+    python: str | None
+    framework: str
+    framework_reason: str
+    """Why `auto` chose it; empty if the user did."""
+    procs: int | None
+    """None: one for each visible accelerator."""
+    env: dict[str, str]
+    secrets: list[str]
+    """Names only. The values are in the agent's environment."""
+    setup: str | None
+    epilogue: list[str]
+    """A command to run once the job is over, with its state as a last argument."""
+    cold: bool
+    max_restarts: int
+    grace: float
+    time_limit: float | None
+    hang_timeout: float | None
+    node_timeout: float
+    join_timeout: float
+    last_call: float
+    torchrun: Extras | None
+    """Only from a front end: `paceline torchrun`, `accelerate` or `deepspeed`."""
+    output_dir: str
+    cache_dir: str
+    log: str
+    """The node's log and its events go to this path with `.log` and `.events` appended."""
+    columns: dict[str, int]
+    """The width of each output stream that ends on a terminal."""
+    held: bool = False
+    """For a measurement: get ready, but start no worker until `RELEASE`."""
+    dialect: Dialect = Dialect()
+
+    def to_json(self) -> dict[str, object]:
+        posting = self.posting and self.posting._asdict()
+        nested = {"posting": posting, "dialect": self.dialect._asdict()}
+        return {"format": FORMAT, **self._asdict(), **nested}
+
+    @classmethod
+    def read(cls, path: str) -> Orders:
+        with open(path, encoding="utf-8") as file:
+            fields = json.load(file)
+        if fields.pop("format") != FORMAT:
+            raise ValueError(f"{path} was written by another version of Paceline")
+        fields["dialect"] = Dialect(**fields.get("dialect", {}))
+        return cls(**{**fields, "posting": fields["posting"] and Posting(**fields["posting"])})

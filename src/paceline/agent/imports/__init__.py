@@ -1,0 +1,1 @@
+"""Watches imports and what they change, for both the template and the workers."""

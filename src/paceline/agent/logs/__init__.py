@@ -1,0 +1,1 @@
+"""Carries output and events into the node's log."""

@@ -1,0 +1,230 @@
+"""Starting, finding, signalling and reaping the processes below this one."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import signal
+import stat
+import sys
+import time
+from collections.abc import Container, Mapping, Sequence
+from typing import Callable, NamedTuple
+
+from ..formats.agent_config import SIGNALS
+from .loop import Callback, Loop
+
+LINUX = sys.platform == "linux"
+_PR_SET_CHILD_SUBREAPER = 36
+_CPUCLOCK_SCHED = 2
+
+
+def adopt_orphans() -> bool:
+    """Become the parent of each descendant whose own parent dies."""
+    if not LINUX:
+        return False
+    try:
+        import ctypes
+    except ImportError:
+        return False
+    return bool(ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
+
+
+def children(pid: int) -> list[int]:
+    try:
+        found: list[int] = []
+        for task in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{task}/children", "rb") as file:
+                found += map(int, file.read().split())
+        return found
+    except OSError:  # not every kernel has that file
+        if not os.path.exists(f"/proc/{pid}"):
+            return []
+        everyone = (int(name) for name in os.listdir("/proc") if name.isdigit())
+        return [other for other in everyone if status(other, "PPid") == str(pid)]
+
+
+def descendants(pid: int, spare: Container[int] = ()) -> list[int]:
+    found = [child for child in children(pid) if child not in spare]
+    for parent in found:
+        found += children(parent)
+    return found
+
+
+def status(pid: int, field: str) -> str:
+    """One field of `/proc/PID/status`; empty if there is none."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", errors="replace") as file:
+        for line in file:
+            if line.startswith(field + ":"):
+                return line.partition(":")[2].strip()
+    return ""
+
+
+class Thread(NamedTuple):
+    asleep: bool
+    ticks: int
+    """Of CPU time."""
+    naps: str
+    """How often it has gone to sleep."""
+
+
+def _thread_stat(pid: int, thread: int | str) -> list[bytes]:
+    """The fields from its state on; none if it is gone."""
+    try:
+        with open(f"/proc/{pid}/task/{thread}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def main_thread(pid: int) -> Thread | None:
+    fields = _thread_stat(pid, pid)
+    if not fields:
+        return None
+    ticks = int(fields[11]) + int(fields[12])
+    return Thread(fields[0] == b"S", ticks, status(pid, "voluntary_ctxt_switches"))
+
+
+def all_asleep(pid: int) -> bool:
+    """Whether no thread runs, waits for a core or waits for a disk."""
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return False
+    return all(_thread_stat(pid, thread)[:1] == [b"S"] for thread in threads)
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads, and far finer than ticks; 0 if unknown."""
+    if not LINUX:
+        return 0.0
+    try:
+        return time.clock_gettime(~pid << 3 | _CPUCLOCK_SCHED)  # as clock_getcpuclockid makes it
+    except OSError:
+        return 0.0
+
+
+def writes_a_file(pid: int) -> bool:
+    """Whether it has a regular file open for writing, or may have. Shared memory is no file."""
+    try:
+        descriptors = os.listdir(f"/proc/{pid}/fd")
+    except OSError:
+        return True
+    for path in (f"/proc/{pid}/fd/{name}" for name in descriptors):
+        with contextlib.suppress(OSError):
+            writable = os.lstat(path).st_mode & stat.S_IWUSR
+            file = os.stat(path)
+            if writable and stat.S_ISREG(file.st_mode) and file.st_nlink:
+                return True
+    return False
+
+
+def group_of(pid: int) -> int | None:
+    try:
+        return os.getpgid(pid)
+    except ProcessLookupError:
+        return None
+
+
+def catches(pid: int, number: int) -> bool:
+    return bool(int(status(pid, "SigCgt") or "0", 16) >> (number - 1) & 1)
+
+
+def send(pid: int, number: int) -> None:
+    """Signal a process, or with a negative id its group, if it is still there."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def kill_descendants(patience: float = 10.0) -> None:
+    """Kill and reap all below us. One that is stuck in the kernel is left after `patience`."""
+    deadline = time.monotonic() + patience
+    while (found := descendants(os.getpid())) and time.monotonic() < deadline:
+        for pid in found:
+            send(pid, signal.SIGKILL)
+        time.sleep(0.002)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+class Children:
+    """The agent's children, adopted ones too. An exit code is negative for a signal."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.lasting: set[int] = set()
+        """Those that may outlive an attempt."""
+        self.on_reaped: Callback | None = None
+        self._loop = loop
+        self._watched: dict[int, Callable[[int], None]] = {}
+        self._unclaimed: dict[int, int] = {}
+        loop.on_signal(signal.SIGCHLD, self._reap)
+
+    def start(self, command: Sequence[str], env: Mapping[str, str], fds: Sequence[int]) -> int:
+        """Start a program in a session of its own, with `fds` as its descriptors 0, 1, 2..."""
+        # Copies above the targets, so that no dup2 overwrites the source of a later one.
+        copies = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, len(fds)) for fd in fds]
+        try:
+            return os.posix_spawn(
+                _locate(command[0], env),
+                list(command),
+                env,
+                file_actions=[(os.POSIX_SPAWN_DUP2, fd, at) for at, fd in enumerate(copies)],
+                setsid=True,
+                setsigmask=(),
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, *SIGNALS),
+            )
+        finally:
+            for fd in copies:
+                os.close(fd)
+
+    def watch(self, pid: int, on_exit: Callable[[int], None]) -> None:
+        self._watched[pid] = on_exit
+
+    def adopt(self, pid: int, on_exit: Callable[[int], None]) -> None:
+        """Watch a process that someone else forked for us, and that may be dead already."""
+        if pid in self._unclaimed and not os.path.exists(f"/proc/{pid}"):
+            code = self._unclaimed.pop(pid)
+            self._loop.after(0, lambda: on_exit(code))
+        else:
+            self.watch(pid, on_exit)
+
+    def strays(self) -> list[int]:
+        return descendants(os.getpid(), spare=self.lasting)
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, state = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                break
+            if not pid:
+                break
+            self.lasting.discard(pid)
+            code = os.waitstatus_to_exitcode(state)
+            if pid in self._watched:
+                self._watched.pop(pid)(code)
+            else:
+                self._unclaimed[pid] = code
+                if len(self._unclaimed) > 4096:
+                    del self._unclaimed[next(iter(self._unclaimed))]
+        if self.on_reaped:
+            self.on_reaped()
+
+
+def _locate(program: str, env: Mapping[str, str]) -> str:
+    """Search the child's PATH; posix_spawnp would search ours."""
+    if os.sep not in program:
+        for folder in os.get_exec_path(env):
+            path = os.path.join(folder, program)
+            if os.path.isfile(path) and os.access(path, os.X_OK):
+                return path
+    return program

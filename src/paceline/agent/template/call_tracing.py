@@ -1,0 +1,263 @@
+"""Stand-ins for the functions through which an import learns of the process around it.
+
+They are in place only while the template imports. An audit hook would see more, but it can never
+be removed, and would slow every worker down for good.
+"""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import functools
+import gc
+import io
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Collection, Iterator
+from typing import Any, Callable
+
+from ..imports import process_state
+from ..imports.module_origin import OURS, STANDARD, Places, namespace, top_level
+from ..imports.process_state import Variables
+from .deferred import DeferredAssignments
+from .journal import CALL, NOTICED, READ, READ_ALL, Journal
+from .plan import Write
+
+
+class _Spy:
+    """An object, not a function, so that it does not bind where a class keeps it."""
+
+    def __init__(self, real: Any, replacement: Callable[..., Any]) -> None:
+        self.real = real
+        self.call = replacement
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.real  # for `os.stat in os.supports_fd`
+
+    def __hash__(self) -> int:
+        return hash(self.real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("real"), name)
+
+
+class _Walked(str):
+    """A name that came from iterating over the environment."""
+
+
+class _Decoy(str):
+    """Stands for a per-rank value during such a walk, to show whether anyone keeps it."""
+
+    on_use: Callable[[], None]
+
+    def __int__(self) -> int:
+        self.on_use()
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        self.on_use()
+        return str.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+class Spies:
+    def __init__(self, journal: Journal, places: Places, varying: Collection[str]) -> None:
+        self.files: dict[str, set[str]] = {}
+        """The files that each import opened."""
+        self.on_path: Callable[[str], None] = lambda _: None
+        """Gets each path that an import opens or looks up."""
+        self.deferred = DeferredAssignments(journal)
+        self._journal = journal
+        self._places = places
+        self._varying = varying
+        self._undo: list[Callable[[], None]] = []
+        self._decoys: list[tuple[weakref.ref[_Decoy], str]] = []
+        self.variables = Variables(varying, self._on_write)
+        self._undo.append(self.variables.undo)
+        self._spy_on_environment()
+        self._spy_on_surroundings()
+        self._hold_back_effects()
+
+    def remove(self) -> None:
+        """Put everything back, and judge what could only be judged at the end."""
+        while self._undo:
+            self._undo.pop()()
+        for module in list(sys.modules.values()):
+            attributes = namespace(module)
+            if _Spy in map(type, attributes.values()):  # `from os import getpid`
+                attributes.update({k: v.real for k, v in attributes.items() if isinstance(v, _Spy)})
+        offend = self._journal.offend
+        if any(decoy() is not None for decoy, _ in self._decoys):
+            gc.collect()
+        for decoy, owner in self._decoys:
+            if decoy() is not None:
+                offend("keeps a copy of the environment at import", owner)
+
+    def read_all(self, what: str) -> None:
+        """The running import may have read any variable."""
+        self._journal.add(READ_ALL, dict(self.variables.changes))
+        if unknown := self._journal.unknown_variables:
+            name = min(unknown)
+            reason = f"{what} after {name} is set to a value that varies"
+            self._journal.offend(reason, move_to=process_state.before_setting(name))
+
+    def notice(self, fact: str) -> None:
+        self._journal.add(NOTICED, fact)
+        if fact in self._journal.disturbed:
+            self._journal.offend_by_order(fact)
+
+    def replace(self, owner: Any, name: str, replacement: Any) -> None:
+        own = name in vars(owner)
+        real = getattr(owner, name)
+        setattr(owner, name, replacement)
+
+        def undo() -> None:
+            if isinstance(replacement, _Spy):
+                replacement.call = real
+            if getattr(owner, name, None) is not replacement:
+                return  # a library has wrapped it in turn
+            if own:
+                setattr(owner, name, real)
+            else:
+                delattr(owner, name)
+
+        self._undo.append(undo)
+
+    def instead(self, owner: Any, name: str, call: Callable[..., Any]) -> None:
+        self.replace(owner, name, _Spy(getattr(owner, name), call))
+
+    def before(self, owner: Any, name: str, note: Callable[..., None]) -> None:
+        real = getattr(owner, name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            note(*args[:1])
+            return real(*args, **kwargs)
+
+        self.instead(owner, name, call)
+
+    def _on_write(self, name: str, value: str | None) -> None:
+        if self._journal.stack:
+            self._journal.add(CALL, functools.partial(process_state.set_variable, name, value))
+            self._journal.timeline.append((Write(name, value), self._journal.current))
+
+    def _spy_on_environment(self) -> None:
+        journal, kind = self._journal, type(os.environ)
+        real_get, real_iter = kind.__getitem__, kind.__iter__
+        data: Any = vars(os.environ)["_data"]
+
+        def get(environ: Any, key: Any) -> Any:
+            if type(key) is _Walked and key in self._varying:
+                decoy = _Decoy("0")
+                decoy.on_use = functools.partial(journal.offend, f"reads {key} at import")
+                self._decoys.append((weakref.ref(decoy), journal.current))
+                return decoy
+            if type(key) in (str, bytes):
+                name = os.fsdecode(key)
+                if name in journal.unknown_variables:
+                    move_to = process_state.before_setting(name)
+                    journal.offend(f"reads {name} at import", move_to=move_to)
+                elif name in self._varying:
+                    if type(key) is str and self.deferred.defer(f"reads {name} at import"):
+                        return "1"  # the result is thrown away
+                    journal.offend(f"reads {name} at import")
+                value = data.get(os.fsencode(name))
+                journal.add(READ, (name, None if value is None else os.fsdecode(value)))
+            return real_get(environ, key)
+
+        def iterate(environ: Any) -> Iterator[Any]:
+            if environ is not os.environ:
+                journal.offend("walks os.environb at import")
+                return real_iter(environ)
+            self.read_all("walks the environment")
+            return map(_Walked, dict.fromkeys([*real_iter(environ), *self._varying]))
+
+        self.replace(kind, "__getitem__", get)
+        self.replace(kind, "__iter__", iterate)
+
+    def _spy_on_surroundings(self) -> None:
+        def looked_at(file: object = ".") -> None:
+            if isinstance(file, (str, bytes, os.PathLike)) and not os.path.isabs(file):
+                self.notice(process_state.CWD)
+            elif isinstance(file, str):
+                self.on_path(file)
+
+        def opened(file: object = None) -> None:
+            if not isinstance(file, (str, bytes, os.PathLike)):
+                return
+            looked_at(file)
+            path = os.fsdecode(file)
+            if path == "/proc/self/environ":
+                self._journal.offend("reads /proc/self/environ at import")
+            if not path.startswith(("/proc/", "/sys/", "/dev/")):
+                self.files.setdefault(self._journal.current, set()).add(path)
+
+        self.before(builtins, "open", opened)
+        self.replace(io, "open", builtins.open)
+        for name in ("stat", "listdir", "scandir"):
+            self.before(os, name, looked_at)
+        for name in ("isatty", "read", "readline"):
+            self.before(sys.stdin, name, lambda *_: self._journal.offend("uses standard input"))
+        self.before(
+            sys.modules["_signal"],
+            "signal",
+            lambda *_: self._journal.offend("sets a signal handler at import"),
+        )
+        self.before(os, "sched_getaffinity", lambda *_: self.notice(process_state.CPUS))
+        self.before(os, "getcwd", lambda: self.notice(process_state.CWD))
+
+        def noticing(name: str) -> Callable[..., Any]:
+            def method(*args: Any) -> Any:
+                self.notice(process_state.ARGV)
+                return getattr(list, name)(*args)
+
+            return method
+
+        readers = ("__getitem__", "__iter__", "__len__", "__contains__", "copy", "index")
+        self.replace(
+            sys, "argv", type("argv", (list,), {n: noticing(n) for n in readers})(sys.argv)
+        )
+
+    def _hold_back_effects(self) -> None:
+        """Text, warnings and exit handlers belong to the worker that makes the import."""
+        journal = self._journal
+        real_register = atexit.register
+
+        def write(name: str, text: str) -> int:
+            journal.add(CALL, lambda: getattr(sys, name).write(text))
+            return len(text)
+
+        def warn(shown: warnings.WarningMessage) -> None:
+            where = (shown.message, shown.category, shown.filename, shown.lineno)
+            journal.add(CALL, functools.partial(warnings.warn_explicit, *where, journal.current))
+
+        def register(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # The standard library registers once for all its users, whoever came first.
+            if not journal.stack or self._places.of_module(callers(1)[0]) == STANDARD:
+                return real_register(function, *args, **kwargs)
+            journal.add(CALL, functools.partial(real_register, function, *args, **kwargs))
+            return function
+
+        for name in ("stdout", "stderr"):
+            self.instead(getattr(sys, name), "write", functools.partial(write, name))
+        self.instead(warnings, "_showwarnmsg_impl", warn)
+        self.instead(atexit, "register", register)
+
+
+def callers(count: int) -> list[str]:
+    """The packages of the nearest frames that are not ours."""
+    found: list[str] = []
+    frame: Any = sys._getframe()
+    while frame and len(found) < count:
+        if not frame.f_code.co_filename.startswith(OURS):
+            found.append(top_level(str(frame.f_globals.get("__name__"))))
+        frame = frame.f_back
+    return [*found, ""]

@@ -1,0 +1,171 @@
+"""The template's process: imports once, then forks workers on request."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+import os
+import shutil
+import socket
+import sys
+import time
+from random import Random
+from typing import Any, Callable, NoReturn
+
+from ..imports.module_origin import Places, namespace, top_level
+from ..system.channel import Channel, move_away
+from . import after_fork, plan
+from .freshness import Freshness, site_digest
+from .observer import Observer
+from .prediction import predict
+from .preloaded import Preloaded
+
+_CARRIER_FD = 5
+_FDS_PER_WORKER = 6
+_JUST_BUILT = 0.1
+
+
+def serve(channel: Channel, order: dict[str, Any], at_exit: list[Callable[[], None]]) -> Preloaded:
+    """Return in each worker, and never in the template."""
+    os.environ.pop(after_fork.PADDING, None)
+    after_fork.set_title("paceline: template")
+    # A worker's own descriptors go here, so no other may come to lie on these numbers.
+    carrier = socket.socket(fileno=move_away(_CARRIER_FD))
+    for number in range(3, _FDS_PER_WORKER):
+        os.dup2(0, number, inheritable=False)
+    # Collecting while importing frees next to nothing, and costs a tenth of the time.
+    gc.disable()
+    preloaded, generators = _build(channel, order)
+    fresh_until = time.monotonic() + _JUST_BUILT
+    # A collection would write to every object, and so copy every page into every worker.
+    gc.freeze()
+    gc.enable()
+    if not order["trial"]:  # taking the libraries apart at exit can outlast a short measurement
+        at_exit.append(gc.unfreeze)
+    while True:
+        request = channel.receive()
+        if request["type"] == "check":
+            if time.monotonic() > fresh_until and (change := preloaded.freshness.change()):
+                _give_up(channel, "stale", reason=change)
+            fresh_until = 0
+            channel.send("fresh")
+            continue
+        lines = [socket.recv_fds(carrier, 1, 1)[1][0] for _ in range(request["count"])]
+        index = _fork(channel, len(lines))
+        own = None if index is None else lines.pop(index)
+        for fd in lines:
+            os.close(fd)
+        if own is not None:
+            carrier.close()
+            os.close(channel.fd)
+            after_fork.reseed(generators)
+            _stand_by(own)
+            return preloaded
+
+
+def _stand_by(line: int) -> None:
+    """Wait, as a spare, for the descriptors that make this process a worker."""
+    after_fork.set_title("paceline: spare worker")
+    with socket.socket(fileno=line) as sock:
+        fds = socket.recv_fds(sock, 1, _FDS_PER_WORKER)[1]
+    if len(fds) < _FDS_PER_WORKER:
+        os._exit(0)
+    after_fork.take_descriptors(fds)
+
+
+def _give_up(channel: Channel, type: str, **fields: Any) -> NoReturn:
+    channel.send(type, **fields)
+    os._exit(0)  # libraries' exit handlers are for workers
+
+
+def _build(channel: Channel, order: dict[str, Any]) -> tuple[Preloaded, list[Random]]:
+    places = Places()
+    if shadowed := places.shadowed():
+        name = top_level(shadowed[0])
+        _give_up(channel, "refused", reason=f"your own module {name} hides the standard one")
+    site = site_digest(places)
+    left_out = order["left_out"] if site == order["site"] else {}
+    channel.send("site", digest=site)
+    varying = set(order["varying"])
+    if order["steps"] is None:
+        prediction = predict(order["command"], places, varying, order["opening"])
+        steps, own_packages = prediction.steps, prediction.own_packages
+        channel.send("predicted", **{**prediction._asdict(), "steps": plan.to_json(steps)})
+    else:
+        steps, own_packages = plan.from_json(order["steps"]), order["own_packages"]
+        for folder in own_packages.values():
+            places.count_as_installed(folder)
+    steps = plan.without(steps, left_out)
+    uses = {*order["uses"], *plan.used_by_the_script(steps)}
+    observer = Observer(
+        places,
+        varying,
+        left_out,
+        uses,
+        own_packages,
+        lambda path: channel.send("folder", path=path),
+    )
+    observer.run(steps, lambda module: channel.send("loading", module=module))
+    journal = observer.journal
+    if journal.offences:
+        for path in observer.identity.temporary:
+            shutil.rmtree(path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        blamed, rest = observer.verdict()
+        _give_up(
+            channel,
+            "offended",
+            offences={name: found for name, found in journal.offences.items() if found.reason},
+            left_out=blamed,
+            seconds=sum(journal.seconds.get(name, 0) for name in blamed if name not in left_out),
+            steps=plan.to_json(rest),
+            files=observer.own_packages.offending_files(),
+        )
+    if observer.refusal:
+        _give_up(channel, "refused", reason=observer.refusal)
+
+    files = {name: observer.spies.files.get(name, set()) for name in journal.imports}
+    loaded = 0
+    for name, read in files.items():
+        if isinstance(file := namespace(sys.modules.get(name)).get("__file__"), str):
+            read.add(file)
+            loaded += 1
+    freshness = Freshness(places, site, files)
+    generators = [g for reference in observer.identity.generators.values() if (g := reference())]
+    preloaded = Preloaded(journal, steps, places, observer.patches, freshness)
+    channel.send(
+        "built", modules=loaded, packages=preloaded.packages, own_module=observer.own_module
+    )
+    return preloaded, generators
+
+
+def _fork(channel: Channel, count: int) -> int | None:
+    """Return its index in each new process, and None in the template.
+
+    A go-between forks them and exits, so that they become the agent's children like cold ones.
+    """
+    read_end, write_end = os.pipe()
+    go_between = os.fork()
+    if not go_between:
+        os.close(read_end)
+        pids = []
+        try:
+            for index in range(count):
+                pid = os.fork()
+                if not pid:
+                    os.close(write_end)
+                    os.setsid()
+                    return index
+                pids.append(pid)
+        except OSError:
+            pass  # the agent sees that some are missing
+        os.write(write_end, json.dumps(pids).encode())
+        os._exit(0)
+    os.close(write_end)
+    with open(read_end, "rb") as pipe:
+        answer = pipe.read()
+    os.waitpid(go_between, 0)
+    channel.send("forked", pids=json.loads(answer))
+    return None

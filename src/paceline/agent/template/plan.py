@@ -1,0 +1,60 @@
+"""A plan: the imports and variable writes that a template makes, in the script's order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple, Union
+
+from ..imports.module_origin import lineage
+
+
+class Import(NamedTuple):
+    module: str
+    """`package:name` stands for `from package import name`, which a lazy package may load."""
+    by_user: bool = False
+    firm: bool = True
+    """False if other arguments might lead the script past it."""
+    lazy: bool = False
+    """A package's `__getattr__` made it."""
+    disturbed: Sequence[str] = ()
+    """What the script has changed by then: see `surroundings`."""
+
+
+class Write(NamedTuple):
+    name: str
+    value: str | None
+    firm: bool = True
+    """False if the value might depend on the arguments."""
+    varies: bool = False
+    """It differs between ranks or attempts, so the template cannot know it."""
+
+
+Step = Union[Import, Write]
+
+
+def to_json(steps: Iterable[Step]) -> list[dict[str, Any]]:
+    return [step._asdict() for step in steps]
+
+
+def from_json(steps: Iterable[dict[str, Any]]) -> list[Step]:
+    return [Import(**step) if "module" in step else Write(**step) for step in steps]
+
+
+def firm_part(steps: Sequence[Step]) -> list[Step]:
+    end = next((at for at, step in enumerate(steps) if not step.firm), len(steps))
+    return list(steps[:end])
+
+
+def varying_names(steps: Iterable[Step]) -> set[str]:
+    return {step.name for step in steps if isinstance(step, Write) and step.varies}
+
+
+def without(steps: Iterable[Step], left_out: Collection[str]) -> list[Step]:
+    def is_left_out(module: str) -> bool:
+        return any(name in left_out for name in (module, *lineage(module.partition(":")[0])))
+
+    return [step for step in steps if isinstance(step, Write) or not is_left_out(step.module)]
+
+
+def used_by_the_script(steps: Iterable[Step]) -> set[str]:
+    return {s.module.replace(":", ".") for s in steps if isinstance(s, Import) and s.by_user}

@@ -1,0 +1,1 @@
+"""The sockets between the nodes and the coordinator."""

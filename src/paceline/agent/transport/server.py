@@ -1,0 +1,196 @@
+"""The coordinator's sockets: admits the job's nodes, turns all else away, and notices silence."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+from typing import Callable, NamedTuple
+
+from ..decisions.coordinator import Coordinator, Past, Rules
+from ..decisions.roster import Member
+from ..formats import protocol
+from ..system import connection, network
+from ..system.connection import Connection, Message
+from ..system.loop import Loop, Timer
+
+_HANDSHAKE_LIMIT = 4096
+_HANDSHAKE_TIMEOUT = 10.0
+_MOST_STRANGERS = 2048
+_MOST_COMPLAINTS = 50
+_MOST_PROCS = 1024
+
+
+class Door(NamedTuple):
+    """Who may come in."""
+
+    job: str
+    token: str | None
+    own_id: str
+    """Of the node that runs this coordinator."""
+    node_timeout: float
+    framework: str
+
+
+class Server:
+    def __init__(
+        self,
+        loop: Loop,
+        listener: socket.socket,
+        rules: Rules,
+        door: Door,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._loop = loop
+        self._listener = listener
+        self._rules = rules
+        self._door = door
+        self._warn = warn
+        self._core = Coordinator(door.own_id, rules, time.monotonic())
+        self._peers: dict[str, Connection] = {}
+        self._heard: dict[str, float] = {}
+        self._strangers: dict[Connection, tuple[float, str]] = {}
+        self._complaints: set[tuple[str, str]] = set()
+        self._timer, self._due = Timer(), 0.0
+        listener.setblocking(False)
+        self._sweep()
+        self._deliver()
+
+    @property
+    def others_connected(self) -> bool:
+        return any(id != self._door.own_id for id in self._peers)
+
+    def _accept(self) -> None:
+        for _ in range(64):
+            try:
+                sock, address = self._listener.accept()
+            except BlockingIOError:
+                return
+            except OSError:  # out of descriptors, most likely; the next sweep tries again
+                self._loop.on_readable(self._listener.fileno(), None)
+                return
+            self._challenge(sock, network.plain(address[0]))
+
+    def _challenge(self, sock: socket.socket, origin: str) -> None:
+        challenge = os.urandom(16).hex()
+        peer: Connection = Connection(
+            self._loop,
+            sock,
+            lambda hello: self._admit(peer, challenge, hello),
+            lambda reason: self._turn_away(peer, f"it {reason}"),
+            limit=_HANDSHAKE_LIMIT,
+        )
+        self._strangers[peer] = (time.monotonic(), origin)
+        peer.send({"type": "challenge", "challenge": challenge})
+        # Idle connections must not use up the descriptors that the next workers need.
+        if len(self._strangers) > min(_MOST_STRANGERS, 64 + 2 * self._rules.max_nodes):
+            self._turn_away(next(iter(self._strangers)), "it said nothing")
+
+    def _objection(self, challenge: str, hello: Message) -> str | None:
+        door, rules = self._door, self._rules
+        version = hello.get("version")
+        if hello["type"] == "hello" and type(version) is int and version != protocol.VERSION:
+            return (
+                f"it speaks protocol {version} and the coordinator {protocol.VERSION}. "
+                "Use one version of Paceline on all nodes"
+            )
+        if not protocol.is_valid(hello, {"hello": protocol.HELLO}):
+            return "it is no Paceline agent"
+        if not protocol.proves(hello["proof"], door.token, "node", challenge):
+            return "its token is not the coordinator's. Set one PACELINE_TOKEN on all nodes"
+        if hello["job"] != door.job:
+            return f"it is of job {hello['job']!r}, not {door.job!r}. Give each job its own port"
+        nodes = f"{rules.min_nodes}:{rules.max_nodes}"
+        if hello["nodes"] != nodes:
+            return (
+                f"{hello['name']} was started with --nodes {hello['nodes']} and the coordinator "
+                f"with {nodes}. Give all nodes the same range"
+            )
+        if hello["framework"] != door.framework:
+            return (
+                f"{hello['name']} runs {hello['framework']!r} and the coordinator "
+                f"{door.framework!r}. Give all nodes the same --framework"
+            )
+        if not 1 <= hello["procs"] <= _MOST_PROCS:
+            return f"it offers {hello['procs']} workers"
+        holder = self._core.roster.holder(hello["node_rank"])
+        if holder and holder.first and holder.id != hello["id"]:
+            return f"node rank {hello['node_rank']} is the coordinator's. Give each node its own"
+        return None
+
+    def _admit(self, peer: Connection, challenge: str, hello: Message) -> None:
+        if objection := self._objection(challenge, hello):
+            peer.send({"type": "refused", "reason": objection})
+            self._turn_away(peer, objection)
+            return
+        del self._strangers[peer]
+        id, now = hello["id"], time.monotonic()
+        self._drop(id, "lost its connection")  # it may be back before we have missed it
+        self._peers[id], self._heard[id] = peer, now
+        peer.limit = connection.MESSAGE_LIMIT
+        peer.on_message = lambda message: self._receive(id, message)
+        peer.on_close = lambda reason: self._drop(id, f"was lost: it {reason}")
+        proof = protocol.proof(self._door.token, "coordinator", hello["challenge"])
+        peer.send({"type": "welcome", "coordinator": self._door.own_id, "proof": proof})
+        via = network.plain(peer.socket.getsockname()[0])
+        first = id == self._door.own_id
+        member = Member(id, hello["name"][:100], hello["procs"], hello["node_rank"], via, first)
+        with contextlib.suppress(OSError):  # gone again already
+            member.address = network.plain(peer.socket.getpeername()[0])
+        self._core.join(now, member, Past(**hello["past"]))
+        self._deliver()
+
+    def _turn_away(self, peer: Connection, reason: str) -> None:
+        peer.close()
+        complaint = (self._strangers.pop(peer)[1], reason)
+        # A health probe comes every few seconds, and is worth one line.
+        if complaint not in self._complaints and len(self._complaints) < _MOST_COMPLAINTS:
+            self._complaints.add(complaint)
+            self._warn(f"turned away a connection from {complaint[0]}: {reason}")
+
+    def _receive(self, id: str, message: Message) -> None:
+        self._heard[id] = now = time.monotonic()
+        if not protocol.is_valid(message, protocol.FROM_NODES):
+            self._drop(id, "was dropped: it sent a malformed message")
+        elif message["type"] == "beat":
+            self._peers[id].send({"type": "beat"})
+        else:
+            self._core.receive(now, id, message)
+            self._deliver()
+
+    def _drop(self, id: str, how: str) -> None:
+        if id in self._peers:
+            self._peers.pop(id).close()
+            del self._heard[id]
+            self._core.lose(time.monotonic(), id, how)
+            self._deliver()
+
+    def _sweep(self) -> None:
+        now, timeout = time.monotonic(), self._door.node_timeout
+        self._loop.on_readable(self._listener.fileno(), self._accept)
+        for id, heard in list(self._heard.items()):
+            if now - heard > timeout and id != self._door.own_id:
+                self._peers[id].drain()  # we may have been the one who slept
+                if self._heard.get(id) == heard:
+                    self._drop(id, f"was lost: it was silent for {timeout:g}s")
+        for peer, (since, _) in list(self._strangers.items()):
+            if now - since > _HANDSHAKE_TIMEOUT:
+                self._turn_away(peer, "it said nothing")
+        self._loop.after(min(1.0, timeout / 4), self._sweep)
+
+    def _tick(self) -> None:
+        self._core.tick(time.monotonic())
+        self._deliver()
+
+    def _deliver(self) -> None:
+        outbox, self._core.outbox = self._core.outbox, []
+        for to, message in outbox:
+            data = connection.encode(message)
+            for id in self._peers if to is None else self._peers.keys() & {to}:
+                self._peers[id].send_encoded(data)
+        due = self._core.deadline
+        # A timer that fires early is harmless, and spares a new one for every message.
+        if due is not None and (not self._timer.pending or due < self._due):
+            self._timer.cancel()
+            self._timer, self._due = self._loop.after(due - time.monotonic(), self._tick), due

@@ -1,0 +1,77 @@
+"""What the user is told of all that stands in the way of a warm start."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from .cache import Profile
+
+FRAMEWORKS = ("torch", "jax", "tensorflow")
+"""A start without the one that the script uses is warm in name only."""
+
+_WORTH_TELLING = 0.5  # seconds
+_MOST_OFFENDERS = 20
+
+
+class Delay(NamedTuple):
+    """The main cause of the imports that each restart repeats."""
+
+    module: str
+    """What the script should import earlier."""
+    offender: str
+    """The module that the reason is about: that one, or one that it imports."""
+    reason: str
+    move_to: str
+    seconds: float
+    """For all that is not preloaded."""
+
+
+def plain_name(module: str) -> str:
+    return module.replace(":", ".")
+
+
+def offenders(profile: Profile) -> dict[str, str]:
+    """Those that cost the most modules first, each with its reason."""
+    return {plain_name(name): profile.offences[name].reason for name in _ranked(profile)}
+
+
+def delay(profile: Profile) -> Delay | None:
+    causes = {name: name for name in (*_ranked(profile), *profile.passed_over)}
+    causes.update({name: profile.left_out[name] for name in FRAMEWORKS if name in profile.left_out})
+    module = next((name for name in FRAMEWORKS if name in causes), None)
+    if module is None and profile.seconds >= _WORTH_TELLING:
+        module = next(iter(causes), None)
+    if module is None or not profile.seconds:
+        return None
+    offender = causes[module]
+    offence = profile.offences.get(offender) or profile.passed_over.get(offender)
+    if offence is None:
+        return None
+    return Delay(plain_name(module), plain_name(offender), *offence, round(profile.seconds, 2))
+
+
+def describe(delay: Delay) -> str:
+    subject = "it" if delay.offender == delay.module else delay.offender
+    return f"{delay.module} is left out, since {subject} {delay.reason}. {cost_and_remedy(delay)}"
+
+
+def cost_and_remedy(delay: Delay) -> str:
+    cost = f"That costs {delay.seconds:.1f} s at each restart."
+    return f"{cost} To mend it, import {delay.module} {delay.move_to}." if delay.move_to else cost
+
+
+def nothing_to_preload(profile: Profile, own_module: str | None) -> str:
+    found = delay(profile)
+    if found:
+        return f"{found.offender} {found.reason}"
+    if reasons := offenders(profile):
+        return " ".join(next(iter(reasons.items())))
+    if own_module:
+        return f"what your module {own_module} imports is not known yet"
+    return profile.stop or "no installed package is known to be imported"
+
+
+def _ranked(profile: Profile) -> list[str]:
+    roots = list(profile.left_out.values())
+    return sorted(profile.offences, key=roots.count, reverse=True)[:_MOST_OFFENDERS]

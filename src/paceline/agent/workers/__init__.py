@@ -1,0 +1,1 @@
+"""One node's workers: starting, watching and stopping them."""

@@ -1,0 +1,119 @@
+"""Sums up how one node's workers fare in an attempt: steps, metrics and memory."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Callable
+
+from ..context import Host
+from ..frameworks import Membership
+from ..system import processes
+from ..system.connection import Message
+from . import trainer_results
+from .worker import Worker
+
+# Seconds between events, which grow with the attempt's age so that a long run's log stays small.
+_SHORTEST, _LONGEST_ON_THE_FIRST, _LONGEST = 1.0, 10.0, 60.0
+_GROWTH = 1 / 60
+_ANSWER_TIME = 0.05  # so that an event follows the workers' answers to a pulse
+_MOST_METRICS = 200
+_MOST_STALLS = 1000
+
+
+class Meter:
+    def __init__(
+        self,
+        host: Host,
+        membership: Membership,
+        workers: Sequence[Worker],
+        tell: Callable[[Message], None],
+    ) -> None:
+        self._host = host
+        self._place = {"attempt": membership.attempt, "node": membership.node_rank}
+        self._workers = workers
+        self._tell = tell
+        self._began = time.time()
+        self._pace: Message | None = None
+        self._paced_at = 0.0
+        self._disturbed_at: float | None = None
+        self._stalls: list[list[float]] = []
+        self._metrics: dict[str, float | None] = {}
+        self._metrics_step = 0
+        self._memory: dict[int, int] = {}
+        self._peaks: dict[int, int] = {}
+        """The most that has been told."""
+        self._phases: dict[int, list[int]] = {}
+        self._timer = host.loop.after(_SHORTEST + _ANSWER_TIME, self._beat)
+
+    def note_pace(self, worker: Worker, message: Message) -> None:
+        if not self._memory:
+            self._weigh()
+        if any(message["phases"]):
+            earlier = self._phases.get(worker.rank, [0] * len(message["phases"]))
+            self._phases[worker.rank] = [a + b for a, b in zip(earlier, message["phases"])]
+        if worker.local_rank == 0:
+            self._pace, self._paced_at = message["pace"], time.time()
+            self._stalls += message["pace"]["stalls"][: _MOST_STALLS - len(self._stalls)]
+
+    def note_metrics(self, values: Mapping[str, float | None], step: int) -> None:
+        self._metrics.update(values)
+        self._metrics_step = step
+        if len(self._metrics) > _MOST_METRICS:
+            self._flush_metrics()
+
+    def note_success(self) -> None:
+        """Of rank 0."""
+        orders = self._host.orders
+        found = trainer_results.read(orders.command, orders.output_dir, self._began)
+        self.note_metrics(found, self._metrics_step)
+
+    def note_trouble(self) -> None:
+        self._disturbed_at = self._disturbed_at or time.time()
+
+    def close(self) -> None:
+        self._timer.cancel()
+        pace, end = self._pace, self._disturbed_at
+        # A worker that is killed has no last word. If it was in its stride, it went on to the end.
+        if pace and end and self._paced_at < end < self._paced_at + 2 * _SHORTEST:
+            step = 1 / pace["steady"] if pace["steady"] else 0
+            if self._paced_at - pace["last"] < max(2 * step, 0.1):
+                self._pace = {**pace, "last": round(end, 4)}
+        self._flush()
+
+    def _beat(self) -> None:
+        self._weigh()
+        self._flush()
+        longest = _LONGEST if self._place["node"] else _LONGEST_ON_THE_FIRST
+        pause = min(max((time.time() - self._began) * _GROWTH, _SHORTEST), longest)
+        self._timer = self._host.loop.after(pause, self._beat)
+
+    def _weigh(self) -> None:
+        for worker in self._workers:
+            self.weigh(worker)
+
+    def weigh(self, worker: Worker) -> None:
+        """A new peak is told in place of the present size, so that none falls between two looks."""
+        sizes = [processes.status(worker.pid, name) for name in ("VmRSS", "VmHWM") if worker.alive]
+        if sizes and sizes[0]:
+            now, peak = (int((size or sizes[0]).split()[0]) >> 10 for size in sizes)
+            is_new = peak > self._peaks.get(worker.rank, 0)
+            self._memory[worker.rank] = peak if is_new else now
+
+    def _flush(self) -> None:
+        if self._pace or self._memory:
+            pace = self._pace and {**self._pace, "stalls": self._stalls}
+            memory = {str(rank): size for rank, size in self._memory.items()}
+            self._host.log.event("progress", **self._place, pace=pace, memory=memory)
+            self._stalls = []
+            for rank, size in self._memory.items():
+                self._peaks[rank] = max(size, self._peaks.get(rank, 0))
+        self._flush_metrics()
+        if self._phases:
+            self._tell({"type": "phases", "ranks": [[r, *n] for r, n in self._phases.items()]})
+            self._phases = {}
+
+    def _flush_metrics(self) -> None:
+        if self._metrics:
+            self._host.log.event("metrics", values=self._metrics, step=self._metrics_step)
+            self._metrics = {}

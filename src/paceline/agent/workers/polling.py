@@ -1,0 +1,98 @@
+"""Asks one node's workers how far they are, and where."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Sequence
+from typing import Callable
+
+from ..runner import stacks
+from ..system import processes
+from ..system.connection import Message
+from ..system.loop import Loop, Timer
+from .worker import Worker
+
+_ANSWER_TIME = 1.0
+_DUMP_TIME = 0.3
+_POLL = 0.02
+
+
+class Pulse:
+    """Calls back when any worker has made progress."""
+
+    def __init__(
+        self, loop: Loop, workers: Sequence[Worker], period: float, on_progress: Callable[[], None]
+    ) -> None:
+        self._loop = loop
+        self._workers = workers
+        self._period = period
+        self._on_progress = on_progress
+        self._counted = self._written = 0
+        self._timer = loop.after(period, self._beat)
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _beat(self) -> None:
+        counted = sum(worker.advances for worker in self._workers)
+        written = 0
+        if any(worker.shows_work for worker in self._workers):
+            written = sum(worker.written for worker in self._workers)
+        # Output counts only where nothing better was ever seen: a stuck rank may print for ever.
+        if counted > self._counted or (not counted and written > self._written):
+            self._on_progress()
+        self._counted, self._written = counted, written
+        for worker in self._workers:
+            worker.ask("pulse")
+        self._timer = self._loop.after(self._period, self._beat)
+
+
+class Survey:
+    """One round of stacks. A worker that cannot answer has faulthandler speak for it."""
+
+    def __init__(
+        self, loop: Loop, workers: Sequence[Worker], on_done: Callable[[list[Message]], None]
+    ) -> None:
+        self._loop = loop
+        self._workers = [worker for worker in workers if worker.alive]
+        self._on_done = on_done
+        self._timer = Timer()
+        self._deadline = time.monotonic() + _ANSWER_TIME
+        self._signalled = False
+        for worker in self._workers:
+            worker.position = None
+            worker.ask("where")
+        self._timer = loop.after(_POLL, self._check)
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _check(self) -> None:
+        silent = [w for w in self._workers if w.alive and w.has_runner and w.position is None]
+        if silent and time.monotonic() >= self._deadline and not self._signalled:
+            self._signalled, self._deadline = True, time.monotonic() + _DUMP_TIME
+            for worker in silent:
+                if processes.catches(worker.pid, stacks.DUMP_SIGNAL) and not _is_stopped(worker):
+                    processes.send(worker.pid, stacks.DUMP_SIGNAL)
+        if silent and time.monotonic() < self._deadline:
+            self._timer = self._loop.after(_POLL, self._check)
+        else:
+            self._on_done([_sighting(worker) for worker in self._workers if worker.alive])
+
+
+def _is_stopped(worker: Worker) -> bool:
+    return processes.status(worker.pid, "State")[:1] in ("T", "t")
+
+
+def _sighting(worker: Worker) -> Message:
+    trouble, position = "", worker.position
+    if _is_stopped(worker):
+        trouble = f"is stopped by a signal such as {signal.SIGSTOP.name}"
+    elif not worker.has_runner:
+        trouble = "runs no Python of ours"
+    elif position is None:
+        trouble = "does not answer"
+    position = position or stacks.describe(stacks.parse_dump(worker.read_fault()))
+    counts = {"collectives": worker.collectives, "steps": worker.steps}
+    return {"rank": worker.rank, **position, **counts, "trouble": trouble}

@@ -1,0 +1,45 @@
+"""Runs `--setup`, once, before any worker."""
+
+from __future__ import annotations
+
+import os
+from typing import Callable
+
+from ..context import Host, null_input
+from ..logs.output import standard_streams
+from ..system.connection import Message
+from ..system.processes import children, signal_name
+
+
+def run(host: Host, command: str, on_end: Callable[[Message | None], None]) -> None:
+    """Call back with None, or with the message that says that the node is broken."""
+    env = dict(host.env)
+    if host.orders.python and os.sep in host.orders.python:
+        # `pip install` must reach the workers' environment, whether or not it is activated.
+        folders = [os.path.dirname(host.orders.python), *os.get_exec_path(env)]
+        env["PATH"] = os.pathsep.join(folders)
+    out, err = standard_streams(host.loop, host.log, "setup", host.orders.columns)
+    fds = [null_input(), out.child_end, err.child_end]
+    pid = host.children.start(["/bin/sh", "-c", command], env, fds)
+    for fd in fds:
+        os.close(fd)
+
+    def exited(code: int) -> None:
+        out.drain()
+        err.drain()
+        # A server that the command left running lives as long as the job.
+        host.children.lasting.update(children(os.getpid()))
+        if code == 0:
+            on_end(None)
+            return
+        how = f"exited with {code}" if code > 0 else f"was killed by {signal_name(-code)}"
+        on_end(
+            {
+                "type": "broken",
+                "message": f"--setup {how}",
+                "traceback": "\n".join(err.tail.decode(errors="replace").splitlines()[-10:]),
+                "exit_code": code if code > 0 else 128 - code,
+            }
+        )
+
+    host.children.watch(pid, exited)

@@ -1,0 +1,229 @@
+"""The agent's side of one worker: its descriptors, its process, and how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+import time
+from typing import Callable
+
+from ..context import Host, null_input
+from ..decisions import blame, printed_errors
+from ..decisions.blame import Report
+from ..formats import records
+from ..frameworks import Addition
+from ..logs.output import standard_streams
+from ..runner import stacks
+from ..system import processes
+from ..system.connection import Connection, Message
+from .worker_spec import Seat
+
+_FAULT_LIMIT = 1 << 16
+_TAIL_LINES = 15
+
+
+class Worker:
+    """`child_fds` become the process's descriptors 0 to 5.
+
+    They are the three standard streams, the lifeline, and for a Python worker the runner's channel
+    and faulthandler's pipe.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        seat: Seat,
+        on_message: Callable[[Worker, Message], None],
+    ) -> None:
+        self.seat = seat
+        self.rank = rank = seat.rank
+        self.local_rank = seat.local_rank
+        self.has_runner = host.orders.python is not None
+        self.pid = 0
+        self.alive = False
+        self.report: Report | None = None
+        self.signalled = False
+        self.group_signalled = False
+        """Its whole process group got SIGTERM with it."""
+        self.aborted_with = 0
+        self.handling = False
+        """The script's own SIGTERM handler has begun."""
+        self.handling_since = 0.0
+        self.finished = False
+        """The script and its exit handlers are through; the interpreter's teardown is left."""
+        self.cooperative = False
+        """Its SIGTERM handler is `Checkpoint`'s."""
+        self.advances = 0
+        """How many of its pulses have shown progress."""
+        self.steps = 0
+        self.collectives: dict[str, int] = {}
+        self.position: Message | None = None
+        self.occupation: str | None = None
+        """One of `runner.stacks`' words for what it does, once it has been asked."""
+        self.owed_answers = 0
+        """To the question of its occupation."""
+        self._pulse: Message = {}
+        self._logs_progress = False
+        self._unanswered = 0
+        self._host = host
+        self._out, self._err = standard_streams(host.loop, host.log, str(rank), host.orders.columns)
+        self._out.sink, self._err.sink = seat.sinks
+        self._lifeline_end, self._lifeline = os.pipe()
+        stdin = os.dup(0) if seat.local_rank == 0 else null_input()
+        self.child_fds = [stdin, self._out.child_end, self._err.child_end, self._lifeline_end]
+        self._channel: Connection | None = None
+        self._faults = -1
+        if host.orders.python:
+            ours, theirs = socket.socketpair()
+            self._channel = Connection(
+                host.loop, ours, lambda message: on_message(self, message), lambda _: None
+            )
+            self._faults, faults_end = os.pipe()
+            os.set_blocking(self._faults, False)
+            os.set_blocking(faults_end, False)  # a crash must never wait for us
+            self.child_fds += [theirs.detach(), faults_end]
+
+    def add(self, addition: Addition) -> None:
+        variables = dict(addition.variables)
+        for name, fd in addition.descriptors.items():
+            variables[name] = str(len(self.child_fds))
+            self.child_fds.append(fd)
+        self.seat = self.seat._replace(variables={**variables, **self.seat.variables})
+
+    def started(self, pid: int, greeting: Message) -> None:
+        self.pid, self.alive = pid, True
+        if processes.LINUX:
+            # If agent and guard are both killed, the kernel itself kills the worker's group.
+            fcntl.fcntl(self._lifeline_end, fcntl.F_SETSIG, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                fcntl.fcntl(self._lifeline_end, fcntl.F_SETOWN, -pid)
+            fcntl.fcntl(self._lifeline_end, fcntl.F_SETFL, os.O_ASYNC)
+        self._close_child_fds()
+        self.send(greeting)
+
+    def send(self, message: Message) -> None:
+        if self._channel:
+            self._channel.send(message)
+
+    def ask(self, question: str) -> None:
+        if self.alive and (question != "pulse" or not self._unanswered):
+            self._unanswered += 1
+            self.send({"type": question})
+
+    def ask_occupation(self) -> None:
+        self.owed_answers += 1
+        self.send({"type": "occupation"})
+
+    def note_occupation(self, occupation: str) -> None:
+        self.owed_answers -= 1
+        self.occupation = occupation
+
+    def note_pulse(self, pulse: Message) -> None:
+        self._unanswered = 0
+        if pulse.pop("importing") and not self._logs_progress:
+            self._err.drain()
+            self._err.more_than_warnings = False  # libraries warn in words of their own as well
+        elif self._err.more_than_warnings:
+            self._logs_progress = True
+        self.steps, self.collectives = pulse["steps"], pulse["collectives"]
+        counts = (self.steps, pulse["metric_calls"], pulse["spawned"], *self.collectives.values())
+        self.advances += any(counts) and pulse != self._pulse
+        self._pulse = pulse
+
+    @property
+    def written(self) -> int:
+        return self._out.written + self._err.written
+
+    @property
+    def shows_work(self) -> bool:
+        """Whether its output has been more than the noise of a start."""
+        if self._out.more_than_warnings or self._logs_progress:
+            return True
+        return self._err.more_than_warnings and not self.has_runner
+
+    def terminate(self) -> None:
+        """SIGTERM. A script that handles it gets it alone: it may need its data loaders to save."""
+        self.signalled = True
+        alone = self._channel is not None and processes.catches(self.pid, signal.SIGTERM)
+        self.group_signalled = not alone
+        processes.send(self.pid if alone else -self.pid, signal.SIGTERM)
+        processes.send(-self.pid, signal.SIGCONT)
+
+    def kill(self, alone: bool = False) -> None:
+        self.signalled = True
+        if not alone:
+            processes.send(-self.pid, signal.SIGKILL)
+        processes.send(self.pid, signal.SIGKILL)
+
+    @property
+    def was_told_to_end(self) -> bool:
+        """By someone else, and lately: a script may also take note of SIGTERM and train on."""
+        lately = time.monotonic() - self.handling_since < self._host.orders.grace
+        return self.handling and lately and not self.signalled
+
+    @property
+    def saving(self) -> bool:
+        """Whether a SIGTERM handler of its own may still be at work."""
+        if self._channel is None:
+            return processes.catches(self.pid, signal.SIGTERM)
+        return self.handling and not (self.report and self.report.consequence)
+
+    def fold(self, text: str) -> None:
+        """Store a traceback, after all that the script printed before it."""
+        self._err.drain()
+        data = text.rstrip("\n").encode(errors="backslashreplace") + b"\n"
+        data = self._host.log.mask.data(data)
+        self._host.log.output(str(self.rank), records.FOLDED, data)
+        if self._err.sink:
+            self._err.sink(data)
+
+    def explain(self, report: Report) -> Report:
+        """Add the traceback that the script printed on its way out, if there is one."""
+        self._err.drain()
+        age = time.monotonic() - self._err.traceback_at
+        return printed_errors.explain(report, self._err.tail.decode(errors="replace"), age)
+
+    def exited(self, code: int, out_of_memory: bool) -> Report | None:
+        """Return what the exit status adds to the worker's own last words, if anything."""
+        if self._channel:
+            self._channel.drain()
+        self.alive = False
+        self._err.drain()
+        if fault := self.read_fault():
+            self.fold(fault)
+        if self.signalled or (self.report and (code == 0 or self.report.kind != blame.DONE)):
+            return None
+        if code == 0:
+            return Report(self.rank, None, blame.DONE, exit_code=0)
+        lines = self._err.tail.decode(errors="replace").replace("\r", "\n").splitlines()
+        tail = "\n".join(lines[-_TAIL_LINES:])
+        # A library that loses a peer may abort, and a plain program can only say so in words.
+        consequence = (code > 0 or code == -signal.SIGABRT) and blame.lost_a_peer(tail)
+        if code > 0:
+            return Report(self.rank, None, "exit", f"exited with {code}", "", code, consequence)
+        kind = "out-of-memory" if out_of_memory else "signal"
+        name = processes.signal_name(-code)
+        stack = stacks.describe(stacks.parse_dump(fault))["stack"]
+        return Report(self.rank, None, kind, name, stack, 128 - code, consequence)
+
+    def close(self) -> None:
+        self._close_child_fds()
+        self._out.close()
+        self._err.close()
+        os.close(self._lifeline)
+        if self._channel:
+            self._channel.close()
+            os.close(self._faults)
+
+    def _close_child_fds(self) -> None:
+        while self.child_fds:
+            os.close(self.child_fds.pop())
+
+    def read_fault(self) -> str:
+        try:
+            return os.read(self._faults, _FAULT_LIMIT).decode(errors="replace")
+        except OSError:
+            return ""
