@@ -10,11 +10,11 @@ from multiprocessing.connection import Connection as Pipe
 import psutil
 
 from harness import spread
-from paceline.agent.decisions.coordinator import Past, Rules
+from paceline.agent.decisions.coordinator import JobCounters, Rules
 from paceline.agent.formats import protocol
 from paceline.agent.system.connection import Connection, Message
 from paceline.agent.system.loop import Loop
-from paceline.agent.transport.server import Door, Server
+from paceline.agent.transport.server import AdmissionPolicy, Server
 
 TOKEN = "benchmark"
 PROCS = 8
@@ -23,7 +23,7 @@ PROCS = 8
 def coordinate(size: int, pipe: Pipe) -> None:
     loop, listener = Loop(), socket.create_server(("127.0.0.1", 0), backlog=4096)
     rules = Rules(1, size, last_call=60)
-    Server(loop, listener, rules, Door("job", TOKEN, "0", 600, "torch"), print)
+    Server(loop, listener, rules, AdmissionPolicy("job", TOKEN, "0", 600, "torch"), print)
     pipe.send(listener.getsockname())
     loop.run()
 
@@ -80,7 +80,7 @@ class Crowd:
             "nodes": f"1:{self._size}",
             "procs": PROCS,
             "node_rank": None,
-            "past": Past()._asdict(),
+            "past": JobCounters()._asdict(),
         }
 
 

@@ -14,7 +14,7 @@ from clouds import oci as oci_service
 from clouds.sagemaker import ROLE, check
 from clouds.service import GOLDEN, LOST, RefusalError, golden
 from clusters import AT_HOME
-from paceline.agent.formats.numbered_lines import Sealer
+from paceline.agent.formats.numbered_lines import LineNumberer
 from paceline.agent.platforms import sagemaker as contract
 from paceline.backends import reassembly
 from support import PACELINE, wait_for
@@ -145,7 +145,12 @@ def test_the_variables_and_arguments_are_the_toolkits(case, monkeypatch):
 
 
 def test_lines_that_never_arrive_are_told_of(tmp_path):
-    lines = Sealer(f"0.{0:014}").seal(b"[0] a \n[0] b\n[0] \\x41\xff\r\n").decode().splitlines()
+    lines = (
+        LineNumberer(f"0.{0:014}")
+        .number_lines(b"[0] a \n[0] b\n[0] \\x41\xff\r\n")
+        .decode()
+        .splitlines()
+    )
     reassembly.add(tmp_path, enumerate([lines[2], lines[0].rstrip()]), final=False)
     (log,) = tmp_path.glob("*.log")
     assert log.read_bytes() == b"[0] a \n"

@@ -8,8 +8,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from paceline.agent.decisions import hangs
 from paceline.agent.decisions.blame import Report
-from paceline.agent.decisions.coordinator import Coordinator, Past, Rules
-from paceline.agent.decisions.hangs import Sighting, Watchdog
+from paceline.agent.decisions.coordinator import Coordinator, JobCounters, Rules
+from paceline.agent.decisions.hangs import RankSnapshot, Watchdog
 from paceline.agent.decisions.roster import Member
 from paceline.agent.formats import protocol
 
@@ -20,7 +20,7 @@ class FakeNode:
         self.start = None
         self.unreported = []
         self.halted = self.offered = False
-        self.inquiry = None
+        self.stack_request = None
 
 
 class Job(RuleBasedStateMachine):
@@ -53,7 +53,7 @@ class Job(RuleBasedStateMachine):
                 elif kind == "halt":
                     node.halted = True
                 elif kind == "inquire" and node.start:
-                    node.inquiry = message["inquiry"]
+                    node.stack_request = message["inquiry"]
                 elif kind == "dismissed":
                     del self.nodes[id]
                     self.core.lose(self.now, id, "left")
@@ -87,7 +87,7 @@ class Job(RuleBasedStateMachine):
     def offer(self, id):
         node = self.nodes[id]
         self.send(id, "ready", port=1000 + int(id), ports=[])
-        node.start, node.offered, node.inquiry = None, True, None
+        node.start, node.offered, node.stack_request = None, True, None
         self.deliver()
 
     def end_rank(self, id, kind, consequence=False):
@@ -100,7 +100,7 @@ class Job(RuleBasedStateMachine):
     def join(self, procs):
         id = next(self.ids)
         self.nodes[id] = FakeNode(procs)
-        self.core.join(self.now, Member(id, id, procs, None, "127.0.0.1", id == "0"), Past())
+        self.core.join(self.now, Member(id, id, procs, None, "127.0.0.1", id == "0"), JobCounters())
         self.deliver()
 
     @rule(data=st.data())
@@ -131,7 +131,7 @@ class Job(RuleBasedStateMachine):
     @rule(data=st.data(), kind=st.sampled_from(["redo", "progress", "stacks", "sightings"]))
     def a_node_speaks(self, data, kind):
         if id := self.pick(data, lambda _, node: node.start):
-            answer = {"inquiry": self.nodes[id].inquiry or 0, "ranks": [], "last": True}
+            answer = {"inquiry": self.nodes[id].stack_request or 0, "ranks": [], "last": True}
             self.send(id, kind, **(answer if kind == "sightings" else {}))
             self.deliver()
 
@@ -206,7 +206,7 @@ def test_with_no_timeout_a_stall_is_only_ever_told_of():
 
 
 def test_nobody_is_named_without_evidence():
-    alike = [Sighting(rank, 0, "stack", "load (t.py:3)") for rank in range(2)]
+    alike = [RankSnapshot(rank, 0, "stack", "load (t.py:3)") for rank in range(2)]
     cause = hangs.culprit(alike, [], 9)
     assert (cause.rank, cause.message) == (
         None,
@@ -216,7 +216,7 @@ def test_nobody_is_named_without_evidence():
 
 def test_in_a_chain_of_groups_the_rank_that_waits_for_nobody_is_named():
     def seen(rank, waits, **groups):
-        return Sighting(rank, 0, "", f"f{waits}", 1, waits, groups)
+        return RankSnapshot(rank, 0, "", f"f{waits}", 1, waits, groups)
 
     chain = [seen(0, True, a=5), seen(1, True, a=4, b=8), seen(2, False, b=7)]
     assert hangs.culprit(chain, [], 9).rank == 2

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline import backends
-from paceline.agent.decisions.coordinator import Coordinator, Past, Rules
+from paceline.agent.decisions.coordinator import Coordinator, JobCounters, Rules
 from paceline.agent.decisions.roster import Member
 from paceline.agent.formats import protocol, records
 from paceline.agent.system import connection
@@ -140,7 +140,7 @@ def test_a_damaged_stream_is_read_up_to_the_damage_and_closed_with_a_reason(data
 def test_no_message_that_is_let_in_breaks_the_coordinator(messages):
     core = Coordinator("a", Rules(2, 2, 1, hang_timeout=5), 0)
     for id in "ab":
-        core.join(0, Member(id, id, 1, None, "127.0.0.1", id == "a"), Past())
+        core.join(0, Member(id, id, 1, None, "127.0.0.1", id == "a"), JobCounters())
         core.receive(0, id, {"type": "ready", "round": 0, "port": 1, "ports": []})
     for now, sent in enumerate(messages, 1):
         message = connection.decode(connection.encode(sent))

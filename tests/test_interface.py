@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 
 import paceline
 from paceline import flyte, train
-from paceline.agent.formats.agent_config import Orders
+from paceline.agent.formats.agent_config import AgentConfig
 from paceline.cli.main import paceline as cli
 from paceline.job.spec import Job
 from support import PACELINE, ROOT
@@ -99,8 +99,8 @@ def test_a_stored_run_with_progress_and_a_slow_rank_opens_whole(box):
 
 
 def test_stored_orders_are_read_with_defaults_for_the_newer_fields():
-    orders = Orders.read(ROOT / "tests/fixtures/format-1/runs/a76e9bb5/node-0.json")
-    assert orders.dialect.gives_ranks and not orders.dialect.passes_local_rank
+    config = AgentConfig.read(ROOT / "tests/fixtures/format-1/runs/a76e9bb5/node-0.json")
+    assert config.dialect.gives_ranks and not config.dialect.passes_local_rank
 
 
 def test_a_stored_baseline_holds(box):

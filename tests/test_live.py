@@ -72,7 +72,7 @@ def sampled(lateness, chance, shares, samples):
     for rank, share in enumerate(shares):
         before = sum(chance.random() < share for _ in range(samples))
         lateness.add(rank, [before, samples - before])
-    return lateness.laggard()
+    return lateness.slow_rank()
 
 
 @pytest.mark.parametrize("samples", [30, 100, 1000])

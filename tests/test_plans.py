@@ -19,7 +19,7 @@ from ruamel.yaml import YAML
 
 from kubeflow_operator import objections
 from paceline.agent import platforms
-from paceline.agent.platforms import Site
+from paceline.agent.platforms import NodeLocation
 from paceline.agent.unpack import unpack
 from paceline.backends import planning
 from paceline.backends.base import Context
@@ -249,7 +249,9 @@ def test_a_node_finds_its_place_in_a_container_or_an_operators_pod(monkeypatch):
     site = platforms.recognise({**step, "SLURM_STEP_NODELIST": "r[2-3]-n[07,09],x"})
     assert (site.host, site.node_rank, site.nodes) == ("r2-n07", 2, "4")
     jax = {"JAX_COORDINATOR_ADDRESS": "a.b:29500", "JAX_PROCESS_ID": "1", "JAX_NUM_PROCESSES": "3"}
-    assert platforms.recognise({**jax, "JOB_COMPLETION_INDEX": "1"}) == Site("a.b", 29500, 1, "3")
+    assert platforms.recognise({**jax, "JOB_COMPLETION_INDEX": "1"}) == NodeLocation(
+        "a.b", 29500, 1, "3"
+    )
     assert platforms.recognise({"SLURM_JOB_ID": "5"}) is None
 
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from .formats.agent_config import BOOT, Orders
+from .formats.agent_config import BOOT, AgentConfig
 from .frameworks import Framework
 from .logs.writer import Log
 from .system.loop import Loop
 from .system.processes import Children
 
 
-class Host(NamedTuple):
+class AgentContext(NamedTuple):
     loop: Loop
     log: Log
     children: Children
-    orders: Orders
+    config: AgentConfig
     procs: int
     env: dict[str, str]
     """What every worker gets, whatever its rank and attempt."""
@@ -26,9 +26,9 @@ class Host(NamedTuple):
 
     def command_line(self, command: list[str]) -> list[str]:
         """Of a cold worker, and of the template too."""
-        if self.orders.python is None:
+        if self.config.python is None:
             return command
-        return [self.orders.python, "-u", BOOT, "python", *command]
+        return [self.config.python, "-u", BOOT, "python", *command]
 
 
 def null_input() -> int:

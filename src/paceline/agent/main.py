@@ -1,4 +1,4 @@
-"""The agent's process: `boot.py agent ORDERS [LAUNCHER_FD]`."""
+"""The agent's process: `boot.py agent CONFIG [LAUNCHER_FD]`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import sys
 import time
 
 from . import remote_control
-from .context import Host
+from .context import AgentContext
 from .decisions.coordinator import Rules
 from .emit import COMPILE
 from .formats.agent_config import (
@@ -24,82 +24,89 @@ from .formats.agent_config import (
     STOP,
     STOP_AT_ONCE,
     TOKEN_VARIABLE,
-    Orders,
+    AgentConfig,
 )
-from .formats.numbered_lines import Sealer
+from .formats.numbered_lines import LineNumberer
 from .frameworks import catalogue, foreign, torch
-from .logs.masking import Mask
+from .logs.masking import SecretMask
 from .logs.writer import Log
 from .node import Node
 from .platforms import MisplacedError
 from .system import devices, guard, network, processes
 from .system.loop import Loop
-from .transport.server import Door, Server
+from .transport.server import AdmissionPolicy, Server
 from .workers import worker_spec
 
 _FDS_PER_WORKER = 14
 
 
 def main(arguments: list[str]) -> None:
-    orders = Orders.read(arguments[0])
+    config = AgentConfig.read(arguments[0])
     launcher = int(arguments[1]) if arguments[1:] else None
-    if orders.posting:
-        orders = _take_up_the_post(orders, os.path.dirname(os.path.abspath(arguments[0])))
+    if config.platform_config:
+        config = _resolve_or_exit(config, os.path.dirname(os.path.abspath(arguments[0])))
     _keep_descriptors_to_ourselves()
     guard_pipe = guard.split(SIGNALS)
     adopts_orphans = processes.adopt_orphans()
 
     loop = Loop()
     token = os.environ.pop(TOKEN_VARIABLE, None) or None
-    env = {**os.environ, **orders.env}
-    mask, posting = Mask(env.get(name, "") for name in orders.secrets), orders.posting
-    if posting and posting.to_stdout:
+    env = {**os.environ, **config.env}
+    mask, platform_config = (
+        SecretMask(env.get(name, "") for name in config.secrets),
+        config.platform_config,
+    )
+    if platform_config and platform_config.to_stdout:
         log = Log(loop, None, os.dup(1), mask)
-        if posting.sealed:
-            log.seal = Sealer(f"{orders.node_rank}.{time.time_ns() // 1000:014x}").seal
+        if platform_config.numbered:
+            log.number_lines = LineNumberer(
+                f"{config.node_rank}.{time.time_ns() // 1000:014x}"
+            ).number_lines
     else:
-        log = Log(loop, orders.log, launcher, mask)
-    if posting and (verdict := remote_control.remembered(posting).get("verdict")):
+        log = Log(loop, config.log, launcher, mask)
+    if platform_config and (verdict := remote_control.remembered(platform_config).get("verdict")):
         # The platform has started a job again that was over.
         log.write_event(verdict)
         log.close()
         sys.exit(remote_control.exit_status(verdict))
-    if orders.python not in (None, sys.executable) and not (orders.node_rank or posting):
-        log.note(f"the workers' Python is {orders.python}")
-    if orders.framework_reason and not orders.node_rank:
-        log.note(f"framework {orders.framework}: {orders.framework_reason}")
+    if config.python not in (None, sys.executable) and not (config.node_rank or platform_config):
+        log.note(f"the workers' Python is {config.python}")
+    if config.framework_reason and not config.node_rank:
+        log.note(f"framework {config.framework}: {config.framework_reason}")
     found = devices.visible(env)
-    log.event("node", name=orders.name, hardware=devices.describe(found))
-    procs = _count_workers(orders, found, log)
-    children, framework = processes.Children(loop), catalogue.load(orders.framework)
-    host = Host(loop, log, children, orders, procs, env, adopts_orphans, framework, found.ids)
-    _settle_variables(host)
-    _make_room_for(256 + procs * _FDS_PER_WORKER + 3 * orders.max_nodes)
+    log.event("node", name=config.name, hardware=devices.describe(found))
+    procs = _count_workers(config, found, log)
+    children, framework = processes.Children(loop), catalogue.load(config.framework)
+    context = AgentContext(
+        loop, log, children, config, procs, env, adopts_orphans, framework, found.ids
+    )
+    _settle_variables(context)
+    _make_room_for(256 + procs * _FDS_PER_WORKER + 3 * config.max_nodes)
 
-    clerk = None
+    control = None
     try:
-        listener = _claim_the_address(orders)
+        listener = _claim_the_address(config)
     except OSError as error:
-        where = network.endpoint(orders.host, orders.port)
+        where = network.endpoint(config.host, config.port)
         reason = f"cannot listen on {where}: {os.strerror(error.errno or 0)}. Choose another port"
         ending = {"type": "left", "state": "failed", "exit_code": 2, "reason": reason}
     else:
-        node = _make_node(host, listener, token)
+        node = _make_node(context, listener, token)
         _listen(loop, node, guard_pipe, launcher)
-        if posting:
-            clerk = remote_control.Attendant(host, node, posting)
-            loop.on_signal(signal.SIGTERM, clerk.on_sigterm)
+        if platform_config:
+            control = remote_control.RemoteControl(context, node, platform_config)
+            loop.on_signal(signal.SIGTERM, control.on_sigterm)
         try:
             loop.run()
         finally:
             processes.kill_descendants()
         assert node.ending
         ending = node.ending
-    if orders.epilogue:
-        _run_the_epilogue([*orders.epilogue, str(ending["state"])], log)
+    if config.epilogue:
+        _run_the_epilogue([*config.epilogue, str(ending["state"])], log)
     log.write_event(ending)
     log.close()
-    sys.exit(clerk.close(ending) if clerk else remote_control.exit_status(ending))
+    sys.exit(control.close(ending) if control else remote_control.exit_status(ending))
 
 
 def _run_the_epilogue(command: list[str], log: Log) -> None:
@@ -110,61 +117,63 @@ def _run_the_epilogue(command: list[str], log: Log) -> None:
         log.warn(line)
 
 
-def _take_up_the_post(orders: Orders, folder: str) -> Orders:
+def _resolve_or_exit(config: AgentConfig, folder: str) -> AgentConfig:
     try:
-        return remote_control.report_for_duty(orders, folder)
+        return remote_control.resolve_on_node(config, folder)
     except (OSError, MisplacedError) as error:
         print(f"paceline: this node cannot start: {error}", file=sys.stderr)
         sys.exit(FAILED)
 
 
-def _settle_variables(host: Host) -> None:
-    orders, env = host.orders, host.env
-    env.update({**host.framework.defaults, **env, **torch.job_variables(orders, host.procs, env)})
+def _settle_variables(context: AgentContext) -> None:
+    config, env = context.config, context.env
+    env.update(
+        {**context.framework.defaults, **env, **torch.job_variables(config, context.procs, env)}
+    )
     if COMPILE in env:  # torch's own place is /tmp, which a scheduler may empty between jobs
-        cache = os.path.join(os.path.dirname(orders.cache_dir), "compiled")
+        cache = os.path.join(os.path.dirname(config.cache_dir), "compiled")
         env.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)
-    for name in worker_spec.varying(host):
+    for name in worker_spec.varying(context):
         env.pop(name, None)
-    if not orders.torchrun:
+    if not config.torchrun:
         for name in [name for name in env if name.startswith(foreign.DROPPED)]:
-            if name not in orders.env and not name.startswith("PMIX_MCA_"):
+            if name not in config.env and not name.startswith("PMIX_MCA_"):
                 del env[name]
-        several = host.procs > 1 or orders.max_nodes > 1
-        if several and orders.python is None and orders.framework not in ("horovod", "mpi"):
+        several = context.procs > 1 or config.max_nodes > 1
+        if several and config.python is None and config.framework not in ("horovod", "mpi"):
             from .frameworks.horovod import TRIPWIRE  # in a Python worker, the runner sees to it
 
             env.update({**TRIPWIRE, **env})
 
 
-def _claim_the_address(orders: Orders) -> socket.socket | None:
+def _claim_the_address(config: AgentConfig) -> socket.socket | None:
     """Node rank 0 coordinates; with no ranks, whoever owns the address and binds it first."""
-    if orders.coordinates is not None:
-        return network.listen(orders.host, orders.port) if orders.coordinates else None
+    if config.coordinates is not None:
+        return network.listen(config.host, config.port) if config.coordinates else None
     try:
-        return network.listen(orders.host, orders.port) if network.is_ours(orders.host) else None
+        return network.listen(config.host, config.port) if network.is_ours(config.host) else None
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             return None
         raise
 
 
-def _make_node(host: Host, listener: socket.socket | None, token: str | None) -> Node:
-    orders, id = host.orders, os.urandom(6).hex()
+def _make_node(context: AgentContext, listener: socket.socket | None, token: str | None) -> Node:
+    config, id = context.config, os.urandom(6).hex()
     if listener is None:
-        return Node(host, id, (orders.host, orders.port), token, None)
-    rules = Rules(*(getattr(orders, name) for name in Rules._fields))
-    door = Door(orders.job, token, id, orders.node_timeout, orders.framework)
-    server = Server(host.loop, listener, rules, door, host.log.warn)
+        return Node(context, id, (config.host, config.port), token, None)
+    rules = Rules(*(getattr(config, name) for name in Rules._fields))
+    admission = AdmissionPolicy(config.job, token, id, config.node_timeout, config.framework)
+    server = Server(context.loop, listener, rules, admission, context.log.warn)
     address, port = listener.getsockname()[:2]
     if not network.is_loopback(address):
         address = "127.0.0.1"
         if token is None:
-            host.log.warn(
+            context.log.warn(
                 f"port {port} is open to the network with no token. Set one {TOKEN_VARIABLE} on "
                 "all nodes, so that nobody else can join or stop the job"
             )
-    return Node(host, id, (address, port), token, lambda: server.others_connected)
+    return Node(context, id, (address, port), token, lambda: server.others_connected)
 
 
 def _keep_descriptors_to_ourselves() -> None:
@@ -182,16 +191,16 @@ def _make_room_for(descriptors: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _count_workers(orders: Orders, found: devices.Devices, log: Log) -> int:
+def _count_workers(config: AgentConfig, found: devices.Devices, log: Log) -> int:
     count = len(found.ids)
-    if orders.procs is None:
+    if config.procs is None:
         return max(count, 1)
-    if 0 < count < orders.procs:
+    if 0 < count < config.procs:
         log.warn(
-            f"{orders.procs} workers, but only {count} GPU{'s' * (count > 1)} ({found.source}). "
+            f"{config.procs} workers, but only {count} GPU{'s' * (count > 1)} ({found.source}). "
             f"Use --procs {count} unless the script shares devices on purpose"
         )
-    return orders.procs
+    return config.procs
 
 
 def _listen(loop: Loop, node: Node, guard_pipe: int, launcher: int | None) -> None:

@@ -6,20 +6,20 @@ import ipaddress
 import time
 from typing import Callable
 
-from .context import Host
+from .context import AgentContext
 from .decisions.blame import TERMINATED
-from .decisions.coordinator import AT_ONCE, MANNERS, PROMPTLY, Past
-from .frameworks import Membership, Outlet, Peer, Service
+from .decisions.coordinator import KILL, MANNERS, SHORT_GRACE, JobCounters
+from .frameworks import Membership, Peer, Service, ServiceCallbacks
 from .system import network
 from .system.connection import Message
 from .system.oom import OomCounter
-from .transport.client import Link
-from .warm.manager import Warmer
+from .transport.client import Client
+from .warm.manager import WarmStartManager
 from .workers import setup_command, worker_spec
-from .workers.worker_group import Group
+from .workers.worker_group import WorkerGroup
 
 _SHARED_EVENTS = ("attempt", "failure", "note", "slow", "stacks")
-_PARTING = 2.0
+_SHUTDOWN_TIME = 2.0
 
 
 def _left(state: str, exit_code: int, reason: str) -> Message:
@@ -30,7 +30,7 @@ def _left(state: str, exit_code: int, reason: str) -> Message:
 class Node:
     def __init__(
         self,
-        host: Host,
+        context: AgentContext,
         id: str,
         coordinator: tuple[str, int],
         token: str | None,
@@ -40,29 +40,31 @@ class Node:
         self.ending: Message | None = None
         self.last_failure: Message | None = None
         self.on_start: Callable[[], None] = lambda: None
-        self._host = host
+        self._context = context
         self._id = id
         self._serving = serving
-        self._warmer = Warmer(host, worker_spec.varying(host))
+        self._warm_start = WarmStartManager(context, worker_spec.varying(context))
         self._oom = OomCounter()
-        self._group: Group | None = None
+        self._group: WorkerGroup | None = None
         self._trusted = token is not None
         self._service: Service | None = None
         """Of the last attempt, which other nodes may still be in."""
         self._offered: Service | None = None
         self._prepared = False
-        self._held = host.orders.held
+        self._held = context.config.held
         self._broken: Message | None = None
         self._stopping: Message | None = None
         self._leaving: Message | None = None
         self._coordinator = ""
-        self._past, self._past_at = Past(), 0.0
+        self._past, self._past_at = JobCounters(), 0.0
         self._round = 0
-        orders = host.orders
-        silence = float("inf") if serving else orders.node_timeout
-        self._link = Link(host.loop, coordinator, token, (silence, orders.join_timeout), self)
-        if orders.setup:
-            setup_command.run(host, orders.setup, self._prepare)
+        config = context.config
+        silence = float("inf") if serving else config.node_timeout
+        self._client = Client(
+            context.loop, coordinator, token, (silence, config.join_timeout), self
+        )
+        if config.setup:
+            setup_command.run(context, config.setup, self._prepare)
         else:
             self._prepare(None)
 
@@ -70,24 +72,24 @@ class Node:
         """End the whole job."""
         self._stopping = {"type": "stop", "reason": reason, "at_once": at_once}
         self._tell(self._stopping)
-        if not (self._link.linked or self._serving):
-            self._end(_left("stopped", TERMINATED, reason), AT_ONCE if at_once else PROMPTLY)
+        if not (self._client.connected or self._serving):
+            self._end(_left("stopped", TERMINATED, reason), KILL if at_once else SHORT_GRACE)
 
     def leave(self, preempted: bool, reason: str = "the job was scaled down") -> None:
         """End this node's part in it."""
         reason = "this node got SIGTERM" if preempted else reason
         self._leaving = _left("stopped", TERMINATED, reason)
         self._tell({"type": "leave", "preempted": preempted})
-        if not self._link.linked:
+        if not self._client.connected:
             self._end(self._leaving)
 
     def abandon(self, reason: str, whole_job: bool) -> None:
         """Whoever started us is gone, so there is no long grace."""
-        if self._host.orders.independent or not whole_job:  # to the job, a machine has died
-            self._end(_left("failed", 1, reason), AT_ONCE)
+        if self._context.config.independent or not whole_job:  # to the job, a machine has died
+            self._end(_left("failed", 1, reason), KILL)
         else:
             self.stop(reason)
-            self._host.loop.after(_PARTING, lambda: self.stop(reason, at_once=True))
+            self._context.loop.after(_SHUTDOWN_TIME, lambda: self.stop(reason, at_once=True))
 
     def release(self) -> None:
         if self._held:
@@ -101,32 +103,32 @@ class Node:
         if self._group:
             self._group.pass_on(number)
 
-    def past(self) -> Past:
+    def past(self) -> JobCounters:
         since = time.monotonic() - self._past_at if self._past.coordinator else 0
         return self._past._replace(elapsed=self._past.elapsed + since)
 
-    def resume(self, past: Past) -> None:
+    def resume(self, past: JobCounters) -> None:
         """Go on from what an earlier agent of this job knew."""
         self._past, self._past_at = past, time.monotonic()
 
     def alone_for(self) -> float:
         """Since a coordinator that it once had was last heard."""
-        return self._link.silence() if self._coordinator and not self._link.linked else 0.0
+        return self._client.silence() if self._coordinator and not self._client.connected else 0.0
 
     def hello(self) -> Message:
-        orders = self._host.orders
+        config = self._context.config
         return {
-            "job": orders.job,
-            "framework": orders.framework,
+            "job": config.job,
+            "framework": config.framework,
             "id": self._id,
-            "name": orders.name,
-            "nodes": f"{orders.min_nodes}:{orders.max_nodes}",
-            "procs": self._host.procs,
-            "node_rank": orders.node_rank,
+            "name": config.name,
+            "nodes": f"{config.min_nodes}:{config.max_nodes}",
+            "procs": self._context.procs,
+            "node_rank": config.node_rank,
             "past": self.past()._asdict(),
         }
 
-    def on_linked(self, coordinator: str) -> None:
+    def on_connected(self, coordinator: str) -> None:
         self._coordinator = coordinator
         if unsent := self._stopping or self._broken:
             self._tell(unsent)
@@ -135,7 +137,7 @@ class Node:
     def on_message(self, message: Message) -> None:
         kind = message["type"]
         if kind == "event" and message["event"].get("type") in _SHARED_EVENTS:
-            self._host.log.write_event(message["event"])
+            self._context.log.write_event(message["event"])
             if message["event"]["type"] == "failure":
                 self.last_failure = message["event"]
         elif kind == "start" and not (self._group or self.ending):
@@ -146,7 +148,7 @@ class Node:
             if message["round"] == self._round:
                 self._service.hear(message)
         elif kind == "inquire" and self._group:
-            self._group.survey(message["inquiry"])
+            self._group.collect_stacks(message["inquiry"])
         elif kind == "verdict":
             self._end(message)
         elif kind == "dismissed" and self._leaving:
@@ -154,7 +156,7 @@ class Node:
         elif kind == "refused":
             self._end(_left("failed", 2, f"the coordinator refused this node: {message['reason']}"))
 
-    def on_unlinked(self, reason: str) -> None:
+    def on_disconnected(self, reason: str) -> None:
         if self.ending:
             return
         self._round = 0  # what our workers still report is of no attempt that will count
@@ -163,46 +165,51 @@ class Node:
         elif self._leaving:
             self._end(self._leaving)
         else:
-            self._host.log.warn(f"lost the coordinator, which {reason}; dialling it again")
+            self._context.log.warn(f"lost the coordinator, which {reason}; dialling it again")
             if self._group and self._group.undisturbed:
                 self._report_the_first_node(f"node 0 was lost: it {reason}", self._coordinator)
             if self._group:
-                self._group.halt(PROMPTLY)
+                self._group.halt(SHORT_GRACE)
 
     def on_unreachable(self, problem: str, final: bool) -> None:
         if self.ending:
             return
         if not final:
-            self._host.log.note(f"waiting for {problem}")
+            self._context.log.note(f"waiting for {problem}")
             return
-        timeout = self._host.orders.join_timeout
+        timeout = self._context.config.join_timeout
         message = f"after --join-timeout ({timeout:g}s), there is still no sign of {problem}"
         self._report_the_first_node(message, "for-good")
-        self._end(_left("failed", 1, ""), AT_ONCE)
+        self._end(_left("failed", 1, ""), KILL)
 
     def _report_the_first_node(self, message: str, occasion: str) -> None:
         attempt = max(self._past.attempt, 0)
         cause = {"kind": "node-lost", "rank": None, "node": 0, "message": message}
         self.last_failure = {**cause, "attempt": attempt, "traceback": "", "others": ""}
-        self._host.log.event("failure", key=f"{occasion}.lost.{attempt}", **self.last_failure)
+        self._context.log.event("failure", key=f"{occasion}.lost.{attempt}", **self.last_failure)
 
     def _prepare(self, broken: Message | None) -> None:
         self._broken = broken
         if broken:
             self._tell(broken)
         elif not self.ending:
-            self._warmer.prepare(self._on_prepared)
+            self._warm_start.prepare(self._on_prepared)
 
     def _on_prepared(self) -> None:
         self._prepared = True
         if self._held:
-            self._host.log.event("held")
+            self._context.log.event("held")
         self._offer()
 
     def _offer(self) -> None:
         if self._prepared and not (self._held or self._group):
-            outlet, first = Outlet(self._tell, self._fail, self._abort), self._serving is not None
-            self._offered = self._offered or self._host.framework.service(self._host, outlet, first)
+            callbacks, first = (
+                ServiceCallbacks(self._tell, self._fail, self._abort),
+                self._serving is not None,
+            )
+            self._offered = self._offered or self._context.framework.service(
+                self._context, callbacks, first
+            )
             ports = self._offered.ports
             self._tell({"type": "ready", "port": network.free_port(ports), "ports": ports})
 
@@ -215,7 +222,7 @@ class Node:
 
     def _tell(self, message: Message) -> None:
         # Masked here, since other nodes log it and may not know our secrets.
-        self._link.send({**self._host.log.mask.message(message), "round": self._round})
+        self._client.send({**self._context.log.mask.message(message), "round": self._round})
 
     def _start(self, message: Message) -> None:
         fields = {**message, "peers": [Peer(**peer) for peer in message["peers"]]}
@@ -230,40 +237,40 @@ class Node:
             return
         self._round, self._past_at = message["round"], time.monotonic()
         counters = (membership.attempt, self._round, membership.restarts, message["elapsed"])
-        self._past = Past(self._coordinator, *counters)
+        self._past = JobCounters(self._coordinator, *counters)
         self.on_start()
-        own = self._link.own_address
+        own = self._client.own_address
         interface = network.interface_of(membership.address if network.is_loopback(own) else own)
         if self._service:
             self._service.close()
         self._service, self._offered = self._offered, None
-        parts = (self._warmer, self._service, self._oom)
-        self._group = Group(self._host, *parts, self._tell, self._on_gone)
+        parts = (self._warm_start, self._service, self._oom)
+        self._group = WorkerGroup(self._context, *parts, self._tell, self._on_gone)
         self._group.start(membership, interface)
 
     def _on_gone(self) -> None:
         self._group = None
-        self._warmer.attempt_over()
+        self._warm_start.attempt_over()
         if self.ending:
-            self._part(time.monotonic() + _PARTING)
+            self._shut_down(time.monotonic() + _SHUTDOWN_TIME)
         else:
             self._offer()
 
-    def _end(self, ending: Message, manner: str = PROMPTLY) -> None:
+    def _end(self, ending: Message, stop_mode: str = SHORT_GRACE) -> None:
         self.ending = self.ending or ending
         if self._group:
-            self._group.halt(manner)
+            self._group.halt(stop_mode)
         else:
-            self._part(time.monotonic() + _PARTING)
+            self._shut_down(time.monotonic() + _SHUTDOWN_TIME)
 
-    def _part(self, deadline: float) -> None:
+    def _shut_down(self, deadline: float) -> None:
         """Closing on unread data resets a connection, which could cost others the verdict."""
-        self._warmer.close()
+        self._warm_start.close()
         for service in filter(None, (self._service, self._offered)):
             service.close()
         self._service = self._offered = None
         has_verdict = self.ending and self.ending["type"] == "verdict"
         if has_verdict and self._serving and self._serving() and time.monotonic() < deadline:
-            self._host.loop.after(0.01, lambda: self._part(deadline))
+            self._context.loop.after(0.01, lambda: self._shut_down(deadline))
         else:
-            self._host.loop.stop()
+            self._context.loop.stop()

@@ -10,9 +10,16 @@ import time
 from typing import Any
 
 from . import platforms
-from .context import Host
-from .decisions.coordinator import Past
-from .formats.agent_config import DISPLACED, FAILED, ORPHANED, PASSED_ON, Orders, Posting
+from .context import AgentContext
+from .decisions.coordinator import JobCounters
+from .formats.agent_config import (
+    DISPLACED,
+    FAILED,
+    ORPHANED,
+    PASSED_ON,
+    AgentConfig,
+    PlatformConfig,
+)
 from .node import Node
 from .system import network
 from .system.connection import Message
@@ -21,127 +28,134 @@ _SAVE_EVERY = 30.0
 _VERDICT_LIMIT = 1000
 
 
-def report_for_duty(orders: Orders, folder: str) -> Orders:
+def resolve_on_node(config: AgentConfig, folder: str) -> AgentConfig:
     """Fill in what only the node can know, and enter the job's folder.
 
-    Paths in the orders are relative to `folder`, which holds them.
+    Paths in the config are relative to `folder`, which holds it.
     """
-    assert orders.posting
+    assert config.platform_config
     paths = ("workdir", "control", "counters", "private")
-    absolute = {name: os.path.join(folder, getattr(orders.posting, name)) for name in paths}
-    posting = Posting(**{**orders.posting._asdict(), **absolute})
-    with open(posting.private, encoding="utf-8") as file:
+    absolute = {name: os.path.join(folder, getattr(config.platform_config, name)) for name in paths}
+    platform_config = PlatformConfig(**{**config.platform_config._asdict(), **absolute})
+    with open(platform_config.private, encoding="utf-8") as file:
         os.environ.update(json.load(file))
-    site = platforms.locate(posting.platform, os.environ)
-    if site is None and orders.max_nodes > 1:
-        raise platforms.MisplacedError(f"{posting.platform} did not say which node this is")
+    site = platforms.locate(platform_config.platform, os.environ)
+    if site is None and config.max_nodes > 1:
+        raise platforms.MisplacedError(f"{platform_config.platform} did not say which node this is")
     rank = site.node_rank if site else 0
     if rank is None:
         raise platforms.MisplacedError("this pod's name does not say which node it is")
-    if site and orders.max_nodes > 1:
-        orders = orders._replace(host=site.host, port=site.port or orders.port)
-    if orders.posting and orders.posting.workdir:
-        os.chdir(posting.workdir)
-        os.environ["PWD"] = posting.workdir
-    for path, target in posting.links.items():
+    if site and config.max_nodes > 1:
+        config = config._replace(host=site.host, port=site.port or config.port)
+    if config.platform_config and config.platform_config.workdir:
+        os.chdir(platform_config.workdir)
+        os.environ["PWD"] = platform_config.workdir
+    for path, target in platform_config.links.items():
         if not os.path.lexists(path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             os.symlink(target, path)
         elif not os.path.samefile(path, target):
             raise platforms.MisplacedError(f"the image has its own {path}. Mount it elsewhere")
-    os.environ.update(platforms.expected_variables(posting.platform, orders.command, os.environ))
-    output_dir = os.path.join(folder, orders.output_dir)
+    os.environ.update(
+        platforms.expected_variables(platform_config.platform, config.command, os.environ)
+    )
+    output_dir = os.path.join(folder, config.output_dir)
     os.makedirs(output_dir, exist_ok=True)
-    return orders._replace(
-        posting=posting,
+    return config._replace(
+        platform_config=platform_config,
         name=socket.gethostname(),
         coordinates=rank == 0,
         node_rank=rank,
         output_dir=output_dir,
-        cache_dir=os.path.join(folder, orders.cache_dir),
+        cache_dir=os.path.join(folder, config.cache_dir),
         # Each agent numbers its events from 0, so one that is started again needs a new log.
-        log=os.path.join(folder, f"{orders.log}-{site.life if site else 0:04}-{rank}"),
+        log=os.path.join(folder, f"{config.log}-{site.life if site else 0:04}-{rank}"),
     )
 
 
-def remembered(posting: Posting) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError), open(posting.counters) as file:
+def remembered(platform_config: PlatformConfig) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError), open(platform_config.counters) as file:
         return dict(json.load(file))
     return {}
 
 
-class Attendant:
-    """Takes orders from a file, which a client appends to, and keeps the job's counters."""
+class RemoteControl:
+    """Takes commands from a file, which a client appends to, and keeps the job's counters."""
 
-    def __init__(self, host: Host, node: Node, posting: Posting) -> None:
-        self._host = host
+    def __init__(self, context: AgentContext, node: Node, platform_config: PlatformConfig) -> None:
+        self._context = context
         self._node = node
-        self._posting = posting
-        self._first = bool(host.orders.coordinates)
-        self._retiring = posting.retiring
+        self._platform_config = platform_config
+        self._first = bool(context.config.coordinates)
+        self._retiring = platform_config.retiring
         self._save_at = time.monotonic() + _SAVE_EVERY
         self._taken = 0
         with contextlib.suppress(TypeError, KeyError):
-            node.resume(Past(**remembered(posting)["past"]))
-        if self._first and posting.announces:
-            host.log.event("address", addresses=network.own_addresses(), port=host.orders.port)
+            node.resume(JobCounters(**remembered(platform_config)["past"]))
+        if self._first and platform_config.announces:
+            context.log.event(
+                "address", addresses=network.own_addresses(), port=context.config.port
+            )
         if self._first:
             node.on_start = lambda: self._save(None)
         # Of what an earlier life was told, only a stop still holds.
-        self._obey([line for line in self._new_orders() if line.startswith("stop")])
+        self._carry_out([line for line in self._new_commands() if line.startswith("stop")])
         self._poll()
 
     def on_sigterm(self) -> None:
-        self._obey(self._new_orders())
+        self._carry_out(self._new_commands())
         self._node.leave(preempted=not self._retiring)
 
     def close(self, ending: Message) -> int:
         """Return the exit status."""
         verdict = ending if ending["type"] == "verdict" else None
-        if self._first or not self._posting.shares_counters:
+        if self._first or not self._platform_config.shares_counters:
             self._save(verdict)
-        if self._posting.verdict_file and ending["state"] != "succeeded":
+        if self._platform_config.verdict_file and ending["state"] != "succeeded":
             cause = self._node.last_failure
             words = [ending["state"], ending["reason"]]
             if cause and ending["state"] == "failed":
                 words += [f"rank {cause['rank']}"] * (cause["rank"] is not None) + [
                     cause["message"]
                 ]
-            text = self._host.log.mask.message({"text": ": ".join(filter(None, words))})["text"]
-            with contextlib.suppress(OSError), open(self._posting.verdict_file, "ab") as file:
+            text = self._context.log.mask.message({"text": ": ".join(filter(None, words))})["text"]
+            with (
+                contextlib.suppress(OSError),
+                open(self._platform_config.verdict_file, "ab") as file,
+            ):
                 if not file.tell():  # else the script has had its say
                     file.write(text.encode(errors="replace")[:_VERDICT_LIMIT])
         # The first node's log matters most. It ends last after a success, else first.
         outlasts = self._first == (ending["state"] == "succeeded")
-        if verdict and outlasts and self._host.orders.max_nodes > 1:
-            time.sleep(self._posting.linger)
+        if verdict and outlasts and self._context.config.max_nodes > 1:
+            time.sleep(self._platform_config.linger)
         if not verdict and self._is_orphaned():
             return ORPHANED
         return exit_status(ending)
 
     def _is_orphaned(self) -> bool:
-        limit = self._host.orders.node_timeout
-        return self._posting.abandons and self._node.alone_for() > limit
+        limit = self._context.config.node_timeout
+        return self._platform_config.abandons and self._node.alone_for() > limit
 
     def _poll(self) -> None:
-        self._obey(self._new_orders())
+        self._carry_out(self._new_commands())
         if self._first and time.monotonic() > self._save_at:
             self._save(None)
         if self._is_orphaned():
             self._node.leave(preempted=False, reason="the first node was lost")
         # The file may lie on a shared disk, which thousands of nodes must not hammer.
-        self._host.loop.after(0.25 if self._first else 2.0, self._poll)
+        self._context.loop.after(0.25 if self._first else 2.0, self._poll)
 
-    def _new_orders(self) -> list[str]:
+    def _new_commands(self) -> list[str]:
         try:
-            with open(self._posting.control, errors="replace") as file:
+            with open(self._platform_config.control, errors="replace") as file:
                 lines = file.read().split("\n")[:-1]
         except OSError:
             return []
         new, self._taken = lines[self._taken :], len(lines)
         return new
 
-    def _obey(self, lines: list[str]) -> None:
+    def _carry_out(self, lines: list[str]) -> None:
         for line in lines:
             if line == "retiring":
                 self._retiring = True
@@ -154,13 +168,13 @@ class Attendant:
             elif line == "stacks":
                 self._node.ask_for_stacks()
             elif line == "time is up":
-                self._host.log.note(
+                self._context.log.note(
                     "the allocation's time is nearly up: saving, to go on in a new one"
                 )
                 self._node.leave(preempted=False, reason="the allocation's time was up")
 
     def _save(self, verdict: Message | None) -> None:
-        past, path = self._node.past(), self._posting.counters
+        past, path = self._node.past(), self._platform_config.counters
         self._save_at = time.monotonic() + _SAVE_EVERY
         partial = f"{path}.{os.getpid()}"
         with contextlib.suppress(OSError):

@@ -1,6 +1,6 @@
 """The `__main__` of the zipapp that travels with a job: `python job.pyz [--apart]`.
 
-It unpacks the agent, its orders and the user's code, beside itself or in a temporary folder,
+It unpacks the agent, its config and the user's code, beside itself or in a temporary folder,
 and becomes the agent.
 """
 
@@ -34,5 +34,5 @@ if __name__ == "__main__":
     _folder = tempfile.mkdtemp(prefix="paceline-") if sys.argv[1:] else os.path.dirname(_archive)
     unpack(_archive, _folder)
     _boot = os.path.join(_folder, "paceline", "agent", "boot.py")
-    _orders = os.path.join(_folder, "orders.json")
-    os.execv(sys.executable, [sys.executable, "-I", "-S", "-X", "utf8", _boot, "agent", _orders])
+    _config = os.path.join(_folder, "orders.json")
+    os.execv(sys.executable, [sys.executable, "-I", "-S", "-X", "utf8", _boot, "agent", _config])

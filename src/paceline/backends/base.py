@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from paceline.agent.formats.agent_config import Dialect, Extras
+from paceline.agent.formats.agent_config import LauncherBehaviour, TorchrunOptions
 from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ Request = dict[str, Any]
 
 
 class Placement(NamedTuple):
-    """For a launcher that starts one node of a job, not the job. See `agent.orders.Orders`."""
+    """For a launcher that starts one node of a job, not the job. See `agent.formats.agent_config.AgentConfig`."""
 
     job: str
     host: str
@@ -24,8 +24,8 @@ class Placement(NamedTuple):
     coordinates: bool | None
     node_rank: int | None
     last_call: float = 1.0
-    torchrun: Extras | None = None
-    dialect: Dialect = Dialect()
+    torchrun: TorchrunOptions | None = None
+    dialect: LauncherBehaviour = LauncherBehaviour()
 
 
 class Context(NamedTuple):
@@ -42,7 +42,7 @@ class Context(NamedTuple):
     dry: bool = False
     """The plan is only shown, so it holds placeholders for secrets."""
     held: bool = False
-    """See `agent.orders.Orders`. Only for a local run."""
+    """See `agent.formats.agent_config.AgentConfig`. Only for a local run."""
 
 
 class Plan(NamedTuple):
@@ -54,7 +54,7 @@ class Plan(NamedTuple):
     warnings: Sequence[str] = ()
     facts: Mapping[str, Any] = {}
     """What it takes to find and manage the job later."""
-    cargo: Any = None
+    payload: Any = None
     """What else the back end's `submit` needs, such as the code."""
     delay: str = ""
     """Why the submission itself will take minutes."""
@@ -105,13 +105,13 @@ class Backend(Protocol):
 
     is_local: bool
 
-    def survey(self, job: Job, context: Context) -> Job:
+    def resolve_defaults(self, job: Job, context: Context) -> Job:
         """Fill in the settings that only the platform can tell. A dry run does without."""
 
     def plan(self, job: Job, context: Context) -> Plan:
         """Refuse with UsageError what cannot be honoured. Creates nothing."""
 
-    def examine(self, job: Job, context: Context) -> Iterator[Finding]:
+    def preflight(self, job: Job, context: Context) -> Iterator[Finding]:
         """Whether the job would be taken. Leaves nothing behind."""
 
     def submit(self, plan: Plan, attached: bool) -> None:

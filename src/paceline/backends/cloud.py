@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from paceline.agent.formats.agent_config import Orders, Posting
+from paceline.agent.formats.agent_config import AgentConfig, PlatformConfig
 from paceline.backends import planning, reassembly
 from paceline.backends.base import Context, NoExecError
 from paceline.backends.remote import Observation, Remote, UnreachableError
@@ -29,17 +29,19 @@ def require(job: Job, needed: dict[str, str]) -> None:
         raise UsageError(f"{job.on} needs more. Add {' '.join(missing)}, or keep them in a target.")
 
 
-def orders_for(job: Job, context: Context, posting: Posting, output_dir: str) -> Orders:
+def config_for(
+    job: Job, context: Context, platform_config: PlatformConfig, output_dir: str
+) -> AgentConfig:
     # These platforms send SIGTERM to stop a job, and tell of a preemption themselves.
-    posting = posting._replace(to_stdout=True, sealed=True, retiring=True)
+    platform_config = platform_config._replace(to_stdout=True, numbered=True, retiring=True)
     port = 10_000 + int.from_bytes(context.run_id.encode(), "big") % 9973
-    return planning.orders_in_image(job, context, posting, output_dir)._replace(port=port)
+    return planning.config_in_image(job, context, platform_config, output_dir)._replace(port=port)
 
 
-def archive(job: Job, context: Context, orders: Orders) -> bytes:
+def archive(job: Job, context: Context, config: AgentConfig) -> bytes:
     """With the token and the secrets, so it is never stored here."""
     private = {"private.json": planning.private_file(job, context)}
-    return planning.archive(job, context, orders, private)
+    return planning.archive(job, context, config, private)
 
 
 class Cloud(Remote):
@@ -69,11 +71,11 @@ class Cloud(Remote):
         reassembly.add(self.folder, (), final=True)
         return seen
 
-    def order(self, line: str, everyone: bool = False) -> None:
+    def send_command(self, line: str, everyone: bool = False) -> None:
         raise NoExecError("this platform has no way into a running node.")
 
     def ask_for_stacks(self) -> None:
-        self.order("stacks")
+        self.send_command("stacks")
 
     def resize(self, nodes: int) -> None:
         raise UsageError("this platform cannot resize a running job. Stop it, and run it again.")

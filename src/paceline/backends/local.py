@@ -22,7 +22,7 @@ from paceline.agent.formats.agent_config import (
     STOP,
     STOP_AT_ONCE,
     TOKEN_VARIABLE,
-    Orders,
+    AgentConfig,
 )
 from paceline.backends.base import Context, Finding, Logs, Plan
 from paceline.backends.local_logs import LocalLogs
@@ -58,16 +58,16 @@ class Local:
         self._pipes: dict[str, int] = {}
         self._started: list[subprocess.Popen[bytes]] = []
 
-    def survey(self, job: Job, context: Context) -> Job:
+    def resolve_defaults(self, job: Job, context: Context) -> Job:
         return job
 
     def plan(self, job: Job, context: Context) -> Plan:
         from paceline.backends.local_plan import plan
 
         nodes = plan(job, context, self._folder)
-        return Plan([orders.to_json() for orders in nodes], nodes[0].output_dir)
+        return Plan([config.to_json() for config in nodes], nodes[0].output_dir)
 
-    def examine(self, job: Job, context: Context) -> Iterator[Finding]:
+    def preflight(self, job: Job, context: Context) -> Iterator[Finding]:
         try:
             self.plan(job, context)
         except UsageError as error:
@@ -90,7 +90,7 @@ class Local:
 
     def scale(self, nodes: int) -> None:
         agents = {_slot(lock): pid for lock, pid in self._agents().items()}
-        first = Orders.read(str(self._folder / "node-0.json"))
+        first = AgentConfig.read(str(self._folder / "node-0.json"))
         if first.independent:
             raise UsageError(
                 "this run is one node of a job. Start or stop `paceline node`s instead."
@@ -143,10 +143,10 @@ class Local:
         except OSError:
             raise UsageError("adding a node to a local run needs Linux, and a live run.") from None
         env = dict(os.fsdecode(pair).split("=", 1) for pair in pairs if b"=" in pair)
-        orders = Orders.read(str(self._folder / f"node-{slot}.json"))
+        config = AgentConfig.read(str(self._folder / f"node-{slot}.json"))
         # A log of its own, since each agent numbers its events from 0.
-        log = f"{orders.log}.{len(list(self._folder.glob('*.lock')))}"
-        Path(log + ".json").write_text(json.dumps(orders._replace(log=log).to_json()))
+        log = f"{config.log}.{len(list(self._folder.glob('*.lock')))}"
+        Path(log + ".json").write_text(json.dumps(config._replace(log=log).to_json()))
         self._start_agent(log, env, attached=False, first=False, cwd=cwd)
 
     def _start_agent(

@@ -14,7 +14,7 @@ _CHUNK = 1 << 20
 
 class LocalLogs:
     def __init__(self, folder: Path, suffix: str, pipes: dict[str, int]) -> None:
-        """`pipes`: from the agents that this process started. See `agent.log.Log`."""
+        """`pipes`: from the agents that this process started. See `agent.logs.writer.Log`."""
         self._folder = folder
         self._suffix = suffix
         self._pipes = pipes

@@ -1,4 +1,4 @@
-"""The orders for each agent of a local run."""
+"""The config for each agent of a local run."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from paceline.agent.formats.agent_config import Orders
+from paceline.agent.formats.agent_config import AgentConfig
 from paceline.agent.system import devices, network
 from paceline.backends import local_checks, planning
 from paceline.backends.base import Context, Placement
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _MOST_LOCAL_NODES = 64
 
 
-def plan(job: Job, context: Context, folder: Path) -> list[Orders]:
+def plan(job: Job, context: Context, folder: Path) -> list[AgentConfig]:
     origins = context.origins
     planning.check_options(job, context, ())
     remedy = "Choose another with --on, or keep such options in a target."
@@ -33,7 +33,7 @@ def plan(job: Job, context: Context, folder: Path) -> list[Orders]:
     local_checks.check_framework(job, python, choice, context.placement is not None)
     port = network.free_port() if job.nodes.max > 1 else 0
     place = context.placement or Placement(context.run_id, "127.0.0.1", port, True, 0)
-    first = planning.orders_for(job, context, choice, python)._replace(
+    first = planning.config_for(job, context, choice, python)._replace(
         **place._asdict(),
         name=socket.gethostname(),
         independent=context.placement is not None,

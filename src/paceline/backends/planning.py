@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import platformdirs
 
 from paceline.agent.emit import COMPILE, STRATEGY
-from paceline.agent.formats.agent_config import TOKEN_VARIABLE, Orders, Posting
+from paceline.agent.formats.agent_config import TOKEN_VARIABLE, AgentConfig, PlatformConfig
 from paceline.backends.base import Context
 from paceline.job.errors import UsageError, quote, suggest
 
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 CODE_LIMIT = 256 << 20
 
 
-def orders_for(job: Job, context: Context, choice: Choice, python: str | None) -> Orders:
-    """For a job of one node, with its files beside the orders."""
+def config_for(job: Job, context: Context, choice: Choice, python: str | None) -> AgentConfig:
+    """For a job of one node, with its files beside the config."""
     for name in () if context.dry else job.secret:
         if name not in os.environ:
             problem = f"{name} is not set. Export it in the shell that runs paceline."
@@ -35,7 +35,7 @@ def orders_for(job: Job, context: Context, choice: Choice, python: str | None) -
         if min(job.show_ranks) > last:
             problem = f"the last rank is {last}. Name one that exists."
             raise UsageError(problem, context.origins["show_ranks"])
-    return Orders(
+    return AgentConfig(
         run_id=context.run_id,
         job=context.run_id,
         name="",
@@ -46,7 +46,7 @@ def orders_for(job: Job, context: Context, choice: Choice, python: str | None) -
         min_nodes=job.nodes.min,
         max_nodes=job.nodes.max,
         independent=True,
-        posting=None,
+        platform_config=None,
         command=list(job.command),
         python=python,
         framework=choice.framework,
@@ -72,28 +72,32 @@ def orders_for(job: Job, context: Context, choice: Choice, python: str | None) -
     )
 
 
-def orders_in_image(job: Job, context: Context, posting: Posting, output_dir: str) -> Orders:
+def config_in_image(
+    job: Job, context: Context, platform_config: PlatformConfig, output_dir: str
+) -> AgentConfig:
     from paceline.job import detection
 
     python = None if job.no_python else python_in_image(job)
-    orders = orders_for(job, context, detection.settle(job, job.env), python)
-    return orders._replace(posting=posting, output_dir=output_dir)
+    config = config_for(job, context, detection.settle(job, job.env), python)
+    return config._replace(platform_config=platform_config, output_dir=output_dir)
 
 
 def archive(
     job: Job,
     context: Context,
-    orders: Orders,
+    config: AgentConfig,
     files: Mapping[str, str],
     limits: tuple[int, int] = (CODE_LIMIT, CODE_LIMIT),
 ) -> bytes:
-    """The agent with its orders and the code. `limits`: unpacked and packed."""
+    """The agent with its config and the code. `limits`: unpacked and packed."""
     from paceline.job import bundle
 
     code = bundle.gather(job, limits[0], context.origins, context.attachment)
-    assert orders.posting
-    posting = orders.posting._replace(workdir=code.workdir or "")
-    text = json.dumps(orders._replace(command=code.command, posting=posting).to_json())
+    assert config.platform_config
+    platform_config = config.platform_config._replace(workdir=code.workdir or "")
+    text = json.dumps(
+        config._replace(command=code.command, platform_config=platform_config).to_json()
+    )
     where = context.origins.get("code", "--code")
     return code.archive({"orders.json": text, **files}, limits[1], where)
 

@@ -69,7 +69,7 @@ def _add_pieces(mirror: Mirror, pieces: dict[str, str], final: bool) -> None:
         if not early:
             del cursor["since"]
         *whole, cursor["begun"] = "".join(text).split("\n")
-        lines = [numbered_lines.unseal(line) for line in whole if line]
+        lines = [numbered_lines.unescape(line) for line in whole if line]
         events = (line for line in lines if line.startswith(b"@"))
         cursor["ended"] = cursor.get("ended") or any(x in e for e in events for x in _ENDINGS)
         cursor.update(next=number, early=early)

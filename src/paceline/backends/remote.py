@@ -57,16 +57,16 @@ class Remote(abc.ABC):
         self._failures = 0
         self._had_verdict = self._submitted = False
 
-    def survey(self, job: Job, context: Context) -> Job:
+    def resolve_defaults(self, job: Job, context: Context) -> Job:
         return job
 
     @abc.abstractmethod
     def plan(self, job: Job, context: Context) -> Plan: ...
 
-    def examine(self, job: Job, context: Context) -> Iterator[Finding]:
+    def preflight(self, job: Job, context: Context) -> Iterator[Finding]:
         check = "settings"
         try:
-            plan = self.plan(self.survey(job, context), context)
+            plan = self.plan(self.resolve_defaults(job, context), context)
             yield Finding("ok", check, f"{job.on} has all that it needs to be told")
             check = "access"
             self.handle.update(plan.facts)
@@ -83,15 +83,15 @@ class Remote(abc.ABC):
 
     @abc.abstractmethod
     def create(self, plan: Plan) -> None:
-        """Call `remember` before anything is made, with enough for `discard` to find it."""
+        """Call `update_handle` before anything is made, with enough for `discard` to find it."""
 
     @abc.abstractmethod
     def observe(self) -> Observation:
         """Also bring the logs in the run's folder up to date."""
 
     @abc.abstractmethod
-    def order(self, line: str, everyone: bool = False) -> None:
-        """Hand the first node's agent a line: see `agent.attendant`."""
+    def send_command(self, line: str, everyone: bool = False) -> None:
+        """Hand the first node's agent a line: see `agent.remote_control`."""
 
     @abc.abstractmethod
     def cancel(self) -> None:
@@ -111,7 +111,7 @@ class Remote(abc.ABC):
             raise UsageError(f"run {self.folder.name} is a later release's. Upgrade Paceline.")
         return handle
 
-    def remember(self, **facts: Any) -> None:
+    def update_handle(self, **facts: Any) -> None:
         self.handle.update(facts, format=_FORMAT)
         write_json(self.folder / "handle.json", self.handle)
 
@@ -121,7 +121,7 @@ class Remote(abc.ABC):
             self._submit(plan)
 
     def _submit(self, plan: Plan) -> None:
-        self.remember(**plan.facts)
+        self.update_handle(**plan.facts)
         try:
             with _interruptible():
                 self.create(plan)
@@ -159,10 +159,10 @@ class Remote(abc.ABC):
         with contextlib.suppress(UnreachableError):  # a cancel may get through all the same
             if not self._is_active_now():
                 return
-        self.remember(stopped=True)
+        self.update_handle(stopped=True)
         if self.state == "running":
             with contextlib.suppress(UsageError):
-                self.order("stop now" if at_once else "stop")
+                self.send_command("stop now" if at_once else "stop")
                 deadline = time.monotonic() + _STOP_MARGIN + self.handle["grace"] * (not at_once)
                 while self.active() and time.monotonic() < deadline:
                     time.sleep(0.1)
@@ -180,10 +180,10 @@ class Remote(abc.ABC):
     def ask_for_stacks(self) -> None:
         if self._is_active_now() and self.state == "pending":
             raise UsageError(f"run {self.folder.name} is pending. See: paceline status")
-        self.order("stacks")
+        self.send_command("stacks")
 
     def signal(self, number: int) -> None:
-        self.order(signal.Signals(number).name, everyone=True)
+        self.send_command(signal.Signals(number).name, everyone=True)
 
     def _is_being_submitted(self) -> bool:
         """Until then, the platform would say that there is no such job."""

@@ -94,7 +94,7 @@ def status(reference: str | None, as_json: bool) -> None:
         "nodes": facts["nodes"],
         "workers": facts["world_size"],
         "steps": narration.pace(history),
-        "slow rank": history.slow and narration.laggard(history.slow),
+        "slow rank": history.slow and narration.slow_rank(history.slow),
         "waiting for": narration.awaited(history),
         "metrics": narration.metrics(history),
         "rank:pid": pids,

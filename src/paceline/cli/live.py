@@ -33,7 +33,9 @@ def standing(history: History, created: float) -> list[str]:
         words.append(f"{figure(history.steps_per_second)} steps/s")
     lines = [
         ", ".join(words),
-        f"waiting for: {awaited}" if awaited else history.slow and narration.laggard(history.slow),
+        f"waiting for: {awaited}"
+        if awaited
+        else history.slow and narration.slow_rank(history.slow),
         narration.metrics(history, most=20),
     ]
     return [plain(line, one_line=True) for line in lines if line]

@@ -13,7 +13,7 @@ from paceline.cli.options import SCRIPT_LAST, as_settings, examples, job_options
 from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:
-    from paceline.agent.platforms import Site
+    from paceline.agent.platforms import NodeLocation
     from paceline.backends.base import Context
     from paceline.job.spec import Job
 
@@ -100,7 +100,7 @@ def node(coordinator: str | None, node_rank: int | None, file: str | None, **fla
     _start(job, context._replace(placement=placement), as_json=False)
 
 
-def _site() -> Site | None:
+def _site() -> NodeLocation | None:
     """Our place in an allocation or a pod of the user's own."""
     from paceline.agent import platforms
 

@@ -43,7 +43,7 @@ class Bundle(NamedTuple):
     command: list[str]
 
     def copy_to(self, folder: Path) -> None:
-        """As `archive` would unpack, less the orders."""
+        """As `archive` would unpack, less the config."""
         for entry in (*_our_files(), *self.entries):
             target = folder / entry.name
             target.parent.mkdir(parents=True, exist_ok=True)

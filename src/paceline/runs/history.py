@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.agent.decisions.slow_ranks import Laggard
+from paceline.agent.decisions.slow_ranks import SlowRank
 from paceline.agent.formats.events import FINAL_STATES
 from paceline.agent.formats.records import Event
 
@@ -54,7 +54,7 @@ class History:
     """Lately; once the run is over, in its last attempt less the warm-up."""
     idle: float = 0.0
     """From the last step to the last word of the workers."""
-    slow: Laggard | None = None
+    slow: SlowRank | None = None
     awaited: str = ""
     """What keeps the agents from the next attempt."""
     _pace: Event | None = None
@@ -91,7 +91,7 @@ class History:
         elif kind == "progress" and event["pace"] and event["attempt"] + 1 == self.attempts:
             self._note_pace(event)
         elif kind == "slow" and event["attempt"] + 1 == self.attempts:
-            self.slow = None if event["rank"] is None else Laggard(event["rank"], event["share"])
+            self.slow = None if event["rank"] is None else SlowRank(event["rank"], event["share"])
         elif kind == "metrics":
             self.metrics.update(event["values"])
         elif kind == "platform" and not self.over:

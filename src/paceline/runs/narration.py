@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from paceline.agent.decisions.blame import name_ranks
-from paceline.agent.decisions.slow_ranks import Laggard
+from paceline.agent.decisions.slow_ranks import SlowRank
 from paceline.agent.formats.records import Event
 from paceline.agent.warm import explanation
 from paceline.runs.history import Failure, History
@@ -115,7 +115,7 @@ def stacks(event: Event, most: int | None = None) -> str:
     return "\n".join(lines)
 
 
-def laggard(slow: Laggard) -> str:
+def slow_rank(slow: SlowRank) -> str:
     return f"rank {slow.rank} keeps the others waiting for {slow.share:.0%} of the time"
 
 

@@ -31,7 +31,7 @@ def plan(job: Job, context: Context) -> Plan:
 def submit(job: Job, context: Context, warn: Callable[[str], None]) -> Run:
     home = store.runs_folder()
     backend = backends.open_backend(job.on, home / context.run_id)
-    job = backend.survey(job, context)
+    job = backend.resolve_defaults(job, context)
     try:
         return _submit_in(home, job, context, warn)
     except OSError as error:

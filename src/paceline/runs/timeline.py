@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from paceline.agent.decisions.slow_ranks import Laggard
+from paceline.agent.decisions.slow_ranks import SlowRank
 from paceline.agent.formats.events import FINAL_STATES
 from paceline.agent.formats.records import Event
 from paceline.runs.history import Failure
@@ -39,7 +39,7 @@ class Attempt:
     paced_by: int = 0
     stalls: list[Point] = field(default_factory=list)
     failure: Failure | None = None
-    slow: Laggard | None = None
+    slow: SlowRank | None = None
     """The worst that was seen."""
 
 
@@ -90,7 +90,7 @@ class Timeline:
             attempt.failure, attempt.ended = Failure.of(event), attempt.ended or time
         elif kind == "slow":
             if event["rank"] is not None and event["share"] > (attempt.slow or (0, 0))[1]:
-                attempt.slow = Laggard(event["rank"], event["share"])
+                attempt.slow = SlowRank(event["rank"], event["share"])
         else:
             for rank, size in event["memory"].items():
                 self.memory[int(rank)].append((time, size))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from . import blame
 from .blame import TERMINATED, Report
 from .roster import Member
-from .slow_ranks import Laggard, Lateness
+from .slow_ranks import Lateness, SlowRank
 
 FREE_KINDS = ("node-lost", "preempted")
 """Failures that are not the script's, and so spend no restart."""
@@ -24,13 +24,13 @@ class Attempt:
             self.ranks[member.id] = range(self.world_size, self.world_size + member.procs)
             self.world_size += member.procs
         self.lateness = Lateness(self.world_size)
-        self.laggard: Laggard | None = None
+        self.slow_rank: SlowRank | None = None
         self.busy = set(self.node_ranks)
         self.stranded: set[str] = set()
         """The nodes whose workers, told to end, all sleep in a collective."""
         self.reports: dict[int | None, Report] = {}
         self.cause: Report | None = None
-        self.manner: str | None = None
+        self.stop_mode: str | None = None
         """How its workers are being ended, once they are."""
         self.redo = False
         self.explain_by: float | None = None
@@ -43,7 +43,7 @@ class Attempt:
     @property
     def _open(self) -> bool:
         """Whether a report can still be the cause. After a halt, most are only its effect."""
-        return self.manner is None or self._guessed
+        return self.stop_mode is None or self._guessed
 
     @property
     def all_done(self) -> bool:
@@ -64,16 +64,16 @@ class Attempt:
         self.reports[report.rank] = report
         if report.kind == blame.DONE:
             self._done.append(report)
-            self._look_for_a_deserter()
+            self._look_for_an_early_exit()
         elif not report.consequence:
             self.settle(report)
-        elif self.guess_at is None and self.manner is None:
+        elif self.guess_at is None and self.stop_mode is None:
             self.guess_at = now + blame.PATIENCE
 
     def rendezvous(self, rank: int, met: bool) -> None:
         self._rendezvous.note(rank, met)
         if self._done:
-            self._look_for_a_deserter()
+            self._look_for_an_early_exit()
 
     def settle(self, cause: Report) -> None:
         if self._open and (self.cause is None or self._guessed):
@@ -109,6 +109,8 @@ class Attempt:
             self.cause = blame.best_guess(list(self.reports.values()), self.world_size)
             self._guessed, self.guess_at = True, None
 
-    def _look_for_a_deserter(self) -> None:
-        if deserter := self._rendezvous.deserter(self._done, self.reports):
-            self.settle(deserter)
+    def _look_for_an_early_exit(self) -> None:
+        if rank_that_exited_early := self._rendezvous.rank_that_exited_early(
+            self._done, self.reports
+        ):
+            self.settle(rank_that_exited_early)

@@ -62,7 +62,9 @@ class Rendezvous:
         else:
             self._waiting[rank] = self._entered[rank] = self._entered.get(rank, 0) + 1
 
-    def deserter(self, done: Sequence[Report], ended: Container[int | None]) -> Report | None:
+    def rank_that_exited_early(
+        self, done: Sequence[Report], ended: Container[int | None]
+    ) -> Report | None:
         if not self._waiting:
             return None
         wanted = max((n for rank, n in self._waiting.items() if rank not in ended), default=0)

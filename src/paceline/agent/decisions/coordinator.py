@@ -11,12 +11,17 @@ from ..system.connection import Message
 from . import blame, hangs, slow_ranks
 from .attempt import FREE_KINDS, Attempt
 from .blame import TERMINATED, Report
-from .hangs import Inquiry, Sighting, Watchdog
+from .hangs import RankSnapshot, StackRequest, Watchdog
 from .roster import Member, Roster
 
 # How the workers of an attempt are ended, from the slowest way to the quickest.
 # FORCIBLY is PROMPTLY, once those that are left of the whole job only wait for each other.
-MANNERS = GENTLY, PROMPTLY, FORCIBLY, AT_ONCE = "gently", "promptly", "forcibly", "at-once"
+MANNERS = FULL_GRACE, SHORT_GRACE, BREAK_DEADLOCK, KILL = (
+    "gently",
+    "promptly",
+    "forcibly",
+    "at-once",
+)
 
 # A regroup costs the steps since the last checkpoint, so wait a little for nodes that are warming.
 _FIRST_PATIENCE, _LATER_PATIENCE = 30.0, 5.0
@@ -35,7 +40,7 @@ class Rules(NamedTuple):
     """How long the first attempt waits for one more node, short of the maximum."""
 
 
-class Past(NamedTuple):
+class JobCounters(NamedTuple):
     """What a node knows of the job so far. A coordinator that was started again goes on from it."""
 
     coordinator: str = ""
@@ -61,7 +66,7 @@ class Coordinator:
         self._began = self._now = self._last_join = now
         self._attempt: Attempt | None = None
         self._watchdog = Watchdog(now, None)
-        self._inquiry: Inquiry | None = None
+        self._stack_request: StackRequest | None = None
         self._next_attempt = self._rounds = self._restarts = self._serial = 0
         self._has_started = False
         self._stop_reason: str | None = None
@@ -79,15 +84,18 @@ class Coordinator:
         if rules.time_limit is not None and not self._stop_reason:
             times.append(self._began + rules.time_limit)
         if attempt:
-            times += [attempt.guess_at, self._inquiry.deadline if self._inquiry else None]
-            times += [self._watchdog.deadline] * (attempt.manner is None)
+            times += [
+                attempt.guess_at,
+                self._stack_request.deadline if self._stack_request else None,
+            ]
+            times += [self._watchdog.deadline] * (attempt.stop_mode is None)
         elif rules.max_nodes > 1:
             times.append(self._waiting_since + self._reminder)
             if self._short_since is not None:
                 times.append(self._short_since + rules.join_timeout)
         return None if self.verdict else min((t for t in times if t is not None), default=None)
 
-    def join(self, now: float, member: Member, past: Past) -> None:
+    def join(self, now: float, member: Member, past: JobCounters) -> None:
         self._now = self._last_join = now
         if holder := self.roster.holder(member.node_rank):
             reason = f"another agent has taken node rank {member.node_rank}"
@@ -117,13 +125,13 @@ class Coordinator:
         if self.verdict or member is None:
             return
         if kind == "stop":
-            self._stop(message["reason"], AT_ONCE if message["at_once"] else GENTLY)
+            self._stop(message["reason"], KILL if message["at_once"] else FULL_GRACE)
         elif kind == "leave":
             self._leave(member, message["preempted"])
         elif kind == "broken":
             self._broken(member, message)
         elif kind == "stacks":
-            self._inquire(hangs.USER)
+            self._ask_for_stacks(hangs.USER)
         elif attempt and sender in attempt.busy:
             if message["round"] == attempt.round:
                 self._hear(attempt, member, message)
@@ -137,7 +145,7 @@ class Coordinator:
         if self.verdict:
             return
         if limit is not None and now >= self._began + limit and not self._stop_reason:
-            self._stop("the time limit (--time) was reached", GENTLY)
+            self._stop("the time limit (--time) was reached", FULL_GRACE)
         if self._attempt:
             self._supervise(self._attempt)
         if not self._attempt and not self.verdict:
@@ -145,23 +153,23 @@ class Coordinator:
 
     def _supervise(self, attempt: Attempt) -> None:
         attempt.guess_if_due(self._now)
-        if attempt.manner is None and (purpose := self._watchdog.due(self._now)):
-            self._inquire(purpose)
-        inquiry = self._inquiry
-        if inquiry and (not inquiry.unanswered or self._now >= inquiry.deadline):
-            self._close_inquiry(attempt, inquiry)
-        if attempt.cause and attempt.manner is None:
-            self._halt(attempt, PROMPTLY)
-        if attempt.manner == PROMPTLY and attempt.busy and attempt.busy <= attempt.stranded:
-            self._halt(attempt, FORCIBLY)
+        if attempt.stop_mode is None and (purpose := self._watchdog.due(self._now)):
+            self._ask_for_stacks(purpose)
+        stack_request = self._stack_request
+        if stack_request and (not stack_request.unanswered or self._now >= stack_request.deadline):
+            self._close_stack_request(attempt, stack_request)
+        if attempt.cause and attempt.stop_mode is None:
+            self._halt(attempt, SHORT_GRACE)
+        if attempt.stop_mode == SHORT_GRACE and attempt.busy and attempt.busy <= attempt.stranded:
+            self._halt(attempt, BREAK_DEADLOCK)
         # Not once a rank has ended: the job is then about to finish or to restart.
         room = self._rules.max_nodes - len(attempt.node_ranks)
-        if attempt.manner is None and room and self.roster.ready and not attempt.reports:
+        if attempt.stop_mode is None and room and self.roster.ready and not attempt.reports:
             warming = self.roster.present - len(attempt.node_ranks) - len(self.roster.ready)
             if not self._hold(len(self.roster.ready) < room and warming > 0, _LATER_PATIENCE):
                 names = [self.roster.members[id].name for id in sorted(self.roster.ready)[:3]]
                 self._note(f"regrouping: {', '.join(names)} joined")
-                self._halt(attempt, GENTLY)
+                self._halt(attempt, FULL_GRACE)
         if not attempt.busy and attempt.may_be_a_preemption and not self._stop_reason:
             attempt.explain_by = attempt.explain_by or self._now + _SIGNAL_LAG
             if self._now < attempt.explain_by:
@@ -246,7 +254,7 @@ class Coordinator:
         elif kind == "progress":
             self._watchdog.progress(self._now)
         elif kind == "phases":
-            self._weigh_lateness(attempt, member, message["ranks"])
+            self._judge_lateness(attempt, member, message["ranks"])
         elif kind == "report":
             attempt.report(self._now, Report(**{**message["report"], "node": node}))
         elif kind == "stranded" and message["stranded"]:
@@ -255,67 +263,77 @@ class Coordinator:
             attempt.stranded.discard(member.id)
         elif kind == "rendezvous":
             attempt.rendezvous(message["rank"], message["met"])
-        elif kind == "shell" and member.first and attempt.manner is None:
+        elif kind == "shell" and member.first and attempt.stop_mode is None:
             order = {"type": "shell", "round": attempt.round, "command": message["command"]}
             self.outbox += [Send(id, order) for id in attempt.nodes[message["node"] :][:1]]
-        elif kind == "redo" and attempt.manner is None:
+        elif kind == "redo" and attempt.stop_mode is None:
             attempt.redo = True
-            self._halt(attempt, PROMPTLY)
-        elif kind == "sightings" and self._inquiry and message["inquiry"] == self._inquiry.number:
-            self._inquiry.sightings += [Sighting(**seen, node=node) for seen in message["ranks"]]
+            self._halt(attempt, SHORT_GRACE)
+        elif (
+            kind == "sightings"
+            and self._stack_request
+            and message["inquiry"] == self._stack_request.number
+        ):
+            self._stack_request.snapshots += [
+                RankSnapshot(**seen, node=node) for seen in message["ranks"]
+            ]
             if message["last"]:
-                self._inquiry.unanswered.discard(member.id)
+                self._stack_request.unanswered.discard(member.id)
 
-    def _weigh_lateness(self, attempt: Attempt, member: Member, rows: list[list[int]]) -> None:
+    def _judge_lateness(self, attempt: Attempt, member: Member, rows: list[list[int]]) -> None:
         for rank, *counts in filter(None, rows):
             if rank in attempt.ranks[member.id]:
                 attempt.lateness.add(rank, counts)
         # For one node's news only, since it takes a look at every rank.
         if member.id == attempt.nodes[0]:
-            found = attempt.lateness.laggard()
-            if slow_ranks.is_news(attempt.laggard, found):
-                attempt.laggard = found
+            found = attempt.lateness.slow_rank()
+            if slow_ranks.is_news(attempt.slow_rank, found):
+                attempt.slow_rank = found
                 fields = found._asdict() if found else {"rank": None, "share": 0.0}
                 self._announce("slow", attempt=attempt.number, **fields)
 
     def _no_longer_busy(self, attempt: Attempt, member: Member) -> None:
         attempt.busy.discard(member.id)
-        if self._inquiry:
-            self._inquiry.unanswered.discard(member.id)
+        if self._stack_request:
+            self._stack_request.unanswered.discard(member.id)
 
-    def _inquire(self, purpose: str) -> None:
-        if self._inquiry:
-            self._inquiry.purposes.add(purpose)
+    def _ask_for_stacks(self, purpose: str) -> None:
+        if self._stack_request:
+            self._stack_request.purposes.add(purpose)
         elif self._attempt:
             self._serial += 1
-            self._inquiry = Inquiry(self._serial, self._now, purpose, self._attempt.busy)
+            self._stack_request = StackRequest(self._serial, self._now, purpose, self._attempt.busy)
             self.outbox.append(Send(None, {"type": "inquire", "inquiry": self._serial}))
         else:
             self._announce("stacks", groups=[], stall=None, silent_nodes=[])
 
-    def _close_inquiry(self, attempt: Attempt, inquiry: Inquiry) -> None:
-        self._inquiry = None
-        sightings = sorted(inquiry.sightings, key=lambda sighting: sighting.rank)
+    def _close_stack_request(self, attempt: Attempt, stack_request: StackRequest) -> None:
+        self._stack_request = None
+        snapshots = sorted(stack_request.snapshots, key=lambda snapshot: snapshot.rank)
         silence = self._watchdog.silence(self._now)
-        cause = hangs.culprit(sightings, list(attempt.reports.values()), silence)
-        if inquiry.purposes - {hangs.HANG}:
+        cause = hangs.culprit(snapshots, list(attempt.reports.values()), silence)
+        if stack_request.purposes - {hangs.HANG}:
             self._announce(
                 "stacks",
-                groups=hangs.grouped(sightings),
-                stall=cause.message if hangs.STALL in inquiry.purposes else None,
-                silent_nodes=sorted(attempt.node_ranks[id] for id in inquiry.unanswered),
+                groups=hangs.grouped(snapshots),
+                stall=cause.message if hangs.STALL in stack_request.purposes else None,
+                silent_nodes=sorted(attempt.node_ranks[id] for id in stack_request.unanswered),
             )
         # A node that does not answer is about to be lost, which is no fault of the script's.
         timeout = self._rules.hang_timeout or 0
         if attempt.all_done:  # TensorFlow alone can take seconds to exit
             timeout = max(timeout, hangs.TIME_TO_EXIT)
-        if hangs.HANG in inquiry.purposes and not inquiry.unanswered and silence >= timeout:
+        if (
+            hangs.HANG in stack_request.purposes
+            and not stack_request.unanswered
+            and silence >= timeout
+        ):
             attempt.settle(cause)
 
     def _leave(self, member: Member, preempted: bool) -> None:
         if member.leaving:
             return
-        self.roster.excuse(member)
+        self.roster.mark_leaving(member)
         attempt = self._attempt
         if attempt and attempt.may_be_a_preemption and member.id in attempt.node_ranks:
             attempt.displaced(member)
@@ -329,8 +347,8 @@ class Coordinator:
             member, "preempted", "got SIGTERM", TERMINATED
         ):
             return
-        if attempt.manner is None:
-            self._halt(attempt, GENTLY)
+        if attempt.stop_mode is None:
+            self._halt(attempt, FULL_GRACE)
 
     def _remove(self, member: Member, how: str) -> None:
         self.roster.remove(member)
@@ -340,16 +358,16 @@ class Coordinator:
         if attempt and member.id in attempt.busy:
             self._no_longer_busy(attempt, member)
             if not self._stop_reason and attempt.node_gone(member, "node-lost", how, 1):
-                self._halt(attempt, PROMPTLY)  # with a node gone, no joint save can finish
+                self._halt(attempt, SHORT_GRACE)  # with a node gone, no joint save can finish
 
-    def _halt(self, attempt: Attempt, manner: str) -> None:
-        if attempt.manner is None or MANNERS.index(manner) > MANNERS.index(attempt.manner):
-            attempt.manner, attempt.guess_at = manner, None
-            self.outbox.append(Send(None, {"type": "halt", "manner": manner}))
+    def _halt(self, attempt: Attempt, stop_mode: str) -> None:
+        if attempt.stop_mode is None or MANNERS.index(stop_mode) > MANNERS.index(attempt.stop_mode):
+            attempt.stop_mode, attempt.guess_at = stop_mode, None
+            self.outbox.append(Send(None, {"type": "halt", "manner": stop_mode}))
 
     def _conclude(self, attempt: Attempt) -> None:
-        if self._inquiry:
-            self._close_inquiry(attempt, self._inquiry)
+        if self._stack_request:
+            self._close_stack_request(attempt, self._stack_request)
         self._attempt = self._could_start_at = None
         self._waiting_since, self._reminder = self._now, _FIRST_REMINDER
         cause = attempt.cause
@@ -363,18 +381,18 @@ class Coordinator:
             self._finish("failed", cause.exit_code, spent if budget else "")
         elif self._stop_reason:
             self._finish("stopped", TERMINATED, self._stop_reason)
-        elif attempt.manner is None:
+        elif attempt.stop_mode is None:
             self._finish("succeeded", 0, "")
         elif cause or not attempt.redo:
             self._restarts += own_fault
             self._next_attempt = max(self._next_attempt, attempt.number + 1)
 
-    def _stop(self, reason: str, manner: str) -> None:
+    def _stop(self, reason: str, stop_mode: str) -> None:
         if self._attempt and not self._stop_reason:
             self._note(f"stopping: {reason}")
         self._stop_reason = self._stop_reason or reason
         if self._attempt:
-            self._halt(self._attempt, manner)
+            self._halt(self._attempt, stop_mode)
         else:
             self._finish("stopped", TERMINATED, self._stop_reason)
 
@@ -384,7 +402,7 @@ class Coordinator:
         attempt = self._attempt
         if attempt and member.id not in attempt.node_ranks:  # a newcomer must not end the job
             self._note(f"not admitted: {text}")
-            self.roster.excuse(member)
+            self.roster.mark_leaving(member)
             self.outbox.append(Send(member.id, {"type": "refused", "reason": text}))
         else:
             details = (message["traceback"], message["exit_code"])
@@ -395,7 +413,7 @@ class Coordinator:
         self._finish("failed", cause.exit_code, "")
 
     def _finish(self, state: str, exit_code: int, reason: str) -> None:
-        self._attempt = self._inquiry = None
+        self._attempt = self._stack_request = None
         self.verdict = {"type": "verdict", "state": state, "exit_code": exit_code, "reason": reason}
         self.outbox.append(Send(None, self.verdict))
 

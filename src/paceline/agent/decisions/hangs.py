@@ -15,7 +15,7 @@ TIME_TO_EXIT = 60.0
 USER, STALL, HANG = "user", "stall", "hang"
 
 
-class Sighting(NamedTuple):
+class RankSnapshot(NamedTuple):
     """Where one rank is."""
 
     rank: int
@@ -63,30 +63,30 @@ class Watchdog:
         return STALL
 
 
-class Inquiry:
+class StackRequest:
     def __init__(self, number: int, now: float, purpose: str, nodes: set[str]) -> None:
         self.number = number
         self.purposes = {purpose}
         self.deadline = now + ANSWER_TIME
         self.unanswered = set(nodes)
-        self.sightings: list[Sighting] = []
+        self.snapshots: list[RankSnapshot] = []
 
 
-def culprit(sightings: Sequence[Sighting], ended: Sequence[Report], silence: float) -> Report:
+def culprit(snapshots: Sequence[RankSnapshot], ended: Sequence[Report], silence: float) -> Report:
     """`ended`: the reports of ranks whose scripts are over."""
     lead = f"no progress for {silence:.0f}s"
     done = [report for report in ended if report.kind == blame.DONE]
     # Under MPI and JAX, a rank whose script is over waits at exit for the others.
     over = {report.rank for report in done}
-    if any(s.in_collective for s in sightings if s.rank not in over):
-        sightings = [s for s in sightings if s.rank not in over]
-    waiting = [s.rank for s in sightings if s.in_collective]
-    suspect, how = _suspect(sightings)
+    if any(s.in_collective for s in snapshots if s.rank not in over):
+        snapshots = [s for s in snapshots if s.rank not in over]
+    waiting = [s.rank for s in snapshots if s.in_collective]
+    suspect, how = _suspect(snapshots)
     if suspect is None and done and waiting:
         return blame.early_exit(done[0])
     if suspect is None:
-        first = sightings[0] if sightings else Sighting(0, 0)
-        same = len({s.place for s in sightings}) == 1 and first.place
+        first = snapshots[0] if snapshots else RankSnapshot(0, 0)
+        same = len({s.place for s in snapshots}) == 1 and first.place
         where = f"all ranks are in {first.place}" if same else "no rank stands out"
         return Report(None, None, "hang", f"{lead}, and {where}", first.stack)
     message = f"{lead}: rank {suspect.rank} {how}"
@@ -95,30 +95,30 @@ def culprit(sightings: Sequence[Sighting], ended: Sequence[Report], silence: flo
     return Report(suspect.rank, suspect.node, "hang", message, suspect.stack)
 
 
-def _suspect(sightings: Sequence[Sighting]) -> tuple[Sighting | None, str]:
-    def is_in(found: Sighting) -> tuple[Sighting, str]:
+def _suspect(snapshots: Sequence[RankSnapshot]) -> tuple[RankSnapshot | None, str]:
+    def is_in(found: RankSnapshot) -> tuple[RankSnapshot, str]:
         words = [f"is in {found.place}"] * bool(found.place) + [found.trouble] * bool(found.trouble)
         return found, " and ".join(words) or "gives no stack"
 
-    if stopped := [s for s in sightings if "stopped" in s.trouble]:
+    if stopped := [s for s in snapshots if "stopped" in s.trouble]:
         return is_in(stopped[0])
     furthest: dict[str, int] = {}
-    for sighting in sightings:
-        for group, count in sighting.collectives.items():
+    for snapshot in snapshots:
+        for group, count in snapshot.collectives.items():
             furthest[group] = max(count, furthest.get(group, 0))
-    behind = [s for s in sightings if any(n < furthest[g] for g, n in s.collectives.items())]
-    elsewhere = [s for s in sightings if not s.in_collective]
-    someone_waits = len(elsewhere) < len(sightings)
+    behind = [s for s in snapshots if any(n < furthest[g] for g, n in s.collectives.items())]
+    elsewhere = [s for s in snapshots if not s.in_collective]
+    someone_waits = len(elsewhere) < len(snapshots)
     for candidates in (
-        [s for s in sightings if s.trouble and s.place and not s.in_collective],
+        [s for s in snapshots if s.trouble and s.place and not s.in_collective],
         [s for s in behind if not s.in_collective],
-        elsewhere if someone_waits or len(sightings) == 1 else [],
+        elsewhere if someone_waits or len(snapshots) == 1 else [],
     ):
         if candidates:
             return is_in(candidates[0])
-    places: dict[str, list[Sighting]] = {}
-    for sighting in sightings:
-        places.setdefault(sighting.place, []).append(sighting)
+    places: dict[str, list[RankSnapshot]] = {}
+    for snapshot in snapshots:
+        places.setdefault(snapshot.place, []).append(snapshot)
     if someone_waits and len(places) > 1:
         # All wait, but not in the same call. The few have gone astray; of equals, the one ahead.
         odd = min(
@@ -128,11 +128,11 @@ def _suspect(sightings: Sequence[Sighting]) -> tuple[Sighting | None, str]:
     return is_in(behind[0]) if behind else (None, "")
 
 
-def grouped(sightings: Sequence[Sighting]) -> list[dict[str, Any]]:
+def grouped(snapshots: Sequence[RankSnapshot]) -> list[dict[str, Any]]:
     """Equal stacks together, the rarest first."""
     groups: dict[tuple[str, str], list[int]] = {}
-    for sighting in sorted(sightings, key=lambda s: s.rank):
-        groups.setdefault((sighting.stack, sighting.trouble), []).append(sighting.rank)
+    for snapshot in sorted(snapshots, key=lambda s: s.rank):
+        groups.setdefault((snapshot.stack, snapshot.trouble), []).append(snapshot.rank)
     ordered = sorted(groups.items(), key=lambda item: len(item[1]))
     if len(ordered) > 32:  # a message has a size limit
         rest = sorted(rank for _, ranks in ordered[31:] for rank in ranks)

@@ -58,7 +58,7 @@ class Roster:
         if not member.leaving:
             self.ready.add(member.id)
 
-    def excuse(self, member: Member) -> None:
+    def mark_leaving(self, member: Member) -> None:
         """It takes part in no further attempt."""
         if not member.leaving:
             member.leaving = True
@@ -67,7 +67,7 @@ class Roster:
             self._gone = [*self._gone[-4:], member.name]
 
     def remove(self, member: Member) -> None:
-        self.excuse(member)
+        self.mark_leaving(member)
         del self.members[member.id]
         if member.node_rank is not None:
             del self._by_rank[member.node_rank]

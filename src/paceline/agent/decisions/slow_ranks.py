@@ -18,7 +18,7 @@ _NOISE = 2.5  # over the root of the samples: 3.5 standard errors of a differenc
 _MEMORY = 4000  # samples, some three minutes
 
 
-class Laggard(NamedTuple):
+class SlowRank(NamedTuple):
     rank: int
     share: float
 
@@ -35,7 +35,7 @@ class Lateness:
         pairs = itertools.zip_longest(earlier, counts, fillvalue=0)
         self._counts[rank] = [old * fading + max(new, 0) for old, new in pairs]
 
-    def laggard(self) -> Laggard | None:
+    def slow_rank(self) -> SlowRank | None:
         if not 2 <= len(self._counts) == self._world_size:
             return None
         samples = min(map(sum, self._counts.values()))
@@ -51,10 +51,10 @@ class Lateness:
             leads.append((last - second, rank))
         share, rank = max(leads)
         clear = share >= max(_LEAST_SHARE, _NOISE / math.sqrt(samples))
-        return Laggard(rank, round(share, 2)) if clear else None
+        return SlowRank(rank, round(share, 2)) if clear else None
 
 
-def is_news(told: Laggard | None, found: Laggard | None) -> bool:
+def is_news(told: SlowRank | None, found: SlowRank | None) -> bool:
     if told and found:
         return told.rank != found.rank or abs(told.share - found.share) >= 0.05
     return told != found

@@ -11,7 +11,10 @@ FORMAT = 1
 BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot.py")
 TOKEN_VARIABLE = "PACELINE_TOKEN"
 
-# Once it runs, an agent takes its orders as signals.
+# Format 1's keys for `platform_config` and `numbered`.
+_PLATFORM_KEY, _NUMBERED_KEY = "posting", "sealed"
+
+# Once it runs, an agent takes commands as signals.
 STOP, STOP_AT_ONCE = signal.SIGINT, signal.SIGQUIT
 RETIRE, STACKS, RELEASE = signal.SIGALRM, signal.SIGURG, signal.SIGVTALRM
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
@@ -22,8 +25,8 @@ SIGNALS = (STOP, STOP_AT_ONCE, signal.SIGTERM, RETIRE, STACKS, RELEASE, *PASSED_
 FAILED, ORPHANED, DISPLACED = 70, 75, 143
 
 
-class Posting(NamedTuple):
-    """How an agent lives on a platform. Paths are relative to the folder of its orders."""
+class PlatformConfig(NamedTuple):
+    """How an agent lives on a platform. Paths are relative to the folder of its config."""
 
     platform: str
     workdir: str
@@ -37,7 +40,7 @@ class Posting(NamedTuple):
     verdict_file: str | None = None
     """The platform's own field for a failure."""
     to_stdout: bool = False
-    sealed: bool = False
+    numbered: bool = False
     """Its lines go in envelopes."""
     announces: bool = False
     """The first node logs its addresses, for the submitter to pass on."""
@@ -51,7 +54,7 @@ class Posting(NamedTuple):
     """Exit with `ORPHANED` once the first node is lost, since nothing will bring it back."""
 
 
-class Extras(TypedDict):
+class TorchrunOptions(TypedDict):
     """What torchrun's flags ask for. The other front ends give its defaults."""
 
     shown: list[int]
@@ -68,7 +71,7 @@ class Extras(TypedDict):
     log_dir: str | None
 
 
-class Dialect(NamedTuple):
+class LauncherBehaviour(NamedTuple):
     """Where the launcher that a front end stands in for treats workers unlike torchrun."""
 
     gives_ranks: bool = True
@@ -83,7 +86,7 @@ class Dialect(NamedTuple):
     """A rank's output also goes to this path with the rank and `.log` appended."""
 
 
-class Orders(NamedTuple):
+class AgentConfig(NamedTuple):
     run_id: str
     job: str
     """What the nodes of one job have in common."""
@@ -99,7 +102,7 @@ class Orders(NamedTuple):
     max_nodes: int
     independent: bool
     """Its launcher started this node alone, not the job."""
-    posting: Posting | None
+    platform_config: PlatformConfig | None
     command: list[str]
     """With `python`: what follows the interpreter, `SCRIPT ARGS...` or `-m MODULE ARGS...`."""
     python: str | None
@@ -122,7 +125,7 @@ class Orders(NamedTuple):
     node_timeout: float
     join_timeout: float
     last_call: float
-    torchrun: Extras | None
+    torchrun: TorchrunOptions | None
     """Only from a front end: `paceline torchrun`, `accelerate` or `deepspeed`."""
     output_dir: str
     cache_dir: str
@@ -132,18 +135,24 @@ class Orders(NamedTuple):
     """The width of each output stream that ends on a terminal."""
     held: bool = False
     """For a measurement: get ready, but start no worker until `RELEASE`."""
-    dialect: Dialect = Dialect()
+    dialect: LauncherBehaviour = LauncherBehaviour()
 
     def to_json(self) -> dict[str, object]:
-        posting = self.posting and self.posting._asdict()
-        nested = {"posting": posting, "dialect": self.dialect._asdict()}
-        return {"format": FORMAT, **self._asdict(), **nested}
+        fields = {"format": FORMAT, **self._asdict(), "dialect": self.dialect._asdict()}
+        del fields["platform_config"]
+        platform = self.platform_config._asdict() if self.platform_config else None
+        if platform:
+            platform[_NUMBERED_KEY] = platform.pop("numbered")
+        return {**fields, _PLATFORM_KEY: platform}
 
     @classmethod
-    def read(cls, path: str) -> Orders:
+    def read(cls, path: str) -> AgentConfig:
         with open(path, encoding="utf-8") as file:
             fields = json.load(file)
         if fields.pop("format") != FORMAT:
             raise ValueError(f"{path} was written by another version of Paceline")
-        fields["dialect"] = Dialect(**fields.get("dialect", {}))
-        return cls(**{**fields, "posting": fields["posting"] and Posting(**fields["posting"])})
+        fields["dialect"] = LauncherBehaviour(**fields.get("dialect", {}))
+        platform = fields.pop(_PLATFORM_KEY)
+        if platform:
+            platform["numbered"] = platform.pop(_NUMBERED_KEY)
+        return cls(**fields, platform_config=PlatformConfig(**platform) if platform else None)

@@ -26,22 +26,22 @@ def _escape(found: re.Match[str]) -> str:
     return "".join(f"\\x{byte:02x}" for byte in found[0].encode(errors="surrogateescape"))
 
 
-class Sealer:
+class LineNumberer:
     def __init__(self, node: str) -> None:
         self._node = node
         self._count = 0
 
-    def seal(self, lines: bytes) -> bytes:
-        sealed = []
+    def number_lines(self, lines: bytes) -> bytes:
+        numbered = []
         for line in lines.split(b"\n")[:-1]:
             for at in range(0, len(line), _LONGEST):
                 text = _UNSAFE.sub(
                     _escape, line[at : at + _LONGEST].decode(errors="surrogateescape")
                 )
                 more = "+" * (at + _LONGEST < len(line))
-                sealed.append(f"{self._node}:{self._count}{more} {text}\n")
+                numbered.append(f"{self._node}:{self._count}{more} {text}\n")
                 self._count += 1
-        return "".join(sealed).encode()
+        return "".join(numbered).encode()
 
 
 def parse(message: str) -> Piece | None:
@@ -51,6 +51,6 @@ def parse(message: str) -> Piece | None:
     )
 
 
-def unseal(text: str) -> bytes:
+def unescape(text: str) -> bytes:
     data = text.encode(errors="replace")
     return re.sub(rb"\\x([0-9a-f]{2})", lambda found: bytes([int(found[1], 16)]), data)

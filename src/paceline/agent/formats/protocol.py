@@ -62,7 +62,7 @@ FROM_NODES: dict[str, dict[Any, Any]] = {
         broken={"message": str, "traceback": str, "exit_code": int},
         report={"report": _REPORT},
         rendezvous={"rank": int, "met": bool},
-        sightings={"inquiry": int, "ranks": [_SIGHTING], "last": bool},
+        snapshots={"inquiry": int, "ranks": [_SIGHTING], "last": bool},
     ).items()
 }
 _PLACE = ("round", "attempt", "restarts", "nodes", "world_size", "port", "node_rank", "first_rank")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Callable, NamedTuple
 
 if TYPE_CHECKING:
-    from ..context import Host
+    from ..context import AgentContext
     from ..system.connection import Message
 
 
@@ -33,7 +33,7 @@ class Membership(NamedTuple):
     """All nodes, in order, where the framework's `Service` offers ports."""
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     """All that one worker's variables depend on."""
 
     membership: Membership
@@ -59,7 +59,7 @@ class Place(NamedTuple):
         return {k: value for k, value in variables.items() if value and k not in self.inherited}
 
 
-class Addition(NamedTuple):
+class WorkerExtras(NamedTuple):
     """What a service adds to one worker."""
 
     variables: dict[str, str]
@@ -67,7 +67,7 @@ class Addition(NamedTuple):
     """Open files, each under the variable that must name its number."""
 
 
-class Outlet(NamedTuple):
+class ServiceCallbacks(NamedTuple):
     """How a service speaks."""
 
     tell: Callable[[Message], None]
@@ -80,13 +80,13 @@ class Outlet(NamedTuple):
 class Service:
     """What a framework needs on a node for one attempt. Made before the node says it is ready."""
 
-    def __init__(self, host: Host, outlet: Outlet, first: bool) -> None:
+    def __init__(self, context: AgentContext, callbacks: ServiceCallbacks, first: bool) -> None:
         """`first`: this is the first node."""
         self.ports: list[int] = []
         """If it offers any, all nodes learn each other's."""
 
-    def begin(self, place: Place, then: Callable[[list[Addition]], None]) -> None:
-        """Call back when the workers may start. `place` is the node's first worker's."""
+    def begin(self, rank_info: RankInfo, then: Callable[[list[WorkerExtras]], None]) -> None:
+        """Call back when the workers may start. `rank_info` is the node's first worker's."""
         then([])
 
     def hear(self, message: Message) -> None:
@@ -103,7 +103,7 @@ class Service:
 
 
 class Framework(NamedTuple):
-    variables: Callable[[Place], dict[str, str]] = lambda _: {}
+    variables: Callable[[RankInfo], dict[str, str]] = lambda _: {}
     """Those that can differ between workers or attempts. All get torchrun's besides."""
     defaults: Mapping[str, str] = {}
     """Those that hold for the node's life, unless the user has set them."""

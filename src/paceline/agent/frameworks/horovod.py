@@ -6,11 +6,11 @@ import socket
 from typing import TYPE_CHECKING, Callable
 
 from ..system import network
-from . import Addition, Framework, Membership, Outlet, Place, Service
+from . import Framework, Membership, RankInfo, Service, ServiceCallbacks, WorkerExtras
 from .horovod_store import Store
 
 if TYPE_CHECKING:
-    from ..context import Host
+    from ..context import AgentContext
 
 # With no controller named, each process trains alone and exits with 0. With an unknown one, it
 # aborts, as a Horovod program must if it was taken for something else.
@@ -20,15 +20,15 @@ TRIPWIRE = {"HOROVOD_CONTROLLER": "needs paceline's --framework horovod"}
 class _Rendezvous(Service):
     """A new store for each attempt: a crash would leave dead addresses in the old one."""
 
-    def __init__(self, host: Host, outlet: Outlet, first: bool) -> None:
-        self._outlet = outlet
-        address = "127.0.0.1" if network.is_loopback(host.orders.host) else ""
-        self._store = Store(host.loop, address) if first else None
+    def __init__(self, context: AgentContext, callbacks: ServiceCallbacks, first: bool) -> None:
+        self._callbacks = callbacks
+        address = "127.0.0.1" if network.is_loopback(context.config.host) else ""
+        self._store = Store(context.loop, address) if first else None
         self.ports = [self._store.port if self._store else 0]
 
-    def begin(self, place: Place, then: Callable[[list[Addition]], None]) -> None:
-        if problem := _obstacle(place.membership):
-            self._outlet.fail(problem, "")
+    def begin(self, rank_info: RankInfo, then: Callable[[list[WorkerExtras]], None]) -> None:
+        if problem := _obstacle(rank_info.membership):
+            self._callbacks.fail(problem, "")
         else:
             then([])
 
@@ -53,23 +53,23 @@ def _obstacle(membership: Membership) -> str | None:
     )
 
 
-def _variables(place: Place) -> dict[str, str]:
-    membership = place.membership
+def _variables(rank_info: RankInfo) -> dict[str, str]:
+    membership = rank_info.membership
     # Nodes may differ in size, and a cross rank counts only those that have this local rank.
-    has_it = [peer.procs > place.local_rank for peer in membership.peers]
+    has_it = [peer.procs > rank_info.local_rank for peer in membership.peers]
     return {
         "HOROVOD_CONTROLLER": "gloo",
         "HOROVOD_CPU_OPERATIONS": "gloo",
         "HOROVOD_GLOO_RENDEZVOUS_ADDR": membership.address,
         "HOROVOD_GLOO_RENDEZVOUS_PORT": str(membership.peers[0].ports[0] if has_it else 0),
         "HOROVOD_HOSTNAME": f"node-{membership.node_rank}",
-        "HOROVOD_RANK": str(place.rank),
+        "HOROVOD_RANK": str(rank_info.rank),
         "HOROVOD_SIZE": str(membership.world_size),
-        "HOROVOD_LOCAL_RANK": str(place.local_rank),
-        "HOROVOD_LOCAL_SIZE": str(place.procs),
+        "HOROVOD_LOCAL_RANK": str(rank_info.local_rank),
+        "HOROVOD_LOCAL_SIZE": str(rank_info.procs),
         "HOROVOD_CROSS_RANK": str(sum(has_it[: membership.node_rank])),
         "HOROVOD_CROSS_SIZE": str(sum(has_it)),
-        **place.unless_set({"HOROVOD_GLOO_IFACE": place.interface}),
+        **rank_info.unless_set({"HOROVOD_GLOO_IFACE": rank_info.interface}),
     }
 
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from ..system import network
-from . import Framework, Place
+from . import Framework, RankInfo
 
 PREEMPTION_SERVICE = "JAX_ENABLE_PREEMPTION_SERVICE"
 
 
-def _variables(place: Place) -> dict[str, str]:
-    membership = place.membership
+def _variables(rank_info: RankInfo) -> dict[str, str]:
+    membership = rank_info.membership
     address, port = membership.address, membership.port
-    rank, size = str(place.rank), str(membership.world_size)
+    rank, size = str(rank_info.rank), str(membership.world_size)
     listen = address if network.is_loopback(address) else "::"
     return {
         "JAX_COORDINATOR_ADDRESS": network.endpoint(address, port),
@@ -22,7 +22,7 @@ def _variables(place: Place) -> dict[str, str]:
         "OMPI_MCA_orte_hnp_uri": "paceline",
         "OMPI_COMM_WORLD_SIZE": size,
         "OMPI_COMM_WORLD_RANK": rank,
-        "OMPI_COMM_WORLD_LOCAL_RANK": str(place.local_rank),
+        "OMPI_COMM_WORLD_LOCAL_RANK": str(rank_info.local_rank),
         # A TrainJob's, then a JAXJob's.
         "JAX_NUM_PROCESSES": size,
         "JAX_PROCESS_ID": rank,
@@ -31,7 +31,7 @@ def _variables(place: Place) -> dict[str, str]:
         "NUM_PROCESSES": size,
         "PROCESS_ID": rank,
         # Without it, each process takes one device, however many the node has.
-        **place.unless_set({"JAX_LOCAL_DEVICE_IDS": ",".join(map(str, place.own_devices))}),
+        **rank_info.unless_set({"JAX_LOCAL_DEVICE_IDS": ",".join(map(str, rank_info.own_devices))}),
     }
 
 

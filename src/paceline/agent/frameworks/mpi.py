@@ -17,7 +17,7 @@ import sys
 import tempfile
 from typing import Callable
 
-from ..context import Host, null_input
+from ..context import AgentContext, null_input
 from ..formats.agent_config import BOOT
 from ..formats.records import FOLDED
 from ..logs.output import Stream
@@ -25,7 +25,7 @@ from ..system import processes
 from ..system.connection import Connection, Message
 from ..system.loop import Timer
 from ..system.network import is_loopback
-from . import Addition, Framework, Outlet, Place, Service, mpi_launchers
+from . import Framework, RankInfo, Service, ServiceCallbacks, WorkerExtras, mpi_launchers
 from .mpi_proxy import PMI_FD
 from .mpi_relay import Relay
 
@@ -46,10 +46,10 @@ def _label(node_rank: int) -> str:
 
 
 class _Mpi(Service):
-    def __init__(self, host: Host, outlet: Outlet, first: bool) -> None:
+    def __init__(self, context: AgentContext, callbacks: ServiceCallbacks, first: bool) -> None:
         self.ports = [0]  # none is needed, but the nodes' sizes are
-        self._host = host
-        self._outlet = outlet
+        self._context = context
+        self._callbacks = callbacks
         self._folders: list[str] = []
         self._listener: socket.socket | None = None
         self._callers: set[socket.socket] = set()
@@ -62,16 +62,16 @@ class _Mpi(Service):
         self._timer = Timer()
         self._launching = False
 
-    def begin(self, place: Place, then: Callable[[list[Addition]], None]) -> None:
-        self._place, self._then = place, then
+    def begin(self, rank_info: RankInfo, then: Callable[[list[WorkerExtras]], None]) -> None:
+        self._rank_info, self._then = rank_info, then
         self._launching = True
         waited = f"mpirun started no ranks in {_LAUNCH_TIMEOUT:g}s. Check the ports between nodes"
-        self._timer = self._host.loop.after(_LAUNCH_TIMEOUT, lambda: self._fail(waited))
-        orders = self._host.orders
+        self._timer = self._context.loop.after(_LAUNCH_TIMEOUT, lambda: self._fail(waited))
+        config = self._context.config
         try:
-            self._launcher = mpi_launchers.find(orders.python, orders.command[0], self._host.env)
+            self._launcher = mpi_launchers.find(config.python, config.command[0], self._context.env)
             self._prepare()
-            if not place.membership.node_rank:
+            if not rank_info.membership.node_rank:
                 self._start_mpirun()
         except (mpi_launchers.UnusableError, OSError) as error:
             self._fail(str(error))
@@ -81,8 +81,10 @@ class _Mpi(Service):
             # mpirun passes on its own node's settings, which a daemon checks against this one.
             shell = shlex.quote(f"{self._folders[0]}/rsh")
             command = _OWN_SHELL.sub(lambda m: f"{m[1]}{shell}", message["command"])
-            if self._place.interface and self._chose_interface:
-                command = _OWN_INTERFACE.sub(lambda m: f"{m[1]}{self._place.interface}", command)
+            if self._rank_info.interface and self._chose_interface:
+                command = _OWN_INTERFACE.sub(
+                    lambda m: f"{m[1]}{self._rank_info.interface}", command
+                )
             self._start(["/bin/sh", "-c", command])
 
     def finished(self, local_rank: int) -> None:
@@ -105,7 +107,7 @@ class _Mpi(Service):
         for relay in self._relays.values():
             relay.close()
         for sock in filter(None, (self._listener, *self._callers)):
-            self._host.loop.on_readable(sock.fileno(), None)
+            self._context.loop.on_readable(sock.fileno(), None)
             sock.close()
         if self._output:
             self._output.close()
@@ -113,7 +115,7 @@ class _Mpi(Service):
             shutil.rmtree(folder, ignore_errors=True)
 
     def _prepare(self) -> None:
-        host, place = self._host, self._place
+        context, rank_info = self._context, self._rank_info
         folder = tempfile.mkdtemp(prefix="paceline-")
         self._folders.append(folder)
         # Ours to remove, since killed ranks leave their segments; and apart from other nodes'.
@@ -124,11 +126,13 @@ class _Mpi(Service):
             words = [sys.executable, "-I", "-S", BOOT, "mpi", f"{folder}/socket", role]
             with open(os.open(f"{folder}/{role}", os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
                 file.write(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
-        env = {k: value for k, value in host.env.items() if not k.startswith(_SCHEDULERS)}
+        env = {k: value for k, value in context.env.items() if not k.startswith(_SCHEDULERS)}
         name = "OMPI_MCA_oob_tcp" if self._launcher.major == 4 else "PRTE_MCA_prte"
-        self._chose_interface = _may_choose(name, env) and not is_loopback(place.membership.address)
-        if self._chose_interface and place.interface:
-            env[f"{name}_if_include"] = place.interface
+        self._chose_interface = _may_choose(name, env) and not is_loopback(
+            rank_info.membership.address
+        )
+        if self._chose_interface and rank_info.interface:
+            env[f"{name}_if_include"] = rank_info.interface
         folders = [os.path.dirname(self._launcher.path), *os.get_exec_path(env)]
         self._env = {
             "OMPI_ALLOW_RUN_AS_ROOT": "1",  # as most containers do
@@ -150,10 +154,10 @@ class _Mpi(Service):
         else:
             listener.bind(f"{folder}/socket")
         listener.listen(4096)
-        self._host.loop.on_readable(listener.fileno(), lambda: self._accept(listener))
+        self._context.loop.on_readable(listener.fileno(), lambda: self._accept(listener))
 
     def _start_mpirun(self) -> None:
-        membership, folder = self._place.membership, self._folders[0]
+        membership, folder = self._rank_info.membership, self._folders[0]
         sizes = [peer.procs for peer in membership.peers]
         with open(f"{folder}/hosts", "w") as file:
             file.write(self._launcher.host_lines(list(map(_label, range(len(sizes)))), sizes))
@@ -162,32 +166,34 @@ class _Mpi(Service):
         self._start([*words, "-wdir", "/", "/bin/sh", "-c", f'exec "${_PROXY}"'])
 
     def _start(self, command: list[str]) -> None:
-        host = self._host
+        context = self._context
         # Stored and not shown, since it speaks of the proxies. A failed launch quotes it.
-        self._output = Stream(host.loop, host.log, "mpi", FOLDED)
+        self._output = Stream(context.loop, context.log, "mpi", FOLDED)
         fds = [null_input(), self._output.child_end]
         try:
-            self._pid = host.children.start(command, self._env, [*fds, fds[1]])
+            self._pid = context.children.start(command, self._env, [*fds, fds[1]])
         finally:
             for fd in fds:
                 os.close(fd)
-        host.children.lasting.add(self._pid)  # other nodes need it when our own ranks are through
-        host.children.watch(self._pid, self._exited)
+        context.children.lasting.add(
+            self._pid
+        )  # other nodes need it when our own ranks are through
+        context.children.watch(self._pid, self._exited)
 
     def _exited(self, code: int) -> None:
         self._pid = 0
         if self._launching:
             self._timer.cancel()
             problem = f"{self._launcher.path} ended with {code} before it had started the ranks"
-            self._timer = self._host.loop.after(_SECOND_THOUGHT, lambda: self._fail(problem))
+            self._timer = self._context.loop.after(_SECOND_THOUGHT, lambda: self._fail(problem))
 
     def _fail(self, problem: str) -> None:
         self.halt()
         tail = self._output.tail.decode(errors="replace") if self._output else ""
-        self._outlet.fail(problem, "\n".join(tail.splitlines()[-20:]))
+        self._callbacks.fail(problem, "\n".join(tail.splitlines()[-20:]))
 
     def _accept(self, listener: socket.socket) -> None:
-        loop, sock = self._host.loop, listener.accept()[0]
+        loop, sock = self._context.loop, listener.accept()[0]
 
         def greet() -> None:
             loop.on_readable(sock.fileno(), None)
@@ -211,33 +217,35 @@ class _Mpi(Service):
                 os.close(fd)
         else:  # this node's own ranks may be running by now
             words = message["words"]
-            labels = {_label(rank): rank for rank in range(self._place.membership.nodes)}
+            labels = {_label(rank): rank for rank in range(self._rank_info.membership.nodes)}
             at = next(at for at, word in enumerate(words) if word in labels)
             command = " ".join(words[at + 1 :])  # quoted for a shell, as ssh expects
-            self._outlet.tell({"type": "shell", "node": labels[words[at]], "command": command})
+            self._callbacks.tell({"type": "shell", "node": labels[words[at]], "command": command})
             line.send({"type": "exit"})
 
     def _on_rank(self, line: Connection, env: dict[str, str], fds: list[int]) -> None:
-        place = self._place
+        rank_info = self._rank_info
         added = {k: v for k, v in env.items() if self._env.get(k) != v and k not in _NOT_PASSED_ON}
         for transport in ("vader", "sm"):
             added[f"OMPI_MCA_btl_{transport}_backing_directory"] = self._folders[1]
         rank = env.get("OMPI_COMM_WORLD_RANK") or env.get("PMI_RANK", "")
-        local_rank = int(rank) - place.rank if rank.isdigit() else -1
+        local_rank = int(rank) - rank_info.rank if rank.isdigit() else -1
         self._proxies[local_rank] = (line, added)
         for fd in fds:
-            abort = functools.partial(self._outlet.abort, local_rank)
-            self._relays[local_rank] = Relay(self._host.loop, fd, abort)
-        if local_rank not in range(place.procs):
+            abort = functools.partial(self._callbacks.abort, local_rank)
+            self._relays[local_rank] = Relay(self._context.loop, fd, abort)
+        if local_rank not in range(rank_info.procs):
             self._fail(f"mpirun put rank {rank} on the wrong node. Unset your mapping settings")
-        elif len(self._proxies) == place.procs:
+        elif len(self._proxies) == rank_info.procs:
             self._launching = False
             self._timer.cancel()
-            self._then(list(map(self._addition, range(place.procs))))
+            self._then(list(map(self._addition, range(rank_info.procs))))
 
-    def _addition(self, local_rank: int) -> Addition:
+    def _addition(self, local_rank: int) -> WorkerExtras:
         relay = self._relays.get(local_rank)
-        return Addition(self._proxies[local_rank][1], {PMI_FD: relay.hand_out()} if relay else {})
+        return WorkerExtras(
+            self._proxies[local_rank][1], {PMI_FD: relay.hand_out()} if relay else {}
+        )
 
 
 def _may_choose(prefix: str, env: dict[str, str]) -> bool:
@@ -245,20 +253,20 @@ def _may_choose(prefix: str, env: dict[str, str]) -> bool:
     return f"{prefix}_if_include" not in env and f"{prefix}_if_exclude" not in env
 
 
-def _variables(place: Place) -> dict[str, str]:
-    membership = place.membership
+def _variables(rank_info: RankInfo) -> dict[str, str]:
+    membership = rank_info.membership
     if membership.nodes == 1:
         return {}
     chosen = {
-        "FI_TCP_IFACE": place.interface,
+        "FI_TCP_IFACE": rank_info.interface,
         # The name that MPICH would give its peers is our label for the node.
         "MPIR_CVAR_CH3_INTERFACE_HOSTNAME": membership.peers[membership.node_rank].address,
     }
-    if _may_choose("OMPI_MCA_btl_tcp", dict(place.inherited)):
-        chosen["OMPI_MCA_btl_tcp_if_include"] = place.interface
+    if _may_choose("OMPI_MCA_btl_tcp", dict(rank_info.inherited)):
+        chosen["OMPI_MCA_btl_tcp_if_include"] = rank_info.interface
     if len({peer.address for peer in membership.peers}) < membership.nodes:
         chosen["OMPI_MCA_coll"] = "^han"  # it deadlocks where two nodes are one machine
-    return place.unless_set(chosen)
+    return rank_info.unless_set(chosen)
 
 
 FRAMEWORK = Framework(_variables, service=_Mpi)

@@ -4,32 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..formats.agent_config import Orders
-from . import Framework, Place
+from ..formats.agent_config import AgentConfig
+from . import Framework, RankInfo
 
 SIGNALS_TO_HANDLE = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
-def job_variables(orders: Orders, procs: int, inherited: Mapping[str, str]) -> dict[str, str]:
+def job_variables(config: AgentConfig, procs: int, inherited: Mapping[str, str]) -> dict[str, str]:
     """Those that hold for the node's whole life."""
-    ours = {"PACELINE_RUN_ID": orders.run_id, "PACELINE_OUTPUT_DIR": orders.output_dir}
-    if not orders.dialect.gives_ranks:
+    ours = {"PACELINE_RUN_ID": config.run_id, "PACELINE_OUTPUT_DIR": config.output_dir}
+    if not config.dialect.gives_ranks:
         return {**ours, "WORLD_SIZE": "1"}  # the runner reads this one
     defaults = {}
-    if orders.dialect.gives_defaults:
+    if config.dialect.gives_defaults:
         defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
         if procs > 1:
             defaults["OMP_NUM_THREADS"] = "1"
     return {
         **{name: value for name, value in defaults.items() if name not in inherited},
         "LOCAL_WORLD_SIZE": str(procs),
-        "ROLE_NAME": orders.torchrun["role"] if orders.torchrun else "default",
-        "TORCHELASTIC_RUN_ID": orders.job,
-        "TORCHELASTIC_MAX_RESTARTS": str(orders.max_restarts),
-        "TORCHELASTIC_SIGNALS_TO_HANDLE": orders.torchrun["signals"]
-        if orders.torchrun
+        "ROLE_NAME": config.torchrun["role"] if config.torchrun else "default",
+        "TORCHELASTIC_RUN_ID": config.job,
+        "TORCHELASTIC_MAX_RESTARTS": str(config.max_restarts),
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": config.torchrun["signals"]
+        if config.torchrun
         else SIGNALS_TO_HANDLE,
         # Rank 0 serves a fresh store in each attempt, so that no dead peer's address lingers.
         "TORCHELASTIC_USE_AGENT_STORE": "False",
@@ -37,13 +37,13 @@ def job_variables(orders: Orders, procs: int, inherited: Mapping[str, str]) -> d
     }
 
 
-def worker_variables(place: Place, error_file: str) -> dict[str, str]:
+def worker_variables(rank_info: RankInfo, error_file: str) -> dict[str, str]:
     """Those that can differ between workers or attempts."""
-    membership, rank = place.membership, str(place.rank)
+    membership, rank = rank_info.membership, str(rank_info.rank)
     return {
         "RANK": rank,
         "ROLE_RANK": rank,
-        "LOCAL_RANK": str(place.local_rank),
+        "LOCAL_RANK": str(rank_info.local_rank),
         "WORLD_SIZE": str(membership.world_size),
         "ROLE_WORLD_SIZE": str(membership.world_size),
         "GROUP_RANK": str(membership.node_rank),
@@ -53,7 +53,7 @@ def worker_variables(place: Place, error_file: str) -> dict[str, str]:
         "TORCHELASTIC_RESTART_COUNT": str(membership.restarts),
         "TORCHELASTIC_ERROR_FILE": error_file,
         # Without these, gloo resolves the host's name, which often gives 127.0.1.1 or nothing.
-        **place.unless_set(dict.fromkeys(_INTERFACES, place.interface)),
+        **rank_info.unless_set(dict.fromkeys(_INTERFACES, rank_info.interface)),
     }
 
 

@@ -46,7 +46,7 @@ class OwnPackage:
         return PathFinder.find_spec(name, [os.path.dirname(os.path.dirname(OURS.rstrip(os.sep)))])
 
 
-class Places:
+class ModuleOrigins:
     """Made once `sys.path` is arranged, and before the script can change it."""
 
     def __init__(self) -> None:

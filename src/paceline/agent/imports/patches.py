@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .module_origin import STANDARD, Places, namespace, top_level
+from .module_origin import STANDARD, ModuleOrigins, namespace, top_level
 
 # Their state is followed in detail elsewhere.
 _UNWATCHED = {"sys", "warnings", "__main__", "os.putenv", "os.unsetenv"}
@@ -135,8 +135,8 @@ def _torch_settings() -> object:
 
 
 class Patches:
-    def __init__(self, places: Places) -> None:
-        self._places = places
+    def __init__(self, origins: ModuleOrigins) -> None:
+        self._origins = origins
         self._tables: dict[int, _Table] = {}
         self._watched: set[str] = set()
         self._torch: object = None
@@ -185,7 +185,7 @@ class Patches:
         return patches
 
     def _add_tables(self, name: str) -> None:
-        standard = self._places.of_module(name) == STANDARD
+        standard = self._origins.of_module(name) == STANDARD
         table = self._table(name, sys.modules[name], standard)
         for key, value in list(table.values.items()):
             if issubclass(type(value), type):

@@ -92,7 +92,7 @@ def _cwd() -> str | None:
         return None
 
 
-class Surroundings:
+class ProcessState:
     def __init__(self) -> None:
         self._began = self._now()
 

@@ -12,7 +12,7 @@ _MASK = "***"
 _OUR_WORDS = ("type", "kind", "state", "level", "key", "what", "data")
 
 
-class Mask:
+class SecretMask:
     def __init__(self, values: Iterable[str]) -> None:
         lines = {line for value in values for line in value.splitlines() if len(line) >= _SHORTEST}
         self._texts = sorted(lines, key=len, reverse=True)

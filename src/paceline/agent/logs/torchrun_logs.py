@@ -10,7 +10,7 @@ import string
 from collections.abc import Mapping
 from typing import Callable, NamedTuple
 
-from ..formats.agent_config import Extras
+from ..formats.agent_config import TorchrunOptions
 
 Sink = Callable[[bytes], None]
 
@@ -27,11 +27,11 @@ def selects(setting: Mapping[str, int], local_rank: int, stream: str) -> bool:
     return bool(setting.get(str(local_rank), setting.get("*", 0)) & STREAM_BITS[stream])
 
 
-def is_shown(extras: Extras, local_rank: int) -> bool:
+def is_shown(extras: TorchrunOptions, local_rank: int) -> bool:
     return not extras["shown"] or local_rank in extras["shown"]
 
 
-def prefix(extras: Extras, rank: int, local_rank: int) -> bytes:
+def prefix(extras: TorchrunOptions, rank: int, local_rank: int) -> bytes:
     text = string.Template(extras["prefix"]).safe_substitute(
         role_name=extras["role"], rank=rank, local_rank=local_rank, hostname=socket.gethostname()
     )
@@ -53,7 +53,7 @@ def one_file(path: str) -> Sinks:
 
 
 class LogTree:
-    def __init__(self, extras: Extras, base: str, attempt: int) -> None:
+    def __init__(self, extras: TorchrunOptions, base: str, attempt: int) -> None:
         self._extras = extras
         self._folder = os.path.join(base, f"attempt_{attempt}")
 

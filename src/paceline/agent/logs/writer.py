@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 from ..formats import records
 from ..system.loop import Callback, Loop
-from .masking import Mask
+from .masking import SecretMask
 
 _BACKLOG_LIMIT = 4 << 20
 
@@ -46,9 +46,9 @@ class Log:
     pipe alone does: it is then standard output, which a platform collects.
     """
 
-    def __init__(self, loop: Loop, path: str | None, pipe: int | None, mask: Mask) -> None:
+    def __init__(self, loop: Loop, path: str | None, pipe: int | None, mask: SecretMask) -> None:
         self.mask = mask
-        self.seal: Callable[[bytes], bytes] = bytes
+        self.number_lines: Callable[[bytes], bytes] = bytes
         """What the pipe's lines go through."""
         self._loop = loop
         self._all = _File(path + ".log" if path else os.devnull)
@@ -116,7 +116,7 @@ class Log:
 
     def _spill(self, data: bytes) -> None:
         if self._pipe is not None:
-            self._backlog += self.seal(data)
+            self._backlog += self.number_lines(data)
             self._flush()
 
     def _flush(self) -> None:

@@ -12,11 +12,11 @@ PORT = 29400
 _RECOGNISED = ("slurm", "kubeflow", "kubernetes")
 
 
-class Site(NamedTuple):
+class NodeLocation(NamedTuple):
     host: str
     """Of the first node."""
     port: int
-    """0: the one in the orders."""
+    """0: the one in the config."""
     node_rank: int | None
     nodes: str | None = None
     """`N` or `MIN:MAX`, if the platform tells."""
@@ -28,8 +28,8 @@ class MisplacedError(Exception):
     """This is that platform, but no agent can run like this. The text says what to do."""
 
 
-def locate(platform: str, env: Mapping[str, str]) -> Site | None:
-    site: Site | None = import_module(f"{__package__}.{platform}").locate(env)
+def locate(platform: str, env: Mapping[str, str]) -> NodeLocation | None:
+    site: NodeLocation | None = import_module(f"{__package__}.{platform}").locate(env)
     return site
 
 
@@ -41,5 +41,5 @@ def expected_variables(
     return dict(make(command, env)) if make else {}
 
 
-def recognise(env: Mapping[str, str]) -> Site | None:
+def recognise(env: Mapping[str, str]) -> NodeLocation | None:
     return next(filter(None, (locate(platform, env) for platform in _RECOGNISED)), None)

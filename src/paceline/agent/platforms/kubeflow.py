@@ -6,16 +6,16 @@ import re
 import socket
 from collections.abc import Mapping
 
-from . import Site
+from . import NodeLocation
 
 
-def locate(env: Mapping[str, str]) -> Site | None:
+def locate(env: Mapping[str, str]) -> NodeLocation | None:
     def has(*names: str) -> bool:
         return all(name in env for name in names)
 
-    def at(endpoint: str, rank: str | None, nodes: str) -> Site:
+    def at(endpoint: str, rank: str | None, nodes: str) -> NodeLocation:
         host, _, port = endpoint.rpartition(":")
-        return Site(host, int(port), None if rank is None else int(rank), env[nodes])
+        return NodeLocation(host, int(port), None if rank is None else int(rank), env[nodes])
 
     worker = re.search(r"-worker-(\d+)$", socket.gethostname())
     if has("PET_MASTER_ADDR", "PET_MASTER_PORT", "PET_NODE_RANK", "PET_NNODES"):

@@ -5,14 +5,14 @@ from __future__ import annotations
 import socket
 from collections.abc import Mapping
 
-from . import PORT, Site
+from . import PORT, NodeLocation
 
 
-def locate(env: Mapping[str, str]) -> Site | None:
+def locate(env: Mapping[str, str]) -> NodeLocation | None:
     index = env.get("JOB_COMPLETION_INDEX", "")
     if not index.isdigit():
         return None
     job = socket.gethostname().partition(".")[0].removesuffix(f"-{index}")
     # The kubelet writes JOB-INDEX.SUBDOMAIN.NAMESPACE.svc... into the pod's /etc/hosts.
     domain = socket.getfqdn().partition(".")[2] or job
-    return Site(f"{job}-0.{domain}", PORT, int(index))
+    return NodeLocation(f"{job}-0.{domain}", PORT, int(index))

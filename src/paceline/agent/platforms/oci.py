@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 
 from ..system import network
-from . import MisplacedError, Site
+from . import MisplacedError, NodeLocation
 
 FIRST_NODE = "PACELINE_FIRST_NODE"
 """In classic mode: `ADDRESS,ADDRESS:PORT`, which the submitter read from the first node's log."""
@@ -17,15 +17,15 @@ FIRST_NODE = "PACELINE_FIRST_NODE"
 _PATIENCE = 900.0
 
 
-def locate(env: Mapping[str, str]) -> Site:
+def locate(env: Mapping[str, str]) -> NodeLocation:
     rank = int(env.get("NODE_RANK", 0))
     if rank == 0:
-        return Site("0.0.0.0", 0, 0)
+        return NodeLocation("0.0.0.0", 0, 0)
     deadline = time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
         listed = env.get("CLUSTER_NODES_METADATA_FILE")
         if host := _from_the_list(listed) if listed else _that_answers(env[FIRST_NODE]):
-            return Site(host, 0, rank)
+            return NodeLocation(host, 0, rank)
         time.sleep(0.5)
     raise MisplacedError(f"no sign of the first node in {_PATIENCE:g}s. Check the subnet's rules")
 

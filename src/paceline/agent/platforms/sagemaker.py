@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..system import devices
-from . import Site
+from . import NodeLocation
 
 BASE = "/opt/ml"
 CHANNEL = "paceline"
@@ -38,10 +38,10 @@ class Config(NamedTuple):
         return cls(*map(load, cls._fields))
 
 
-def locate(env: Mapping[str, str]) -> Site:
+def locate(env: Mapping[str, str]) -> NodeLocation:
     resources = Config.read().resourceconfig
     hosts = resources["hosts"]  # in the order of text, so algo-10 comes before algo-2
-    return Site(hosts[0], 0, hosts.index(resources["current_host"]))
+    return NodeLocation(hosts[0], 0, hosts.index(resources["current_host"]))
 
 
 def expected_variables(command: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:

@@ -7,7 +7,7 @@ import re
 import subprocess
 from collections.abc import Mapping
 
-from . import MisplacedError, Site
+from . import MisplacedError, NodeLocation
 
 # Set by our own batch script, whose first node is a step of its own.
 COORDINATOR, FIRST_RANK = "PACELINE_COORDINATOR", "PACELINE_FIRST_NODE_RANK"
@@ -20,14 +20,14 @@ def in_a_step(env: Mapping[str, str]) -> bool:
     return step.isdigit() and int(step) < _BATCH_AND_INTERACTIVE and "SLURM_STEP_NODELIST" in env
 
 
-def locate(env: Mapping[str, str]) -> Site | None:
+def locate(env: Mapping[str, str]) -> NodeLocation | None:
     if not in_a_step(env):
         return None
     rank, nodes = int(env["SLURM_NODEID"]), env["SLURM_STEP_NUM_NODES"]
     if COORDINATOR in env:
         host, _, port = env[COORDINATOR].rpartition(":")
         life = int(env.get("SLURM_RESTART_COUNT", 0))
-        return Site(host, int(port), rank + int(env[FIRST_RANK]), life=life)
+        return NodeLocation(host, int(port), rank + int(env[FIRST_RANK]), life=life)
     if env["SLURM_STEP_NUM_TASKS"] != nodes:
         raise MisplacedError(
             "this step has several tasks on a node, and each would start all of its workers. "
@@ -35,7 +35,7 @@ def locate(env: Mapping[str, str]) -> Site | None:
         )
     # All nodes must agree on it with no word between them. It lies below our other ports.
     own = 10_000 + (int(env["SLURM_JOB_ID"]) * 37 + int(env["SLURM_STEP_ID"])) % 10_000
-    return Site(_first_host(env["SLURM_STEP_NODELIST"]), own, rank, nodes)
+    return NodeLocation(_first_host(env["SLURM_STEP_NODELIST"]), own, rank, nodes)
 
 
 def _first_host(hosts: str) -> str:

@@ -8,7 +8,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any, Callable
 
-from ..imports.module_origin import OwnPackage, Places
+from ..imports.module_origin import ModuleOrigins, OwnPackage
 from ..system.channel import Channel, move_away
 from . import ending, script, sigterm, spawn_entry, stacks, trainer_logs
 from .framework_hooks import Hooks
@@ -22,8 +22,8 @@ LIFELINE_FD, CHANNEL_FD, FAULTS_FD = 3, 4, 5
 
 
 def main(command: list[str]) -> None:
-    last_words: list[Callable[[], None]] = []
-    atexit.register(_call_each, last_words)  # registered first, so run last
+    exit_handlers: list[Callable[[], None]] = []
+    atexit.register(_call_each, exit_handlers)  # registered first, so run last
     channel = Channel(CHANNEL_FD)
     greeting = channel.receive()
     preloaded = None
@@ -32,16 +32,16 @@ def main(command: list[str]) -> None:
 
         script.arrange(command)
         title = after_fork.title()
-        preloaded = main.serve(channel, greeting, last_words)  # returns in a worker only
+        preloaded = main.serve(channel, greeting, exit_handlers)  # returns in a worker only
         after_fork.set_title(*title)
         channel = Channel(CHANNEL_FD)
         greeting = channel.receive()
         after_fork.take_variables(greeting["variables"])
     else:
         script.arrange(command)
-        for name in Places().shadowed():
+        for name in ModuleOrigins().shadowed():
             del sys.modules[name]  # we loaded the standard one; the script must get its own
-    _work(command, channel, greeting, preloaded, last_words)
+    _work(command, channel, greeting, preloaded, exit_handlers)
 
 
 def _call_each(functions: list[Callable[[], None]]) -> None:
@@ -54,7 +54,7 @@ def _work(
     channel: Channel,
     greeting: dict[str, Any],
     preloaded: Preloaded | None,
-    last_words: list[Callable[[], None]],
+    exit_handlers: list[Callable[[], None]],
 ) -> None:
     pid = os.getpid()
 
@@ -74,7 +74,7 @@ def _work(
             probe.retire()
             tell("finished")
 
-    last_words.insert(0, finish)
+    exit_handlers.insert(0, finish)
     sys.meta_path.append(OwnPackage())
     if greeting["local_rank"] and "PYTHONBREAKPOINT" not in os.environ:
         sys.breakpointhook = _skip_breakpoint

@@ -51,7 +51,7 @@ class Pace:
 
 
 class Phases:
-    """Samples of how many of its step's collectives a rank has begun. See `agent.laggards`."""
+    """Samples of how many of its step's collectives a rank has begun. See `agent.decisions.slow_ranks`."""
 
     def __init__(self) -> None:
         self._base: int | None = None

@@ -14,14 +14,14 @@ from ..imports import importlib_bootstrap
 from ..imports.module_origin import (
     OWN,
     STANDARD,
-    Places,
+    ModuleOrigins,
     is_machinery,
     lineage,
     namespace,
     top_level,
 )
 from ..imports.patches import Patches
-from ..imports.process_state import HOOK, PATCHED, Surroundings, Variables
+from ..imports.process_state import HOOK, PATCHED, ProcessState, Variables
 from ..system.channel import Channel
 
 if TYPE_CHECKING:
@@ -47,15 +47,15 @@ class Recorder(importlib_bootstrap.Listener):
         self._left_out = set(advice["left_out"])
         self._prologue = advice["prologue"]
         self._guarding = True
-        self._places = preloaded.places if preloaded else Places()
+        self._origins = preloaded.origins if preloaded else ModuleOrigins()
         if not preloaded:
             for folder in advice["own_packages"]:
-                self._places.count_as_installed(folder)
-        self._patches = preloaded.patches if preloaded else Patches(self._places)
+                self._origins.count_as_installed(folder)
+        self._patches = preloaded.patches if preloaded else Patches(self._origins)
         self._patched: set[str] = set()
         self._patched_by_libraries: set[str] = set()
         """By those that this worker imported itself, and that the template therefore missed."""
-        self._surroundings = Surroundings()
+        self._process_state = ProcessState()
         self._variables = Variables(advice["varying"], self._on_write)
         self._replaying = False
         self._statements: set[tuple[object, ...]] = set()
@@ -97,7 +97,7 @@ class Recorder(importlib_bootstrap.Listener):
         for used in (*lineage(name), *(f"{name}.{member}" for member in names)):
             if used in self._uses or used not in sys.modules:
                 continue
-            if self._places.of_module(used) != OWN:
+            if self._origins.of_module(used) != OWN:
                 self._uses.add(used)
                 self._patches.watch(used)
                 self._record("uses", module=used)
@@ -126,7 +126,7 @@ class Recorder(importlib_bootstrap.Listener):
         self._run_callbacks(name)
         if step is None and not self._is_left_out(name):
             return
-        place = self._places.of_module(name)
+        place = self._origins.of_module(name)
         if place == OWN:
             self._record("own", file=namespace(sys.modules[name]).get("__file__"))
         if step is None or place == OWN:
@@ -162,7 +162,7 @@ class Recorder(importlib_bootstrap.Listener):
                 while True:  # the agent kills us; exiting would look like a failure to our peers
                     time.sleep(1)
             if root.partition(":")[0] in sys.modules and not self._inside_a_step():
-                standard = self._places.of_module(top_level(root)) == STANDARD
+                standard = self._origins.of_module(top_level(root)) == STANDARD
                 self._record("import", **step, seconds=0, standard=standard)
         self._run_callbacks()
 
@@ -175,7 +175,7 @@ class Recorder(importlib_bootstrap.Listener):
             frame = frame.f_back
         by_user = bool(frames) and self._is_users(frames[0].f_globals)
         lines = [[f.f_code.co_filename, f.f_lineno] for f in frames if self._is_users(f.f_globals)]
-        disturbed = self._surroundings.disturbed()
+        disturbed = self._process_state.disturbed()
         in_prologue = (
             len(lines) == 1
             and frames[0].f_globals.get("__name__") == "__main__"
@@ -203,14 +203,14 @@ class Recorder(importlib_bootstrap.Listener):
             home = getattr(finder, "__module__", None) or ""
             if home == "__main__" or self._is_left_out(home):
                 return True
-            if home in sys.modules and self._places.of_module(home) == OWN:
+            if home in sys.modules and self._origins.of_module(home) == OWN:
                 return True
         return False
 
     def _is_users(self, module: dict[str, Any]) -> bool:
         file = module.get("__file__")
         return module.get("__name__") == "__main__" or (
-            isinstance(file, str) and file.startswith("/") and self._places.of_file(file) == OWN
+            isinstance(file, str) and file.startswith("/") and self._origins.of_file(file) == OWN
         )
 
     def _is_left_out(self, name: str) -> bool:
@@ -226,7 +226,7 @@ class Recorder(importlib_bootstrap.Listener):
 
     def _inside_a_step(self) -> bool:
         return any(
-            not self._is_left_out(name) and self._places.of_module(name) != OWN
+            not self._is_left_out(name) and self._origins.of_module(name) != OWN
             for name in reversed(self._running())
         )
 
@@ -239,7 +239,7 @@ class Recorder(importlib_bootstrap.Listener):
                 value=value,
                 inherited=name not in self._variables.changes,
                 inner=self._replaying or self._inside_a_step(),
-                at_import=bool(running) and self._places.of_module(running[-1]) != OWN,
+                at_import=bool(running) and self._origins.of_module(running[-1]) != OWN,
             )
 
     def _record(self, type: str, **fields: Any) -> None:

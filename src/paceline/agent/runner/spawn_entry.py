@@ -75,7 +75,7 @@ def _in_a_fresh_interpreter(descriptor: Any) -> _Entry:
     return _Entry(import_module(MODULE)._wrap, Channel(descriptor.detach()))
 
 
-class _Metronome:
+class _PulseTimer:
     """Asks a child's probe for its pulse, as the agent does a worker's."""
 
     def has_word(self, seconds: float) -> bool:
@@ -93,7 +93,7 @@ class _Child:
         self._counts = (0, 0, 0)
         self._is_a_rank = False
         parent.send("started", process=process)
-        self.probe = vars(sys.modules["_paceline"])["probe"] = Probe(_Metronome(), self._on_told)
+        self.probe = vars(sys.modules["_paceline"])["probe"] = Probe(_PulseTimer(), self._on_told)
         torch_hooks.on_optimizer_step(self.probe.stepped)
 
     def exited(self, request: SystemExit) -> None:

@@ -20,7 +20,7 @@ Frame = tuple[str, int, str]
 AT_WORK, IN_FRAMEWORK, IN_COLLECTIVE = "at-work", "in-framework", "in-collective"
 
 _DEEPEST = 60
-_WAITING_ROOMS = re.compile(
+_COLLECTIVE_CODE = re.compile(
     r"-packages/(torch/(distributed|nn/parallel|autograd)|horovod|jax|tensorflow/python)/"
     r"|/torch/distributed/"
 )
@@ -57,7 +57,7 @@ def describe(frames: Sequence[Frame]) -> dict[str, Any]:
         "stack": "\n".join(lines),
         "place": f"{name} ({os.path.basename(file)}:{line})" if file else "",
         "line": line,
-        "in_collective": _in_a_waiting_room(*innermost[:2]),
+        "in_collective": _in_collective_code(*innermost[:2]),
     }
 
 
@@ -76,7 +76,7 @@ def occupation(main: int) -> str:
     frame = frames.pop(main, None)
     if frame is None or _SAVING in frame.f_code.co_filename:
         return AT_WORK
-    if not _in_a_waiting_room(frame.f_code.co_filename, frame.f_lineno or 0):
+    if not _in_collective_code(frame.f_code.co_filename, frame.f_lineno or 0):
         return AT_WORK
     # Python would wait for these at exit. They write checkpoints and upload in the background.
     threading: Any = sys.modules.get("threading")
@@ -94,6 +94,6 @@ def _wants_work(frame: FrameType) -> bool:
     return file.endswith("/threading.py") and name == "wait"
 
 
-def _in_a_waiting_room(file: str, line: int) -> bool:
+def _in_collective_code(file: str, line: int) -> bool:
     in_mpi = "mpi4py" in sys.modules and _MPI_CALL.search(linecache.getline(file, line))
-    return bool(in_mpi or _WAITING_ROOMS.search(file))
+    return bool(in_mpi or _COLLECTIVE_CODE.search(file))

@@ -197,7 +197,7 @@ class Children:
         else:
             self.watch(pid, on_exit)
 
-    def strays(self) -> list[int]:
+    def leftovers(self) -> list[int]:
         return descendants(os.getpid(), spare=self.lasting)
 
     def _reap(self) -> None:

@@ -19,14 +19,14 @@ from collections.abc import Collection, Iterator
 from typing import Any, Callable
 
 from ..imports import process_state
-from ..imports.module_origin import OURS, STANDARD, Places, namespace, top_level
+from ..imports.module_origin import OURS, STANDARD, ModuleOrigins, namespace, top_level
 from ..imports.process_state import Variables
 from .deferred import DeferredAssignments
 from .journal import CALL, NOTICED, READ, READ_ALL, Journal
 from .plan import Write
 
 
-class _Spy:
+class _TracedCall:
     """An object, not a function, so that it does not bind where a class keeps it."""
 
     def __init__(self, real: Any, replacement: Callable[..., Any]) -> None:
@@ -50,7 +50,7 @@ class _Walked(str):
     """A name that came from iterating over the environment."""
 
 
-class _Decoy(str):
+class _Placeholder(str):
     """Stands for a per-rank value during such a walk, to show whether anyone keeps it."""
 
     on_use: Callable[[], None]
@@ -69,22 +69,22 @@ class _Decoy(str):
     __hash__ = str.__hash__
 
 
-class Spies:
-    def __init__(self, journal: Journal, places: Places, varying: Collection[str]) -> None:
+class CallTracer:
+    def __init__(self, journal: Journal, origins: ModuleOrigins, varying: Collection[str]) -> None:
         self.files: dict[str, set[str]] = {}
         """The files that each import opened."""
         self.on_path: Callable[[str], None] = lambda _: None
         """Gets each path that an import opens or looks up."""
         self.deferred = DeferredAssignments(journal)
         self._journal = journal
-        self._places = places
+        self._origins = origins
         self._varying = varying
         self._undo: list[Callable[[], None]] = []
-        self._decoys: list[tuple[weakref.ref[_Decoy], str]] = []
+        self._placeholders: list[tuple[weakref.ref[_Placeholder], str]] = []
         self.variables = Variables(varying, self._on_write)
         self._undo.append(self.variables.undo)
-        self._spy_on_environment()
-        self._spy_on_surroundings()
+        self._trace_environment()
+        self._trace_process_state()
         self._hold_back_effects()
 
     def remove(self) -> None:
@@ -93,14 +93,16 @@ class Spies:
             self._undo.pop()()
         for module in list(sys.modules.values()):
             attributes = namespace(module)
-            if _Spy in map(type, attributes.values()):  # `from os import getpid`
-                attributes.update({k: v.real for k, v in attributes.items() if isinstance(v, _Spy)})
-        offend = self._journal.offend
-        if any(decoy() is not None for decoy, _ in self._decoys):
+            if _TracedCall in map(type, attributes.values()):  # `from os import getpid`
+                attributes.update(
+                    {k: v.real for k, v in attributes.items() if isinstance(v, _TracedCall)}
+                )
+        mark_unsafe = self._journal.mark_unsafe
+        if any(placeholder() is not None for placeholder, _ in self._placeholders):
             gc.collect()
-        for decoy, owner in self._decoys:
-            if decoy() is not None:
-                offend("keeps a copy of the environment at import", owner)
+        for placeholder, owner in self._placeholders:
+            if placeholder() is not None:
+                mark_unsafe("keeps a copy of the environment at import", owner)
 
     def read_all(self, what: str) -> None:
         """The running import may have read any variable."""
@@ -108,12 +110,12 @@ class Spies:
         if unknown := self._journal.unknown_variables:
             name = min(unknown)
             reason = f"{what} after {name} is set to a value that varies"
-            self._journal.offend(reason, move_to=process_state.before_setting(name))
+            self._journal.mark_unsafe(reason, move_to=process_state.before_setting(name))
 
     def notice(self, fact: str) -> None:
         self._journal.add(NOTICED, fact)
         if fact in self._journal.disturbed:
-            self._journal.offend_by_order(fact)
+            self._journal.mark_out_of_order(fact)
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
         own = name in vars(owner)
@@ -121,7 +123,7 @@ class Spies:
         setattr(owner, name, replacement)
 
         def undo() -> None:
-            if isinstance(replacement, _Spy):
+            if isinstance(replacement, _TracedCall):
                 replacement.call = real
             if getattr(owner, name, None) is not replacement:
                 return  # a library has wrapped it in turn
@@ -133,7 +135,7 @@ class Spies:
         self._undo.append(undo)
 
     def instead(self, owner: Any, name: str, call: Callable[..., Any]) -> None:
-        self.replace(owner, name, _Spy(getattr(owner, name), call))
+        self.replace(owner, name, _TracedCall(getattr(owner, name), call))
 
     def before(self, owner: Any, name: str, note: Callable[..., None]) -> None:
         real = getattr(owner, name)
@@ -149,33 +151,35 @@ class Spies:
             self._journal.add(CALL, functools.partial(process_state.set_variable, name, value))
             self._journal.timeline.append((Write(name, value), self._journal.current))
 
-    def _spy_on_environment(self) -> None:
+    def _trace_environment(self) -> None:
         journal, kind = self._journal, type(os.environ)
         real_get, real_iter = kind.__getitem__, kind.__iter__
         data: Any = vars(os.environ)["_data"]
 
         def get(environ: Any, key: Any) -> Any:
             if type(key) is _Walked and key in self._varying:
-                decoy = _Decoy("0")
-                decoy.on_use = functools.partial(journal.offend, f"reads {key} at import")
-                self._decoys.append((weakref.ref(decoy), journal.current))
-                return decoy
+                placeholder = _Placeholder("0")
+                placeholder.on_use = functools.partial(
+                    journal.mark_unsafe, f"reads {key} at import"
+                )
+                self._placeholders.append((weakref.ref(placeholder), journal.current))
+                return placeholder
             if type(key) in (str, bytes):
                 name = os.fsdecode(key)
                 if name in journal.unknown_variables:
                     move_to = process_state.before_setting(name)
-                    journal.offend(f"reads {name} at import", move_to=move_to)
+                    journal.mark_unsafe(f"reads {name} at import", move_to=move_to)
                 elif name in self._varying:
                     if type(key) is str and self.deferred.defer(f"reads {name} at import"):
                         return "1"  # the result is thrown away
-                    journal.offend(f"reads {name} at import")
+                    journal.mark_unsafe(f"reads {name} at import")
                 value = data.get(os.fsencode(name))
                 journal.add(READ, (name, None if value is None else os.fsdecode(value)))
             return real_get(environ, key)
 
         def iterate(environ: Any) -> Iterator[Any]:
             if environ is not os.environ:
-                journal.offend("walks os.environb at import")
+                journal.mark_unsafe("walks os.environb at import")
                 return real_iter(environ)
             self.read_all("walks the environment")
             return map(_Walked, dict.fromkeys([*real_iter(environ), *self._varying]))
@@ -183,7 +187,7 @@ class Spies:
         self.replace(kind, "__getitem__", get)
         self.replace(kind, "__iter__", iterate)
 
-    def _spy_on_surroundings(self) -> None:
+    def _trace_process_state(self) -> None:
         def looked_at(file: object = ".") -> None:
             if isinstance(file, (str, bytes, os.PathLike)) and not os.path.isabs(file):
                 self.notice(process_state.CWD)
@@ -196,7 +200,7 @@ class Spies:
             looked_at(file)
             path = os.fsdecode(file)
             if path == "/proc/self/environ":
-                self._journal.offend("reads /proc/self/environ at import")
+                self._journal.mark_unsafe("reads /proc/self/environ at import")
             if not path.startswith(("/proc/", "/sys/", "/dev/")):
                 self.files.setdefault(self._journal.current, set()).add(path)
 
@@ -205,11 +209,13 @@ class Spies:
         for name in ("stat", "listdir", "scandir"):
             self.before(os, name, looked_at)
         for name in ("isatty", "read", "readline"):
-            self.before(sys.stdin, name, lambda *_: self._journal.offend("uses standard input"))
+            self.before(
+                sys.stdin, name, lambda *_: self._journal.mark_unsafe("uses standard input")
+            )
         self.before(
             sys.modules["_signal"],
             "signal",
-            lambda *_: self._journal.offend("sets a signal handler at import"),
+            lambda *_: self._journal.mark_unsafe("sets a signal handler at import"),
         )
         self.before(os, "sched_getaffinity", lambda *_: self.notice(process_state.CPUS))
         self.before(os, "getcwd", lambda: self.notice(process_state.CWD))
@@ -241,7 +247,7 @@ class Spies:
 
         def register(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             # The standard library registers once for all its users, whoever came first.
-            if not journal.stack or self._places.of_module(callers(1)[0]) == STANDARD:
+            if not journal.stack or self._origins.of_module(callers(1)[0]) == STANDARD:
                 return real_register(function, *args, **kwargs)
             journal.add(CALL, functools.partial(real_register, function, *args, **kwargs))
             return function

@@ -13,7 +13,7 @@ import sys
 from typing import Any, Callable
 
 from ..imports.module_origin import namespace
-from .call_tracing import Spies
+from .call_tracing import CallTracer
 from .journal import REDO, Journal
 
 _STARTS_CUDA = "starts CUDA at import, which does not survive a fork"
@@ -27,10 +27,10 @@ _DRIVER_CALLS = ("cuInit", "cudaGetDeviceCount", "hipInit", "hipGetDeviceCount")
 
 
 class CudaWatch:
-    def __init__(self, journal: Journal, spies: Spies) -> None:
+    def __init__(self, journal: Journal, tracer: CallTracer) -> None:
         self.started = False
         self._journal = journal
-        self._spies = spies
+        self._tracer = tracer
         self._counts: dict[tuple[object, ...], int | None] = {}
         self._in_child = False
         self.on_loaded("ctypes")
@@ -41,16 +41,16 @@ class CudaWatch:
             self._watch_driver(module.CDLL)
         for function in _STARTERS.get(name, ()):
             if function in namespace(module):
-                self._spies.before(module, function, self._on_start)
+                self._tracer.before(module, function, self._on_start)
         for function in _COUNTERS.get(name, ()):
             if function in namespace(module):
                 real = getattr(module, function)
-                self._spies.instead(module, function, functools.partial(self._count, real))
+                self._tracer.instead(module, function, functools.partial(self._count, real))
 
     def _on_start(self, *_: object) -> None:
         if self._journal.stack:
             self.started = True
-            self._journal.offend(_STARTS_CUDA)
+            self._journal.mark_unsafe(_STARTS_CUDA)
 
     def _watch_driver(self, library_class: Any) -> None:
         look_up = library_class.__getitem__
@@ -65,13 +65,13 @@ class CudaWatch:
                 function.errcheck = after_call
             return function
 
-        self._spies.replace(library_class, "__getitem__", __getitem__)
+        self._tracer.replace(library_class, "__getitem__", __getitem__)
 
     def _count(self, real: Callable[[], int]) -> int:
         if self.started or self._in_child:
             return real()
-        self._spies.read_all("counts the GPUs")
-        question = (real, *self._spies.variables.changes.items())
+        self._tracer.read_all("counts the GPUs")
+        question = (real, *self._tracer.variables.changes.items())
         if question not in self._counts:
             self._counts[question] = self._ask_a_child(real)
         count = self._counts[question]

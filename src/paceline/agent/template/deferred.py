@@ -164,7 +164,7 @@ class DeferredAssignments:
     def defer(self, reason: str) -> bool:
         """The running import reads a variable that varies. Return whether workers can redo that.
 
-        `reason` is the offence, should that turn out to be wrong.
+        `reason` is why the module is unsafe, should that turn out to be wrong.
         """
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code.co_name != "<module>":
@@ -219,7 +219,7 @@ class DeferredAssignments:
         return None
 
     def _offend(self, deferred: _Deferred) -> None:
-        self._journal.offend(deferred.reason, deferred.owner)
+        self._journal.mark_unsafe(deferred.reason, deferred.owner)
 
 
 def _statement_at(frame: FrameType) -> _Statement | None:

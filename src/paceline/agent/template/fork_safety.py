@@ -13,7 +13,7 @@ import sys
 import threading
 from typing import Any
 
-from ..imports.module_origin import INSTALLED, Places, namespace, top_level
+from ..imports.module_origin import INSTALLED, ModuleOrigins, namespace, top_level
 from ..system import processes
 from .journal import CALL, Journal
 
@@ -82,10 +82,10 @@ def _pages_of_code_or_shared() -> int:
     return int(sizes[0]) - int(sizes[5])
 
 
-class Vitals:
-    def __init__(self, journal: Journal, places: Places) -> None:
+class ForkSafetyCheck:
+    def __init__(self, journal: Journal, origins: ModuleOrigins) -> None:
         self._journal = journal
-        self._places = places
+        self._origins = origins
         self._random = _random_states()
         self._settings = _settings()
         # For each open file, thread, child or shared mapping: the module under which it appeared.
@@ -102,10 +102,10 @@ class Vitals:
         states, settings = _random_states(), _settings()
         for name, state in self._random.items():
             if states.get(name, state) != state and not self._redo_draws(module, name, state):
-                journal.offend(f"draws from or seeds {name} at import", module)
+                journal.mark_unsafe(f"draws from or seeds {name} at import", module)
         for change, value in self._settings.items():
             if settings[change] != value:
-                journal.offend(f"{change} at import", module)
+                journal.mark_unsafe(f"{change} at import", module)
         self._random, self._settings = states, settings
         held = [("thread", tid) for tid in os.listdir("/proc/self/task")]
         held += [("file", fd) for fd in _open_files()]
@@ -148,11 +148,11 @@ class Vitals:
         self._shared = {span: self._shared.get(span, self._journal.current) for span in shared}
         new = {row[5] for row in rows if row[1] == "r-xp" and row[5:]} - self._libraries
         self._libraries |= new
-        installed = [path for path in new if self._places.of_file(path) == INSTALLED]
+        installed = [path for path in new if self._origins.of_file(path) == INSTALLED]
         for path in installed:
             if _may_read_the_rank(path):
                 name = os.path.basename(path)
-                self._journal.offend(f"loads {name}, whose native code may read the rank")
+                self._journal.mark_unsafe(f"loads {name}, whose native code may read the rank")
         return bool(installed)
 
     def judge(self) -> str | None:
@@ -173,14 +173,14 @@ class Vitals:
             elif item in python_threads or _is_lasting(item):
                 reason = "leaves a thread running at import"
             if owner and reason:
-                self._journal.offend(reason, owner)
+                self._journal.mark_unsafe(reason, owner)
         for owner in filter(None, self._shared.values()):
-            self._journal.offend("maps shared memory at import", owner)
+            self._journal.mark_unsafe("maps shared memory at import", owner)
         return "an import initialised CUDA, which does not survive a fork" if bad_fork else None
 
 
 def _own_pid() -> int:
-    return int(os.readlink("/proc/self"))  # a spy would take os.getpid for the module's call
+    return int(os.readlink("/proc/self"))  # the tracer would take os.getpid for the module's call
 
 
 def _is_lasting(thread: str) -> bool:

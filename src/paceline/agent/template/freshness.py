@@ -8,7 +8,7 @@ import stat
 import sys
 from collections.abc import Collection, Mapping
 
-from ..imports.module_origin import OWN, Places, top_level
+from ..imports.module_origin import OWN, ModuleOrigins, top_level
 
 
 def _listing(folder: str) -> list[str]:
@@ -29,16 +29,18 @@ def stamp_of(path: str) -> list[int]:
     return [status.st_mtime_ns, status.st_size]
 
 
-def site_digest(places: Places) -> str:
+def site_digest(origins: ModuleOrigins) -> str:
     """Changes when a package is installed, upgraded or removed."""
-    folders = [f for f in sys.path if places.of_file(os.path.join(f, "_")) != OWN]
+    folders = [f for f in sys.path if origins.of_file(os.path.join(f, "_")) != OWN]
     return hashlib.sha256(ascii([_listing(folder) for folder in folders]).encode()).hexdigest()
 
 
 class Freshness:
-    def __init__(self, places: Places, site: str, files: Mapping[str, Collection[str]]) -> None:
+    def __init__(
+        self, origins: ModuleOrigins, site: str, files: Mapping[str, Collection[str]]
+    ) -> None:
         """`files`: for each module that was looked for, found or not, those that it read."""
-        self._places = places
+        self._origins = origins
         self._site = site
         self._files = files
         self._packages = set(map(top_level, files))
@@ -46,7 +48,7 @@ class Freshness:
         self._rivals = self._find_rivals()
 
     def change(self) -> str | None:
-        if site_digest(self._places) != self._site:
+        if site_digest(self._origins) != self._site:
             return "the installed packages have changed"
         if new := self._find_rivals() - self._rivals:
             return f"{min(new)} has appeared"
@@ -61,7 +63,7 @@ class Freshness:
         return {
             os.path.join(folder, entry)
             for folder in sys.path
-            if self._places.of_file(os.path.join(folder, "_")) == OWN
+            if self._origins.of_file(os.path.join(folder, "_")) == OWN
             for entry in _listing(folder)
             if (entry.partition(".")[0] if entry.endswith((".py", ".so")) else entry)
             in self._packages

@@ -10,9 +10,9 @@ import tempfile
 import weakref
 from typing import Any, Callable
 
-from ..imports.module_origin import STANDARD, Places, top_level
+from ..imports.module_origin import STANDARD, ModuleOrigins, top_level
 from .after_fork import MULTIPROCESSING
-from .call_tracing import Spies, callers
+from .call_tracing import CallTracer, callers
 from .journal import Journal
 
 # These keep no pid or random number beyond the call, or check the pid before they reuse one.
@@ -50,7 +50,11 @@ class _Pid(int):
 
 class IdentityWatch:
     def __init__(
-        self, journal: Journal, places: Places, spies: Spies, on_folder: Callable[[str], None]
+        self,
+        journal: Journal,
+        origins: ModuleOrigins,
+        tracer: CallTracer,
+        on_folder: Callable[[str], None],
     ) -> None:
         """`on_folder` gets a temporary folder that all workers share, and none removes."""
         self.generators: dict[int, weakref.ref[random.Random]] = {}
@@ -58,33 +62,33 @@ class IdentityWatch:
         self.temporary: dict[str, str] = {}
         """Each temporary path, with the module that made it."""
         self._journal = journal
-        self._places = places
+        self._origins = origins
         self._on_folder = on_folder
         self._pid = os.getpid()
         self._takings: list[_Taking] = []
         self._fork_aware: set[str] = set()
         self._seeded: list[tuple[str, random.Random, object]] = []
-        spies.instead(os, "getpid", functools.partial(self._getpid, os.getpid))
-        spies.before(os, "register_at_fork", lambda: self._fork_aware.add(callers(1)[0]))
-        spies.on_path = self._on_path
-        spies.before(os, "urandom", self._on_entropy)
-        spies.before(random, "_urandom", self._on_entropy)
-        spies.replace(random.Random, "seed", self._seeder(random.Random.seed))
+        tracer.instead(os, "getpid", functools.partial(self._getpid, os.getpid))
+        tracer.before(os, "register_at_fork", lambda: self._fork_aware.add(callers(1)[0]))
+        tracer.on_path = self._on_path
+        tracer.before(os, "urandom", self._on_entropy)
+        tracer.before(random, "_urandom", self._on_entropy)
+        tracer.replace(random.Random, "seed", self._seeder(random.Random.seed))
         for name in ("mkdtemp", "_mkstemp_inner"):
             make = functools.partial(self._make_temporary, getattr(tempfile, name))
-            spies.instead(tempfile, name, make)
+            tracer.instead(tempfile, name, make)
 
     def judge(self) -> None:
-        offend = self._journal.offend
+        mark_unsafe = self._journal.mark_unsafe
         for taking in self._takings:
             if taking.package not in self._fork_aware and not _only_measured_itself(taking):
-                offend("calls getpid at import", taking.owner)
+                mark_unsafe("calls getpid at import", taking.owner)
         for owner, generator, state in self._seeded:
             if id(generator) in self.generators and generator.getstate() != state:
-                offend(_SHARED_ENTROPY, owner)
+                mark_unsafe(_SHARED_ENTROPY, owner)
         for path, owner in self.temporary.items():
             if os.path.lexists(path):
-                offend("makes a temporary file or folder at import", owner)
+                mark_unsafe("makes a temporary file or folder at import", owner)
 
     def on_loaded(self, name: str) -> None:
         if name == _GENERATES_MODULES and (folder := getattr(sys.modules[name], "_TEMP_DIR", None)):
@@ -92,7 +96,7 @@ class IdentityWatch:
             folder._rmtree = lambda *_, **__: None
 
     def _is_excused(self) -> bool:
-        if self._places.of_module(self._journal.current) == STANDARD:
+        if self._origins.of_module(self._journal.current) == STANDARD:
             return True
         return any(caller in _CAREFUL_CALLERS for caller in callers(3))
 
@@ -120,7 +124,7 @@ class IdentityWatch:
 
     def _on_entropy(self, *_: object) -> None:
         if not self._may_be_random():
-            self._journal.offend(_SHARED_ENTROPY)
+            self._journal.mark_unsafe(_SHARED_ENTROPY)
 
     def _seeder(self, real: Callable[..., None]) -> Callable[..., None]:
         def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
@@ -137,7 +141,7 @@ class IdentityWatch:
         made = make(*args, **kwargs)
         path = made[1] if type(made) is tuple else made
         if self._journal.current == _GENERATES_MODULES:
-            self._places.count_as_installed(path)
+            self._origins.count_as_installed(path)
             self._on_folder(path)
         else:
             self.temporary[path] = self._journal.current

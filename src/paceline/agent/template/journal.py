@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     details: Any
 
 
-class Offence(NamedTuple):
+class UnsafeImport(NamedTuple):
     """Why a module cannot be preloaded."""
 
     reason: str
@@ -33,8 +33,8 @@ class Offence(NamedTuple):
     """Where in the script its import could be preloaded, if anywhere."""
 
 
-def offences_from_json(stored: Mapping[str, Sequence[str]]) -> dict[str, Offence]:
-    return {module: Offence(*fields) for module, fields in stored.items()}
+def unsafe_modules_from_json(stored: Mapping[str, Sequence[str]]) -> dict[str, UnsafeImport]:
+    return {module: UnsafeImport(*fields) for module, fields in stored.items()}
 
 
 class Journal:
@@ -44,7 +44,7 @@ class Journal:
         self.entries: dict[str, list[Entry]] = {}
         self.timeline: list[tuple[Step, str]] = []
         """Every import and write, each with the module that made it; none for the plan's own."""
-        self.offences: dict[str, Offence] = {}
+        self.unsafe_modules: dict[str, UnsafeImport] = {}
         self.seconds: dict[str, float] = {}
         """How long each module's own code took."""
         self.stack: list[str] = []
@@ -73,13 +73,15 @@ class Journal:
             entry = Entry(self._count, self.current, kind, details)
             self.entries.setdefault(self.current, []).append(entry)
 
-    def offend(self, reason: str, module: str | None = None, move_to: str = "") -> None:
+    def mark_unsafe(self, reason: str, module: str | None = None, move_to: str = "") -> None:
         if module := module or self.current:
-            self.offences.setdefault(module, Offence(reason, move_to))
+            self.unsafe_modules.setdefault(module, UnsafeImport(reason, move_to))
 
-    def offend_by_order(self, disturbance: str) -> None:
+    def mark_out_of_order(self, disturbance: str) -> None:
         """The running import depends on something that the script changes first."""
-        self.offend(process_state.explain(disturbance), move_to=process_state.before(disturbance))
+        self.mark_unsafe(
+            process_state.explain(disturbance), move_to=process_state.before(disturbance)
+        )
 
     def importers(self, offenders: Iterable[str]) -> dict[str, str]:
         """The offenders, their submodules and all that import them, each with its offender."""

@@ -13,7 +13,7 @@ import time
 from random import Random
 from typing import Any, Callable, NoReturn
 
-from ..imports.module_origin import Places, namespace, top_level
+from ..imports.module_origin import ModuleOrigins, namespace, top_level
 from ..system.channel import Channel, move_away
 from . import after_fork, plan
 from .freshness import Freshness, site_digest
@@ -80,26 +80,26 @@ def _give_up(channel: Channel, type: str, **fields: Any) -> NoReturn:
 
 
 def _build(channel: Channel, order: dict[str, Any]) -> tuple[Preloaded, list[Random]]:
-    places = Places()
-    if shadowed := places.shadowed():
+    origins = ModuleOrigins()
+    if shadowed := origins.shadowed():
         name = top_level(shadowed[0])
         _give_up(channel, "refused", reason=f"your own module {name} hides the standard one")
-    site = site_digest(places)
+    site = site_digest(origins)
     left_out = order["left_out"] if site == order["site"] else {}
     channel.send("site", digest=site)
     varying = set(order["varying"])
     if order["steps"] is None:
-        prediction = predict(order["command"], places, varying, order["opening"])
+        prediction = predict(order["command"], origins, varying, order["opening"])
         steps, own_packages = prediction.steps, prediction.own_packages
         channel.send("predicted", **{**prediction._asdict(), "steps": plan.to_json(steps)})
     else:
         steps, own_packages = plan.from_json(order["steps"]), order["own_packages"]
         for folder in own_packages.values():
-            places.count_as_installed(folder)
+            origins.count_as_installed(folder)
     steps = plan.without(steps, left_out)
     uses = {*order["uses"], *plan.used_by_the_script(steps)}
     observer = Observer(
-        places,
+        origins,
         varying,
         left_out,
         uses,
@@ -108,7 +108,7 @@ def _build(channel: Channel, order: dict[str, Any]) -> tuple[Preloaded, list[Ran
     )
     observer.run(steps, lambda module: channel.send("loading", module=module))
     journal = observer.journal
-    if journal.offences:
+    if journal.unsafe_modules:
         for path in observer.identity.temporary:
             shutil.rmtree(path, ignore_errors=True)
             with contextlib.suppress(OSError):
@@ -116,25 +116,27 @@ def _build(channel: Channel, order: dict[str, Any]) -> tuple[Preloaded, list[Ran
         blamed, rest = observer.verdict()
         _give_up(
             channel,
-            "offended",
-            offences={name: found for name, found in journal.offences.items() if found.reason},
+            "unsafe",
+            unsafe_modules={
+                name: found for name, found in journal.unsafe_modules.items() if found.reason
+            },
             left_out=blamed,
             seconds=sum(journal.seconds.get(name, 0) for name in blamed if name not in left_out),
             steps=plan.to_json(rest),
-            files=observer.own_packages.offending_files(),
+            files=observer.own_packages.unsafe_files(),
         )
     if observer.refusal:
         _give_up(channel, "refused", reason=observer.refusal)
 
-    files = {name: observer.spies.files.get(name, set()) for name in journal.imports}
+    files = {name: observer.tracer.files.get(name, set()) for name in journal.imports}
     loaded = 0
     for name, read in files.items():
         if isinstance(file := namespace(sys.modules.get(name)).get("__file__"), str):
             read.add(file)
             loaded += 1
-    freshness = Freshness(places, site, files)
+    freshness = Freshness(origins, site, files)
     generators = [g for reference in observer.identity.generators.values() if (g := reference())]
-    preloaded = Preloaded(journal, steps, places, observer.patches, freshness)
+    preloaded = Preloaded(journal, steps, origins, observer.patches, freshness)
     channel.send(
         "built", modules=loaded, packages=preloaded.packages, own_module=observer.own_module
     )
@@ -147,8 +149,8 @@ def _fork(channel: Channel, count: int) -> int | None:
     A go-between forks them and exits, so that they become the agent's children like cold ones.
     """
     read_end, write_end = os.pipe()
-    go_between = os.fork()
-    if not go_between:
+    intermediate = os.fork()
+    if not intermediate:
         os.close(read_end)
         pids = []
         try:
@@ -166,6 +168,6 @@ def _fork(channel: Channel, count: int) -> int | None:
     os.close(write_end)
     with open(read_end, "rb") as pipe:
         answer = pipe.read()
-    os.waitpid(go_between, 0)
+    os.waitpid(intermediate, 0)
     channel.send("forked", pids=json.loads(answer))
     return None

@@ -16,11 +16,11 @@ from importlib.machinery import ExtensionFileLoader
 from typing import Any, Callable
 
 from ..imports import importlib_bootstrap, process_state
-from ..imports.module_origin import INSTALLED, OWN, Places, namespace, top_level
+from ..imports.module_origin import INSTALLED, OWN, ModuleOrigins, namespace, top_level
 from ..imports.patches import Patch, Patches
-from .call_tracing import Spies
+from .call_tracing import CallTracer
 from .cuda import CudaWatch
-from .fork_safety import Vitals
+from .fork_safety import ForkSafetyCheck
 from .identity import IdentityWatch
 from .journal import CALL, REDO, Journal
 from .own_packages import OwnPackageWatch, Refused
@@ -28,7 +28,7 @@ from .plan import Import, Step, Write
 
 _FILTERS = warnings.filters
 # Sampling around every module of torch would add a fifth to the import. Past this many modules
-# a package is sampled only where it is entered and left, until it has offended once.
+# a package is sampled only where it is entered and left, until it has been found unsafe once.
 _CLOSELY_WATCHED = 30
 _NEVER = {"readline": "takes hold of the terminal at import"}
 
@@ -36,7 +36,7 @@ _NEVER = {"readline": "takes hold of the terminal at import"}
 class Observer(importlib_bootstrap.Listener):
     def __init__(
         self,
-        places: Places,
+        origins: ModuleOrigins,
         varying: Collection[str],
         left_out: Mapping[str, str],
         uses: Collection[str],
@@ -44,11 +44,11 @@ class Observer(importlib_bootstrap.Listener):
         on_folder: Callable[[str], None],
     ) -> None:
         self.journal = Journal()
-        self.patches = Patches(places)
+        self.patches = Patches(origins)
         self.own_module: str | None = None
         """The user's module at which the plan ended."""
         self.refusal: str | None = None
-        self._places = places
+        self._origins = origins
         self._left_out = left_out
         self._uses = uses
         self._seen: Counter[str] = Counter()
@@ -60,11 +60,11 @@ class Observer(importlib_bootstrap.Listener):
         self._recursion_limits = [sys.getrecursionlimit()]
         self._patches_made: list[tuple[Patch, str]] = []
         """Each with the step that made it."""
-        self._vitals = Vitals(self.journal, places)
-        self.spies = Spies(self.journal, places, varying)
-        self.identity = IdentityWatch(self.journal, places, self.spies, on_folder)
-        self._cuda = CudaWatch(self.journal, self.spies)
-        self.own_packages = OwnPackageWatch(self.journal, self.spies, own_packages)
+        self._fork_safety = ForkSafetyCheck(self.journal, origins)
+        self.tracer = CallTracer(self.journal, origins, varying)
+        self.identity = IdentityWatch(self.journal, origins, self.tracer, on_folder)
+        self._cuda = CudaWatch(self.journal, self.tracer)
+        self.own_packages = OwnPackageWatch(self.journal, self.tracer, own_packages)
         self._stream_references = self._count_stream_references()
 
     def run(self, steps: Sequence[Step], on_step: Callable[[str], None]) -> None:
@@ -81,25 +81,25 @@ class Observer(importlib_bootstrap.Listener):
                 self.journal.timeline += [(later, "") for later in steps[at + 1 :]]
                 break
         stop_listening()
-        self.spies.remove()
+        self.tracer.remove()
         self.identity.judge()
-        self.refusal = self._vitals.judge()
+        self.refusal = self._fork_safety.judge()
         filters: Any = warnings.filters
         filters[:], sys.path[:] = self._original["filters"], self._original["path"]
         _filters_changed()
         sys.setrecursionlimit(self._recursion_limits[0])
-        self.spies.deferred.undo()
+        self.tracer.deferred.undo()
         for patch, _ in reversed(self._patches_made):
             if not patch.in_place and patch.table.get(patch.name) is patch.after:
                 patch.undo()
         self.patches.refresh()
-        self.spies.deferred.judge()
+        self.tracer.deferred.judge()
 
     def verdict(self) -> tuple[dict[str, str], list[Step]]:
         """Who must be left out because of whom, and the plan for all the rest."""
         self.own_packages.bind_together()
-        self._blame_users_of_lost_patches(self.journal.importers(self.journal.offences))
-        left_out = self.journal.importers(self.journal.offences)
+        self._blame_users_of_lost_patches(self.journal.importers(self.journal.unsafe_modules))
+        left_out = self.journal.importers(self.journal.unsafe_modules)
         left_out = {name: self._left_out.get(root, root) for name, root in left_out.items()}
         steps = [
             step
@@ -127,7 +127,7 @@ class Observer(importlib_bootstrap.Listener):
     def begin(self, name: str) -> None:
         journal = self.journal
         if journal.stack and "." not in name and self._is_own(name):
-            journal.offend(f"imports your own module {name}")
+            journal.mark_unsafe(f"imports your own module {name}")
             raise Refused
         self.own_packages.pause()
         self._sample(name)
@@ -136,30 +136,30 @@ class Observer(importlib_bootstrap.Listener):
             journal.timeline.append((Import(name, disturbed=self._step.disturbed), journal.current))
         journal.enter(name)
         if name in self._left_out or name in _NEVER:
-            journal.offend(_NEVER.get(name, ""))
+            journal.mark_unsafe(_NEVER.get(name, ""))
         if process_state.HOOK in journal.disturbed and "." not in name:
-            journal.offend_by_order(process_state.HOOK)
+            journal.mark_out_of_order(process_state.HOOK)
         self.own_packages.follow()
 
     def end(self, name: str, error: BaseException | None) -> None:
         journal = self.journal
         self.own_packages.pause()
         if name in sys.modules:
-            place = self._places.of_module(name)
+            place = self._origins.of_module(name)
             loader = getattr(namespace(sys.modules[name]).get("__spec__"), "loader", None)
             if place == OWN:
-                journal.offend("is your own module")
+                journal.mark_unsafe("is your own module")
             elif place == INSTALLED and isinstance(loader, ExtensionFileLoader):
                 self._native = True
-                self.spies.read_all("loads native code")
-                self.spies.notice(process_state.CPUS)  # thread pools size themselves by them
+                self.tracer.read_all("loads native code")
+                self.tracer.notice(process_state.CPUS)  # thread pools size themselves by them
             if not error:
                 self.identity.on_loaded(name)
                 self._cuda.on_loaded(name)
         for imported in journal.imports[name] if journal.disturbed else ():
             fact = process_state.PATCHED + top_level(imported)
             if fact in journal.disturbed:
-                journal.offend_by_order(fact)
+                journal.mark_out_of_order(fact)
         self._sample(journal.stack[-2] if journal.stack[1:] else "")
         journal.leave()
         self.own_packages.follow()
@@ -184,8 +184,8 @@ class Observer(importlib_bootstrap.Listener):
         whole = self._load(step.module)
         if len(journal.imports) > before + (":" in step.module):
             journal.stack.append(step.module)
-            if self._vitals.sample_maps() and not self._native:
-                self.spies.read_all("loads native code")  # through ctypes
+            if self._fork_safety.sample_maps() and not self._native:
+                self.tracer.read_all("loads native code")  # through ctypes
             self._note_patches(step.module)
             journal.stack.pop()
             self._watch_used()
@@ -203,7 +203,7 @@ class Observer(importlib_bootstrap.Listener):
         except BaseException as error:
             if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
                 return True  # not there at all, so nothing of it ran
-            self.journal.offend(f"fails to import here ({type(error).__name__})", name)
+            self.journal.mark_unsafe(f"fails to import here ({type(error).__name__})", name)
             return False
         finally:
             if member:
@@ -214,14 +214,14 @@ class Observer(importlib_bootstrap.Listener):
         """A patch must take effect at the script's import, and not at all if that never comes."""
         package = top_level(module)
         if self.patches.changed_torch_defaults() and package != "torch":
-            self.journal.offend("changes torch's defaults at import")
+            self.journal.mark_unsafe("changes torch's defaults at import")
         for patch in self.patches.accept():
             again = any(patch.label == other.label for other, _ in self._patches_made)
             if package == top_level(patch.table.label) and not again:
                 continue  # within a package it is the package's own business
             self._patches_made.append((patch, module))
             if patch.in_place:  # it may go with private changes, so it cannot be taken back
-                self.journal.offend(f"changes {patch.label} at import")
+                self.journal.mark_unsafe(f"changes {patch.label} at import")
             else:
                 self.journal.add(REDO, patch.redo)
 
@@ -238,7 +238,7 @@ class Observer(importlib_bootstrap.Listener):
                 imported = set(map(top_level, self.journal.imports[name])) - {top_level(name)}
                 if name not in left_out and imported & patch.table.packages:
                     reason = f"is imported after {top_level(step)} changes {patch.label}"
-                    self.journal.offend(reason, name, f"before {top_level(step)}")
+                    self.journal.mark_unsafe(reason, name, f"before {top_level(step)}")
 
     def _watch_used(self) -> None:
         for name in self._uses:
@@ -249,7 +249,7 @@ class Observer(importlib_bootstrap.Listener):
             return False
         with contextlib.suppress(ImportError, ValueError):
             spec = importlib.util.find_spec(name)
-            return spec is not None and self._places.of_spec(spec) == OWN
+            return spec is not None and self._origins.of_spec(spec) == OWN
         return False
 
     def _sample(self, neighbour: str) -> None:
@@ -257,10 +257,10 @@ class Observer(importlib_bootstrap.Listener):
         stack = self.journal.stack
         package = top_level(self.journal.current)
         if self._seen[package] <= _CLOSELY_WATCHED or package in self._suspects:
-            self._vitals.sample(self.journal.current)
+            self._fork_safety.sample(self.journal.current)
         elif top_level(neighbour) != package:
             entered = itertools.takewhile(lambda name: top_level(name) == package, reversed(stack))
-            self._vitals.sample(list(entered)[-1])
+            self._fork_safety.sample(list(entered)[-1])
         if warnings.filters != self._lists["filters"]:
             self._note_additions("filters", warnings.filters, _add_filter)
         if sys.path != self._lists["path"]:
@@ -275,7 +275,7 @@ class Observer(importlib_bootstrap.Listener):
         if references != self._stream_references:
             for fact, count in references.items():
                 if count > self._stream_references[fact]:
-                    self.spies.notice(fact)
+                    self.tracer.notice(fact)
             self._stream_references = references
 
     def _note_additions(self, key: str, now: Sequence[Any], add: Callable[..., None]) -> None:

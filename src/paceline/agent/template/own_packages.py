@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any, Callable, NoReturn
 
 from ..imports.module_origin import is_machinery, top_level
-from .call_tracing import Spies
+from .call_tracing import CallTracer
 from .journal import Journal
 
 _LARGE = 1_000_000  # bytes of source, which take about a tenth of a second to import
@@ -59,23 +59,23 @@ def is_large(folder: str) -> bool:
 
 
 class OwnPackageWatch:
-    def __init__(self, journal: Journal, spies: Spies, folders: Mapping[str, str]) -> None:
+    def __init__(self, journal: Journal, tracer: CallTracer, folders: Mapping[str, str]) -> None:
         """`folders`: of each package, by its name."""
         self._journal = journal
-        self._spies = spies
+        self._tracer = tracer
         self._packages = set(folders)
         self._is_running = False
         self._files: dict[str, str] = {}
         self._folders = tuple(folder + os.sep for folder in folders.values())
         if not folders:
             return
-        spies.instead(builtins, "open", functools.partial(self._open, builtins.open))
-        spies.replace(io, "open", builtins.open)
-        spies.instead(os, "open", functools.partial(self._open_descriptor, os.open))
+        tracer.instead(builtins, "open", functools.partial(self._open, builtins.open))
+        tracer.replace(io, "open", builtins.open)
+        tracer.instead(os, "open", functools.partial(self._open_descriptor, os.open))
         for name in ("stat", "lstat"):
-            spies.before(os, name, self._on_look)
+            tracer.before(os, name, self._on_look)
         for name in ("listdir", "scandir"):
-            spies.before(os, name, self._on_listing)
+            tracer.before(os, name, self._on_listing)
 
     def bind_together(self) -> None:
         """Have a package be left out as a whole, so that it counts as the user's code again."""
@@ -83,8 +83,8 @@ class OwnPackageWatch:
             if top_level(name) in self._packages:
                 self._journal.imports[top_level(name)].add(name)
 
-    def offending_files(self) -> list[str]:
-        return [self._files[name] for name in self._journal.offences if name in self._files]
+    def unsafe_files(self) -> list[str]:
+        return [self._files[name] for name in self._journal.unsafe_modules if name in self._files]
 
     def follow(self) -> None:
         """Call this whenever another module begins to run. Looking slows it down."""
@@ -119,11 +119,11 @@ class OwnPackageWatch:
     def _on_look(self, path: object = None) -> None:
         """The template is good only for as long as the answer holds."""
         if self._is_running and isinstance(path, (str, bytes, os.PathLike)):
-            self._spies.files.setdefault(self._journal.current, set()).add(os.fsdecode(path))
+            self._tracer.files.setdefault(self._journal.current, set()).add(os.fsdecode(path))
 
     def _refuse(self, deed: str) -> NoReturn:
         """Before it is done, since a cold start would not do it one more time."""
-        self._journal.offend(f"{deed} at import")
+        self._journal.mark_unsafe(f"{deed} at import")
         raise Refused
 
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
@@ -143,7 +143,7 @@ class OwnPackageWatch:
         if name in _ANYWHERE and not is_machinery(frame.f_code.co_filename):
             self._refuse(_ANYWHERE[name])
         elif name in _DIRECT and self._is_users(frame):
-            self._journal.offend(f"{_DIRECT[name]} at import")
+            self._journal.mark_unsafe(f"{_DIRECT[name]} at import")
 
     def _is_users(self, frame: FrameType | None) -> bool:
         return frame is not None and frame.f_code.co_filename.startswith(self._folders)

@@ -17,7 +17,7 @@ class Import(NamedTuple):
     lazy: bool = False
     """A package's `__getattr__` made it."""
     disturbed: Sequence[str] = ()
-    """What the script has changed by then: see `surroundings`."""
+    """What the script has changed by then: see `process_state`."""
 
 
 class Write(NamedTuple):

@@ -18,7 +18,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import NamedTuple
 
 from ..imports import process_state
-from ..imports.module_origin import OWN, STANDARD, Places, lineage, top_level
+from ..imports.module_origin import OWN, STANDARD, ModuleOrigins, lineage, top_level
 from . import scan
 from .evaluation import UNKNOWN, evaluate, imported_value
 from .own_packages import is_large
@@ -92,14 +92,14 @@ class _Scope:
 
 
 def predict(
-    command: Sequence[str], places: Places, varying: Collection[str], opening: int
+    command: Sequence[str], origins: ModuleOrigins, varying: Collection[str], opening: int
 ) -> Prediction:
     """Call it with `sys.path` as the script will find it.
 
     `opening`: up to this line of the script, an import of a large package of the user's is planned.
     """
     path, variables = list(sys.path), process_state.Variables(varying, lambda *_: None)
-    walk = _Walk(places, varying, opening)
+    walk = _Walk(origins, varying, opening)
     try:
         with contextlib.suppress(RecursionError):
             walk.main(command)
@@ -115,11 +115,11 @@ class _Walk:
     `sure` is false for those that may not run at all. Their imports are not planned.
     """
 
-    def __init__(self, places: Places, varying: Collection[str], opening: int) -> None:
+    def __init__(self, origins: ModuleOrigins, varying: Collection[str], opening: int) -> None:
         self._opening = opening
         self._in_opening = False
         self._own_packages: dict[str, str] = {}
-        self._places = places
+        self._origins = origins
         self._varying = varying
         self._steps: list[Step] = []
         self._stop = ""
@@ -340,7 +340,7 @@ class _Walk:
         spec = _find(package)
         if spec and self._in_opening and not self._stop:
             self._plan_if_large(spec)
-        place = self._places.of_spec(spec) if spec else OWN
+        place = self._origins.of_spec(spec) if spec else OWN
         if place == OWN:
             self._import_own(name.partition(":")[0])
         elif self._stop or package in self._changed:
@@ -354,11 +354,11 @@ class _Walk:
 
     def _plan_if_large(self, spec: ModuleSpec) -> None:
         is_package = spec.has_location and spec.submodule_search_locations is not None
-        if is_package and self._places.of_spec(spec) == OWN and not self._own:
+        if is_package and self._origins.of_spec(spec) == OWN and not self._own:
             folder = os.path.dirname(spec.origin or "")
             if is_large(folder):
                 self._own_packages[spec.name] = folder
-                self._places.count_as_installed(folder)
+                self._origins.count_as_installed(folder)
 
     def _import_own(self, name: str) -> None:
         for module in lineage(name):

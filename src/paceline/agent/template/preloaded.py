@@ -13,7 +13,7 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 
 from ..imports import process_state
-from ..imports.module_origin import INSTALLED, STANDARD, Places, lineage, top_level
+from ..imports.module_origin import INSTALLED, STANDARD, ModuleOrigins, lineage, top_level
 from ..imports.patches import Patches
 from ..imports.process_state import Changes
 from . import lazy_packages
@@ -34,11 +34,11 @@ class Preloaded:
         self,
         journal: Journal,
         steps: Sequence[Step],
-        places: Places,
+        origins: ModuleOrigins,
         patches: Patches,
         freshness: Freshness,
     ) -> None:
-        self.places = places
+        self.origins = origins
         self.patches = patches
         self.freshness = freshness
         self._entries = journal.entries
@@ -52,7 +52,7 @@ class Preloaded:
         tops = [name for name in journal.imports if top_level(name) == name]
         self.missing = {name for name in tops if name not in sys.modules}
         self.packages = [
-            name for name in tops if name in sys.modules and places.of_module(name) == INSTALLED
+            name for name in tops if name in sys.modules and origins.of_module(name) == INSTALLED
         ]
         self._tops = set(tops)
         imports = [s for s in steps if isinstance(s, Import) and s.module in self._position]
@@ -143,7 +143,7 @@ class Preloaded:
             return None
         for name in self._conditional:
             passed = name in self._unclaimed and self._position[name] < self._position[root]
-            if passed and self.places.of_module(top_level(root)) != STANDARD:
+            if passed and self.origins.of_module(top_level(root)) != STANDARD:
                 return _mismatch(name, "is not imported every time", process_state.AT_THE_TOP)
         return None
 

@@ -19,49 +19,49 @@ _LONGEST_PAUSE = 0.25
 _FIRST_REMINDER, _LONGEST_REMINDER = 3.0, 60.0
 
 
-class Subscriber(Protocol):
+class ClientListener(Protocol):
     def hello(self) -> Message: ...
 
-    def on_linked(self, coordinator: str) -> None: ...
+    def on_connected(self, coordinator: str) -> None: ...
 
     def on_message(self, message: Message) -> None: ...
 
-    def on_unlinked(self, reason: str) -> None: ...
+    def on_disconnected(self, reason: str) -> None: ...
 
     def on_unreachable(self, problem: str, final: bool) -> None: ...
 
 
-class Link:
+class Client:
     def __init__(
         self,
         loop: Loop,
         address: tuple[str, int],
         token: str | None,
         timeouts: tuple[float, float],
-        subscriber: Subscriber,
+        listener: ClientListener,
     ) -> None:
         """`timeouts`: for silence once linked, and for getting linked."""
-        self.linked = False
+        self.connected = False
         self.own_address = ""
         self._loop = loop
         self._host, self._port = address
         self._token = token
         self._silence, self._patience = timeouts
-        self._subscriber = subscriber
+        self._listener = listener
         self._connection: Connection | None = None
         self._challenge = ""
-        self._heard = self._since = self._last_linked = time.monotonic()
+        self._heard = self._since = self._last_connected = time.monotonic()
         self._reminder = _FIRST_REMINDER
         self._problem = "no answer"
         self._dial(0)
         self._beat()
 
     def send(self, message: Message) -> None:
-        if self.linked and self._connection:
+        if self.connected and self._connection:
             self._connection.send(message)
 
     def silence(self) -> float:
-        return time.monotonic() - self._last_linked
+        return time.monotonic() - self._last_connected
 
     def _dial(self, pause: float) -> None:
         self._loop.after(pause, lambda: self._in_a_thread(self._connect, self._on_dialled))
@@ -116,19 +116,19 @@ class Link:
         self._heard, kind = time.monotonic(), message["type"]
         if not protocol.is_valid(message, protocol.FROM_COORDINATOR):
             self._lose("sent a malformed message")
-        elif self.linked or kind == "refused":
-            self._last_linked = self._heard
-            self._subscriber.on_message(message)
+        elif self.connected or kind == "refused":
+            self._last_connected = self._heard
+            self._listener.on_message(message)
         elif kind == "challenge":
             self._challenge = os.urandom(16).hex()
             proof = protocol.proof(self._token, "node", message["challenge"])
             opening = {"version": protocol.VERSION, "proof": proof, "challenge": self._challenge}
-            self._connection.send({"type": "hello", **opening, **self._subscriber.hello()})
+            self._connection.send({"type": "hello", **opening, **self._listener.hello()})
         elif kind == "welcome" and protocol.proves(
             message["proof"], self._token, "coordinator", self._challenge
         ):
-            self.linked = True
-            self._subscriber.on_linked(message["coordinator"])
+            self.connected = True
+            self._listener.on_connected(message["coordinator"])
         else:
             self._lose("could not prove PACELINE_TOKEN")
 
@@ -136,10 +136,10 @@ class Link:
         if self._connection:
             self._connection.close()
         self._connection, self._problem = None, f"it {reason}"
-        if self.linked:
-            self.linked = False
+        if self.connected:
+            self.connected = False
             self._since, self._reminder = time.monotonic(), _FIRST_REMINDER
-            self._subscriber.on_unlinked(reason)
+            self._listener.on_disconnected(reason)
         self._redial()
 
     def _beat(self) -> None:
@@ -150,8 +150,8 @@ class Link:
             self._lose(f"was silent for {self._silence:g}s")
         self.send({"type": "beat", "round": 0})
         waited = time.monotonic() - self._since
-        if not self.linked and waited >= min(self._reminder, self._patience):
+        if not self.connected and waited >= min(self._reminder, self._patience):
             self._reminder = waited + min(self._reminder * 2, _LONGEST_REMINDER)
             where = f"the coordinator at {network.endpoint(self._host, self._port)}"
-            self._subscriber.on_unreachable(f"{where} ({self._problem})", waited >= self._patience)
+            self._listener.on_unreachable(f"{where} ({self._problem})", waited >= self._patience)
         self._loop.after(min(1.0, self._silence / 4), self._beat)

@@ -8,7 +8,7 @@ import socket
 import time
 from typing import Callable, NamedTuple
 
-from ..decisions.coordinator import Coordinator, Past, Rules
+from ..decisions.coordinator import Coordinator, JobCounters, Rules
 from ..decisions.roster import Member
 from ..formats import protocol
 from ..system import connection, network
@@ -17,12 +17,12 @@ from ..system.loop import Loop, Timer
 
 _HANDSHAKE_LIMIT = 4096
 _HANDSHAKE_TIMEOUT = 10.0
-_MOST_STRANGERS = 2048
+_MOST_UNAUTHENTICATED = 2048
 _MOST_COMPLAINTS = 50
 _MOST_PROCS = 1024
 
 
-class Door(NamedTuple):
+class AdmissionPolicy(NamedTuple):
     """Who may come in."""
 
     job: str
@@ -39,18 +39,18 @@ class Server:
         loop: Loop,
         listener: socket.socket,
         rules: Rules,
-        door: Door,
+        admission: AdmissionPolicy,
         warn: Callable[[str], None],
     ) -> None:
         self._loop = loop
         self._listener = listener
         self._rules = rules
-        self._door = door
+        self._admission = admission
         self._warn = warn
-        self._core = Coordinator(door.own_id, rules, time.monotonic())
+        self._core = Coordinator(admission.own_id, rules, time.monotonic())
         self._peers: dict[str, Connection] = {}
         self._heard: dict[str, float] = {}
-        self._strangers: dict[Connection, tuple[float, str]] = {}
+        self._unauthenticated: dict[Connection, tuple[float, str]] = {}
         self._complaints: set[tuple[str, str]] = set()
         self._timer, self._due = Timer(), 0.0
         listener.setblocking(False)
@@ -59,7 +59,7 @@ class Server:
 
     @property
     def others_connected(self) -> bool:
-        return any(id != self._door.own_id for id in self._peers)
+        return any(id != self._admission.own_id for id in self._peers)
 
     def _accept(self) -> None:
         for _ in range(64):
@@ -78,17 +78,17 @@ class Server:
             self._loop,
             sock,
             lambda hello: self._admit(peer, challenge, hello),
-            lambda reason: self._turn_away(peer, f"it {reason}"),
+            lambda reason: self._reject(peer, f"it {reason}"),
             limit=_HANDSHAKE_LIMIT,
         )
-        self._strangers[peer] = (time.monotonic(), origin)
+        self._unauthenticated[peer] = (time.monotonic(), origin)
         peer.send({"type": "challenge", "challenge": challenge})
         # Idle connections must not use up the descriptors that the next workers need.
-        if len(self._strangers) > min(_MOST_STRANGERS, 64 + 2 * self._rules.max_nodes):
-            self._turn_away(next(iter(self._strangers)), "it said nothing")
+        if len(self._unauthenticated) > min(_MOST_UNAUTHENTICATED, 64 + 2 * self._rules.max_nodes):
+            self._reject(next(iter(self._unauthenticated)), "it said nothing")
 
-    def _objection(self, challenge: str, hello: Message) -> str | None:
-        door, rules = self._door, self._rules
+    def _reason_to_reject(self, challenge: str, hello: Message) -> str | None:
+        admission, rules = self._admission, self._rules
         version = hello.get("version")
         if hello["type"] == "hello" and type(version) is int and version != protocol.VERSION:
             return (
@@ -97,20 +97,22 @@ class Server:
             )
         if not protocol.is_valid(hello, {"hello": protocol.HELLO}):
             return "it is no Paceline agent"
-        if not protocol.proves(hello["proof"], door.token, "node", challenge):
+        if not protocol.proves(hello["proof"], admission.token, "node", challenge):
             return "its token is not the coordinator's. Set one PACELINE_TOKEN on all nodes"
-        if hello["job"] != door.job:
-            return f"it is of job {hello['job']!r}, not {door.job!r}. Give each job its own port"
+        if hello["job"] != admission.job:
+            return (
+                f"it is of job {hello['job']!r}, not {admission.job!r}. Give each job its own port"
+            )
         nodes = f"{rules.min_nodes}:{rules.max_nodes}"
         if hello["nodes"] != nodes:
             return (
                 f"{hello['name']} was started with --nodes {hello['nodes']} and the coordinator "
                 f"with {nodes}. Give all nodes the same range"
             )
-        if hello["framework"] != door.framework:
+        if hello["framework"] != admission.framework:
             return (
                 f"{hello['name']} runs {hello['framework']!r} and the coordinator "
-                f"{door.framework!r}. Give all nodes the same --framework"
+                f"{admission.framework!r}. Give all nodes the same --framework"
             )
         if not 1 <= hello["procs"] <= _MOST_PROCS:
             return f"it offers {hello['procs']} workers"
@@ -120,30 +122,30 @@ class Server:
         return None
 
     def _admit(self, peer: Connection, challenge: str, hello: Message) -> None:
-        if objection := self._objection(challenge, hello):
-            peer.send({"type": "refused", "reason": objection})
-            self._turn_away(peer, objection)
+        if reason := self._reason_to_reject(challenge, hello):
+            peer.send({"type": "refused", "reason": reason})
+            self._reject(peer, reason)
             return
-        del self._strangers[peer]
+        del self._unauthenticated[peer]
         id, now = hello["id"], time.monotonic()
         self._drop(id, "lost its connection")  # it may be back before we have missed it
         self._peers[id], self._heard[id] = peer, now
         peer.limit = connection.MESSAGE_LIMIT
         peer.on_message = lambda message: self._receive(id, message)
         peer.on_close = lambda reason: self._drop(id, f"was lost: it {reason}")
-        proof = protocol.proof(self._door.token, "coordinator", hello["challenge"])
-        peer.send({"type": "welcome", "coordinator": self._door.own_id, "proof": proof})
+        proof = protocol.proof(self._admission.token, "coordinator", hello["challenge"])
+        peer.send({"type": "welcome", "coordinator": self._admission.own_id, "proof": proof})
         via = network.plain(peer.socket.getsockname()[0])
-        first = id == self._door.own_id
+        first = id == self._admission.own_id
         member = Member(id, hello["name"][:100], hello["procs"], hello["node_rank"], via, first)
         with contextlib.suppress(OSError):  # gone again already
             member.address = network.plain(peer.socket.getpeername()[0])
-        self._core.join(now, member, Past(**hello["past"]))
+        self._core.join(now, member, JobCounters(**hello["past"]))
         self._deliver()
 
-    def _turn_away(self, peer: Connection, reason: str) -> None:
+    def _reject(self, peer: Connection, reason: str) -> None:
         peer.close()
-        complaint = (self._strangers.pop(peer)[1], reason)
+        complaint = (self._unauthenticated.pop(peer)[1], reason)
         # A health probe comes every few seconds, and is worth one line.
         if complaint not in self._complaints and len(self._complaints) < _MOST_COMPLAINTS:
             self._complaints.add(complaint)
@@ -167,16 +169,16 @@ class Server:
             self._deliver()
 
     def _sweep(self) -> None:
-        now, timeout = time.monotonic(), self._door.node_timeout
+        now, timeout = time.monotonic(), self._admission.node_timeout
         self._loop.on_readable(self._listener.fileno(), self._accept)
         for id, heard in list(self._heard.items()):
-            if now - heard > timeout and id != self._door.own_id:
+            if now - heard > timeout and id != self._admission.own_id:
                 self._peers[id].drain()  # we may have been the one who slept
                 if self._heard.get(id) == heard:
                     self._drop(id, f"was lost: it was silent for {timeout:g}s")
-        for peer, (since, _) in list(self._strangers.items()):
+        for peer, (since, _) in list(self._unauthenticated.items()):
             if now - since > _HANDSHAKE_TIMEOUT:
-                self._turn_away(peer, "it said nothing")
+                self._reject(peer, "it said nothing")
         self._loop.after(min(1.0, timeout / 4), self._sweep)
 
     def _tick(self) -> None:

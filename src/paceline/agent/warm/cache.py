@@ -14,7 +14,7 @@ from ..emit import COMPILE, STRATEGY
 from ..imports.module_origin import top_level
 from ..template import plan, scan
 from ..template.freshness import stamp_of
-from ..template.journal import Offence, offences_from_json
+from ..template.journal import UnsafeImport, unsafe_modules_from_json
 from ..template.plan import Import, Step, Write
 from ..template.scan import Source
 
@@ -40,7 +40,7 @@ def _main_file(command: list[str], env: Mapping[str, str]) -> str:
     return ""
 
 
-class Profile:
+class ImportCache:
     def __init__(
         self,
         folder: str,
@@ -90,15 +90,15 @@ class Profile:
         self.uses: set[str] = set()
         self.own_packages: dict[str, str] = {}
         """The folders of those of the user's that are preloaded like libraries, by their names."""
-        self._offending_files: dict[str, list[int]] = {}
+        self._unsafe_files: dict[str, list[int]] = {}
         """The user's own, with their stamps: an edit may have mended them."""
-        self.passed_over: dict[str, Offence] = {}
+        self.passed_over: dict[str, UnsafeImport] = {}
         """Packages that the script imported, and that another attempt might not."""
         self.seconds = 0.0
         """How long a worker takes to import all that is left out or passed over."""
         self.site = ""
         """A digest of what was installed when the verdicts were reached."""
-        self.offences: dict[str, Offence] = {}
+        self.unsafe_modules: dict[str, UnsafeImport] = {}
         self.left_out: dict[str, str] = {}
         """Each module that no template may load, with the offender that is the reason."""
 
@@ -140,13 +140,13 @@ class Profile:
 
     def leave_out(
         self,
-        offences: Mapping[str, Offence],
+        unsafe_modules: Mapping[str, UnsafeImport],
         left_out: Mapping[str, str],
         files: Iterable[str] = (),
     ) -> None:
-        self.offences.update(offences)
+        self.unsafe_modules.update(unsafe_modules)
         self.left_out.update(left_out)
-        self._offending_files.update({file: stamp_of(file) for file in files})
+        self._unsafe_files.update({file: stamp_of(file) for file in files})
         own = {
             top_level(name): offender
             for name, offender in left_out.items()
@@ -159,7 +159,7 @@ class Profile:
             self.own_packages, self.steps, self.earlier = {}, None, []
 
     def clear_verdicts(self) -> None:
-        self.offences, self.left_out, self.seconds = {}, {}, 0.0
+        self.unsafe_modules, self.left_out, self.seconds = {}, {}, 0.0
 
     def save(self) -> None:
         if self._being_edited:
@@ -173,11 +173,11 @@ class Profile:
             "uses": sorted(self.uses),
             "certain": sorted(self.certain),
             "own_packages": self.own_packages,
-            "offending_files": self._offending_files,
+            "unsafe_files": self._unsafe_files,
             "passed_over": self.passed_over,
             "seconds": self.seconds,
             "site": self.site,
-            "offences": self.offences,
+            "unsafe_modules": self.unsafe_modules,
             "left_out": self.left_out,
         }
         partial = f"{self._path}.{os.getpid()}"
@@ -198,7 +198,7 @@ class Profile:
             stored = json.load(file)
         if stored["format"] != _FORMAT or stored.pop("checksum") != _digest(stored):
             return
-        if any(stamp_of(file) != old for file, old in stored["offending_files"].items()):
+        if any(stamp_of(file) != old for file, old in stored["unsafe_files"].items()):
             return
         self.read(stored["sources"])
         if any(self.sources[file].digest != old for file, old in stored["sources"].items()):
@@ -223,11 +223,11 @@ class Profile:
             return
         self.steps, self.stop, self.earlier = usable, stop, usable
         self.uses, self.certain = set(stored["uses"]), set(stored["certain"])
-        self.own_packages, self._offending_files = stored["own_packages"], stored["offending_files"]
+        self.own_packages, self._unsafe_files = stored["own_packages"], stored["unsafe_files"]
         self.site, self.seconds = stored["site"], stored["seconds"]
         self.left_out = stored["left_out"]
-        self.offences = offences_from_json(stored["offences"])
-        self.passed_over = offences_from_json(stored["passed_over"])
+        self.unsafe_modules = unsafe_modules_from_json(stored["unsafe_modules"])
+        self.passed_over = unsafe_modules_from_json(stored["passed_over"])
 
     def _literals(self) -> list[tuple[str, str]]:
         return [pair for _, source in sorted(self.sources.items()) for pair in source.literals]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from .cache import Profile
+    from .cache import ImportCache
 
 FRAMEWORKS = ("torch", "jax", "tensorflow")
 """A start without the one that the script uses is warm in name only."""
@@ -31,24 +31,24 @@ def plain_name(module: str) -> str:
     return module.replace(":", ".")
 
 
-def offenders(profile: Profile) -> dict[str, str]:
+def offenders(cache: ImportCache) -> dict[str, str]:
     """Those that cost the most modules first, each with its reason."""
-    return {plain_name(name): profile.offences[name].reason for name in _ranked(profile)}
+    return {plain_name(name): cache.unsafe_modules[name].reason for name in _ranked(cache)}
 
 
-def delay(profile: Profile) -> Delay | None:
-    causes = {name: name for name in (*_ranked(profile), *profile.passed_over)}
-    causes.update({name: profile.left_out[name] for name in FRAMEWORKS if name in profile.left_out})
+def delay(cache: ImportCache) -> Delay | None:
+    causes = {name: name for name in (*_ranked(cache), *cache.passed_over)}
+    causes.update({name: cache.left_out[name] for name in FRAMEWORKS if name in cache.left_out})
     module = next((name for name in FRAMEWORKS if name in causes), None)
-    if module is None and profile.seconds >= _WORTH_TELLING:
+    if module is None and cache.seconds >= _WORTH_TELLING:
         module = next(iter(causes), None)
-    if module is None or not profile.seconds:
+    if module is None or not cache.seconds:
         return None
     offender = causes[module]
-    offence = profile.offences.get(offender) or profile.passed_over.get(offender)
-    if offence is None:
+    unsafe = cache.unsafe_modules.get(offender) or cache.passed_over.get(offender)
+    if unsafe is None:
         return None
-    return Delay(plain_name(module), plain_name(offender), *offence, round(profile.seconds, 2))
+    return Delay(plain_name(module), plain_name(offender), *unsafe, round(cache.seconds, 2))
 
 
 def describe(delay: Delay) -> str:
@@ -61,17 +61,17 @@ def cost_and_remedy(delay: Delay) -> str:
     return f"{cost} To mend it, import {delay.module} {delay.move_to}." if delay.move_to else cost
 
 
-def nothing_to_preload(profile: Profile, own_module: str | None) -> str:
-    found = delay(profile)
+def nothing_to_preload(cache: ImportCache, own_module: str | None) -> str:
+    found = delay(cache)
     if found:
         return f"{found.offender} {found.reason}"
-    if reasons := offenders(profile):
+    if reasons := offenders(cache):
         return " ".join(next(iter(reasons.items())))
     if own_module:
         return f"what your module {own_module} imports is not known yet"
-    return profile.stop or "no installed package is known to be imported"
+    return cache.stop or "no installed package is known to be imported"
 
 
-def _ranked(profile: Profile) -> list[str]:
-    roots = list(profile.left_out.values())
-    return sorted(profile.offences, key=roots.count, reverse=True)[:_MOST_OFFENDERS]
+def _ranked(cache: ImportCache) -> list[str]:
+    roots = list(cache.left_out.values())
+    return sorted(cache.unsafe_modules, key=roots.count, reverse=True)[:_MOST_OFFENDERS]

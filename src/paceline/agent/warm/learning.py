@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..imports.module_origin import top_level
 from ..imports.process_state import AT_THE_TOP, PATCHED
 from ..system.connection import Message
-from ..template.journal import Offence
+from ..template.journal import UnsafeImport
 from ..template.plan import Import, Step, Write
 from ..template.scan import UNREADABLE, Source
 
@@ -18,12 +18,12 @@ class Findings(NamedTuple):
     steps: list[Step]
     gain: float
     """How long a worker took over those steps that were not preloaded."""
-    passed_over: dict[str, Offence]
+    passed_over: dict[str, UnsafeImport]
     lost: float
     """How long it took over imports that no template will make."""
 
 
-class Lessons:
+class ObservedImports:
     def __init__(self, procs: int) -> None:
         self.files: set[str] = set()
         self.uses: set[str] = set()
@@ -87,7 +87,7 @@ class _Draft:
         self, sources: Mapping[str, Source], earlier: Sequence[Step], certain: Collection[str]
     ) -> None:
         self.steps: list[Step] = []
-        self.passed_over: dict[str, Offence] = {}
+        self.passed_over: dict[str, UnsafeImport] = {}
         self.seconds_planned = self.seconds_passed_over = 0.0
         self._certain = certain
         self.varying: set[str] = set()
@@ -134,16 +134,16 @@ class _Draft:
 
     def _doubt(
         self, package: str, lines: list[tuple[str, int]], firm: bool, by_all_ranks: bool
-    ) -> Offence | None:
+    ) -> UnsafeImport | None:
         """Why the next attempt might not import the package."""
         if package in self.passed_over and not (lines and firm):
             return self.passed_over[package]
         for file, line in lines:
             if line in self._source(file).sometimes:
                 where = f"line {line} of {os.path.basename(file)}"
-                return Offence(f"is imported under an `if`, at {where}", AT_THE_TOP)
+                return UnsafeImport(f"is imported under an `if`, at {where}", AT_THE_TOP)
         if not (firm or by_all_ranks):
-            return Offence("is imported by only some ranks", AT_THE_TOP)
+            return UnsafeImport("is imported by only some ranks", AT_THE_TOP)
         return None
 
     def _flush_writes(self) -> None:

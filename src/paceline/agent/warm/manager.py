@@ -8,23 +8,23 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
-from ..context import Host
+from ..context import AgentContext
 from ..imports.module_origin import top_level
 from ..system.connection import Message
 from ..system.loop import Callback, Timer
 from ..template import plan
-from ..template.journal import Offence, offences_from_json
+from ..template.journal import UnsafeImport, unsafe_modules_from_json
 from ..template.plan import Import, Step
 from . import explanation
-from .cache import Profile
-from .learning import Lessons
+from .cache import ImportCache
+from .learning import ObservedImports
 from .template_process import Template
 
 _MOST_BUILDS = 6
 _MOST_REDOS = 3
 _WORTH_A_REBUILD = 0.03  # seconds of importing that a restart would save
 _QUIET = 1.5
-_RESTOCK = 0.5  # after the new workers are through their own start
+_RENEW_SPARES_AFTER = 0.5  # after the new workers are through their own start
 _FORK_TROUBLE = re.compile(
     r"in forked subprocess|(CUDA|HIP) (driver |error: )initialization (error|failed)"
     r"|cudaErrorInitializationError|CUDA_ERROR_NOT_INITIALIZED"
@@ -46,13 +46,13 @@ class _Request(NamedTuple):
     reply: Callable[[Start], None]
 
 
-class Warmer:
-    def __init__(self, host: Host, varying: list[str]) -> None:
-        self._host = host
+class WarmStartManager:
+    def __init__(self, context: AgentContext, varying: list[str]) -> None:
+        self._context = context
         self._varying = varying
-        self._profile: Profile | None = None
+        self._cache: ImportCache | None = None
         """None while warm start is off for good."""
-        self._why_cold = _obstacle(host)
+        self._why_cold = _obstacle(context)
         self._ready: Template | None = None
         self._building: Template | None = None
         self._builds = 0
@@ -62,7 +62,7 @@ class Warmer:
         self._forking = False
         self._started = False
         self._warm = False
-        self._lessons = Lessons(host.procs)
+        self._observed = ObservedImports(context.procs)
         self._compare_with: list[Step] = []
         self._unlearned = False
         self._quiet = Timer()
@@ -74,18 +74,18 @@ class Warmer:
 
     def prepare(self, on_prepared: Callback) -> None:
         """Call back once workers can be started without waiting for a template."""
-        host = self._host
-        if not self._why_cold and host.orders.python:
-            where = (host.orders.cache_dir, host.orders.python, host.orders.command)
-            self._profile = Profile(*where, host.procs, host.env, host.orders.secrets)
+        context = self._context
+        if not self._why_cold and context.config.python:
+            where = (context.config.cache_dir, context.config.python, context.config.command)
+            self._cache = ImportCache(*where, context.procs, context.env, context.config.secrets)
             self._build()
         self._on_prepared = on_prepared
         self._proceed()
 
     def fork(self, fds: Sequence[Sequence[int]], reply: Callable[[Start], None]) -> None:
-        self._lessons = Lessons(self._host.procs)
+        self._observed = ObservedImports(self._context.procs)
         self._request = _Request(fds, reply)
-        if self._profile and self._profile.drop_if_edited():
+        if self._cache and self._cache.drop_if_edited():
             self._discard()
             self._build()
         self._proceed()
@@ -97,18 +97,18 @@ class Warmer:
         return not self._forking
 
     def learn(self, local_rank: int, message: Message) -> None:
-        if self._profile is None or self._redoing:
+        if self._cache is None or self._redoing:
             return
-        self._lessons.add(local_rank, message)
+        self._observed.add(local_rank, message)
         self._unlearned = True
         self._quiet.cancel()
-        if self._host.orders.held:
+        if self._context.config.held:
             return  # a build beside the workers would spoil the measurement, so learn at their end
-        if self._lessons.complete:
+        if self._observed.complete:
             # Not at once: a job that is just ending has no use for another template.
-            self._quiet = self._host.loop.after(0.2, self._study)
-        elif not self._lessons.busy:
-            self._quiet = self._host.loop.after(_QUIET, self._study)
+            self._quiet = self._context.loop.after(0.2, self._study)
+        elif not self._observed.busy:
+            self._quiet = self._context.loop.after(_QUIET, self._study)
 
     def attempt_over(self) -> None:
         if not self._redoing:
@@ -119,98 +119,98 @@ class Warmer:
 
     def mismatch(self, found: Message) -> None:
         """A warm worker would differ from a cold one. The next start is cold, and teaches anew."""
-        if self._redoing or self._profile is None:
+        if self._redoing or self._cache is None:
             return
         module = found.get("module")
         self._why_cold = (
             f"{explanation.plain_name(module)} {found['reason']}" if module else found["reason"]
         )
-        self._host.log.note(f"redoing the attempt cold, at no restart's cost: {self._why_cold}")
+        self._context.log.note(f"redoing the attempt cold, at no restart's cost: {self._why_cold}")
         self._discard()
         self._quiet.cancel()
         self._redoing = True
         # A stale value is put right by learning it again. If that did not help, the module goes.
         if module and ("variable" not in found or module in self._mismatches):
-            offence = Offence(found["reason"], found["move_to"])
-            self._profile.leave_out({module: offence}, {module: module})
-            self._profile.save()
+            unsafe = UnsafeImport(found["reason"], found["move_to"])
+            self._cache.leave_out({module: unsafe}, {module: module})
+            self._cache.save()
         self._mismatches.append(module or "")
         if not module or len(self._mismatches) >= _MOST_REDOS:
-            self._profile = None
+            self._cache = None
 
     def close(self) -> None:
         self._quiet.cancel()
         self._discard()
-        self._profile = None
+        self._cache = None
         while self._folders:
             shutil.rmtree(self._folders.pop(), ignore_errors=True)
 
     def _study(self) -> None:
         self._quiet.cancel()
-        profile, lessons = self._profile, self._lessons
-        if profile is None or not self._unlearned:
+        cache, observed = self._cache, self._observed
+        if cache is None or not self._unlearned:
             return
         self._unlearned = False
-        profile.read(lessons.files)
-        profile.uses |= lessons.uses
-        found = lessons.study(profile.sources, self._compare_with, profile.certain)
+        cache.read(observed.files)
+        cache.uses |= observed.uses
+        found = observed.study(cache.sources, self._compare_with, cache.certain)
         steps, gain = found.steps, found.gain
-        if not (lessons.complete or gain > 0):
+        if not (observed.complete or gain > 0):
             return  # a start that was cut short knows less than we do
-        if plan.varying_names(profile.earlier) - plan.varying_names(steps):
-            profile.clear_verdicts()  # what was left out for that variable's sake may now be fine
-        profile.steps = profile.earlier = steps
-        profile.stop = ""
-        if lessons.complete:
-            profile.passed_over, profile.seconds = found.passed_over, found.lost
-            self._tell_of_delay(profile)
-        profile.save()
+        if plan.varying_names(cache.earlier) - plan.varying_names(steps):
+            cache.clear_verdicts()  # what was left out for that variable's sake may now be fine
+        cache.steps = cache.earlier = steps
+        cache.stop = ""
+        if observed.complete:
+            cache.passed_over, cache.seconds = found.passed_over, found.lost
+            self._tell_of_delay(cache)
+        cache.save()
         have_one = self._ready or self._building
         if steps != self._built_for and (gain > _WORTH_A_REBUILD or not have_one):
             self._builds = 0
             self._build()
 
-    def _tell_of_delay(self, profile: Profile) -> None:
+    def _tell_of_delay(self, cache: ImportCache) -> None:
         """Of one that was not known when the attempt started."""
-        if not self._told_of_delay and (delay := explanation.delay(profile)):
+        if not self._told_of_delay and (delay := explanation.delay(cache)):
             self._told_of_delay = True
-            self._host.log.note(f"restarts will be slow: {explanation.describe(delay)}")
+            self._context.log.note(f"restarts will be slow: {explanation.describe(delay)}")
 
     def _build(self) -> None:
-        profile = self._profile
-        assert profile
+        cache = self._cache
+        assert cache
         if self._building:
             self._building.close()
             self._building = None
-        steps = self._built_for = profile.steps
-        if steps is not None and not _has_a_library(plan.without(steps, profile.left_out)):
-            self._why_cold = explanation.nothing_to_preload(profile, None)
+        steps = self._built_for = cache.steps
+        if steps is not None and not _has_a_library(plan.without(steps, cache.left_out)):
+            self._why_cold = explanation.nothing_to_preload(cache, None)
             return
         order = {
             "type": "build",
-            "command": self._host.orders.command,
+            "command": self._context.config.command,
             "steps": None if steps is None else plan.to_json(steps),
-            "left_out": profile.left_out,
-            "site": profile.site,
-            "uses": sorted(profile.uses),
-            "own_packages": profile.own_packages,
-            "opening": profile.opening,
-            "trial": self._host.orders.held,
+            "left_out": cache.left_out,
+            "site": cache.site,
+            "uses": sorted(cache.uses),
+            "own_packages": cache.own_packages,
+            "opening": cache.opening,
+            "trial": self._context.config.held,
             "varying": self._varying,
         }
         self._builds += 1
-        self._building = Template(self._host, order, self._on_answer)
+        self._building = Template(self._context, order, self._on_answer)
 
     def _on_answer(self, template: Template, answer: Message) -> None:
-        profile, kind = self._profile, answer["type"]
-        assert profile
+        cache, kind = self._cache, answer["type"]
+        assert cache
         if kind == "site":
-            if profile.site != answer["digest"]:
-                profile.clear_verdicts()
-                profile.site = answer["digest"]
+            if cache.site != answer["digest"]:
+                cache.clear_verdicts()
+                cache.site = answer["digest"]
         elif kind == "predicted":
             self._built_for = plan.from_json(answer["steps"])
-            profile.take_prediction(
+            cache.take_prediction(
                 self._built_for, answer["stop"], answer["files"], answer["own_packages"]
             )
         elif kind == "folder":
@@ -218,36 +218,36 @@ class Warmer:
         elif kind == "workers":
             self._forking = False
             self._answer(answer["pids"])
-            self._host.loop.after(_RESTOCK, self._restock)
+            self._context.loop.after(_RENEW_SPARES_AFTER, self._renew_spares)
         elif kind == "built":
             self._on_built(template)
         else:
-            self._on_lost(profile, template, answer)
+            self._on_lost(cache, template, answer)
         self._proceed()
 
     def _on_built(self, template: Template) -> None:
-        assert self._profile
+        assert self._cache
         self._building, self._builds = None, 0
         if not template.summary["packages"]:
             self._why_cold = explanation.nothing_to_preload(
-                self._profile, template.summary["own_module"]
+                self._cache, template.summary["own_module"]
             )
             template.close()
         elif self._forking:
             self._building = template  # the old one is in use this instant
-            self._host.loop.after(0.05, lambda: self._retry_swap(template))
+            self._context.loop.after(0.05, lambda: self._retry_swap(template))
         else:
             if self._ready:
                 self._ready.close()
             self._ready = template
-            self._host.loop.after(_RESTOCK, self._restock)
+            self._context.loop.after(_RENEW_SPARES_AFTER, self._renew_spares)
 
     def _retry_swap(self, template: Template) -> None:
         if self._building is template:
             self._on_built(template)
             self._proceed()
 
-    def _on_lost(self, profile: Profile, template: Template, answer: Message) -> None:
+    def _on_lost(self, cache: ImportCache, template: Template, answer: Message) -> None:
         template.close()
         kind = answer["type"]
         if template is self._ready:
@@ -255,29 +255,29 @@ class Warmer:
             self._discard()
             self._why_cold = answer.get("reason", "the template was killed")
             if kind == "refused":
-                self._profile = None
+                self._cache = None
             else:
-                self._host.log.note(f"importing afresh for the warm start: {self._why_cold}")
+                self._context.log.note(f"importing afresh for the warm start: {self._why_cold}")
                 if kind == "stale":
-                    profile.stop_preloading_own_packages()
+                    cache.stop_preloading_own_packages()
                 self._build()
             return
         self._building = None
-        if kind == "offended":
+        if kind == "unsafe":
             # Stored too, since these steps stand in for those of the modules that are left out.
-            profile.steps = profile.earlier = plan.from_json(answer["steps"])
-            offences = offences_from_json(answer["offences"])
-            profile.leave_out(offences, answer["left_out"], answer["files"])
-            profile.seconds += answer["seconds"]
+            cache.steps = cache.earlier = plan.from_json(answer["steps"])
+            unsafe_modules = unsafe_modules_from_json(answer["unsafe_modules"])
+            cache.leave_out(unsafe_modules, answer["left_out"], answer["files"])
+            cache.seconds += answer["seconds"]
         elif kind == "died" and template.loading:
             module = template.loading
-            offence = Offence("ends or blocks the process at import")
-            profile.leave_out({module: offence}, {module: module})
+            unsafe = UnsafeImport("ends or blocks the process at import")
+            cache.leave_out({module: unsafe}, {module: module})
         else:
             self._why_cold = answer.get("reason", "the template process could not start")
-            self._profile = profile if self._ready else None
+            self._cache = cache if self._ready else None
             return
-        profile.save()
+        cache.save()
         if self._builds < _MOST_BUILDS:
             asked_for = self._built_for
             self._build()
@@ -285,11 +285,11 @@ class Warmer:
         else:
             self._why_cold = f"{self._builds} templates in a row held an unsafe module"
 
-    def _restock(self) -> None:
+    def _renew_spares(self) -> None:
         if not self._ready or self._forking or not self._started:
             return
-        if self._host.orders.max_restarts or self._host.orders.max_nodes > 1:
-            self._ready.stock()
+        if self._context.config.max_restarts or self._context.config.max_nodes > 1:
+            self._ready.fork_spares()
         else:
             self._ready.close()  # nothing more will be forked, so free its memory
             self._ready = None
@@ -317,15 +317,15 @@ class Warmer:
     def _answer(self, pids: list[int]) -> None:
         request, self._request = self._request, None
         assert request
-        profile = self._profile
-        delay = explanation.delay(profile) if profile and not self._redoing else None
+        cache = self._cache
+        delay = explanation.delay(cache) if cache and not self._redoing else None
         self._started, self._warm, self._redoing = True, bool(pids), False
-        self._compare_with = profile.earlier if profile else []
+        self._compare_with = cache.earlier if cache else []
         advice = {
-            "learn": profile is not None,
-            "left_out": list(profile.left_out) if profile else [],
-            "own_packages": list(profile.own_packages.values()) if profile else [],
-            "prologue": profile.prologue if profile else 0,
+            "learn": cache is not None,
+            "left_out": list(cache.left_out) if cache else [],
+            "own_packages": list(cache.own_packages.values()) if cache else [],
+            "prologue": cache.prologue if cache else 0,
             "varying": self._varying,
         }
         self._told_of_delay = self._told_of_delay or delay is not None
@@ -333,8 +333,8 @@ class Warmer:
             "warm": self._warm,
             "reason": None if pids else self._why_cold,
             "preloaded": self._ready.summary["modules"] if pids and self._ready else 0,
-            "left_out": explanation.offenders(profile) if profile else {},
-            "incomplete": profile.stop if pids and profile else "",
+            "left_out": explanation.offenders(cache) if cache else {},
+            "incomplete": cache.stop if pids and cache else "",
             "delay": delay._asdict() if delay else None,
         }
         request.reply(Start(pids, advice, told))
@@ -344,15 +344,15 @@ def _has_a_library(steps: Sequence[Step]) -> bool:
     return any(isinstance(s, Import) and top_level(s.module) not in _STANDARD for s in steps)
 
 
-def _obstacle(host: Host) -> str:
-    if host.orders.cold:
+def _obstacle(context: AgentContext) -> str:
+    if context.config.cold:
         return "--cold"
-    if host.orders.python is None:
+    if context.config.python is None:
         return "--no-python"
-    if host.orders.framework == "mpi":
+    if context.config.framework == "mpi":
         return "MPI's library joins the other ranks as it is loaded"
-    if host.orders.torchrun and host.orders.torchrun["virtual_local_rank"]:
+    if context.config.torchrun and context.config.torchrun["virtual_local_rank"]:
         return "--virtual-local-rank gives each rank its own CUDA_VISIBLE_DEVICES"
-    if not host.adopts_orphans:
+    if not context.adopts_orphans:
         return "warm start needs Linux"
     return ""

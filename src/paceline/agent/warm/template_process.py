@@ -9,7 +9,7 @@ import socket
 from collections.abc import Sequence
 from typing import Callable
 
-from ..context import Host, null_input
+from ..context import AgentContext, null_input
 from ..logs.output import standard_streams
 from ..system import processes
 from ..system.connection import Connection, Message
@@ -24,30 +24,30 @@ class Template:
     """`on_answer` gets each of its answers, or `died` once if it ends without one."""
 
     def __init__(
-        self, host: Host, order: Message, on_answer: Callable[[Template, Message], None]
+        self, context: AgentContext, order: Message, on_answer: Callable[[Template, Message], None]
     ) -> None:
         self.summary: Message = {}
         """Its `built` answer."""
         self.loading = ""
-        self._host = host
+        self._context = context
         self._on_answer = on_answer
         self._timer = Timer()
         self._lines: list[socket.socket] = []
         self._spares: list[int] = []
         self._wanted: Sequence[Sequence[int]] = ()
         self._retried = False
-        self._streams = standard_streams(host.loop, host.log, "warm", host.orders.columns)
+        self._streams = standard_streams(context.loop, context.log, "warm", context.config.columns)
         ours, theirs = socket.socketpair()
         self._carrier, carried = socket.socketpair()
         fds = [null_input(), *(stream.child_end for stream in self._streams), null_input()]
         fds += [theirs.detach(), carried.detach()]
-        self._channel = Connection(host.loop, ours, self._receive, self._died, limit=64 << 20)
+        self._channel = Connection(context.loop, ours, self._receive, self._died, limit=64 << 20)
         self._pid = 0
         try:
-            command = host.command_line(host.orders.command)
-            self._pid = host.children.start(command, {**host.env, **_PADDING}, fds)
-            host.children.lasting.add(self._pid)
-            host.children.watch(self._pid, self._exited)
+            command = context.command_line(context.config.command)
+            self._pid = context.children.start(command, {**context.env, **_PADDING}, fds)
+            context.children.lasting.add(self._pid)
+            context.children.watch(self._pid, self._exited)
         except OSError:
             pass  # the channel closes; a cold worker will then report the same error properly
         finally:
@@ -55,25 +55,25 @@ class Template:
                 os.close(fd)
         self._channel.send(order)
 
-    def stock(self) -> None:
+    def fork_spares(self) -> None:
         """Fork the next workers ahead of need: a fork is a third of a restart."""
         if self._lines or self._channel.closed:
             return
-        self._channel.send({"type": "fork", "count": self._host.procs})
+        self._channel.send({"type": "fork", "count": self._context.procs})
         self._carrier.settimeout(10)
         try:
-            for _ in range(self._host.procs):
+            for _ in range(self._context.procs):
                 ours, theirs = socket.socketpair()
                 self._lines.append(ours)
                 with theirs:
                     socket.send_fds(self._carrier, [b"."], [theirs.fileno()])
         except OSError:
-            self._host.loop.after(0, lambda: self._died(""))
+            self._context.loop.after(0, lambda: self._died(""))
 
     def request(self, workers: Sequence[Sequence[int]]) -> None:
         """Make workers with these descriptors, if the template is still fresh."""
         self._wanted = workers
-        self.stock()
+        self.fork_spares()
         self._channel.send({"type": "check"})
         self._expect_an_answer()
 
@@ -91,7 +91,7 @@ class Template:
         kind = message["type"]
         if kind == "forked":
             self._spares = message["pids"]
-            self._host.children.lasting.update(self._spares)
+            self._context.children.lasting.update(self._spares)
             return
         self._timer.cancel()
         if kind == "loading":
@@ -111,7 +111,7 @@ class Template:
             for line, fds in zip(self._lines, self._wanted):
                 with contextlib.suppress(OSError):  # it is then reported as a worker's death
                     socket.send_fds(line, [b"."], list(fds))
-            self._host.children.lasting.difference_update(pids)
+            self._context.children.lasting.difference_update(pids)
             self._release_spares()
             self._retried = False
             self._on_answer(self, {"type": "workers", "pids": pids})
@@ -129,7 +129,7 @@ class Template:
             self._lines.pop().close()
 
     def _expect_an_answer(self) -> None:
-        self._timer = self._host.loop.after(_SLOWEST_IMPORT, lambda: self._died(""))
+        self._timer = self._context.loop.after(_SLOWEST_IMPORT, lambda: self._died(""))
 
     def _exited(self, _: int) -> None:
         self._pid = 0

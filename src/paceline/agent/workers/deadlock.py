@@ -58,7 +58,7 @@ class _Watch:
         return self._seen_at_rest
 
 
-class Standstill:
+class DeadlockDetector:
     def __init__(self) -> None:
         self._watches: dict[Worker, _Watch] = {}
         self._now = 0.0

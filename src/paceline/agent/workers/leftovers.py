@@ -12,7 +12,7 @@ from .worker import Worker
 _LOADER = "pt_data_worker"  # the name that torch gives to a DataLoader's processes
 
 
-class Strays:
+class Leftovers:
     def __init__(self, children: processes.Children, workers: Sequence[Worker]) -> None:
         self._children = children
         self._workers = workers
@@ -27,7 +27,7 @@ class Strays:
         dead = {worker.pid for worker in self._workers if worker.pid and not worker.alive}
         if dead != self._dead:
             self._dead = dead
-            for pid in self._children.strays():
+            for pid in self._children.leftovers():
                 if processes.group_of(pid) in dead:
                     self._ask(pid)
 
@@ -37,13 +37,13 @@ class Strays:
         A shell wrapper dies of SIGTERM at once, while the trainer in its group is still saving.
         Such a *wrapped* process has had its signal, and has a time of its own.
         """
-        strays = self._children.strays()
-        for pid in strays:
+        leftovers = self._children.leftovers()
+        for pid in leftovers:
             if wrapped_overdue if self._is_wrapped(pid) else overdue:
                 processes.send(pid, signal.SIGKILL)
             else:
                 self._ask(pid)
-        return bool(strays)
+        return bool(leftovers)
 
     def _is_wrapped(self, pid: int) -> bool:
         group = processes.group_of(pid)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Callable
 
-from ..context import Host
+from ..context import AgentContext
 from ..frameworks import Membership
 from ..system import processes
 from ..system.connection import Message
@@ -21,15 +21,15 @@ _MOST_METRICS = 200
 _MOST_STALLS = 1000
 
 
-class Meter:
+class MetricsRecorder:
     def __init__(
         self,
-        host: Host,
+        context: AgentContext,
         membership: Membership,
         workers: Sequence[Worker],
         tell: Callable[[Message], None],
     ) -> None:
-        self._host = host
+        self._context = context
         self._place = {"attempt": membership.attempt, "node": membership.node_rank}
         self._workers = workers
         self._tell = tell
@@ -44,11 +44,11 @@ class Meter:
         self._peaks: dict[int, int] = {}
         """The most that has been told."""
         self._phases: dict[int, list[int]] = {}
-        self._timer = host.loop.after(_SHORTEST + _ANSWER_TIME, self._beat)
+        self._timer = context.loop.after(_SHORTEST + _ANSWER_TIME, self._beat)
 
     def note_pace(self, worker: Worker, message: Message) -> None:
         if not self._memory:
-            self._weigh()
+            self._sample_all_memory()
         if any(message["phases"]):
             earlier = self._phases.get(worker.rank, [0] * len(message["phases"]))
             self._phases[worker.rank] = [a + b for a, b in zip(earlier, message["phases"])]
@@ -64,8 +64,8 @@ class Meter:
 
     def note_success(self) -> None:
         """Of rank 0."""
-        orders = self._host.orders
-        found = trainer_results.read(orders.command, orders.output_dir, self._began)
+        config = self._context.config
+        found = trainer_results.read(config.command, config.output_dir, self._began)
         self.note_metrics(found, self._metrics_step)
 
     def note_trouble(self) -> None:
@@ -82,17 +82,17 @@ class Meter:
         self._flush()
 
     def _beat(self) -> None:
-        self._weigh()
+        self._sample_all_memory()
         self._flush()
         longest = _LONGEST if self._place["node"] else _LONGEST_ON_THE_FIRST
         pause = min(max((time.time() - self._began) * _GROWTH, _SHORTEST), longest)
-        self._timer = self._host.loop.after(pause, self._beat)
+        self._timer = self._context.loop.after(pause, self._beat)
 
-    def _weigh(self) -> None:
+    def _sample_all_memory(self) -> None:
         for worker in self._workers:
-            self.weigh(worker)
+            self.sample_memory(worker)
 
-    def weigh(self, worker: Worker) -> None:
+    def sample_memory(self, worker: Worker) -> None:
         """A new peak is told in place of the present size, so that none falls between two looks."""
         sizes = [processes.status(worker.pid, name) for name in ("VmRSS", "VmHWM") if worker.alive]
         if sizes and sizes[0]:
@@ -104,7 +104,7 @@ class Meter:
         if self._pace or self._memory:
             pace = self._pace and {**self._pace, "stalls": self._stalls}
             memory = {str(rank): size for rank, size in self._memory.items()}
-            self._host.log.event("progress", **self._place, pace=pace, memory=memory)
+            self._context.log.event("progress", **self._place, pace=pace, memory=memory)
             self._stalls = []
             for rank, size in self._memory.items():
                 self._peaks[rank] = max(size, self._peaks.get(rank, 0))
@@ -115,5 +115,5 @@ class Meter:
 
     def _flush_metrics(self) -> None:
         if self._metrics:
-            self._host.log.event("metrics", values=self._metrics, step=self._metrics_step)
+            self._context.log.event("metrics", values=self._metrics, step=self._metrics_step)
             self._metrics = {}

@@ -18,7 +18,7 @@ _DUMP_TIME = 0.3
 _POLL = 0.02
 
 
-class Pulse:
+class ProgressPoller:
     """Calls back when any worker has made progress."""
 
     def __init__(
@@ -48,7 +48,7 @@ class Pulse:
         self._timer = self._loop.after(self._period, self._beat)
 
 
-class Survey:
+class StackCollector:
     """One round of stacks. A worker that cannot answer has faulthandler speak for it."""
 
     def __init__(
@@ -78,14 +78,14 @@ class Survey:
         if silent and time.monotonic() < self._deadline:
             self._timer = self._loop.after(_POLL, self._check)
         else:
-            self._on_done([_sighting(worker) for worker in self._workers if worker.alive])
+            self._on_done([_snapshot(worker) for worker in self._workers if worker.alive])
 
 
 def _is_stopped(worker: Worker) -> bool:
     return processes.status(worker.pid, "State")[:1] in ("T", "t")
 
 
-def _sighting(worker: Worker) -> Message:
+def _snapshot(worker: Worker) -> Message:
     trouble, position = "", worker.position
     if _is_stopped(worker):
         trouble = f"is stopped by a signal such as {signal.SIGSTOP.name}"

@@ -5,22 +5,22 @@ from __future__ import annotations
 import os
 from typing import Callable
 
-from ..context import Host, null_input
+from ..context import AgentContext, null_input
 from ..logs.output import standard_streams
 from ..system.connection import Message
 from ..system.processes import children, signal_name
 
 
-def run(host: Host, command: str, on_end: Callable[[Message | None], None]) -> None:
+def run(context: AgentContext, command: str, on_end: Callable[[Message | None], None]) -> None:
     """Call back with None, or with the message that says that the node is broken."""
-    env = dict(host.env)
-    if host.orders.python and os.sep in host.orders.python:
+    env = dict(context.env)
+    if context.config.python and os.sep in context.config.python:
         # `pip install` must reach the workers' environment, whether or not it is activated.
-        folders = [os.path.dirname(host.orders.python), *os.get_exec_path(env)]
+        folders = [os.path.dirname(context.config.python), *os.get_exec_path(env)]
         env["PATH"] = os.pathsep.join(folders)
-    out, err = standard_streams(host.loop, host.log, "setup", host.orders.columns)
+    out, err = standard_streams(context.loop, context.log, "setup", context.config.columns)
     fds = [null_input(), out.child_end, err.child_end]
-    pid = host.children.start(["/bin/sh", "-c", command], env, fds)
+    pid = context.children.start(["/bin/sh", "-c", command], env, fds)
     for fd in fds:
         os.close(fd)
 
@@ -28,7 +28,7 @@ def run(host: Host, command: str, on_end: Callable[[Message | None], None]) -> N
         out.drain()
         err.drain()
         # A server that the command left running lives as long as the job.
-        host.children.lasting.update(children(os.getpid()))
+        context.children.lasting.update(children(os.getpid()))
         if code == 0:
             on_end(None)
             return
@@ -42,4 +42,4 @@ def run(host: Host, command: str, on_end: Callable[[Message | None], None]) -> N
             }
         )
 
-    host.children.watch(pid, exited)
+    context.children.watch(pid, exited)

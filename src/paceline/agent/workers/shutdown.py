@@ -6,11 +6,11 @@ import time
 from collections.abc import Sequence
 from typing import Callable
 
-from ..context import Host
-from ..decisions.coordinator import AT_ONCE, FORCIBLY, GENTLY, MANNERS, PROMPTLY
+from ..context import AgentContext
+from ..decisions.coordinator import BREAK_DEADLOCK, FULL_GRACE, KILL, MANNERS, SHORT_GRACE
 from ..system import processes
 from ..system.connection import Message
-from .deadlock import Standstill
+from .deadlock import DeadlockDetector
 from .worker import Worker
 
 PROMPT = 2.0
@@ -23,20 +23,20 @@ _SHORTEST_POLL, _LONGEST_POLL = 0.008, 0.05
 
 class Shutdown:
     def __init__(
-        self, host: Host, manner: str, nodes: int, tell: Callable[[Message], None]
+        self, context: AgentContext, stop_mode: str, nodes: int, tell: Callable[[Message], None]
     ) -> None:
-        self.manner = manner
-        self._host = host
+        self.stop_mode = stop_mode
+        self._context = context
         self._tell = tell
         self._began = time.monotonic()
         self._nodes = nodes
         self._forced_at: float | None = None
-        self._standstill = Standstill()
+        self._deadlock = DeadlockDetector()
         self._stranded = False
         self._cut_off: set[int] = set()
 
-    def hasten(self, manner: str) -> None:
-        self.manner = max(manner, self.manner, key=MANNERS.index)
+    def escalate(self, stop_mode: str) -> None:
+        self.stop_mode = max(stop_mode, self.stop_mode, key=MANNERS.index)
 
     @property
     def waited(self) -> float:
@@ -48,29 +48,29 @@ class Shutdown:
         return min(max(self.waited / 20, _SHORTEST_POLL), _LONGEST_POLL)
 
     def enforce(self, alive: Sequence[Worker]) -> None:
-        if self.manner in (PROMPTLY, FORCIBLY):
+        if self.stop_mode in (SHORT_GRACE, BREAK_DEADLOCK):
             self._break_a_deadlock(alive)
         for worker in alive:
-            if self.manner == AT_ONCE or self._is_of_no_use(worker):
+            if self.stop_mode == KILL or self._is_of_no_use(worker):
                 worker.kill()
             else:
                 self._hold_to_its_time(worker)
 
     def _break_a_deadlock(self, alive: Sequence[Worker]) -> None:
-        standstill = self._standstill
-        standstill.look(alive, time.monotonic())
-        stranded = standstill.stranded_for(_STRANDED if self._nodes == 1 else _STRANDED_FOR_LONG)
+        deadlock = self._deadlock
+        deadlock.look(alive, time.monotonic())
+        stranded = deadlock.stranded_for(_STRANDED if self._nodes == 1 else _STRANDED_FOR_LONG)
         if stranded != self._stranded:
             # Whom they wait for may be saving on another node, so the coordinator decides.
             self._stranded = stranded
             self._tell({"type": "stranded", "stranded": stranded})
         doomed: Sequence[Worker] = ()
-        if self.manner == FORCIBLY and stranded:
+        if self.stop_mode == BREAK_DEADLOCK and stranded:
             # The others' death frees rank 0, which is the one to save and to close the loggers.
             doomed = [worker for worker in alive if worker.rank != 0]
             if not doomed and self._rank_0_stays_stranded():
                 doomed = alive
-        elif standstill.wedged_for(_STRANDED_FOR_LONG):
+        elif deadlock.wedged_for(_STRANDED_FOR_LONG):
             doomed = alive
         for worker in doomed:
             worker.kill(alone=True)  # a child of its own may be uploading
@@ -78,13 +78,13 @@ class Shutdown:
     def _rank_0_stays_stranded(self) -> bool:
         """As under NCCL, which does not notice a dead peer."""
         if self._nodes == 1:
-            return self._standstill.stranded_for(_STRANDED_FOR_LONG)
+            return self._deadlock.stranded_for(_STRANDED_FOR_LONG)
         # We cannot see when the workers of other nodes are gone, and a large one dies slowly.
         self._forced_at = self._forced_at or time.monotonic()
         return time.monotonic() - self._forced_at >= PROMPT
 
     def _is_of_no_use(self, worker: Worker) -> bool:
-        failed = self.manner != GENTLY
+        failed = self.stop_mode != FULL_GRACE
         if not worker.finished:
             return failed and worker.cooperative and not worker.report
         # The interpreter's teardown is left. It is slow, and flushes what a handler left open.
@@ -94,13 +94,13 @@ class Shutdown:
         return lost_a_peer
 
     def _hold_to_its_time(self, worker: Worker) -> None:
-        grace = self._host.orders.grace
-        patient = self.manner == GENTLY or worker.saving
+        grace = self._context.config.grace
+        patient = self.stop_mode == FULL_GRACE or worker.saving
         if self.waited < (grace if patient else min(grace, PROMPT)):
             return
         if patient and worker.rank not in self._cut_off:
             self._cut_off.add(worker.rank)
-            self._host.log.warn(
+            self._context.log.warn(
                 f"rank {worker.rank} was cut off: it was still running when --grace "
                 f"({grace:g}s) ran out"
             )

@@ -20,7 +20,7 @@ _CLOCK_TICK = 0.01  # a file's time is coarser than ours
 
 def read(command: Sequence[str], output_dir: str, since: float) -> dict[str, float]:
     """Of the file written after `since`. Where several were, some are other jobs', so none is."""
-    for paths in _places(command, output_dir):
+    for paths in _origins(command, output_dir):
         fresh = [path for path in paths if _modified(path) >= since - _CLOCK_TICK]
         if fresh:
             return _less_the_stale(fresh[0], since) if len(fresh) == 1 else {}
@@ -37,7 +37,7 @@ def _less_the_stale(path: str, since: float) -> dict[str, float]:
     return {name: value for name, value in _numbers(path).items() if name not in stale}
 
 
-def _places(command: Sequence[str], output_dir: str) -> Iterator[list[str]]:
+def _origins(command: Sequence[str], output_dir: str) -> Iterator[list[str]]:
     for word, following in zip(command, [*command[1:], ""]):
         flag, equals, value = word.partition("=")
         if flag in ("--output_dir", "--output-dir"):

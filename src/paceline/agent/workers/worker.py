@@ -10,16 +10,16 @@ import socket
 import time
 from typing import Callable
 
-from ..context import Host, null_input
+from ..context import AgentContext, null_input
 from ..decisions import blame, printed_errors
 from ..decisions.blame import Report
 from ..formats import records
-from ..frameworks import Addition
+from ..frameworks import WorkerExtras
 from ..logs.output import standard_streams
 from ..runner import stacks
 from ..system import processes
 from ..system.connection import Connection, Message
-from .worker_spec import Seat
+from .worker_spec import WorkerSpec
 
 _FAULT_LIMIT = 1 << 16
 _TAIL_LINES = 15
@@ -34,14 +34,14 @@ class Worker:
 
     def __init__(
         self,
-        host: Host,
-        seat: Seat,
+        context: AgentContext,
+        spec: WorkerSpec,
         on_message: Callable[[Worker, Message], None],
     ) -> None:
-        self.seat = seat
-        self.rank = rank = seat.rank
-        self.local_rank = seat.local_rank
-        self.has_runner = host.orders.python is not None
+        self.spec = spec
+        self.rank = rank = spec.rank
+        self.local_rank = spec.local_rank
+        self.has_runner = context.config.python is not None
         self.pid = 0
         self.alive = False
         self.report: Report | None = None
@@ -68,30 +68,32 @@ class Worker:
         self._pulse: Message = {}
         self._logs_progress = False
         self._unanswered = 0
-        self._host = host
-        self._out, self._err = standard_streams(host.loop, host.log, str(rank), host.orders.columns)
-        self._out.sink, self._err.sink = seat.sinks
+        self._context = context
+        self._out, self._err = standard_streams(
+            context.loop, context.log, str(rank), context.config.columns
+        )
+        self._out.sink, self._err.sink = spec.sinks
         self._lifeline_end, self._lifeline = os.pipe()
-        stdin = os.dup(0) if seat.local_rank == 0 else null_input()
+        stdin = os.dup(0) if spec.local_rank == 0 else null_input()
         self.child_fds = [stdin, self._out.child_end, self._err.child_end, self._lifeline_end]
         self._channel: Connection | None = None
         self._faults = -1
-        if host.orders.python:
+        if context.config.python:
             ours, theirs = socket.socketpair()
             self._channel = Connection(
-                host.loop, ours, lambda message: on_message(self, message), lambda _: None
+                context.loop, ours, lambda message: on_message(self, message), lambda _: None
             )
             self._faults, faults_end = os.pipe()
             os.set_blocking(self._faults, False)
             os.set_blocking(faults_end, False)  # a crash must never wait for us
             self.child_fds += [theirs.detach(), faults_end]
 
-    def add(self, addition: Addition) -> None:
+    def add(self, addition: WorkerExtras) -> None:
         variables = dict(addition.variables)
         for name, fd in addition.descriptors.items():
             variables[name] = str(len(self.child_fds))
             self.child_fds.append(fd)
-        self.seat = self.seat._replace(variables={**variables, **self.seat.variables})
+        self.spec = self.spec._replace(variables={**variables, **self.spec.variables})
 
     def started(self, pid: int, greeting: Message) -> None:
         self.pid, self.alive = pid, True
@@ -161,7 +163,7 @@ class Worker:
     @property
     def was_told_to_end(self) -> bool:
         """By someone else, and lately: a script may also take note of SIGTERM and train on."""
-        lately = time.monotonic() - self.handling_since < self._host.orders.grace
+        lately = time.monotonic() - self.handling_since < self._context.config.grace
         return self.handling and lately and not self.signalled
 
     @property
@@ -171,12 +173,12 @@ class Worker:
             return processes.catches(self.pid, signal.SIGTERM)
         return self.handling and not (self.report and self.report.consequence)
 
-    def fold(self, text: str) -> None:
+    def log_traceback(self, text: str) -> None:
         """Store a traceback, after all that the script printed before it."""
         self._err.drain()
         data = text.rstrip("\n").encode(errors="backslashreplace") + b"\n"
-        data = self._host.log.mask.data(data)
-        self._host.log.output(str(self.rank), records.FOLDED, data)
+        data = self._context.log.mask.data(data)
+        self._context.log.output(str(self.rank), records.FOLDED, data)
         if self._err.sink:
             self._err.sink(data)
 
@@ -193,7 +195,7 @@ class Worker:
         self.alive = False
         self._err.drain()
         if fault := self.read_fault():
-            self.fold(fault)
+            self.log_traceback(fault)
         if self.signalled or (self.report and (code == 0 or self.report.kind != blame.DONE)):
             return None
         if code == 0:

@@ -7,41 +7,41 @@ import signal
 import time
 from typing import Callable
 
-from ..context import Host
+from ..context import AgentContext
 from ..decisions import blame
 from ..decisions.blame import Report
-from ..decisions.coordinator import AT_ONCE, GENTLY
-from ..frameworks import Addition, Membership, Service, catalogue
+from ..decisions.coordinator import FULL_GRACE, KILL
+from ..frameworks import Membership, Service, WorkerExtras, catalogue
 from ..system import processes
 from ..system.connection import Message
 from ..system.loop import Timer
 from ..system.oom import OomCounter
-from ..warm.manager import Start, Warmer
+from ..warm.manager import Start, WarmStartManager
 from . import worker_spec
-from .leftovers import Strays
-from .metrics import Meter
-from .polling import Pulse, Survey
+from .leftovers import Leftovers
+from .metrics import MetricsRecorder
+from .polling import ProgressPoller, StackCollector
 from .shutdown import PROMPT, Shutdown
 from .worker import Worker
 
 _UNKILLABLE = 30.0
 _POLL = 0.05
-_SIGHTINGS_PER_MESSAGE = 16
+_SNAPSHOTS_PER_MESSAGE = 16
 _IN_A_LOADER = "in DataLoader worker process"
 
 
-class Group:
+class WorkerGroup:
     def __init__(
         self,
-        host: Host,
-        warmer: Warmer,
+        context: AgentContext,
+        warm_start: WarmStartManager,
         service: Service,
         oom: OomCounter,
         tell: Callable[[Message], None],
         on_gone: Callable[[], None],
     ) -> None:
-        self._host = host
-        self._warmer = warmer
+        self._context = context
+        self._warm_start = warm_start
         self._service = service
         self._oom = oom
         self._tell = tell
@@ -53,53 +53,58 @@ class Group:
         self._shutdown: Shutdown | None = None
         self._swept_at: float | None = None
         self._timer = Timer()
-        self._helpers: list[Pulse | Survey | Meter] = []
+        self._helpers: list[ProgressPoller | StackCollector | MetricsRecorder] = []
 
     def start(self, membership: Membership, interface: str | None) -> None:
-        seats = worker_spec.seats(self._host, membership, interface)
+        specs = worker_spec.specs(self._context, membership, interface)
         self._attempt, self._nodes = membership.attempt, membership.nodes
         self._oom.reset()
-        self._workers = [Worker(self._host, seat, self._on_message) for seat in seats]
-        self._strays = Strays(self._host.children, self._workers)
-        period = min(1.0, (self._host.orders.hang_timeout or 8) / 8)
+        self._workers = [Worker(self._context, spec, self._on_message) for spec in specs]
+        self._leftovers = Leftovers(self._context.children, self._workers)
+        period = min(1.0, (self._context.config.hang_timeout or 8) / 8)
         progress = functools.partial(self._tell, {"type": "progress"})
-        self._meter = Meter(self._host, membership, self._workers, self._tell)
-        self._helpers += [Pulse(self._host.loop, self._workers, period, progress), self._meter]
+        self._metrics_recorder = MetricsRecorder(
+            self._context, membership, self._workers, self._tell
+        )
+        self._helpers += [
+            ProgressPoller(self._context.loop, self._workers, period, progress),
+            self._metrics_recorder,
+        ]
 
-        def fork(additions: list[Addition]) -> None:
+        def fork(additions: list[WorkerExtras]) -> None:
             for worker, addition in zip(self._workers, additions):
                 worker.add(addition)
             fds = [worker.child_fds for worker in self._workers]
-            self._warmer.fork(fds, lambda start: self._launch(membership, start))
+            self._warm_start.fork(fds, lambda start: self._launch(membership, start))
 
-        self._service.begin(worker_spec.place(self._host, membership, interface), fork)
+        self._service.begin(worker_spec.rank_info(self._context, membership, interface), fork)
 
     @property
     def undisturbed(self) -> bool:
         return self._shutdown is None
 
-    def halt(self, manner: str) -> None:
+    def halt(self, stop_mode: str) -> None:
         if self._shutdown is None:
-            self._shutdown = Shutdown(self._host, manner, self._nodes, self._tell)
-            self._meter.note_trouble()
+            self._shutdown = Shutdown(self._context, stop_mode, self._nodes, self._tell)
+            self._metrics_recorder.note_trouble()
             self._service.halt()
             for worker in self._workers:
                 # One that ended by itself is in its exit handlers, which flush and upload.
                 if worker.alive and (worker.report is None or worker.report.consequence):
                     worker.terminate()
-        self._shutdown.hasten(manner)
-        if self._starting and self._warmer.cancel():
+        self._shutdown.escalate(stop_mode)
+        if self._starting and self._warm_start.cancel():
             self._starting = False
         self._check()
 
-    def survey(self, inquiry: int) -> None:
-        def answer(sightings: list[Message]) -> None:
-            for start in range(0, len(sightings) or 1, _SIGHTINGS_PER_MESSAGE):
-                end = start + _SIGHTINGS_PER_MESSAGE
-                part = {"ranks": sightings[start:end], "last": end >= len(sightings)}
-                self._tell({"type": "sightings", "inquiry": inquiry, **part})
+    def collect_stacks(self, stack_request: int) -> None:
+        def answer(snapshots: list[Message]) -> None:
+            for start in range(0, len(snapshots) or 1, _SNAPSHOTS_PER_MESSAGE):
+                end = start + _SNAPSHOTS_PER_MESSAGE
+                part = {"ranks": snapshots[start:end], "last": end >= len(snapshots)}
+                self._tell({"type": "sightings", "inquiry": stack_request, **part})
 
-        self._helpers.append(Survey(self._host.loop, self._workers, answer))
+        self._helpers.append(StackCollector(self._context.loop, self._workers, answer))
 
     def abort(self, local_rank: int, code: int) -> None:
         worker = self._workers[local_rank]
@@ -115,7 +120,7 @@ class Group:
 
     def _launch(self, membership: Membership, start: Start) -> None:
         self._starting = False
-        children = self._host.children
+        children = self._context.children
         for worker in self._workers:
             on_exit = self._on_exit(worker)
             if start.pids:
@@ -124,51 +129,51 @@ class Group:
             elif self._shutdown:
                 break
             else:
-                env = {**self._host.env, **worker.seat.variables}
+                env = {**self._context.env, **worker.spec.variables}
                 try:
                     pid = children.start(
-                        self._host.command_line(worker.seat.command), env, worker.child_fds
+                        self._context.command_line(worker.spec.command), env, worker.child_fds
                     )
                 except OSError as error:
                     self._cannot_start(error)
                     break
                 children.watch(pid, on_exit)
             own = {
-                name: getattr(worker.seat, name) for name in ("variables", "command", "local_rank")
+                name: getattr(worker.spec, name) for name in ("variables", "command", "local_rank")
             }
-            own["framework"] = self._host.orders.framework
+            own["framework"] = self._context.config.framework
             worker.started(pid, {"type": "go", **own, **start.advice})
             if self._shutdown:
                 worker.kill()
         if not self._shutdown:
             ranks = [worker.rank for worker in self._workers]
             pids = [worker.pid for worker in self._workers]
-            self._host.log.event(
+            self._context.log.event(
                 "workers",
                 attempt=membership.attempt,
                 node=membership.node_rank,
-                name=self._host.orders.name,
+                name=self._context.config.name,
                 ranks=ranks,
                 pids=pids,
-                framework=self._host.orders.framework,
+                framework=self._context.config.framework,
                 **start.account,
             )
         self._check()
 
     def _cannot_start(self, error: OSError) -> None:
-        program = self._host.orders.python or self._host.orders.command[0]
+        program = self._context.config.python or self._context.config.command[0]
         message = f"cannot start {program}: {error.strerror}"
         code = 127 if isinstance(error, FileNotFoundError) else 126
         self._tell({"type": "broken", "message": message, "traceback": "", "exit_code": code})
-        self._shutdown = Shutdown(self._host, AT_ONCE, self._nodes, self._tell)
+        self._shutdown = Shutdown(self._context, KILL, self._nodes, self._tell)
 
     def _on_message(self, worker: Worker, message: Message) -> None:
         kind = message["type"]
         if kind == "ended":
-            self._meter.weigh(worker)
+            self._metrics_recorder.sample_memory(worker)
             self._on_ended(worker, message)
         elif kind == "printed":
-            worker.fold(message["text"])
+            worker.log_traceback(message["text"])
         elif kind == "handling":
             worker.handling, worker.handling_since = True, time.monotonic()
         elif kind == "handler":
@@ -181,11 +186,13 @@ class Group:
             worker.position = message["position"]
         elif kind == "metrics":
             if worker.rank == 0:
-                self._meter.note_metrics(message["values"], message["step"])
+                self._metrics_recorder.note_metrics(message["values"], message["step"])
         elif kind == "pace":
-            self._meter.note_pace(worker, message)
+            self._metrics_recorder.note_pace(worker, message)
         elif kind == "value":
-            self._host.log.write_event({**message, "rank": worker.rank, "attempt": self._attempt})
+            self._context.log.write_event(
+                {**message, "rank": worker.rank, "attempt": self._attempt}
+            )
         elif kind == "finished":
             worker.finished = True
             self._check()
@@ -193,22 +200,22 @@ class Group:
             self._tell({**message, "rank": worker.rank})
         elif kind == "warning":
             if worker.rank == 0:
-                self._host.log.warn_once(message["text"])
+                self._context.log.warn_once(message["text"])
         elif kind == "missing":
             self._on_missing(message["module"])
         elif kind == "mismatch":
             self._redo(worker, message)
         else:
-            self._warmer.learn(worker.local_rank, message)
+            self._warm_start.learn(worker.local_rank, message)
 
     def _on_missing(self, module: str | None) -> None:
         if module in catalogue.REMEDIES and not self._shutdown:
-            problem = catalogue.missing(module, self._host.orders.python or "")
+            problem = catalogue.missing(module, self._context.config.python or "")
             self._tell({"type": "broken", "message": problem, "traceback": "", "exit_code": 1})
 
     def _on_ended(self, worker: Worker, message: Message) -> None:
         in_a_loader = _IN_A_LOADER in message["traceback"]  # which the script itself has forked
-        if not in_a_loader and self._warmer.blames_the_fork(message["message"]):
+        if not in_a_loader and self._warm_start.blames_the_fork(message["message"]):
             self._redo(worker, {"reason": f"a warm worker failed with {message['message']}"})
             return
         fields = {name: message[name] for name in ("kind", "message", "traceback", "exit_code")}
@@ -221,7 +228,7 @@ class Group:
             words = "exited with 0 on a SIGTERM from outside"
             report = report._replace(kind="exit", message=words, exit_code=blame.TERMINATED)
         if report.kind == blame.DONE:
-            self._warmer.learn(worker.local_rank, {"type": "settled"})
+            self._warm_start.learn(worker.local_rank, {"type": "settled"})
         if worker.signalled and not report.consequence and report.kind != "exception":
             worker.report = report  # it did as we asked, which is no news
         else:
@@ -230,7 +237,7 @@ class Group:
     def _redo(self, worker: Worker, mismatch: Message) -> None:
         worker.kill()
         if not self._shutdown:
-            self._warmer.mismatch(mismatch)
+            self._warm_start.mismatch(mismatch)
             self._tell({"type": "redo"})
 
     def _on_exit(self, worker: Worker) -> Callable[[int], None]:
@@ -241,7 +248,7 @@ class Group:
             if code == 0 and not self._shutdown:
                 self._service.finished(worker.local_rank)
                 if worker.rank == 0:
-                    self._meter.note_success()
+                    self._metrics_recorder.note_success()
             self._check()
 
         return exited
@@ -258,32 +265,32 @@ class Group:
         shutdown = self._shutdown
         if not alive:
             self._sweep()
-        elif shutdown and shutdown.waited > self._host.orders.grace + _UNKILLABLE:
+        elif shutdown and shutdown.waited > self._context.config.grace + _UNKILLABLE:
             stuck = blame.name_ranks([worker.rank for worker in alive])
-            self._host.log.warn(f"{stuck} outlived SIGKILL, stuck in the kernel; going on")
+            self._context.log.warn(f"{stuck} outlived SIGKILL, stuck in the kernel; going on")
             self._finish()
         elif shutdown:
-            self._strays.end_orphans()
+            self._leftovers.end_orphans()
             shutdown.enforce(alive)
-            self._timer = self._host.loop.after(shutdown.pause, self._check)
+            self._timer = self._context.loop.after(shutdown.pause, self._check)
 
     def _sweep(self) -> None:
-        now, grace, shutdown = time.monotonic(), self._host.orders.grace, self._shutdown
+        now, grace, shutdown = time.monotonic(), self._context.config.grace, self._shutdown
         self._swept_at = self._swept_at or now
         overdue = wrapped_overdue = now - self._swept_at >= PROMPT
-        if shutdown and shutdown.manner == AT_ONCE:
+        if shutdown and shutdown.stop_mode == KILL:
             overdue = wrapped_overdue = True
-        elif shutdown and shutdown.manner == GENTLY:
+        elif shutdown and shutdown.stop_mode == FULL_GRACE:
             wrapped_overdue = shutdown.waited >= grace
-        any_left = self._strays.sweep(overdue, wrapped_overdue)
+        any_left = self._leftovers.sweep(overdue, wrapped_overdue)
         if any_left and now - self._swept_at <= grace + _UNKILLABLE:
-            self._host.children.on_reaped = self._check
-            self._timer = self._host.loop.after(_POLL, self._check)
+            self._context.children.on_reaped = self._check
+            self._timer = self._context.loop.after(_POLL, self._check)
         else:
             self._finish()
 
     def _finish(self) -> None:
-        self._host.children.on_reaped = None
+        self._context.children.on_reaped = None
         for helper in self._helpers:
             helper.close()
         workers, self._workers = self._workers, []

@@ -33,7 +33,7 @@ _NO_OPERATOR = 10.0
 class Kubernetes(Remote):
     shortest_pause, longest_pause = 0.5, 3.0  # a short-lived pod must be seen to be followed
 
-    def survey(self, job: Job, context: Context) -> Job:
+    def resolve_defaults(self, job: Job, context: Context) -> Job:
         from paceline.backends.kubernetes import manifests
 
         if job.on == "kubernetes":
@@ -66,10 +66,10 @@ class Kubernetes(Remote):
     def create(self, plan: Plan) -> None:
         api = self._api
         api.get("/version")  # with no answer to this, nothing can have been made
-        self.remember(context=api.context, namespace=api.namespace, server=api.server)
+        self.update_handle(context=api.context, namespace=api.namespace, server=api.server)
         main, *owned = plan.requests
         made = self._apply(main)
-        self.remember(made=time.time())
+        self.update_handle(made=time.time())
         owner = {key: made[key] for key in ("apiVersion", "kind")}
         owner |= {key: made["metadata"][key] for key in ("name", "uid")}
         for manifest in owned:
@@ -99,7 +99,7 @@ class Kubernetes(Remote):
         enough = running >= self.handle["nodes"][0]
         return Observation("running" if running else "pending", self._obstacle(main, pods, enough))
 
-    def order(self, line: str, everyone: bool = False) -> None:
+    def send_command(self, line: str, everyone: bool = False) -> None:
         if not self._tell(line, range(100_000 if everyone else 1)):
             raise UsageError("the first pod is not running. See: paceline status")
 
@@ -129,7 +129,7 @@ class Kubernetes(Remote):
         while self._pods() and time.monotonic() < deadline:
             self.active()
             time.sleep(0.2)
-        self.remember(discarded=True)
+        self.update_handle(discarded=True)
 
     def resize(self, nodes: int) -> None:
         assert self._kind.resized

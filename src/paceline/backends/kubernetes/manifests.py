@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ruamel.yaml import YAML
 
-from paceline.agent.formats.agent_config import Posting
+from paceline.agent.formats.agent_config import PlatformConfig
 from paceline.backends import planning
 from paceline.backends.base import Context, Plan
 from paceline.backends.kubernetes import patches
@@ -124,7 +124,7 @@ def plan(job: Job, context: Context) -> Plan:
 def _archive(job: Job, context: Context, kind: str, storage: _Storage) -> bytes:
     # Where the first pod's end is the job's, the pods that still run are deleted, logs and all.
     first_decides = kind == "job" or (kind == "pytorchjob" and job.nodes.min == job.nodes.max)
-    posting = Posting(
+    platform_config = PlatformConfig(
         "kubernetes" if kind == "job" else "kubeflow",
         "",
         private="/paceline/job/private.json",
@@ -134,9 +134,9 @@ def _archive(job: Job, context: Context, kind: str, storage: _Storage) -> bytes:
     )
     if job.output_dir and not context.dry:  # every dry run has the same id
         counters = posixpath.join(storage.outputs, f".paceline-{context.run_id}.json")
-        posting = posting._replace(counters=counters, shares_counters=True)
-    orders = planning.orders_in_image(job, context, posting, storage.outputs)
-    return planning.archive(job, context, orders, {}, (_UNPACKED_LIMIT, CODE_LIMIT))
+        platform_config = platform_config._replace(counters=counters, shares_counters=True)
+    config = planning.config_in_image(job, context, platform_config, storage.outputs)
+    return planning.archive(job, context, config, {}, (_UNPACKED_LIMIT, CODE_LIMIT))
 
 
 class _Storage:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from paceline.job.spec import Job
 
 _FINAL = ("SUCCEEDED", "FAILED", "CANCELED", "DELETED")
-_PARTING = 20.0  # for the nodes of a job that has ended to exit by themselves
+_SHUTDOWN_TIME = 20.0  # for the nodes of a job that has ended to exit by themselves
 _CANCELLING = 60.0
 _OVERLAP = 300.0
 _WINDOW = 13 * 86400.0
@@ -52,13 +52,15 @@ class Oci(Cloud):
         client, (body, first, *others) = self._client, plan.requests
         if "config" in (settings := self.handle["sign_in"]):
             settings["config"] = os.path.abspath(os.path.expanduser(settings["config"]))
-        self.remember(sent=time.time())
+        self.update_handle(sent=time.time())
         with self._advising():
             token = {"opc_retry_token": f"{self.handle['name']}-job"}
-            self.remember(job=client.call(client.jobs.create_job, body, **token).data.id)
+            self.update_handle(job=client.call(client.jobs.create_job, body, **token).data.id)
             name = {"content_disposition": f"attachment; filename={ARTIFACT}"}
             with _unless(409):  # the first try arrived, and its reply did not
-                client.call(client.jobs.create_job_artifact, self.handle["job"], plan.cargo, **name)
+                client.call(
+                    client.jobs.create_job_artifact, self.handle["job"], plan.payload, **name
+                )
             self._start(first)
             address = self._await_the_first_node() if others else None
             for run in copy.deepcopy(others) if address else ():
@@ -74,9 +76,9 @@ class Oci(Cloud):
         too_few = len(runs) - len(lost) < self.handle["nodes"][0] and len(runs) > 1
         if live and (states[0] in _FINAL or (lost and too_few)):
             # The others would wait for it, on paid machines.
-            self.remember(blamed=self.handle.get("blamed") or (lost or runs)[0].id)
+            self.update_handle(blamed=self.handle.get("blamed") or (lost or runs)[0].id)
             ended = (lost or runs)[0].time_finished
-            if not ended or time.time() > ended.timestamp() + _PARTING:
+            if not ended or time.time() > ended.timestamp() + _SHUTDOWN_TIME:
                 self._cancel([run.id for run in runs if run.lifecycle_state not in _FINAL])
         ends = [run.time_finished for run in runs if run.time_started and run.time_finished]
         return self.settled(self._meaning(live), max(ends).timestamp() if ends else None)
@@ -146,7 +148,7 @@ class Oci(Cloud):
         answer = client.call(
             client.jobs.create_job_run, {**run, "jobId": self.handle["job"]}, **token
         )
-        self.remember(runs=[*made, answer.data.id])
+        self.update_handle(runs=[*made, answer.data.id])
 
     def _await_the_first_node(self) -> str | None:
         """None if it ended first, which the follower will tell of."""

@@ -9,7 +9,7 @@ import re
 import zipfile
 from typing import TYPE_CHECKING
 
-from paceline.agent.formats.agent_config import Posting
+from paceline.agent.formats.agent_config import PlatformConfig
 from paceline.agent.platforms.oci import FIRST_NODE
 from paceline.backends import cloud, planning
 from paceline.backends.base import Context, Plan, Request
@@ -77,11 +77,11 @@ def plan(job: Job, context: Context) -> Plan:
     else:
         body |= blocks
         runs = [_classic_run(run, blocks, rank) for rank in range(most)] if most > 1 else runs
-    posting = Posting("oci", "", announces=len(runs) > 1)
-    orders = cloud.orders_for(job, context, posting, outputs)
+    platform_config = PlatformConfig("oci", "", announces=len(runs) > 1)
+    config = cloud.config_for(job, context, platform_config, outputs)
     artifact = io.BytesIO()
     with zipfile.ZipFile(artifact, "w") as file:  # Oracle asks for one root folder
-        file.writestr("paceline/job.pyz", cloud.archive(job, context, orders))
+        file.writestr("paceline/job.pyz", cloud.archive(job, context, config))
     facts = {"name": name, "compartment": option["compartment"], **planning.facts(job)}
     facts |= {"sign_in": {key: option[key] for key in SIGN_IN if key in option}}
     facts |= {"multi_node": multi_node, "join_timeout": job.join_timeout}
@@ -90,8 +90,10 @@ def plan(job: Job, context: Context) -> Plan:
     ]
     warnings *= job.output_dir is None
     delay = "classic mode: this waits for the first node, then starts the others" * (len(runs) > 1)
-    outputs, cargo = job.output_dir or outputs, artifact.getvalue()
-    return Plan([body, *runs], outputs, warnings=warnings, facts=facts, cargo=cargo, delay=delay)
+    outputs, payload = job.output_dir or outputs, artifact.getvalue()
+    return Plan(
+        [body, *runs], outputs, warnings=warnings, facts=facts, payload=payload, delay=delay
+    )
 
 
 def _is_multi_node(job: Job, where: str) -> bool:
@@ -117,7 +119,7 @@ def _classic_run(run: Request, blocks: Request, rank: int) -> Request:
 
 def _blocks(job: Job, context: Context, multi_node: bool) -> Request:
     option, python = job.option, planning.python_in_image(job)
-    # All of them travel with the orders. Those that fit are also where the console shows them.
+    # All of them travel with the config. Those that fit are also where the console shows them.
     variables, room = {}, _VARIABLES_LIMIT
     for name, value in job.env.items():
         if len(name + value) <= room and not name.startswith(

@@ -67,7 +67,7 @@ def _session(region: str | None) -> Any:
 
 
 class SageMaker(Cloud):
-    def survey(self, job: Job, context: Context) -> Job:
+    def resolve_defaults(self, job: Job, context: Context) -> Job:
         if region := job.option.get("region") or _session(None).region_name:
             return job.model_copy(update={"option": {**job.option, "region": region}})
         raise UsageError("no AWS region is set. Add -o region=NAME, or set AWS_DEFAULT_REGION.")
@@ -86,12 +86,12 @@ class SageMaker(Cloud):
 
     def create(self, plan: Plan) -> None:
         try:
-            self._call("s3", "put_object", **self._object, Body=io.BytesIO(plan.cargo))
+            self._call("s3", "put_object", **self._object, Body=io.BytesIO(plan.payload))
         except BaseException:
             with contextlib.suppress(UsageError):  # it may have arrived, with the secrets in it
                 self._delete_the_code()
             raise
-        self.remember(uploaded=True)
+        self.update_handle(uploaded=True)
         try:
             self._call("sagemaker", "create_training_job", **plan.requests[0])
         except _RefusedError as error:
@@ -155,7 +155,7 @@ class SageMaker(Cloud):
 
     def _delete_the_code(self) -> None:
         self._call("s3", "delete_object", **self._object)
-        self.remember(uploaded=False)
+        self.update_handle(uploaded=False)
 
     def _describe(self) -> dict[str, Any] | None:
         try:

@@ -54,22 +54,22 @@ class SageMakerLocal(Local):
             str(self._folder),
             results,
         ]
-        for host, orders in zip(hosts, nodes, strict=True):
+        for host, agent_config in zip(hosts, nodes, strict=True):
             base = self._folder / "hosts" / host
             resources = {"current_host": host, "hosts": hosts, "network_interface_name": "lo"}
             channels = dict.fromkeys(sources, _CHANNEL)
             configs[base] = config = sagemaker.Config(resources, channels, hyperparameters)
-            gpus = len(devices.visible({**os.environ, **orders.env}).ids)
+            gpus = len(devices.visible({**os.environ, **agent_config.env}).ids)
             name = planning.object_name(job, context)
             env = sagemaker.variables(config, str(base), workdir, code.command, gpus, name)
-            env |= {"SAGEMAKER_BASE_DIR": str(base), "TRAINING_JOB_NAME": name, **orders.env}
+            env |= {"SAGEMAKER_BASE_DIR": str(base), "TRAINING_JOB_NAME": name, **agent_config.env}
             own = {"name": host, "command": code.command, "env": env}
-            requests.append(orders.to_json() | own | {"epilogue": pack * (host == hosts[0])})
+            requests.append(agent_config.to_json() | own | {"epilogue": pack * (host == hosts[0])})
         warnings = [f"with no container, find {x} in SM_CHANNEL_{x.upper()}" for x in sources]
-        return Plan(requests, results, warnings=warnings, cargo=(code, workdir, configs, sources))
+        return Plan(requests, results, warnings=warnings, payload=(code, workdir, configs, sources))
 
     def submit(self, plan: Plan, attached: bool) -> None:
-        code, self._workdir, configs, sources = plan.cargo
+        code, self._workdir, configs, sources = plan.payload
         code.copy_to(self._folder)
         for base, config in configs.items():
             for name in ("input/config", "input/data", "model", "output/data"):

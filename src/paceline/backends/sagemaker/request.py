@@ -7,7 +7,7 @@ import posixpath
 import re
 from typing import TYPE_CHECKING
 
-from paceline.agent.formats.agent_config import Posting
+from paceline.agent.formats.agent_config import PlatformConfig
 from paceline.agent.platforms import sagemaker
 from paceline.agent.platforms.sagemaker import BASE, CHANNEL
 from paceline.backends import cloud, planning
@@ -111,12 +111,12 @@ def plan(job: Job, context: Context) -> Plan:
         },
         **_machines(job, where),
     }
-    # All of them travel with the orders. Those that fit are also where the console shows them.
+    # All of them travel with the config. Those that fit are also where the console shows them.
     fitting = r"[a-zA-Z_]\w{0,511}=[\s\S]{0,512}"
     shown = [pair for pair in job.env.items() if re.fullmatch(fitting, "=".join(pair), re.ASCII)]
     optional = {"Environment": dict(shown[:100]), "HyperParameters": hyperparameters(job, context)}
     request |= {key: value for key, value in optional.items() if value}
-    posting = Posting(
+    platform_config = PlatformConfig(
         "sagemaker",
         "",
         counters=f"{BASE}/checkpoints/.paceline-{context.run_id}.json",
@@ -124,7 +124,7 @@ def plan(job: Job, context: Context) -> Plan:
         verdict_file=f"{BASE}/output/failure",
         links={path: f"{BASE}/input/data/{channel}" for channel, (_, path) in mounts.items()},
     )
-    orders = cloud.orders_for(job, context, posting, f"{BASE}/checkpoints")
+    config = cloud.config_for(job, context, platform_config, f"{BASE}/checkpoints")
     facts = {
         "name": name,
         "region": region,
@@ -132,7 +132,7 @@ def plan(job: Job, context: Context) -> Plan:
         "key": f"paceline/{name}/job/job.pyz",
     }
     facts |= planning.facts(job)
-    return Plan([request], outputs, facts=facts, cargo=cloud.archive(job, context, orders))
+    return Plan([request], outputs, facts=facts, payload=cloud.archive(job, context, config))
 
 
 def _refuse_the_impossible(job: Job, context: Context) -> None:

@@ -1,1 +1,1 @@
-"""Slurm: a batch job whose snapshot, orders and logs lie in the run's shared folder."""
+"""Slurm: a batch job whose snapshot, config and logs lie in the run's shared folder."""

@@ -46,7 +46,7 @@ def _advised(error: commands.RefusedError) -> UsageError:
 class Slurm(Remote):
     shortest_pause, longest_pause = 1.0, 30.0
 
-    def survey(self, job: Job, context: Context) -> Job:
+    def resolve_defaults(self, job: Job, context: Context) -> Job:
         if not job.image or "container" in job.option:
             return job
         runtime = commands.container_runtime(context.origins["image"])
@@ -65,25 +65,25 @@ class Slurm(Remote):
         yield Finding("ok", "access", "sbatch would take this job")
 
     def create(self, plan: Plan) -> None:
-        code, private, withheld = plan.cargo
+        code, private, withheld = plan.payload
         code.copy_to(self.folder)
         os.makedirs(plan.output_dir, exist_ok=True)
         (self.folder / "private.json").touch(0o600)
         (self.folder / "private.json").write_text(private)
         script = plan.requests[0]["script"]
         (self.folder / "job.sbatch").write_text(script, "utf-8", "surrogateescape")
-        self.remember(sent=True)
+        self.update_handle(sent=True)
         try:
             answer = commands.run("sbatch", "--parsable", input=script, without=withheld)
         except UnreachableError as error:
             # After a timeout the job may have been queued all the same.
-            self.remember(sent=bool(re.search("timed out|no answer", str(error))))
+            self.update_handle(sent=bool(re.search("timed out|no answer", str(error))))
             if not isinstance(error, commands.RefusedError):
                 raise
             raise _advised(error) from None
         if not (found := re.search(r"(?m)^(\d+)(;.*)?$", answer)):
             raise UsageError(f"sbatch named no job, but said {answer[:200]!r}. Ask your site.")
-        self.remember(id=found[1])
+        self.update_handle(id=found[1])
         self.journal.add("note", level="info", text=f"Slurm job {found[1]}")
 
     def observe(self) -> Observation:
@@ -100,7 +100,7 @@ class Slurm(Remote):
         text = f"{name} ended as {state}" if state else f"Slurm no longer knows {name}"
         return Observation("failed", text, _KINDS.get(state, "platform"), self._own_output())
 
-    def order(self, line: str, everyone: bool = False) -> None:
+    def send_command(self, line: str, everyone: bool = False) -> None:
         with (self.folder / "control").open("a") as file:
             file.write(f"{line}\n")
 
@@ -126,7 +126,7 @@ class Slurm(Remote):
         if running and commands.run("squeue", "-h", f"--jobs={id}", "-o%D").strip() == str(nodes):
             return
         if running:
-            self.order("retiring")
+            self.send_command("retiring")
             commands.run("scontrol", "requeue", id)
         # Of a range that is set in this way, Slurm would give the minimum.
         # And unless the CPUs follow, a smaller job keeps the larger one's, and never starts.

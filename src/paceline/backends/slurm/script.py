@@ -11,7 +11,13 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from paceline.agent.formats.agent_config import BOOT, DISPLACED, ORPHANED, Orders, Posting
+from paceline.agent.formats.agent_config import (
+    BOOT,
+    DISPLACED,
+    ORPHANED,
+    AgentConfig,
+    PlatformConfig,
+)
 from paceline.agent.platforms.slurm import COORDINATOR, FIRST_RANK
 from paceline.backends import local_checks, planning
 from paceline.backends.base import Context, Plan
@@ -34,7 +40,7 @@ _BODY = """\
 run={run}
 mkdir -p "$run" || exit 70
 cat > "$run/orders.json" << 'END_OF_ORDERS'
-{orders}
+{config}
 END_OF_ORDERS
 touch "$run/control"
 random() {{ od -An -N"$1" -t"$2" /dev/urandom | tr -d ' \\n'; }}
@@ -84,27 +90,27 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
     # In a container under Pyxis, a survivor has no scontrol to requeue with.
     survives = job.nodes.min < job.nodes.max and runtime != "pyxis"
     snapshot = None if context.dry else code.workdir
-    posting = Posting("slurm", snapshot or os.getcwd(), abandons=survives)
-    orders = planning.orders_for(job, context, choice, None if job.no_python else python)._replace(
-        posting=posting._replace(shares_counters=True),
+    platform_config = PlatformConfig("slurm", snapshot or os.getcwd(), abandons=survives)
+    config = planning.config_for(job, context, choice, None if job.no_python else python)._replace(
+        platform_config=platform_config._replace(shares_counters=True),
         command=code.command if snapshot else list(job.command),
         cache_dir=planning.cache_dir(),
     )
     if job.output_dir:
         output_dir = planning.writable_folder(job.output_dir, origins["output_dir"])
-        orders = orders._replace(output_dir=output_dir)
+        config = config._replace(output_dir=output_dir)
     if not (job.image or os.path.exists(python)):
         python = sys.executable  # --setup will make the workers' own
     # A dry run takes no snapshot, so its script runs these very files.
     boot = BOOT if context.dry else str(folder / "paceline/agent/boot.py")
     agent = shlex.join([python, "-I", "-S", "-X", "utf8", boot, "agent"])
-    container = _container(job, context, runtime, orders)
+    container = _container(job, context, runtime, config)
     if survives:
         container = f'sh -c {shlex.quote(_SURVIVOR)} "$requeue" {container}'
     directives = _directives(job, context, folder, survives)
     body = _BODY.format(
         run='"$PWD/paceline-$SLURM_JOB_ID"' if context.dry else shlex.quote(str(folder)),
-        orders=json.dumps(orders.to_json(), indent=1),
+        config=json.dumps(config.to_json(), indent=1),
         coordinator=COORDINATOR,
         first_rank=FIRST_RANK,
         agent=container + agent,
@@ -122,8 +128,8 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
     overrides = [f"SBATCH_{name.upper().replace('-', '_')}" for name in (*directives, *_OURS)]
     overrides.append("SBATCH_ARRAY_INX")
     overrides += ["SBATCH_TIMELIMIT"] * ("time" in directives)
-    cargo = (code, planning.private_file(job, context), [*job.secret, *overrides])
-    return Plan([{"script": script}], str(folder / orders.output_dir), script, (), facts, cargo)
+    payload = (code, planning.private_file(job, context), [*job.secret, *overrides])
+    return Plan([{"script": script}], str(folder / config.output_dir), script, (), facts, payload)
 
 
 def _spelled(value: str | None) -> str:
@@ -194,16 +200,16 @@ def _runtime(job: Job, context: Context) -> str | None:
     return runtime
 
 
-def _container(job: Job, context: Context, runtime: str | None, orders: Orders) -> str:
+def _container(job: Job, context: Context, runtime: str | None, config: AgentConfig) -> str:
     """The words before the agent's, with a space at the end."""
-    if not (job.image and orders.posting):
+    if not (job.image and config.platform_config):
         return ""
     pairs = []
     for mount in job.mount:
         if "://" in mount.source:
             raise UsageError("Slurm mounts folders. Give a path.", context.origins["mount"])
         pairs.append((os.path.abspath(os.path.expanduser(mount.source)), mount.path))
-    own = [orders.output_dir, orders.posting.workdir if job.code else ""]
+    own = [config.output_dir, config.platform_config.workdir if job.code else ""]
     own += [str(Path(BOOT).parents[1])] * context.dry
     pairs += [(path, path) for path in own if os.path.isabs(path)]
     for path in (path for pair in pairs for path in pair):

@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline.agent.formats.agent_config import Dialect
+from paceline.agent.formats.agent_config import LauncherBehaviour
 from paceline.agent.system import devices, network
 from paceline.cli.frontends import accelerate_config, deepspeed, machine, torchrun
 from paceline.cli.frontends import accelerate_variables as carried
@@ -86,7 +86,7 @@ def translate(arguments: list[str]) -> Call:
     variables = _variables(flags, config, shape, typed)
     if shape.kind == "no":
         # With a LOCAL_RANK, Accelerate would wrap the model for a world of one.
-        dialect = Dialect(gives_ranks=False, substitutes=False)
+        dialect = LauncherBehaviour(gives_ranks=False, substitutes=False)
         call = Call({**script, "procs": Setting(1, "")}, only_node(), plain_extras(), dialect)
     elif shape.kind == "deepspeed" and shape.machines > 1 and _wants_nossh(flags):
         call = deepspeed.call_for(_deepspeed_flags(flags, shape))

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from paceline.agent.formats.agent_config import Dialect, Extras
+from paceline.agent.formats.agent_config import LauncherBehaviour, TorchrunOptions
 from paceline.agent.frameworks.torch import SIGNALS_TO_HANDLE
 from paceline.backends.base import Placement
 from paceline.cli.frontends.flags import Flags
@@ -21,8 +21,8 @@ MOST_PROCS = 1024
 class Call(NamedTuple):
     settings: Settings
     placement: Placement
-    extras: Extras
-    dialect: Dialect = Dialect()
+    extras: TorchrunOptions
+    dialect: LauncherBehaviour = LauncherBehaviour()
     also_ending: Sequence[int] = ()
     """See `launch.attend`."""
     warnings: Sequence[str] = ()
@@ -56,9 +56,9 @@ def only_node(job: str | None = None) -> Placement:
     return Placement(str(uuid.uuid4()) if job is None else job, "127.0.0.1", 0, True, 0)
 
 
-def plain_extras() -> Extras:
+def plain_extras() -> TorchrunOptions:
     """Those of a torchrun with no flags."""
-    return Extras(
+    return TorchrunOptions(
         shown=[],
         role="default",
         signals=SIGNALS_TO_HANDLE,

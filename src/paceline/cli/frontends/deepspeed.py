@@ -7,7 +7,7 @@ import re
 import time
 from pathlib import Path
 
-from paceline.agent.formats.agent_config import Dialect
+from paceline.agent.formats.agent_config import LauncherBehaviour
 from paceline.agent.logs.torchrun_logs import STREAM_BITS
 from paceline.agent.system import devices, network
 from paceline.backends import planning
@@ -88,7 +88,7 @@ def call_for(flags: Flags) -> Call:
         **_device_variables(flags, slots, from_a_hostfile=bool(listed)),
         **_thread_variables(flags, len(slots)),
     }
-    dialect = Dialect(
+    dialect = LauncherBehaviour(
         gives_defaults=False,
         substitutes=False,
         passes_local_rank=not flags.is_on("no_local_rank"),

@@ -8,14 +8,14 @@ import os
 import time
 from pathlib import Path
 
-from paceline.agent.formats.agent_config import Extras
+from paceline.agent.formats.agent_config import TorchrunOptions
 from paceline.agent.formats.records import FOLDED, STDOUT, Output
 from paceline.agent.logs import torchrun_logs
 from paceline.cli.follow import Labeller
 from paceline.runs.history import Failure, History
 
 
-def labeller(extras: Extras) -> Labeller:
+def labeller(extras: TorchrunOptions) -> Labeller:
     """Plain output has no label, teed output has torchrun's, and redirected output is not shown."""
 
     def label(output: Output, history: History) -> bytes | None:

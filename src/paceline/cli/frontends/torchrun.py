@@ -9,7 +9,7 @@ import sys
 import tempfile
 import uuid
 
-from paceline.agent.formats.agent_config import PASSED_ON, Extras
+from paceline.agent.formats.agent_config import PASSED_ON, TorchrunOptions
 from paceline.agent.frameworks.torch import SIGNALS_TO_HANDLE
 from paceline.agent.system import devices
 from paceline.backends.base import Placement
@@ -136,13 +136,13 @@ def _job_settings(flags: Flags, conf: dict[str, str], procs: int) -> Settings:
     return {name: setting for name, setting in settings.items() if setting.value is not None}
 
 
-def _extras(flags: Flags, job: str, configured: dict[str, str]) -> Extras:
+def _extras(flags: Flags, job: str, configured: dict[str, str]) -> TorchrunOptions:
     tee, redirects = (flags.read(name, _streams) for name in ("tee", "redirects"))
     has_files = any([*tee.values(), *redirects.values()])
     shown = None
     if flags.text("local_ranks_filter"):
         shown = flags.read("local_ranks_filter", values.ranks)
-    return Extras(
+    return TorchrunOptions(
         shown=list(shown or ()),
         role=flags.text("role"),
         signals=flags.text("signals_to_handle"),

@@ -53,7 +53,7 @@ def visit(
             found.append(Finding("problem", "secrets", f"{name} is not set", "Export it first."))
             yield found[-1]
         if not (backend.is_local and any(finding.state == "problem" for finding in found)):
-            for finding in backend.examine(job, context._replace(dry=True)):
+            for finding in backend.preflight(job, context._replace(dry=True)):
                 found.append(finding)
                 yield finding
         if all_reduce and any(finding.state == "problem" for finding in found):

@@ -163,7 +163,9 @@ class Report:
         found = [(x.number, x.slow) for x in self._timeline.attempts if x.slow]
         if not found:
             return None
-        lines = (tag("p", f"Attempt {n}: {narration.laggard(x)}.") for n, x in found[-_OPEN_ROWS:])
+        lines = (
+            tag("p", f"Attempt {n}: {narration.slow_rank(x)}.") for n, x in found[-_OPEN_ROWS:]
+        )
         note = "At its worst. Look at that rank's data loading, its device and its node's load."
         return section("Slow ranks", *lines, note=note)
 
