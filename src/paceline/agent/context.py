@@ -6,7 +6,6 @@ import os
 from typing import NamedTuple
 
 from .formats.agent_config import BOOT, AgentConfig
-from .frameworks import Framework
 from .logs.writer import Log
 from .system.loop import Loop
 from .system.processes import Children
@@ -21,7 +20,6 @@ class AgentContext(NamedTuple):
     env: dict[str, str]
     """What every worker gets, whatever its rank and attempt."""
     adopts_orphans: bool
-    framework: Framework
     devices: list[str]
 
     def command_line(self, command: list[str]) -> list[str]:

@@ -27,15 +27,15 @@ from .formats.agent_config import (
     AgentConfig,
 )
 from .formats.numbered_lines import LineNumberer
-from .frameworks import catalogue, foreign, torch
+from .frameworks import Framework, catalogue, foreign, torch
 from .logs.masking import SecretMask
 from .logs.writer import Log
-from .node import Node
+from .node import Ending, Left, Node
 from .platforms import MisplacedError
 from .system import devices, guard, network, processes
 from .system.loop import Loop
 from .transport.server import AdmissionPolicy, Server
-from .workers import worker_spec
+from .workers.worker_spec import WorkerSpecs
 
 _FDS_PER_WORKER = 14
 
@@ -52,22 +52,9 @@ def main(arguments: list[str]) -> None:
     loop = Loop()
     token = os.environ.pop(TOKEN_VARIABLE, None) or None
     env = {**os.environ, **config.env}
-    mask, platform_config = (
-        SecretMask(env.get(name, "") for name in config.secrets),
-        config.platform_config,
-    )
-    if platform_config and platform_config.to_stdout:
-        log = Log(loop, None, os.dup(1), mask)
-        if platform_config.numbered:
-            log.number_lines = LineNumberer(
-                f"{config.node_rank}.{time.time_ns() // 1000:014x}"
-            ).number_lines
-    else:
-        log = Log(loop, config.log, launcher, mask)
-    if platform_config and (verdict := remote_control.remembered(platform_config).get("verdict")):
-        # The platform has started a job again that was over.
-        log.write_event(verdict)
-        log.close()
+    log, platform_config = _open_log(loop, config, env, launcher), config.platform_config
+    if platform_config and (verdict := remote_control.stored_verdict(platform_config)):
+        log.close(verdict)
         sys.exit(remote_control.exit_status(verdict))
     if config.python not in (None, sys.executable) and not (config.node_rank or platform_config):
         log.note(f"the workers' Python is {config.python}")
@@ -77,10 +64,8 @@ def main(arguments: list[str]) -> None:
     log.event("node", name=config.name, hardware=devices.describe(found))
     procs = _count_workers(config, found, log)
     children, framework = processes.Children(loop), catalogue.load(config.framework)
-    context = AgentContext(
-        loop, log, children, config, procs, env, adopts_orphans, framework, found.ids
-    )
-    _settle_variables(context)
+    context = AgentContext(loop, log, children, config, procs, env, adopts_orphans, found.ids)
+    _settle_variables(context, framework)
     _make_room_for(256 + procs * _FDS_PER_WORKER + 3 * config.max_nodes)
 
     control = None
@@ -89,9 +74,9 @@ def main(arguments: list[str]) -> None:
     except OSError as error:
         where = network.endpoint(config.host, config.port)
         reason = f"cannot listen on {where}: {os.strerror(error.errno or 0)}. Choose another port"
-        ending = {"type": "left", "state": "failed", "exit_code": 2, "reason": reason}
+        ending: Ending = Left("failed", 2, reason)
     else:
-        node = _make_node(context, listener, token)
+        node = _make_node(context, framework, listener, token)
         _listen(loop, node, guard_pipe, launcher)
         if platform_config:
             control = remote_control.RemoteControl(context, node, platform_config)
@@ -103,10 +88,20 @@ def main(arguments: list[str]) -> None:
         assert node.ending
         ending = node.ending
     if config.epilogue:
-        _run_the_epilogue([*config.epilogue, str(ending["state"])], log)
-    log.write_event(ending)
-    log.close()
+        _run_the_epilogue([*config.epilogue, ending.state], log)
+    log.close(ending)
     sys.exit(control.close(ending) if control else remote_control.exit_status(ending))
+
+
+def _open_log(loop: Loop, config: AgentConfig, env: dict[str, str], launcher: int | None) -> Log:
+    mask = SecretMask(env.get(name, "") for name in config.secrets)
+    if not (config.platform_config and config.platform_config.to_stdout):
+        return Log(loop, config.log, launcher, mask)
+    log = Log(loop, None, os.dup(1), mask)
+    if config.platform_config.numbered:
+        numberer = LineNumberer(f"{config.node_rank}.{time.time_ns() // 1000:014x}")
+        log.number_lines = numberer.number_lines
+    return log
 
 
 def _run_the_epilogue(command: list[str], log: Log) -> None:
@@ -125,15 +120,13 @@ def _resolve_or_exit(config: AgentConfig, folder: str) -> AgentConfig:
         sys.exit(FAILED)
 
 
-def _settle_variables(context: AgentContext) -> None:
+def _settle_variables(context: AgentContext, framework: Framework) -> None:
     config, env = context.config, context.env
-    env.update(
-        {**context.framework.defaults, **env, **torch.job_variables(config, context.procs, env)}
-    )
+    env.update({**framework.defaults, **env, **torch.job_variables(config, context.procs, env)})
     if COMPILE in env:  # torch's own place is /tmp, which a scheduler may empty between jobs
         cache = os.path.join(os.path.dirname(config.cache_dir), "compiled")
         env.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)
-    for name in worker_spec.varying(context):
+    for name in WorkerSpecs(context, framework).varying():
         env.pop(name, None)
     if not config.torchrun:
         for name in [name for name in env if name.startswith(foreign.DROPPED)]:
@@ -158,10 +151,12 @@ def _claim_the_address(config: AgentConfig) -> socket.socket | None:
         raise
 
 
-def _make_node(context: AgentContext, listener: socket.socket | None, token: str | None) -> Node:
+def _make_node(
+    context: AgentContext, framework: Framework, listener: socket.socket | None, token: str | None
+) -> Node:
     config, id = context.config, os.urandom(6).hex()
     if listener is None:
-        return Node(context, id, (config.host, config.port), token, None)
+        return Node(context, framework, id, (config.host, config.port), token, None)
     rules = Rules(*(getattr(config, name) for name in Rules._fields))
     admission = AdmissionPolicy(config.job, token, id, config.node_timeout, config.framework)
     server = Server(context.loop, listener, rules, admission, context.log.warn)
@@ -173,7 +168,7 @@ def _make_node(context: AgentContext, listener: socket.socket | None, token: str
                 f"port {port} is open to the network with no token. Set one {TOKEN_VARIABLE} on "
                 "all nodes, so that nobody else can join or stop the job"
             )
-    return Node(context, id, (address, port), token, lambda: server.others_connected)
+    return Node(context, framework, id, (address, port), token, lambda: server.others_connected)
 
 
 def _keep_descriptors_to_ourselves() -> None:
@@ -196,8 +191,9 @@ def _count_workers(config: AgentConfig, found: devices.Devices, log: Log) -> int
     if config.procs is None:
         return max(count, 1)
     if 0 < count < config.procs:
+        gpus = "1 GPU" if count == 1 else f"{count} GPUs"
         log.warn(
-            f"{config.procs} workers, but only {count} GPU{'s' * (count > 1)} ({found.source}). "
+            f"{config.procs} workers, but only {gpus} ({found.source}). "
             f"Use --procs {count} unless the script shares devices on purpose"
         )
     return config.procs

@@ -11,7 +11,7 @@ from typing import Any
 
 from . import platforms
 from .context import AgentContext
-from .decisions.coordinator import JobCounters
+from .formats import codec
 from .formats.agent_config import (
     DISPLACED,
     FAILED,
@@ -20,9 +20,9 @@ from .formats.agent_config import (
     AgentConfig,
     PlatformConfig,
 )
-from .node import Node
+from .formats.protocol import JobCounters, Verdict
+from .node import Ending, Left, Node
 from .system import network
-from .system.connection import Message
 
 _SAVE_EVERY = 30.0
 _VERDICT_LIMIT = 1000
@@ -73,7 +73,13 @@ def resolve_on_node(config: AgentConfig, folder: str) -> AgentConfig:
     )
 
 
-def remembered(platform_config: PlatformConfig) -> dict[str, Any]:
+def stored_verdict(platform_config: PlatformConfig) -> Verdict | None:
+    """Of an earlier life, if the platform has started a job again that was over."""
+    stored = _stored(platform_config).get("verdict")
+    return Verdict(stored["state"], stored["exit_code"], stored["reason"]) if stored else None
+
+
+def _stored(platform_config: PlatformConfig) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError), open(platform_config.counters) as file:
         return dict(json.load(file))
     return {}
@@ -91,7 +97,7 @@ class RemoteControl:
         self._save_at = time.monotonic() + _SAVE_EVERY
         self._taken = 0
         with contextlib.suppress(TypeError, KeyError):
-            node.resume(JobCounters(**remembered(platform_config)["past"]))
+            node.resume(JobCounters(**_stored(platform_config)["past"]))
         if self._first and platform_config.announces:
             context.log.event(
                 "address", addresses=network.own_addresses(), port=context.config.port
@@ -106,32 +112,31 @@ class RemoteControl:
         self._carry_out(self._new_commands())
         self._node.leave(preempted=not self._retiring)
 
-    def close(self, ending: Message) -> int:
+    def close(self, ending: Ending) -> int:
         """Return the exit status."""
-        verdict = ending if ending["type"] == "verdict" else None
+        verdict = ending if isinstance(ending, Verdict) else None
         if self._first or not self._platform_config.shares_counters:
             self._save(verdict)
-        if self._platform_config.verdict_file and ending["state"] != "succeeded":
-            cause = self._node.last_failure
-            words = [ending["state"], ending["reason"]]
-            if cause and ending["state"] == "failed":
-                words += [f"rank {cause['rank']}"] * (cause["rank"] is not None) + [
-                    cause["message"]
-                ]
-            text = self._context.log.mask.message({"text": ": ".join(filter(None, words))})["text"]
-            with (
-                contextlib.suppress(OSError),
-                open(self._platform_config.verdict_file, "ab") as file,
-            ):
-                if not file.tell():  # else the script has had its say
-                    file.write(text.encode(errors="replace")[:_VERDICT_LIMIT])
+        if self._platform_config.verdict_file and ending.state != "succeeded":
+            self._tell_the_platform(self._platform_config.verdict_file, ending)
         # The first node's log matters most. It ends last after a success, else first.
-        outlasts = self._first == (ending["state"] == "succeeded")
+        outlasts = self._first == (ending.state == "succeeded")
         if verdict and outlasts and self._context.config.max_nodes > 1:
             time.sleep(self._platform_config.linger)
         if not verdict and self._is_orphaned():
             return ORPHANED
         return exit_status(ending)
+
+    def _tell_the_platform(self, path: str, ending: Ending) -> None:
+        cause, words = self._node.last_failure, [ending.state, ending.reason]
+        if cause and ending.state == "failed":
+            if cause["rank"] is not None:
+                words.append(f"rank {cause['rank']}")
+            words.append(cause["message"])
+        text = self._context.log.mask.text(": ".join(filter(None, words)))
+        with contextlib.suppress(OSError), open(path, "ab") as file:
+            if not file.tell():  # else the script has had its say
+                file.write(text.encode(errors="replace")[:_VERDICT_LIMIT])
 
     def _is_orphaned(self) -> bool:
         limit = self._context.config.node_timeout
@@ -173,18 +178,18 @@ class RemoteControl:
                 )
                 self._node.leave(preempted=False, reason="the allocation's time was up")
 
-    def _save(self, verdict: Message | None) -> None:
-        past, path = self._node.past(), self._platform_config.counters
+    def _save(self, verdict: Verdict | None) -> None:
+        counters, path = self._node.counters(), self._platform_config.counters
         self._save_at = time.monotonic() + _SAVE_EVERY
         partial = f"{path}.{os.getpid()}"
         with contextlib.suppress(OSError):
             with open(partial, "w") as file:
-                json.dump({"past": past._asdict(), "verdict": verdict}, file)
+                json.dump({"past": counters._asdict(), "verdict": codec.to_json(verdict)}, file)
             os.replace(partial, path)
 
 
-def exit_status(ending: Message) -> int:
+def exit_status(ending: Ending) -> int:
     """A job that was stopped must not be started again either, so to the platform it failed."""
-    if ending["state"] == "succeeded":
+    if ending.state == "succeeded":
         return 0
-    return DISPLACED if ending["type"] == "left" and ending["state"] == "stopped" else FAILED
+    return DISPLACED if isinstance(ending, Left) and ending.state == "stopped" else FAILED

@@ -11,7 +11,6 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -81,7 +80,7 @@ def call_as(
         with contextlib.suppress(Exception):  # there may be none, or it cannot be rebuilt
             raised = pickle.loads(values["raised", cause.attempt, cause.rank])
     ending = narration.outcome(history, run.created).text
-    raise JobFailedError(run.id, asdict(cause) if cause else None, ending) from raised
+    raise JobFailedError(run.id, cause.to_json() if cause else None, ending) from raised
 
 
 def _prepare(
@@ -109,7 +108,9 @@ def _prepare(
     # After the libraries, which can then be preloaded, and before the function's own module.
     own = _own_paths(job._spec.on == "local")
     paths = f"import os, sys\nsys.path[1:1] = map(os.path.abspath, {own!a})\n"
-    lines = [*(f"import {name}\n" for name in libraries), paths, f"import {home}\n" * by_name]
+    lines = [*(f"import {name}\n" for name in libraries), paths]
+    if by_name:
+        lines.append(f"import {home}\n")
     (folder / "call.py").write_text(
         "".join(lines) + Path(__file__).with_name("called.py").read_text()
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +67,7 @@ class Run:
     def why(self) -> dict[str, Any] | None:
         """The last failure, as `paceline why --json`."""
         failures = self._run.history().failures
-        return asdict(failures[-1]) if failures else None
+        return failures[-1].to_json() if failures else None
 
     def logs(self, *, follow: bool = False, rank: int | None = None) -> Iterator[dict[str, Any]]:
         """Each line's `rank`, `stream` and `text`."""

@@ -16,7 +16,7 @@ Request = dict[str, Any]
 
 
 class Placement(NamedTuple):
-    """For a launcher that starts one node of a job, not the job. See `agent.formats.agent_config.AgentConfig`."""
+    """For a launcher that starts one node of a job, not the job. See `AgentConfig`."""
 
     job: str
     host: str
@@ -71,11 +71,9 @@ class Finding(NamedTuple):
 
     @classmethod
     def of(cls, check: str, error: UsageError, remedy: str = "") -> Finding:
-        """An error's last sentence is its remedy. `remedy` is for one that has only the one."""
-        detail, _, own = str(error).rpartition(". ")
-        if detail:
-            return cls("problem", check, detail, own)
-        return cls("problem", check, own.rstrip("."), remedy or "Check the target's settings.")
+        """`remedy` is for an error that has none of its own."""
+        remedy = error.remedy or remedy or "Check the target's settings."
+        return cls("problem", check, error.problem.rstrip("."), remedy)
 
 
 class NoExecError(UsageError):

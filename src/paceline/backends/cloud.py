@@ -25,8 +25,12 @@ _LOG_LAG = 90.0
 def require(job: Job, needed: dict[str, str]) -> None:
     """`needed`: each setting with what it looks like."""
     missing = [f"-o {key}={form}" for key, form in needed.items() if not job.option.get(key)]
-    if missing := ["--image IMAGE"] * (not job.image) + missing:
-        raise UsageError(f"{job.on} needs more. Add {' '.join(missing)}, or keep them in a target.")
+    if not job.image:
+        missing = ["--image IMAGE", *missing]
+    if missing:
+        raise UsageError(
+            f"{job.on} needs more.", remedy=f"Add {' '.join(missing)}, or keep them in a target."
+        )
 
 
 def config_for(
@@ -78,4 +82,6 @@ class Cloud(Remote):
         self.send_command("stacks")
 
     def resize(self, nodes: int) -> None:
-        raise UsageError("this platform cannot resize a running job. Stop it, and run it again.")
+        raise UsageError(
+            "this platform cannot resize a running job.", remedy="Stop it, and run it again."
+        )

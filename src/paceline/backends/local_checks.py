@@ -43,7 +43,9 @@ def choose_python(job: Job, where: str) -> str:
     if job.python:
         found = shutil.which(os.path.expanduser(job.python))
         if not found and not job.setup:
-            raise UsageError(f"{quote(job.python)} is no program. Give a Python's path.", where)
+            raise UsageError(
+                f"{quote(job.python)} is no program.", where, remedy="Give a Python's path."
+            )
         return os.path.abspath(found or job.python)
     for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         if prefix := os.environ.get(variable):
@@ -80,11 +82,11 @@ def check_python(
 ) -> None:
     code = _probe(python, modules, env)
     if code == 4:
-        problem = f"{python} finds no module {quote(modules[0])}. Check the name and the folder."
-        raise UsageError(problem, origins["command"])
+        problem = f"{python} finds no module {quote(modules[0])}."
+        raise UsageError(problem, origins["command"], remedy="Check the name and the folder.")
     if code != 5:
-        problem = f"{python} is not a working Python 3.9 or later. Name one with --python."
-        raise UsageError(problem, origins.get("python", ""))
+        problem = f"{python} is not a working Python 3.9 or later."
+        raise UsageError(problem, origins.get("python", ""), remedy="Name one with --python.")
 
 
 def check_framework(job: Job, python: str | None, choice: Choice, independent: bool) -> None:
@@ -92,7 +94,8 @@ def check_framework(job: Job, python: str | None, choice: Choice, independent: b
     is_mpi = choice.framework == "mpi"
     if is_mpi and independent and job.nodes.max > 1 and not os.environ.get(TOKEN_VARIABLE):
         raise UsageError(
-            f"under MPI, nodes run commands for the first one. Set one {TOKEN_VARIABLE} on all."
+            "under MPI, nodes run commands for the first one.",
+            remedy=f"Set one {TOKEN_VARIABLE} on all.",
         )
     if job.setup:
         return  # it may yet install them
@@ -120,7 +123,9 @@ def _probe(python: str, modules: Sequence[str], env: Mapping[str, str]) -> int:
 
 def _check_script(script: str, where: str) -> None:
     if os.path.isdir(script):
-        raise UsageError(f"{quote(script)} is a folder. Name the script in it, or use -m.", where)
+        raise UsageError(
+            f"{quote(script)} is a folder.", where, remedy="Name the script in it, or use -m."
+        )
     if not os.path.exists(script):
         if os.path.basename(script) in ("torchrun", "accelerate", "deepspeed", "mpirun"):
             remedy = "Paceline is the launcher here: name the training script itself."
@@ -128,23 +133,29 @@ def _check_script(script: str, where: str) -> None:
             remedy = "To run a program, add --no-python."
         else:
             remedy = _nearest_file(script)
-        raise UsageError(f"there is no script {quote(script)}. {remedy}", where)
+        raise UsageError(f"there is no script {quote(script)}.", where, remedy=remedy)
     if not os.access(script, os.R_OK):
-        raise UsageError(f"{quote(script)} may not be read. Check its permissions.", where)
+        raise UsageError(
+            f"{quote(script)} may not be read.", where, remedy="Check its permissions."
+        )
     if script.endswith(".sh"):
-        raise UsageError(f"{quote(script)} is a shell script. Add --no-python.", where)
+        raise UsageError(f"{quote(script)} is a shell script.", where, remedy="Add --no-python.")
     if script.endswith((".yaml", ".yml")):
-        raise UsageError(f"{quote(script)} looks like a job file. Put -f before it.", where)
+        raise UsageError(
+            f"{quote(script)} looks like a job file.", where, remedy="Put -f before it."
+        )
 
 
 def _check_program(job: Job, program: str, env: Mapping[str, str], where: str) -> None:
     if shutil.which(program, path=env.get("PATH")) or job.setup:
         return
     if not os.path.isfile(program):
-        raise UsageError(f"there is no program {quote(program)}. {_nearest_file(program)}", where)
+        raise UsageError(
+            f"there is no program {quote(program)}.", where, remedy=_nearest_file(program)
+        )
     remedy = "Make it so with chmod +x." if os.sep in program else f"Write ./{program}."
     what = "is not executable" if os.sep in program else "is not on PATH"
-    raise UsageError(f"{quote(program)} {what}. {remedy}", where)
+    raise UsageError(f"{quote(program)} {what}.", where, remedy=remedy)
 
 
 def _nearest_file(path: str) -> str:

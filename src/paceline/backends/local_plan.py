@@ -64,10 +64,8 @@ def plan(job: Job, context: Context, folder: Path) -> list[AgentConfig]:
 
 def _check_size(job: Job, context: Context) -> None:
     if job.nodes.max > _MOST_LOCAL_NODES:
-        problem = (
-            f"one machine runs {_MOST_LOCAL_NODES} nodes at most. Use `paceline node` on more."
-        )
-        raise UsageError(problem, context.origins["nodes"])
+        problem = f"one machine runs {_MOST_LOCAL_NODES} nodes at most."
+        raise UsageError(problem, context.origins["nodes"], remedy="Use `paceline node` on more.")
 
 
 def _divide_devices(job: Job, where: str) -> list[dict[str, str]]:
@@ -76,9 +74,9 @@ def _divide_devices(job: Job, where: str) -> list[dict[str, str]]:
         return [{}] * nodes
     if len(found.ids) < nodes:
         raise UsageError(
-            f"{nodes} local nodes cannot divide {len(found.ids)} GPUs ({found.source}). Use fewer "
-            f"nodes, or the CPU with --env {found.variable}=",
+            f"{nodes} local nodes cannot divide {len(found.ids)} GPUs ({found.source}).",
             where,
+            remedy=f"Use fewer nodes, or the CPU with --env {found.variable}=",
         )
     bounds = [len(found.ids) * slot // nodes for slot in range(nodes + 1)]
     return [{found.variable: ",".join(found.ids[bounds[n] : bounds[n + 1]])} for n in range(nodes)]

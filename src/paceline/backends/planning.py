@@ -16,6 +16,7 @@ from paceline.agent.emit import COMPILE, STRATEGY
 from paceline.agent.formats.agent_config import TOKEN_VARIABLE, AgentConfig, PlatformConfig
 from paceline.backends.base import Context
 from paceline.job.errors import UsageError, quote, suggest
+from paceline.job.files import nearest_existing
 
 if TYPE_CHECKING:
     from paceline.job.detection import Choice
@@ -28,13 +29,17 @@ def config_for(job: Job, context: Context, choice: Choice, python: str | None) -
     """For a job of one node, with its files beside the config."""
     for name in () if context.dry else job.secret:
         if name not in os.environ:
-            problem = f"{name} is not set. Export it in the shell that runs paceline."
-            raise UsageError(problem, context.origins["secret"])
+            problem = f"{name} is not set."
+            raise UsageError(
+                problem,
+                context.origins["secret"],
+                remedy="Export it in the shell that runs paceline.",
+            )
     if job.procs != "auto" and job.show_ranks and not context.placement:
         last = job.procs * job.nodes.max - 1
         if min(job.show_ranks) > last:
-            problem = f"the last rank is {last}. Name one that exists."
-            raise UsageError(problem, context.origins["show_ranks"])
+            problem = f"the last rank is {last}."
+            raise UsageError(problem, context.origins["show_ranks"], remedy="Name one that exists.")
     return AgentConfig(
         run_id=context.run_id,
         job=context.run_id,
@@ -104,7 +109,7 @@ def archive(
 
 def _steering(job: Job) -> dict[str, str]:
     """For `paceline.train.distribute`."""
-    variables = {STRATEGY: job.strategy, COMPILE: "1" * job.compile}
+    variables = {STRATEGY: job.strategy, COMPILE: "1" if job.compile else ""}
     return {name: value for name, value in variables.items() if value}
 
 
@@ -139,14 +144,14 @@ def check_options(job: Job, context: Context, known: Collection[str]) -> None:
     for key in job.option:
         if key not in known and not key.startswith(prefixes):
             hint = suggest(key, known, "settings") if known else "It has none: check --on."
-            problem = f"{job.on} has no setting {quote(key)}. {hint}"
-            raise UsageError(problem, context.origins["option"])
+            problem = f"{job.on} has no setting {quote(key)}."
+            raise UsageError(problem, context.origins["option"], remedy=hint)
 
 
 def refuse(job: Job, context: Context, names: Iterable[str], remedy: str) -> None:
     for name in names:
         if getattr(job, name):
-            raise UsageError(f"{job.on} cannot honour this. {remedy}", context.origins[name])
+            raise UsageError(f"{job.on} cannot honour this.", context.origins[name], remedy=remedy)
 
 
 def cache_dir() -> str:
@@ -161,9 +166,11 @@ def cache_dir() -> str:
 
 def writable_folder(given: str, where: str) -> str:
     if "://" in given:
-        raise UsageError("this back end writes to a folder. Give its path.", where)
+        raise UsageError("this back end writes to a folder.", where, remedy="Give its path.")
     path = Path(os.path.abspath(os.path.expanduser(given)))
-    nearest = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
+    nearest = nearest_existing(path, os.path.lexists)
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UsageError(f"{nearest} is no folder that you can write to. Name another.", where)
+        raise UsageError(
+            f"{nearest} is no folder that you can write to.", where, remedy="Name another."
+        )
     return str(path)

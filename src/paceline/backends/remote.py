@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from paceline.agent.decisions.blame import TERMINATED
+from paceline.agent.formats.reports import TERMINATED
 from paceline.backends.base import Context, Finding, LeftBehindError, Logs, Plan
 from paceline.backends.journal import Journal, locked
 from paceline.backends.local_logs import LocalLogs
@@ -163,7 +163,8 @@ class Remote(abc.ABC):
         if self.state == "running":
             with contextlib.suppress(UsageError):
                 self.send_command("stop now" if at_once else "stop")
-                deadline = time.monotonic() + _STOP_MARGIN + self.handle["grace"] * (not at_once)
+                grace = 0 if at_once else self.handle["grace"]
+                deadline = time.monotonic() + grace + _STOP_MARGIN
                 while self.active() and time.monotonic() < deadline:
                     time.sleep(0.1)
         self.cancel()

@@ -103,7 +103,10 @@ def _subject(file: Path, flags: dict[str, Any], hardware: str | None) -> Subject
     from paceline.runs.measuring.trials import Subject
 
     given = as_settings(flags)
-    if limits := (*flags["check"], *[f"hardware={hardware}"] * (hardware is not None)):
+    limits = tuple(flags["check"])
+    if hardware is not None:
+        limits += (f"hardware={hardware}",)
+    if limits:
         given["check"] = settings.Setting(limits, "--limit" if flags["check"] else "--hardware")
     job, found = load(given, file, backends.NAMES)
     return Subject(job, settings.origins(found))
@@ -130,13 +133,13 @@ def _show_outcome(outcome: Outcome, recorded: Path | None) -> None:
     if outcome.problem:
         print(colour(plain(f"Failed: {outcome.problem}", one_line=True), "error"))
         return
-    rows = [["metric", "baseline", "limit", *["measured", ""] * (not recorded)]]
+    rows = [["metric", "baseline", "limit", "measured", ""]]
     for line in outcome.lines:
         limit = f"{'at least' if line.at_least else 'at most'} {figure(line.limit)}"
         value = "missing" if line.value is None else figure(line.value)
-        result = [value, "ok" if line.passed else "FAILED"] * (not recorded)
+        result = [value, "ok" if line.passed else "FAILED"]
         rows.append([line.metric, figure(line.baseline), limit, *result])
-    print_table(rows)
+    print_table([row[:3] for row in rows] if recorded else rows)
     if outcome.unheld:
         print(plain(f"Held to no limit: {', '.join(outcome.unheld)}", one_line=True))
     missed = ", ".join(line.metric for line in outcome.lines if not line.passed)

@@ -83,7 +83,8 @@ class Console:
             first = f"warning: {first}"
         text = colour(f"paceline: {first}", remark.level, 2) + newline + rest
         # A script may have left the terminal concealing text, or in another alphabet.
-        self._err.remark(RESET * bool(self._escaped and _width(2)) + text.encode())
+        reset = RESET if self._escaped and _width(2) else b""
+        self._err.remark(reset + text.encode())
 
     def pause(self) -> None:
         long = time.monotonic() - self._last_output > _LONG_PAUSE

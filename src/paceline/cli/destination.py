@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from paceline.job.errors import UsageError, quote
-from paceline.job.files import write_whole
+from paceline.job.files import nearest_existing, write_whole
 
 
 class Destination:
@@ -16,7 +16,7 @@ class Destination:
         """`markup`: it is for HTML or XML, and must not replace a file of another kind."""
         self._path = Path(os.path.expanduser(given))
         self._where = where
-        nearest = next(path for path in (self._path, *self._path.parents) if os.path.exists(path))
+        nearest = nearest_existing(self._path)
         if (
             given.endswith(os.sep)
             or nearest.is_dir() == (nearest == self._path)

@@ -138,7 +138,6 @@ def logs(reference: str | None, follow: bool, rank: tuple[str, ...], as_json: bo
 @click.option("--json", "as_json", is_flag=True, help="Print the last failure as JSON, or null.")
 def why(reference: str | None, as_json: bool) -> None:
     """Name the cause of each failure of a run."""
-    from dataclasses import asdict
 
     from paceline.cli.console import colour, print_json
     from paceline.runs import narration, store
@@ -146,7 +145,7 @@ def why(reference: str | None, as_json: bool) -> None:
     run = store.find(reference)
     history = run.history()
     if as_json:
-        print_json(asdict(history.failures[-1]) if history.failures else None)
+        print_json(history.failures[-1].to_json() if history.failures else None)
         return
     for failure in history.failures:
         first, newline, rest = narration.plain(narration.block(failure, whole=True)).partition("\n")

@@ -59,7 +59,8 @@ def attend(
     `warnings` are shown once the job has been taken, so that a refusal stands alone.
     """
     stoppers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
-    stoppers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        stoppers.append(signal.SIGHUP)
     signal.pthread_sigmask(signal.SIG_BLOCK, [*stoppers, *PASSED_ON])
     console = Console(live=True)
     started = submit(job, context, lambda text: console.remark(Remark("warning", text)))

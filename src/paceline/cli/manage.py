@@ -57,7 +57,8 @@ def stop(references: tuple[str, ...], now: bool) -> None:
         run.backend.stop(at_once=now)
     for run in runs:
         run.wait()
-        print(f"run {run.id} {'had already ' * (run.id in over)}{run.summary()['state']}")
+        state = run.summary()["state"]
+        print(f"run {run.id} had already {state}" if run.id in over else f"run {run.id} {state}")
 
 
 @click.command(epilog=examples("rm my-run", "rm --force 3f2a"))

@@ -90,7 +90,8 @@ SCRIPT_LAST = {"allow_interspersed_args": False}
 def examples(*calls: str) -> str:
     """For the end of a command's help. The first mark keeps click from wrapping them."""
     lines = "\n".join(f"  paceline {call}" for call in calls)
-    return f"\b\nExample{'s' * (len(calls) > 1)}:\n{lines}"
+    heading = "Examples" if len(calls) > 1 else "Example"
+    return f"\b\n{heading}:\n{lines}"
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -72,7 +72,7 @@ class Bundle(NamedTuple):
             for entry in (*_our_files(), *self.entries):
                 if not _is_text(entry.name):
                     raise UsageError(
-                        f"the name {quote(entry.name)} is not UTF-8. Rename it.", where
+                        f"the name {quote(entry.name)} is not UTF-8.", where, remedy="Rename it."
                     )
                 if entry.link is not None:
                     add(entry.name, os.fsencode(entry.link), stat.S_IFLNK | 0o777)
@@ -95,12 +95,14 @@ def gather(job: Job, limit: int, origins: Mapping[str, str], attachment: Path | 
     where = origins.get("code", "--code")
     root, here = Path(os.path.realpath(os.path.expanduser(job.code))), Path.cwd().resolve()
     if not root.is_dir():
-        raise UsageError(f"{quote(job.code)} is no folder. Name one, or none.", where)
+        raise UsageError(f"{quote(job.code)} is no folder.", where, remedy="Name one, or none.")
     entries: list[Entry] = []
     for entry in _walk(root, root, _inherited_rules(root)):
         entries.append(entry)
         if len(entries) > MOST_FILES:
-            raise UsageError(f"{root} holds more than {MOST_FILES} files. {_REMEDY}.", where)
+            raise UsageError(
+                f"{root} holds more than {MOST_FILES} files.", where, remedy=f"{_REMEDY}."
+            )
     if sum(entry.size for entry in entries) > limit:
         raise _too_large(entries, limit, "in all", where)
     start = here if here.is_relative_to(root) else root
@@ -133,16 +135,14 @@ def _within(job: Job, root: Path, start: Path, names: set[str], where: str) -> l
     given = Path(first) if os.path.exists(first) else start / first
     if not given.is_file():
         elsewhere = "If it is in the image, add --code none." if job.image else "Check the path."
-        raise UsageError(f"there is no script {quote(first)}. {elsewhere}", where)
+        raise UsageError(f"there is no script {quote(first)}.", where, remedy=elsewhere)
     script = given.parent.resolve() / given.name
     if not script.is_relative_to(root):
-        problem = f"{quote(first)} is outside --code ({root}). Give a folder that holds it."
-        raise UsageError(problem, where)
+        problem = f"{quote(first)} is outside --code ({root})."
+        raise UsageError(problem, where, remedy="Give a folder that holds it.")
     if _name(script, root) not in names:
-        problem = (
-            f"{quote(first)} is left out of the code. Add '!{script.name}' to .pacelineignore."
-        )
-        raise UsageError(problem, where)
+        problem = f"{quote(first)} is left out of the code."
+        raise UsageError(problem, where, remedy=f"Add '!{script.name}' to .pacelineignore.")
     relative = Path(os.path.relpath(script, start)).as_posix()
     return [f"./{relative}" if job.no_python or relative.startswith("-") else relative, *rest]
 
@@ -175,7 +175,8 @@ def _inherited_rules(root: Path) -> Rules:
 
 def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
     for base, spec in reversed(rules):
-        verdict = spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include
+        name = path.relative_to(base).as_posix()
+        verdict = spec.check_file(f"{name}/" if is_folder else name).include
         if verdict is not None:
             return verdict
     return False
@@ -188,7 +189,9 @@ def _walk(folder: Path, root: Path, rules: Rules) -> Iterator[Entry]:
         try:
             children = sorted(folder.iterdir())
         except OSError as error:
-            raise UsageError(f"cannot read {folder}: {error.strerror}. {_REMEDY}.") from None
+            raise UsageError(
+                f"cannot read {folder}: {error.strerror}.", remedy=f"{_REMEDY}."
+            ) from None
         for path in children:
             is_folder = os.path.isdir(path)
             if path.name in _NEVER or _is_ignored(path, is_folder, rules):
@@ -232,7 +235,7 @@ def _is_text(name: str) -> bool:
 
 def _reading(entry: Entry, action: Callable[..., T], *arguments: object) -> T:
     if not os.access(entry.path, os.R_OK):
-        raise UsageError(f"{entry.path} may not be read. {_REMEDY}.")
+        raise UsageError(f"{entry.path} may not be read.", remedy=f"{_REMEDY}.")
     return action(*arguments)
 
 
@@ -243,4 +246,4 @@ def _too_large(entries: list[Entry], limit: int, how: str, where: str) -> UsageE
     biggest = sorted(entries, key=lambda entry: -entry.size)[:5]
     names = ", ".join(f"{e.name.removeprefix('code/')} ({size(e.size)})" for e in biggest)
     problem = f"the code is over this back end's {limit >> 20} MiB, {how}. The biggest: {names}"
-    return UsageError(f"{problem}. {_REMEDY}.", where)
+    return UsageError(f"{problem}.", where, remedy=f"{_REMEDY}.")

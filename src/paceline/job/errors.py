@@ -8,13 +8,18 @@ from collections.abc import Iterable
 class UsageError(Exception):
     """The user's to fix. Its text says where, what, and what to do next."""
 
-    def __init__(self, problem: str, where: str = "") -> None:
-        super().__init__(f"{where}: {problem}" if where else problem)
+    def __init__(self, problem: str, where: str = "", remedy: str = "") -> None:
+        """With no `remedy`, the problem's own text holds it. `doctor` shows the two apart."""
+        self.problem = f"{where}: {problem}" if where else problem
+        self.remedy = remedy
+        super().__init__(f"{self.problem} {remedy}" if remedy else self.problem)
 
 
 def missing_extra(name: str) -> UsageError:
     install = f"pip install '.[{name}]'"
-    return UsageError(f"the {name} extra is not installed. In Paceline's folder, run: {install}")
+    return UsageError(
+        f"the {name} extra is not installed.", remedy=f"In Paceline's folder, run: {install}"
+    )
 
 
 def quote(value: object) -> str:

@@ -1,9 +1,10 @@
-"""Our own JSON files, written whole or not at all."""
+"""Files that we write: whole or not at all."""
 
 from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,11 @@ def write_whole(path: Path, data: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def nearest_existing(path: Path, exists: Callable[[Path], bool] = os.path.exists) -> Path:
+    """The path itself, or the nearest of its parents."""
+    return next(filter(exists, (path, *path.parents)))
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:

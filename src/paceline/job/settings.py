@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,20 +57,10 @@ def read_text(path: Path, lenient: bool = False) -> str:
             f"the file is larger than {SIZE_LIMIT >> 10} KiB. Keep data in a file of its own.",
             str(path),
         )
-    encoding = _encoding(data)
+    encoding = json.detect_encoding(data)  # by its mark, or by where its zero bytes are
     try:
         text = data.decode(encoding, "replace" if lenient else "strict")
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
         raise UsageError("this is not UTF-8 text. Save it as UTF-8.", f"{path}:{line}") from None
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if data[:1] == b"\0":
-        return "utf-16-be"
-    return "utf-16-le" if data[1:2] == b"\0" else "utf-8"

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from paceline.agent.decisions.slow_ranks import SlowRank
 from paceline.agent.formats.events import FINAL_STATES
 from paceline.agent.formats.records import Event
+
+_FAILURE_KEYS = ("kind", "rank", "node", "attempt", "message", "traceback", "others")
 
 
 @dataclass(frozen=True)
@@ -19,10 +22,33 @@ class Failure:
     message: str
     traceback: str = ""
     others: str = ""
+    quoted: bool = False
+    """The message is the text that the script gave to `sys.exit`."""
 
     @classmethod
     def of(cls, event: Event) -> Failure:
-        return cls(**{name: event[name] for name in cls.__dataclass_fields__})
+        # The first release stored no such field.
+        quoted = event.get("quoted", not event["message"].startswith("exited with"))
+        return cls(**{name: event[name] for name in _FAILURE_KEYS}, quoted=bool(quoted))
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _FAILURE_KEYS}
+
+
+def awaited_by(note: Event) -> str:
+    """What a `note` event says that the run waits for, if anything."""
+    if "awaited" in note:
+        return str(note["awaited"])
+    found = re.match("waiting(:| for) (.*)", note["text"])  # as the first release stored it
+    return found[2] if found else ""
+
+
+def rate_since(before: Event | None, pace: Event) -> float | None:
+    """Steps a second between two readings of one node's pace, or from its first step."""
+    steps, since = (before["steps"], before["last"]) if before else (1, pace["first"])
+    if pace["steps"] <= steps or pace["last"] <= since:
+        return None
+    return float((pace["steps"] - steps) / (pace["last"] - since))
 
 
 @dataclass
@@ -86,8 +112,8 @@ class History:
             self.awaited = self.awaited or "the next attempt"
         elif kind == "node":
             self.hardware = self.hardware or event["hardware"]
-        elif kind == "note" and event["text"].startswith(("waiting: ", "waiting for ")):
-            self.awaited = event["text"].removeprefix("waiting: ").removeprefix("waiting for ")
+        elif kind == "note" and (awaited := awaited_by(event)):
+            self.awaited = awaited
         elif kind == "progress" and event["pace"] and event["attempt"] + 1 == self.attempts:
             self._note_pace(event)
         elif kind == "slow" and event["attempt"] + 1 == self.attempts:
@@ -124,11 +150,9 @@ class History:
         if before and before["node"] < event["node"]:
             return
         self.steps, self.idle, self._pace = pace["steps"], event["time"] - pace["last"], event
-        if before and before["node"] == event["node"] and pace["last"] > before["pace"]["last"]:
-            steps, last = before["pace"]["steps"], before["pace"]["last"]
-            self.steps_per_second = (pace["steps"] - steps) / (pace["last"] - last)
-        elif self.steps_per_second is None:
-            self.steps_per_second = pace["steady"]
+        is_comparable = before and before["node"] == event["node"]
+        lately = rate_since(before["pace"], pace) if before and is_comparable else None
+        self.steps_per_second = lately or self.steps_per_second or pace["steady"]
 
     def _end(self, event: Event) -> None:
         self.steps_per_second = self._pace["pace"]["steady"] if self._pace else None

@@ -10,7 +10,7 @@ from paceline.agent.decisions.blame import name_ranks
 from paceline.agent.decisions.slow_ranks import SlowRank
 from paceline.agent.formats.records import Event
 from paceline.agent.warm import explanation
-from paceline.runs.history import Failure, History
+from paceline.runs.history import Failure, History, awaited_by
 from paceline.runs.measuring.metrics import QUALITY, nature
 
 _CONTROL = re.compile(
@@ -25,6 +25,8 @@ class Remark(NamedTuple):
     level: str
     """`info`, `good`, `notable`, `warning` or `error`."""
     text: str
+    is_a_wait: bool = False
+    """It says what the run waits for."""
 
 
 def plain(text: object, one_line: bool = False) -> str:
@@ -63,9 +65,7 @@ def headline(failure: Failure) -> str:
         return f"{who} ran out of memory, and the kernel killed it with {failure.message}"
     if failure.rank is None or failure.kind == "hang":
         return failure.message
-    if failure.message.startswith("exited with"):
-        return f"{who} {failure.message}"
-    return f"{who} exited: {failure.message}"
+    return f"{who} exited: {failure.message}" if failure.quoted else f"{who} {failure.message}"
 
 
 def block(failure: Failure, whole: bool = False) -> str:
@@ -166,6 +166,13 @@ def outcome(history: History, created: float) -> Remark:
     return Remark({"succeeded": "good", "failed": "error"}.get(history.state, "notable"), text)
 
 
+def what_went_wrong(history: History, created: float) -> str:
+    """In one line, of a run that has ended with no success."""
+    if history.state == "failed" and history.failures:
+        return headline(history.failures[-1]).partition("\n")[0]
+    return outcome(history, created).text
+
+
 class Narrator:
     def __init__(self) -> None:
         self.history = History()
@@ -177,12 +184,12 @@ class Narrator:
         self.history.add(event)
         kind = event["type"]
         if kind == "platform" and event["text"]:
-            return Remark("info", f"waiting: {event['text']}")
+            return Remark("info", f"waiting: {event['text']}", is_a_wait=True)
         if kind == "contact" and bool(event["problem"]) != bool(out_of_touch):
             lost = Remark("warning", f"{event['problem']} The job goes on; trying again")
             return lost if event["problem"] else Remark("info", "the platform answers again")
         if kind == "note":
-            return Remark(event["level"], event["text"])
+            return Remark(event["level"], event["text"], is_a_wait=bool(awaited_by(event)))
         if kind == "failure":
             return Remark("error", block(Failure.of(event)))
         if kind == "attempt" and event["restarts"] > restarts:

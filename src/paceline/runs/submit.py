@@ -36,7 +36,7 @@ def submit(job: Job, context: Context, warn: Callable[[str], None]) -> Run:
         return _submit_in(home, job, context, warn)
     except OSError as error:
         problem = f"cannot write to {error.filename or home}: {error.strerror}"
-        if job.output_dir and not str(error.filename or home).startswith(str(home.parent)):
+        if job.output_dir and not Path(error.filename or home).is_relative_to(home.parent):
             raise UsageError(f"{problem}. Name another.", context.origins["output_dir"]) from None
         if error.errno not in _FULL or not backend.is_local:
             raise UsageError(f"{problem}. Set PACELINE_HOME to a folder of yours.") from None

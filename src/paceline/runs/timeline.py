@@ -7,15 +7,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from paceline.agent.decisions.hangs import is_a_stall
 from paceline.agent.decisions.slow_ranks import SlowRank
 from paceline.agent.formats.events import FINAL_STATES
 from paceline.agent.formats.records import Event
-from paceline.runs.history import Failure
+from paceline.runs.history import Failure, rate_since
 
 KINDS = ("training", "running", "queue", "start_up", "restarts", "stalls", "finishing")
 """`running` stands for `training` in a run whose steps cannot be seen."""
-
-_STALL = 3.0
 
 Point = tuple[float, float]
 
@@ -99,9 +98,8 @@ class Timeline:
 
     def _add_pace(self, attempt: Attempt, node: int, pace: dict[str, Any]) -> None:
         before = attempt.pace if attempt.pace and node == attempt.paced_by else None
-        steps, since = (before["steps"], before["last"]) if before else (1, pace["first"])
-        if pace["steps"] > steps and pace["last"] > since:
-            self.rates.append((pace["last"], (pace["steps"] - steps) / (pace["last"] - since)))
+        if rate := rate_since(before, pace):
+            self.rates.append((pace["last"], rate))
         attempt.stalls = (attempt.stalls if before else []) + [(a, b) for a, b in pace["stalls"]]
         attempt.pace, attempt.paced_by = pace, node
 
@@ -130,7 +128,7 @@ class Timeline:
     def _tail(self, attempt: Attempt, length: float, state: str) -> str | None:
         """What the time after its last step was. None: a part of what comes next."""
         steady = attempt.pace and attempt.pace["steady"]
-        long = length > max(_STALL, 5 / steady if steady else 0)
+        long = is_a_stall(length, 1 / steady if steady else 0)
         if attempt.ended is None and state == "succeeded":
             return None
         if long or (attempt.failure and attempt.failure.kind == "hang"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import asdict
 from typing import Any
 
 from paceline.agent.formats.records import STDOUT, Output
@@ -56,5 +55,5 @@ def full_status(run: Run, history: History) -> dict[str, Any]:
         "steps": history.steps,
         "steps_per_second": history.steps_per_second,
         "slow_rank": history.slow and history.slow._asdict(),
-        "cause": asdict(history.failures[-1]) if history.failures else None,
+        "cause": history.failures[-1].to_json() if history.failures else None,
     }

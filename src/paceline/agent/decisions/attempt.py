@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import signal
+
+from ..formats.reports import TERMINATED, Kind, Report, StopMode
 from . import blame
-from .blame import TERMINATED, Report
+from .policy import FREE_KINDS, Outcome
 from .roster import Member
 from .slow_ranks import Lateness, SlowRank
 
-FREE_KINDS = ("node-lost", "preempted")
-"""Failures that are not the script's, and so spend no restart."""
+_SIGNALLED = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 
 
 class Attempt:
@@ -30,7 +32,7 @@ class Attempt:
         """The nodes whose workers, told to end, all sleep in a collective."""
         self.reports: dict[int | None, Report] = {}
         self.cause: Report | None = None
-        self.stop_mode: str | None = None
+        self.stop_mode: StopMode | None = None
         """How its workers are being ended, once they are."""
         self.redo = False
         self.explain_by: float | None = None
@@ -46,6 +48,10 @@ class Attempt:
         return self.stop_mode is None or self._guessed
 
     @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.cause, halted=self.stop_mode is not None, redo=self.redo)
+
+    @property
     def all_done(self) -> bool:
         return len(self._done) >= self.world_size
 
@@ -58,11 +64,11 @@ class Attempt:
         cause = self.cause
         if cause is None or cause.kind in FREE_KINDS:
             return False
-        return cause.exit_code == TERMINATED or cause.kind == "early-exit"
+        return cause.exit_code == TERMINATED or cause.kind is Kind.EARLY_EXIT
 
     def report(self, now: float, report: Report) -> None:
         self.reports[report.rank] = report
-        if report.kind == blame.DONE:
+        if report.kind is Kind.DONE:
             self._done.append(report)
             self._look_for_an_early_exit()
         elif not report.consequence:
@@ -79,28 +85,27 @@ class Attempt:
         if self._open and (self.cause is None or self._guessed):
             self.cause, self._guessed, self.guess_at = cause, False, None
 
-    def node_gone(self, member: Member, kind: str, message: str, exit_code: int) -> bool:
+    def node_gone(self, member: Member, kind: Kind, message: str, exit_code: int) -> bool:
         """Return whether the attempt needed it."""
         node = self.node_ranks[member.id]
         if all(
-            r in self.reports and self.reports[r].kind == blame.DONE for r in self.ranks[member.id]
+            r in self.reports and self.reports[r].kind is Kind.DONE for r in self.ranks[member.id]
         ):
             return False
         cause = self.cause
         # When a whole machine is signalled, a worker's death can be reported before the agent's.
-        explained = cause and cause.node == node and cause.message in ("SIGKILL", "SIGTERM")
-        if cause is None or self._guessed or (explained and cause.kind == "signal"):
+        explained = cause and cause.node == node and cause.exit_code in _SIGNALLED
+        if cause is None or self._guessed or (explained and cause.kind is Kind.SIGNAL):
             self._blame_node(member, kind, message, exit_code)
         return True
 
     def displaced(self, member: Member) -> None:
-        self._blame_node(member, "preempted", "got SIGTERM", TERMINATED)
+        self._blame_node(member, Kind.PREEMPTED, "got SIGTERM", TERMINATED)
 
-    def _blame_node(self, member: Member, kind: str, message: str, exit_code: int) -> None:
+    def _blame_node(self, member: Member, kind: Kind, message: str, exit_code: int) -> None:
         node = self.node_ranks[member.id]
-        self.cause = Report(
-            None, node, kind, f"node {node} ({member.name}) {message}", "", exit_code
-        )
+        message = f"node {node} ({member.name}) {message}"
+        self.cause = Report(kind, node=node, message=message, exit_code=exit_code)
         self._guessed, self.guess_at = False, None
 
     def guess_if_due(self, now: float) -> None:
@@ -110,7 +115,5 @@ class Attempt:
             self._guessed, self.guess_at = True, None
 
     def _look_for_an_early_exit(self) -> None:
-        if rank_that_exited_early := self._rendezvous.rank_that_exited_early(
-            self._done, self.reports
-        ):
-            self.settle(rank_that_exited_early)
+        if cause := self._rendezvous.rank_that_exited_early(self._done, self.reports):
+            self.settle(cause)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from ..formats.reports import Kind, Report
 
 PATIENCE = 3.0
 """How long to wait for the real cause while every report is a consequence."""
-
-DONE = "done"
-
-TERMINATED = 143
-"""The exit code of what SIGTERM has ended, and so of a job that was stopped."""
 
 _LIBRARY = re.compile(
     r"gloo(/|::)\w|Gloo connect|NCCL (error|communicator)|ProcessGroup(NCCL|Gloo)|\[c10d\]|c10d::"
@@ -26,19 +23,6 @@ _LOST_PEER = re.compile(
     r"|another task died|failed to connect|ops is aborted|Unavailable|process(es)? fail",
     re.IGNORECASE,
 )
-
-
-class Report(NamedTuple):
-    """How one rank's script ended."""
-
-    rank: int | None
-    node: int | None
-    kind: str
-    """A kind of failure, or `DONE` for a clean end."""
-    message: str = ""
-    traceback: str = ""
-    exit_code: int = 1
-    consequence: bool = False
 
 
 def lost_a_peer(text: str) -> bool:
@@ -74,8 +58,8 @@ class Rendezvous:
 
 def best_guess(reports: Sequence[Report], world_size: int) -> Report:
     """The cause when every failure so far is a consequence. `reports` are in order of arrival."""
-    first = next((report for report in reports if report.kind != DONE), reports[0])
-    if done := next((report for report in reports if report.kind == DONE), None):
+    first = next((report for report in reports if report.kind is not Kind.DONE), reports[0])
+    if done := next((report for report in reports if report.kind is Kind.DONE), None):
         return early_exit(done)
     silent = sorted(set(range(world_size)) - {report.rank for report in reports})
     if silent:
@@ -86,7 +70,7 @@ def best_guess(reports: Sequence[Report], world_size: int) -> Report:
 
 def early_exit(done: Report) -> Report:
     message = "exited with 0 while other ranks still needed it"
-    return done._replace(kind="early-exit", message=message, exit_code=1)
+    return done._replace(kind=Kind.EARLY_EXIT, message=message, exit_code=1)
 
 
 def describe(cause: Report, reports: Iterable[Report], world_size: int) -> dict[str, Any]:
@@ -97,16 +81,18 @@ def describe(cause: Report, reports: Iterable[Report], world_size: int) -> dict[
         # Of a failure that is no one rank's, only what the ranks said is worth telling.
         if rank != cause.rank and (cause.rank is not None or rank in reported):
             fates.setdefault(_fate(reported.get(rank), cause), []).append(rank)
-    fields = cause._asdict()
+    fields = {**cause._asdict(), "kind": cause.kind.value}
     del fields["consequence"]
     others = [f"{name_ranks(ranks)} {fate}" for fate, ranks in fates.items()]
-    return {**fields, "others": "; ".join(others[:5] + ["and more"] * (len(others) > 5))}
+    if len(others) > 5:
+        others[5:] = ["and more"]
+    return {**fields, "others": "; ".join(others)}
 
 
 def _fate(report: Report | None, cause: Report) -> str:
     if report is None:
         return "had to be stopped"
-    if report.kind == DONE:
+    if report.kind is Kind.DONE:
         return "had finished"
     if report.consequence:
         return "lost the connection"

@@ -1,27 +1,21 @@
 """The job's decisions: who takes part, when to start, regroup, restart and end.
 
-Pure: messages and the time come in, messages go out. `server.py` owns the sockets.
+Pure: messages and the time come in, messages go out. `transport.server` owns the sockets.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..system.connection import Message
-from . import blame, hangs, slow_ranks
-from .attempt import FREE_KINDS, Attempt
-from .blame import TERMINATED, Report
-from .hangs import RankSnapshot, StackRequest, Watchdog
+from ..formats import protocol
+from ..formats.codec import Message
+from ..formats.protocol import InRound, JobCounters, Membership, NodeNews, Peer, Verdict
+from ..formats.reports import TERMINATED, Kind, Report, StopMode
+from . import blame, hangs, policy, slow_ranks
+from .attempt import Attempt
+from .hangs import StackRequest, Watchdog
+from .policy import Finish, Outcome
 from .roster import Member, Roster
-
-# How the workers of an attempt are ended, from the slowest way to the quickest.
-# FORCIBLY is PROMPTLY, once those that are left of the whole job only wait for each other.
-MANNERS = FULL_GRACE, SHORT_GRACE, BREAK_DEADLOCK, KILL = (
-    "gently",
-    "promptly",
-    "forcibly",
-    "at-once",
-)
 
 # A regroup costs the steps since the last checkpoint, so wait a little for nodes that are warming.
 _FIRST_PATIENCE, _LATER_PATIENCE = 30.0, 5.0
@@ -40,16 +34,6 @@ class Rules(NamedTuple):
     """How long the first attempt waits for one more node, short of the maximum."""
 
 
-class JobCounters(NamedTuple):
-    """What a node knows of the job so far. A coordinator that was started again goes on from it."""
-
-    coordinator: str = ""
-    attempt: int = -1
-    round: int = 0
-    restarts: int = 0
-    elapsed: float = 0.0
-
-
 class Send(NamedTuple):
     to: str | None
     """A member's id; None for every member."""
@@ -59,7 +43,7 @@ class Send(NamedTuple):
 class Coordinator:
     def __init__(self, id: str, rules: Rules, now: float) -> None:
         self.outbox: list[Send] = []
-        self.verdict: Message | None = None
+        self.verdict: Verdict | None = None
         self.roster = Roster(rules.min_nodes, rules.max_nodes)
         self._id = id
         self._rules = rules
@@ -70,6 +54,7 @@ class Coordinator:
         self._next_attempt = self._rounds = self._restarts = self._serial = 0
         self._has_started = False
         self._stop_reason: str | None = None
+        self._restart_reason = ""
         self._leavers: list[Member] = []
         self._hold_until: float | None = None
         self._could_start_at: float | None = None
@@ -84,29 +69,29 @@ class Coordinator:
         if rules.time_limit is not None and not self._stop_reason:
             times.append(self._began + rules.time_limit)
         if attempt:
-            times += [
-                attempt.guess_at,
-                self._stack_request.deadline if self._stack_request else None,
-            ]
-            times += [self._watchdog.deadline] * (attempt.stop_mode is None)
+            times.append(attempt.guess_at)
+            if self._stack_request:
+                times.append(self._stack_request.deadline)
+            if attempt.stop_mode is None:
+                times.append(self._watchdog.deadline)
         elif rules.max_nodes > 1:
             times.append(self._waiting_since + self._reminder)
             if self._short_since is not None:
                 times.append(self._short_since + rules.join_timeout)
         return None if self.verdict else min((t for t in times if t is not None), default=None)
 
-    def join(self, now: float, member: Member, past: JobCounters) -> None:
+    def join(self, now: float, member: Member, counters: JobCounters) -> None:
         self._now = self._last_join = now
         if holder := self.roster.holder(member.node_rank):
             reason = f"another agent has taken node rank {member.node_rank}"
-            self.outbox.append(Send(holder.id, {"type": "refused", "reason": reason}))
+            self.outbox.append(Send(holder.id, protocol.Refused(reason)))
             self._remove(holder, "was replaced by another agent")
         self.roster.add(member)
-        if past.coordinator not in ("", self._id):
-            self._next_attempt = max(self._next_attempt, past.attempt + 1)
-            self._rounds = max(self._rounds, past.round)
-            self._restarts = max(self._restarts, past.restarts)
-            self._began = min(self._began, now - past.elapsed)
+        if counters.coordinator not in ("", self._id):
+            self._next_attempt = max(self._next_attempt, counters.attempt + 1)
+            self._rounds = max(self._rounds, counters.round)
+            self._restarts = max(self._restarts, counters.restarts)
+            self._began = min(self._began, now - counters.elapsed)
         if self.verdict:
             self.outbox.append(Send(member.id, self.verdict))
         elif self._attempt and self.roster.present > self._rules.max_nodes:
@@ -119,24 +104,24 @@ class Coordinator:
             self._remove(self.roster.members[id], how)
             self.tick(now)
 
-    def receive(self, now: float, sender: str, message: Message) -> None:
+    def receive(self, now: float, sender: str, message: InRound) -> None:
         self._now = now
-        member, attempt, kind = self.roster.members.get(sender), self._attempt, message["type"]
+        member, attempt, news = self.roster.members.get(sender), self._attempt, message.news
         if self.verdict or member is None:
             return
-        if kind == "stop":
-            self._stop(message["reason"], KILL if message["at_once"] else FULL_GRACE)
-        elif kind == "leave":
-            self._leave(member, message["preempted"])
-        elif kind == "broken":
-            self._broken(member, message)
-        elif kind == "stacks":
+        if isinstance(news, protocol.StopJob):
+            self._stop(news.reason, StopMode.KILL if news.at_once else StopMode.FULL_GRACE)
+        elif isinstance(news, protocol.Leave):
+            self._leave(member, news.preempted)
+        elif isinstance(news, protocol.NodeBroken):
+            self._broken(member, news)
+        elif isinstance(news, protocol.ShowStacks):
             self._ask_for_stacks(hangs.USER)
         elif attempt and sender in attempt.busy:
-            if message["round"] == attempt.round:
-                self._hear(attempt, member, message)
-        elif kind == "ready":
-            self.roster.offer(member, message["port"], message["ports"])
+            if message.round == attempt.round:
+                self._hear(attempt, member, news)
+        elif isinstance(news, protocol.Ready):
+            self.roster.offer(member, news.port, news.ports)
         self.tick(now)
 
     def tick(self, now: float) -> None:
@@ -145,7 +130,7 @@ class Coordinator:
         if self.verdict:
             return
         if limit is not None and now >= self._began + limit and not self._stop_reason:
-            self._stop("the time limit (--time) was reached", FULL_GRACE)
+            self._stop("the time limit (--time) was reached", StopMode.FULL_GRACE)
         if self._attempt:
             self._supervise(self._attempt)
         if not self._attempt and not self.verdict:
@@ -159,9 +144,13 @@ class Coordinator:
         if stack_request and (not stack_request.unanswered or self._now >= stack_request.deadline):
             self._close_stack_request(attempt, stack_request)
         if attempt.cause and attempt.stop_mode is None:
-            self._halt(attempt, SHORT_GRACE)
-        if attempt.stop_mode == SHORT_GRACE and attempt.busy and attempt.busy <= attempt.stranded:
-            self._halt(attempt, BREAK_DEADLOCK)
+            self._halt(attempt, StopMode.SHORT_GRACE)
+        if (
+            attempt.stop_mode == StopMode.SHORT_GRACE
+            and attempt.busy
+            and attempt.busy <= attempt.stranded
+        ):
+            self._halt(attempt, StopMode.BREAK_DEADLOCK)
         # Not once a rank has ended: the job is then about to finish or to restart.
         room = self._rules.max_nodes - len(attempt.node_ranks)
         if attempt.stop_mode is None and room and self.roster.ready and not attempt.reports:
@@ -169,7 +158,7 @@ class Coordinator:
             if not self._hold(len(self.roster.ready) < room and warming > 0, _LATER_PATIENCE):
                 names = [self.roster.members[id].name for id in sorted(self.roster.ready)[:3]]
                 self._note(f"regrouping: {', '.join(names)} joined")
-                self._halt(attempt, FULL_GRACE)
+                self._halt(attempt, StopMode.FULL_GRACE)
         if not attempt.busy and attempt.may_be_a_preemption and not self._stop_reason:
             attempt.explain_by = attempt.explain_by or self._now + _SIGNAL_LAG
             if self._now < attempt.explain_by:
@@ -188,7 +177,7 @@ class Coordinator:
     def _gather(self) -> None:
         roster, rules, now = self.roster, self._rules, self._now
         while self._leavers:
-            self.outbox.append(Send(self._leavers.pop().id, {"type": "dismissed"}))
+            self.outbox.append(Send(self._leavers.pop().id, protocol.Dismissed()))
         if roster.present >= rules.min_nodes:
             self._short_since = None
         elif self._short_since is None:
@@ -208,11 +197,11 @@ class Coordinator:
             message = (
                 f"no quorum after --join-timeout ({rules.join_timeout:g}s): {roster.shortfall()}"
             )
-            self._fail_outright(Report(None, None, "node-lost", message))
+            self._fail_outright(Report(Kind.NODE_LOST, message=message))
         elif now >= self._waiting_since + self._reminder:
             self._reminder = now - self._waiting_since + min(self._reminder * 2, _LONGEST_REMINDER)
             if not roster.can_start and (self._short_since is not None or roster.ready):
-                self._note(f"waiting: {roster.shortfall()}")
+                self._note(f"waiting: {roster.shortfall()}", awaited=roster.shortfall())
 
     def _start(self) -> None:
         members = self.roster.take()
@@ -220,70 +209,71 @@ class Coordinator:
         self._attempt = attempt = Attempt(self._next_attempt, self._rounds, members)
         self._watchdog = Watchdog(self._now, self._rules.hang_timeout)
         self._has_started, self._could_start_at = True, None
-        shared = {
-            "round": attempt.round,
-            "attempt": attempt.number,
-            "restarts": self._restarts,
-            "nodes": len(members),
-            "world_size": attempt.world_size,
-        }
-        self._announce("attempt", **shared, max_restarts=self._rules.max_restarts)
-        start = {
-            "type": "start",
-            **shared,
-            "port": members[0].port,
-            "elapsed": self._now - self._began,
-        }
+        self._announce(
+            "attempt",
+            round=attempt.round,
+            attempt=attempt.number,
+            restarts=self._restarts,
+            max_restarts=self._rules.max_restarts,
+            nodes=len(members),
+            world_size=attempt.world_size,
+            reason=self._restart_reason,
+        )
         # A node that reached us over loopback must still use an address that the others can reach.
         public = next((member.via for member in members if member.remote), members[0].via)
         for node_rank, member in enumerate(members):
-            place = {"node_rank": node_rank, "first_rank": attempt.ranks[member.id].start}
             address = member.via if member.remote else public
-            peers = [
-                {"address": m.address if m.remote else address, "procs": m.procs, "ports": m.ports}
-                for m in (members if member.ports else ())
-            ]
-            network = {"address": address, "peers": peers}
-            self.outbox.append(Send(member.id, {**start, **place, **network}))
+            peers = []
+            if member.ports:
+                peers = [
+                    Peer(m.address if m.remote else address, m.procs, m.ports) for m in members
+                ]
+            membership = Membership(
+                attempt=attempt.number,
+                restarts=self._restarts,
+                node_rank=node_rank,
+                nodes=len(members),
+                first_rank=attempt.ranks[member.id].start,
+                world_size=attempt.world_size,
+                address=address,
+                port=members[0].port,
+                peers=peers,
+            )
+            start = protocol.Start(attempt.round, self._now - self._began, membership)
+            self.outbox.append(Send(member.id, start))
 
-    def _hear(self, attempt: Attempt, member: Member, message: Message) -> None:
-        kind, node = message["type"], attempt.node_ranks[member.id]
-        if kind == "ready":
-            self.roster.offer(member, message["port"], message["ports"])
+    def _hear(self, attempt: Attempt, member: Member, news: NodeNews) -> None:
+        node, request = attempt.node_ranks[member.id], self._stack_request
+        if isinstance(news, protocol.Ready):
+            self.roster.offer(member, news.port, news.ports)
             self._no_longer_busy(attempt, member)
-        elif kind == "progress":
+        elif isinstance(news, protocol.Progress):
             self._watchdog.progress(self._now)
-        elif kind == "phases":
-            self._judge_lateness(attempt, member, message["ranks"])
-        elif kind == "report":
-            attempt.report(self._now, Report(**{**message["report"], "node": node}))
-        elif kind == "stranded" and message["stranded"]:
+        elif isinstance(news, protocol.Phases):
+            self._judge_lateness(attempt, member, news)
+        elif isinstance(news, Report):
+            attempt.report(self._now, news._replace(node=node))
+        elif isinstance(news, protocol.Stranded) and news.stranded:
             attempt.stranded.add(member.id)
-        elif kind == "stranded":
+        elif isinstance(news, protocol.Stranded):
             attempt.stranded.discard(member.id)
-        elif kind == "rendezvous":
-            attempt.rendezvous(message["rank"], message["met"])
-        elif kind == "shell" and member.first and attempt.stop_mode is None:
-            order = {"type": "shell", "round": attempt.round, "command": message["command"]}
-            self.outbox += [Send(id, order) for id in attempt.nodes[message["node"] :][:1]]
-        elif kind == "redo" and attempt.stop_mode is None:
+        elif isinstance(news, protocol.Rendezvous):
+            attempt.rendezvous(news.rank, news.met)
+        elif isinstance(news, protocol.RunShell) and member.first and attempt.stop_mode is None:
+            if 0 <= news.node < len(attempt.nodes):
+                self.outbox.append(Send(attempt.nodes[news.node], InRound(attempt.round, news)))
+        elif isinstance(news, protocol.Redo) and attempt.stop_mode is None:
             attempt.redo = True
-            self._halt(attempt, SHORT_GRACE)
-        elif (
-            kind == "sightings"
-            and self._stack_request
-            and message["inquiry"] == self._stack_request.number
-        ):
-            self._stack_request.snapshots += [
-                RankSnapshot(**seen, node=node) for seen in message["ranks"]
-            ]
-            if message["last"]:
-                self._stack_request.unanswered.discard(member.id)
+            self._halt(attempt, StopMode.SHORT_GRACE)
+        elif isinstance(news, protocol.Snapshots) and request and news.request == request.number:
+            request.snapshots += [snapshot._replace(node=node) for snapshot in news.ranks]
+            if news.last:
+                request.unanswered.discard(member.id)
 
-    def _judge_lateness(self, attempt: Attempt, member: Member, rows: list[list[int]]) -> None:
-        for rank, *counts in filter(None, rows):
-            if rank in attempt.ranks[member.id]:
-                attempt.lateness.add(rank, counts)
+    def _judge_lateness(self, attempt: Attempt, member: Member, phases: protocol.Phases) -> None:
+        for samples in phases.ranks:
+            if samples.rank in attempt.ranks[member.id]:
+                attempt.lateness.add(samples.rank, samples.counts)
         # For one node's news only, since it takes a look at every rank.
         if member.id == attempt.nodes[0]:
             found = attempt.lateness.slow_rank()
@@ -303,7 +293,7 @@ class Coordinator:
         elif self._attempt:
             self._serial += 1
             self._stack_request = StackRequest(self._serial, self._now, purpose, self._attempt.busy)
-            self.outbox.append(Send(None, {"type": "inquire", "inquiry": self._serial}))
+            self.outbox.append(Send(None, protocol.CollectStacks(self._serial)))
         else:
             self._announce("stacks", groups=[], stall=None, silent_nodes=[])
 
@@ -338,17 +328,17 @@ class Coordinator:
         if attempt and attempt.may_be_a_preemption and member.id in attempt.node_ranks:
             attempt.displaced(member)
         if not (attempt and member.id in attempt.busy):
-            self.outbox.append(Send(member.id, {"type": "dismissed"}))
+            self.outbox.append(Send(member.id, protocol.Dismissed()))
             return
         self._leavers.append(member)
         if not preempted:
             self._note(f"regrouping: {member.name} leaves")
         elif not self._stop_reason and not attempt.node_gone(
-            member, "preempted", "got SIGTERM", TERMINATED
+            member, Kind.PREEMPTED, "got SIGTERM", TERMINATED
         ):
             return
         if attempt.stop_mode is None:
-            self._halt(attempt, FULL_GRACE)
+            self._halt(attempt, StopMode.FULL_GRACE)
 
     def _remove(self, member: Member, how: str) -> None:
         self.roster.remove(member)
@@ -357,13 +347,15 @@ class Coordinator:
         attempt = self._attempt
         if attempt and member.id in attempt.busy:
             self._no_longer_busy(attempt, member)
-            if not self._stop_reason and attempt.node_gone(member, "node-lost", how, 1):
-                self._halt(attempt, SHORT_GRACE)  # with a node gone, no joint save can finish
+            if not self._stop_reason and attempt.node_gone(member, Kind.NODE_LOST, how, 1):
+                self._halt(
+                    attempt, StopMode.SHORT_GRACE
+                )  # with a node gone, no joint save can finish
 
-    def _halt(self, attempt: Attempt, stop_mode: str) -> None:
-        if attempt.stop_mode is None or MANNERS.index(stop_mode) > MANNERS.index(attempt.stop_mode):
-            attempt.stop_mode, attempt.guess_at = stop_mode, None
-            self.outbox.append(Send(None, {"type": "halt", "manner": stop_mode}))
+    def _halt(self, attempt: Attempt, mode: StopMode) -> None:
+        if attempt.stop_mode is None or mode.is_quicker_than(attempt.stop_mode):
+            attempt.stop_mode, attempt.guess_at = mode, None
+            self.outbox.append(Send(None, protocol.Halt(mode)))
 
     def _conclude(self, attempt: Attempt) -> None:
         if self._stack_request:
@@ -374,54 +366,58 @@ class Coordinator:
         if cause:
             fields = blame.describe(cause, attempt.reports.values(), attempt.world_size)
             self._announce("failure", attempt=attempt.number, **fields)
-        own_fault = cause is not None and cause.kind not in FREE_KINDS
-        budget = self._rules.max_restarts
-        if cause and own_fault and self._restarts >= budget:
-            spent = f"no restart is left of --max-restarts {budget}"
-            self._finish("failed", cause.exit_code, spent if budget else "")
-        elif self._stop_reason:
-            self._finish("stopped", TERMINATED, self._stop_reason)
-        elif attempt.stop_mode is None:
-            self._finish("succeeded", 0, "")
-        elif cause or not attempt.redo:
-            self._restarts += own_fault
-            self._next_attempt = max(self._next_attempt, attempt.number + 1)
+        self._decide(attempt.outcome, attempt.number)
 
-    def _stop(self, reason: str, stop_mode: str) -> None:
+    def _decide(self, outcome: Outcome, number: int) -> None:
+        """Carry out what the policy says of the attempt with that number."""
+        budget = self._rules.max_restarts
+        decision = policy.decide(outcome, self._restarts, budget, self._stop_reason)
+        if isinstance(decision, Finish):
+            self._attempt = self._stack_request = None
+            self.verdict = Verdict(decision.state, decision.exit_code, decision.reason)
+            self.outbox.append(Send(None, self.verdict))
+            return
+        self._restart_reason = decision.reason
+        if decision.spends_a_restart:
+            self._restarts += 1
+        if not decision.keeps_its_number:
+            self._next_attempt = max(self._next_attempt, number + 1)
+
+    def _stop(self, reason: str, mode: StopMode) -> None:
         if self._attempt and not self._stop_reason:
             self._note(f"stopping: {reason}")
         self._stop_reason = self._stop_reason or reason
         if self._attempt:
-            self._halt(self._attempt, stop_mode)
+            self._halt(self._attempt, mode)
         else:
-            self._finish("stopped", TERMINATED, self._stop_reason)
+            self._decide(Outcome(cause=None), self._next_attempt)
 
-    def _broken(self, member: Member, message: Message) -> None:
-        """A node cannot run workers at all, so a restart would not help."""
-        text = (f"{member.name}: " if self._rules.max_nodes > 1 else "") + message["message"]
+    def _broken(self, member: Member, broken: protocol.NodeBroken) -> None:
+        text = (f"{member.name}: " if self._rules.max_nodes > 1 else "") + broken.message
         attempt = self._attempt
         if attempt and member.id not in attempt.node_ranks:  # a newcomer must not end the job
             self._note(f"not admitted: {text}")
             self.roster.mark_leaving(member)
-            self.outbox.append(Send(member.id, {"type": "refused", "reason": text}))
-        else:
-            details = (message["traceback"], message["exit_code"])
-            self._fail_outright(Report(None, member.node_rank, "exit", text, *details))
+            self.outbox.append(Send(member.id, protocol.Refused(text)))
+            return
+        cause = Report(
+            Kind.EXIT,
+            node=member.node_rank,
+            message=text,
+            traceback=broken.traceback,
+            exit_code=broken.exit_code,
+        )
+        self._fail_outright(cause)
 
     def _fail_outright(self, cause: Report) -> None:
         self._announce("failure", attempt=self._next_attempt, **blame.describe(cause, (), 0))
-        self._finish("failed", cause.exit_code, "")
+        self._decide(Outcome(cause, hopeless=True), self._next_attempt)
 
-    def _finish(self, state: str, exit_code: int, reason: str) -> None:
-        self._attempt = self._stack_request = None
-        self.verdict = {"type": "verdict", "state": state, "exit_code": exit_code, "reason": reason}
-        self.outbox.append(Send(None, self.verdict))
-
-    def _note(self, text: str) -> None:
-        self._announce("note", level="info", text=text)
+    def _note(self, text: str, awaited: str = "") -> None:
+        self._announce("note", level="info", text=text, awaited=awaited)
 
     def _announce(self, type: str, **fields: Any) -> None:
         """Every node logs the event. Readers know the copies by their key."""
         self._serial += 1
         event = {"type": type, "key": f"{self._id}.{self._serial}", **fields}
-        self.outbox.append(Send(None, {"type": "event", "event": event}))
+        self.outbox.append(Send(None, protocol.Announcement(event)))

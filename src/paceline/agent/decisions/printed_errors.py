@@ -5,21 +5,22 @@ That is all that is left of an exception after `except Exception: log.exception(
 
 from __future__ import annotations
 
+from ..formats.records import TRACEBACK_HEADING
+from ..formats.reports import Kind, Report
 from . import blame
-from .blame import Report
-
-HEADING = "Traceback (most recent call last):"
 
 _A_MOMENT = 1.0
 _MESSAGE_LIMIT = 2000
 
 
 def explain(report: Report, stderr: str, age: float) -> Report:
-    """`age`: the seconds since `HEADING` was last printed."""
+    """`age`: the seconds since a traceback was last printed."""
     # Any other status was chosen to mean something of its own.
-    if report.kind != "exit" or report.exit_code != 1 or age > _A_MOMENT or HEADING not in stderr:
+    if report.kind is not Kind.EXIT or report.exit_code != 1:
         return report
-    printed = stderr[stderr.rindex(HEADING) :]
+    if age > _A_MOMENT or TRACEBACK_HEADING not in stderr:
+        return report
+    printed = stderr[stderr.rindex(TRACEBACK_HEADING) :]
     unindented = [line for line in printed.splitlines()[1:] if line[:1].strip()]
     if not unindented:
         return report

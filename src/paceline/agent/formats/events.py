@@ -6,8 +6,6 @@ import math
 import re
 from typing import Any
 
-from .protocol import fits
-
 FINAL_STATES = ("succeeded", "failed", "stopped")
 
 _NONE = type(None)
@@ -46,6 +44,23 @@ _WARM = {"preloaded": int, "left_out": {str: str}}
 _DELAY = {**dict.fromkeys(("module", "offender", "reason", "move_to"), str), "seconds": float}
 
 
+def fits(value: Any, shape: Any) -> bool:
+    """A shape is a type or a tuple of them, `[shape]`, `{str: shape}`, or a shape for each key."""
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(fits(item, shape[0]) for item in value)
+    if isinstance(shape, dict):
+        if not isinstance(value, dict):
+            return False
+        if str in shape:
+            return all(fits(item, shape[str]) for item in value.values())
+        return value.keys() == shape.keys() and all(fits(value[k], shape[k]) for k in shape)
+    if shape is float:
+        return type(value) in (int, float) and abs(value) < 2**53 and math.isfinite(value)
+    if isinstance(shape, tuple):
+        return any(fits(value, option) for option in shape)
+    return type(value) is shape and not (shape is int and abs(value) >= 2**53)
+
+
 def _has(event: dict[str, Any], shapes: dict[str, Any]) -> bool:
     return all(name in event and fits(event[name], shape) for name, shape in shapes.items())
 
@@ -60,7 +75,7 @@ def is_sound(event: dict[str, Any]) -> bool:
     if kind in ("left", "verdict", "platform"):
         return event["state"] in (_LIVE_STATES if kind == "platform" else FINAL_STATES)
     if kind == "note":
-        return event["level"] in _LEVELS
+        return event["level"] in _LEVELS and isinstance(event.get("awaited", ""), str)
     if kind == "metrics":
         values = event["values"].values()
         return all(x is None or (type(x) is float and math.isfinite(x)) for x in values)

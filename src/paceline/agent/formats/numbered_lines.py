@@ -38,7 +38,7 @@ class LineNumberer:
                 text = _UNSAFE.sub(
                     _escape, line[at : at + _LONGEST].decode(errors="surrogateescape")
                 )
-                more = "+" * (at + _LONGEST < len(line))
+                more = "+" if at + _LONGEST < len(line) else ""
                 numbered.append(f"{self._node}:{self._count}{more} {text}\n")
                 self._count += 1
         return "".join(numbered).encode()
@@ -46,9 +46,10 @@ class LineNumberer:
 
 def parse(message: str) -> Piece | None:
     found = _LINE.fullmatch(message.rstrip("\r\n"))
-    return (
-        Piece(found[1], int(found[2]), (found[4] or "") + "\n" * (not found[3])) if found else None
-    )
+    if not found:
+        return None
+    node, number, more, text = found.groups(default="")
+    return Piece(node, int(number), text if more else f"{text}\n")
 
 
 def unescape(text: str) -> bytes:

@@ -1,109 +1,227 @@
-"""What nodes and the coordinator may say to each other, and how they prove who they are."""
+"""What nodes and the coordinator say to each other, and how they prove who they are.
 
-from __future__ import annotations
+Any change to a message needs a new `VERSION`. `Challenge`, `Refused` and the `version` of `Hello`
+must stay as they are, since they tell an agent of another release why it is not let in.
+"""
 
 import hmac
-import math
-from typing import Any
+from typing import Any, Callable, NamedTuple, Optional, Union
 
-from ..system.connection import Message
+from . import codec
+from .reports import RankSnapshot, Report, StopMode
 
 VERSION = 2
 
-_NONE = type(None)
-_REPORT = {
-    "rank": int,
-    "node": _NONE,
-    "kind": str,
-    "message": str,
-    "traceback": str,
-    "exit_code": int,
-    "consequence": bool,
-}
-_SIGHTING = {
-    "rank": int,
-    "stack": str,
-    "place": str,
-    "line": int,
-    "in_collective": bool,
-    "collectives": {str: int},
-    "steps": int,
-    "trouble": str,
-}
-_PEER = {"address": str, "procs": int, "ports": [int]}
-_PAST = {"coordinator": str, "attempt": int, "round": int, "restarts": int, "elapsed": float}
 
-HELLO = {
-    "version": int,
-    "job": str,
-    "framework": str,
-    "proof": (str, _NONE),
-    "challenge": str,
-    "id": str,
-    "name": str,
-    "nodes": str,
-    "procs": int,
-    "node_rank": (int, _NONE),
-    "past": _PAST,
-}
-FROM_NODES: dict[str, dict[Any, Any]] = {
-    kind: {"round": int, **fields}
-    for kind, fields in dict[str, dict[str, Any]](
-        beat={},
-        progress={},
-        phases={"ranks": [[int]]},
-        redo={},
-        stranded={"stranded": bool},
-        stacks={},
-        ready={"port": int, "ports": [int]},
-        shell={"node": int, "command": str},
-        leave={"preempted": bool},
-        stop={"reason": str, "at_once": bool},
-        broken={"message": str, "traceback": str, "exit_code": int},
-        report={"report": _REPORT},
-        rendezvous={"rank": int, "met": bool},
-        snapshots={"inquiry": int, "ranks": [_SIGHTING], "last": bool},
-    ).items()
-}
-_PLACE = ("round", "attempt", "restarts", "nodes", "world_size", "port", "node_rank", "first_rank")
-FROM_COORDINATOR: dict[str, dict[Any, Any]] = {
-    "challenge": {"challenge": str},
-    "welcome": {"coordinator": str, "proof": (str, _NONE)},
-    "refused": {"reason": str},
-    "beat": {},
-    "dismissed": {},
-    "event": {"event": dict},
-    "halt": {"manner": str},
-    "inquire": {"inquiry": int},
-    "shell": {"round": int, "command": str},
-    "start": {**dict.fromkeys(_PLACE, int), "address": str, "elapsed": float, "peers": [_PEER]},
-    "verdict": {"state": str, "exit_code": int, "reason": str},
-}
+class JobCounters(NamedTuple):
+    """What a node knows of the job so far. A coordinator that was started again goes on from it."""
+
+    coordinator: str = ""
+    attempt: int = -1
+    round: int = 0
+    restarts: int = 0
+    elapsed: float = 0.0
 
 
-def fits(value: Any, shape: Any) -> bool:
-    """A shape is a type or a tuple of them, `[shape]`, `{str: shape}`, or a shape for each key."""
-    if isinstance(shape, list):
-        return isinstance(value, list) and all(fits(item, shape[0]) for item in value)
-    if isinstance(shape, dict):
-        if not isinstance(value, dict):
-            return False
-        if str in shape:
-            return all(fits(item, shape[str]) for item in value.values())
-        return value.keys() == shape.keys() and all(fits(value[k], shape[k]) for k in shape)
-    if shape is float:
-        return type(value) in (int, float) and abs(value) < 2**53 and math.isfinite(value)
-    if isinstance(shape, tuple):
-        return any(fits(value, option) for option in shape)
-    return type(value) is shape and not (shape is int and abs(value) >= 2**53)
+class Peer(NamedTuple):
+    address: str
+    procs: int
+    ports: list[int]
+    """What its framework's `Service` offered."""
 
 
-def is_valid(message: Message, shapes: dict[str, dict[Any, Any]]) -> bool:
-    shape = shapes.get(message["type"])
-    return shape is not None and fits(message, {"type": str, **shape})
+class Membership(NamedTuple):
+    """One node's place in one attempt."""
+
+    attempt: int = 0
+    restarts: int = 0
+    node_rank: int = 0
+    nodes: int = 1
+    first_rank: int = 0
+    world_size: int = 1
+    address: str = "127.0.0.1"
+    """Of the first node."""
+    port: int = 0
+    peers: list[Peer] = []  # noqa: RUF012
+    """All nodes, in order, where the framework's `Service` offers ports."""
 
 
-def proof(token: str | None, role: str, challenge: str) -> str | None:
+# The handshake.
+
+
+class Challenge(NamedTuple):
+    challenge: str
+
+
+class Hello(NamedTuple):
+    job: str
+    framework: str
+    id: str
+    name: str
+    nodes: str
+    procs: int
+    node_rank: Optional[int]
+    counters: JobCounters
+    proof: Optional[str] = None
+    challenge: str = ""
+    version: int = VERSION
+
+
+class Welcome(NamedTuple):
+    coordinator: str
+    proof: Optional[str]
+
+
+class Refused(NamedTuple):
+    reason: str
+
+
+# In both directions.
+
+
+class Heartbeat(NamedTuple):
+    """The coordinator answers each."""
+
+
+class RunShell(NamedTuple):
+    """mpirun, on the first node, starts its daemon on another."""
+
+    node: int
+    command: str
+
+
+# From a node.
+
+
+class Ready(NamedTuple):
+    """It is warm, and has no workers."""
+
+    port: int
+    ports: list[int]
+
+
+class Leave(NamedTuple):
+    preempted: bool
+
+
+class StopJob(NamedTuple):
+    reason: str
+    at_once: bool
+
+
+class NodeBroken(NamedTuple):
+    """It cannot run workers at all, so a restart would not help."""
+
+    message: str
+    traceback: str = ""
+    exit_code: int = 1
+
+
+class ShowStacks(NamedTuple):
+    """The user asks."""
+
+
+class Progress(NamedTuple):
+    """One of its workers has made some."""
+
+
+class PhaseSamples(NamedTuple):
+    rank: int
+    counts: list[int]
+
+
+class Phases(NamedTuple):
+    ranks: list[PhaseSamples]
+
+
+class Rendezvous(NamedTuple):
+    rank: int
+    met: bool
+
+
+class Redo(NamedTuple):
+    """A warm worker would differ from a cold one."""
+
+
+class Stranded(NamedTuple):
+    """Whether its workers, told to end, all sleep in a collective."""
+
+    stranded: bool
+
+
+class Snapshots(NamedTuple):
+    request: int
+    ranks: list[RankSnapshot]
+    last: bool
+
+
+NodeNews = Union[
+    Ready,
+    Leave,
+    StopJob,
+    NodeBroken,
+    ShowStacks,
+    Progress,
+    Phases,
+    Report,
+    Rendezvous,
+    Redo,
+    Stranded,
+    Snapshots,
+    RunShell,
+]
+
+
+class InRound(NamedTuple):
+    """News of an earlier start of the workers must not count for this one."""
+
+    round: int
+    news: NodeNews
+
+
+# From the coordinator.
+
+
+class Start(NamedTuple):
+    round: int
+    elapsed: float
+    membership: Membership
+
+
+class Halt(NamedTuple):
+    mode: StopMode
+
+
+class CollectStacks(NamedTuple):
+    request: int
+
+
+class Announcement(NamedTuple):
+    """An event of the whole job, for every node's log."""
+
+    event: dict[str, Any]
+
+
+class Dismissed(NamedTuple):
+    """The answer to `Leave`."""
+
+
+class Verdict(NamedTuple):
+    state: str
+    exit_code: int
+    reason: str
+
+
+Command = Union[Start, Halt, CollectStacks, Announcement, Dismissed, Verdict, Refused, InRound]
+FromNode = Union[Heartbeat, InRound]
+FromCoordinator = Union[Challenge, Welcome, Heartbeat, Command]
+
+parse_hello: Callable[[object], Hello] = codec.parser(Hello)
+parse_from_node: Callable[[object], FromNode] = codec.parser(FromNode)
+parse_from_coordinator: Callable[[object], FromCoordinator] = codec.parser(FromCoordinator)
+
+
+def proof(token: Optional[str], role: str, challenge: str) -> Optional[str]:
     """The role keeps one side's proof from being played back as the other's."""
     if token is None:
         return None
@@ -111,7 +229,7 @@ def proof(token: str | None, role: str, challenge: str) -> str | None:
     return hmac.new(key, text, "sha256").hexdigest()
 
 
-def proves(offered: str | None, token: str | None, role: str, challenge: str) -> bool:
+def proves(offered: Optional[str], token: Optional[str], role: str, challenge: str) -> bool:
     expected = proof(token, role, challenge)
     if offered is None or expected is None:
         return offered is expected

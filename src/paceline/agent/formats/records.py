@@ -23,6 +23,7 @@ from .events import is_sound
 
 FORMAT = 1
 STDOUT, STDERR, FOLDED = "", "!", "#"
+TRACEBACK_HEADING = "Traceback (most recent call last):"
 
 Event = dict[str, Any]
 

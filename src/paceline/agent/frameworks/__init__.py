@@ -3,34 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
-if TYPE_CHECKING:
-    from ..context import AgentContext
-    from ..system.connection import Message
-
-
-class Peer(NamedTuple):
-    address: str
-    procs: int
-    ports: list[int]
-    """What its `Service` offered."""
-
-
-class Membership(NamedTuple):
-    """One node's place in one attempt."""
-
-    attempt: int = 0
-    restarts: int = 0
-    node_rank: int = 0
-    nodes: int = 1
-    first_rank: int = 0
-    world_size: int = 1
-    address: str = "127.0.0.1"
-    """Of the first node."""
-    port: int = 0
-    peers: Sequence[Peer] = ()
-    """All nodes, in order, where the framework's `Service` offers ports."""
+from ..context import AgentContext
+from ..formats.protocol import Membership, NodeNews
 
 
 class RankInfo(NamedTuple):
@@ -70,9 +46,7 @@ class WorkerExtras(NamedTuple):
 class ServiceCallbacks(NamedTuple):
     """How a service speaks."""
 
-    tell: Callable[[Message], None]
-    fail: Callable[[str, str], None]
-    """The job cannot run: why, and any output that shows it."""
+    tell: Callable[[NodeNews], None]
     abort: Callable[[int, int], None]
     """This local rank asks to be ended, with this exit code."""
 
@@ -89,8 +63,8 @@ class Service:
         """Call back when the workers may start. `rank_info` is the node's first worker's."""
         then([])
 
-    def hear(self, message: Message) -> None:
-        """From the first node's service."""
+    def run_shell(self, command: str) -> None:
+        """The first node's service asks for it."""
 
     def finished(self, local_rank: int) -> None:
         """That worker has exited with 0."""

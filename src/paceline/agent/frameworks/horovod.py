@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import socket
-from typing import TYPE_CHECKING, Callable
+from typing import Callable
 
+from ..context import AgentContext
+from ..formats.protocol import Membership, NodeBroken
 from ..system import network
-from . import Framework, Membership, RankInfo, Service, ServiceCallbacks, WorkerExtras
+from . import Framework, RankInfo, Service, ServiceCallbacks, WorkerExtras
 from .horovod_store import Store
-
-if TYPE_CHECKING:
-    from ..context import AgentContext
 
 # With no controller named, each process trains alone and exits with 0. With an unknown one, it
 # aborts, as a Horovod program must if it was taken for something else.
@@ -28,7 +27,7 @@ class _Rendezvous(Service):
 
     def begin(self, rank_info: RankInfo, then: Callable[[list[WorkerExtras]], None]) -> None:
         if problem := _obstacle(rank_info.membership):
-            self._callbacks.fail(problem, "")
+            self._callbacks.tell(NodeBroken(problem))
         else:
             then([])
 

@@ -19,13 +19,15 @@ from typing import Callable
 
 from ..context import AgentContext, null_input
 from ..formats.agent_config import BOOT
+from ..formats.protocol import NodeBroken, RunShell
 from ..formats.records import FOLDED
 from ..logs.output import Stream
 from ..system import processes
-from ..system.connection import Connection, Message
+from ..system.connection import Connection
 from ..system.loop import Timer
 from ..system.network import is_loopback
 from . import Framework, RankInfo, Service, ServiceCallbacks, WorkerExtras, mpi_launchers
+from .mpi_messages import Exit, ProxyCall, RankStarted, parse_call
 from .mpi_proxy import PMI_FD
 from .mpi_relay import Relay
 
@@ -53,8 +55,8 @@ class _Mpi(Service):
         self._folders: list[str] = []
         self._listener: socket.socket | None = None
         self._callers: set[socket.socket] = set()
-        self._lines: list[Connection] = []
-        self._proxies: dict[int, tuple[Connection, dict[str, str]]] = {}
+        self._lines: list[Connection[ProxyCall]] = []
+        self._proxies: dict[int, tuple[Connection[ProxyCall], dict[str, str]]] = {}
         self._relays: dict[int, Relay] = {}
         self._env: dict[str, str] = {}
         self._pid = 0
@@ -76,11 +78,11 @@ class _Mpi(Service):
         except (mpi_launchers.UnusableError, OSError) as error:
             self._fail(str(error))
 
-    def hear(self, message: Message) -> None:
+    def run_shell(self, command: str) -> None:
         if self._launching and not self._pid:
             # mpirun passes on its own node's settings, which a daemon checks against this one.
             shell = shlex.quote(f"{self._folders[0]}/rsh")
-            command = _OWN_SHELL.sub(lambda m: f"{m[1]}{shell}", message["command"])
+            command = _OWN_SHELL.sub(lambda m: f"{m[1]}{shell}", command)
             if self._rank_info.interface and self._chose_interface:
                 command = _OWN_INTERFACE.sub(
                     lambda m: f"{m[1]}{self._rank_info.interface}", command
@@ -89,7 +91,7 @@ class _Mpi(Service):
 
     def finished(self, local_rank: int) -> None:
         self.halt()
-        self._proxies[local_rank][0].send({"type": "exit"})
+        self._proxies[local_rank][0].send(Exit())
 
     def halt(self) -> None:
         if self._output:
@@ -190,7 +192,7 @@ class _Mpi(Service):
     def _fail(self, problem: str) -> None:
         self.halt()
         tail = self._output.tail.decode(errors="replace") if self._output else ""
-        self._callbacks.fail(problem, "\n".join(tail.splitlines()[-20:]))
+        self._callbacks.tell(NodeBroken(problem, "\n".join(tail.splitlines()[-20:])))
 
     def _accept(self, listener: socket.socket) -> None:
         loop, sock = self._context.loop, listener.accept()[0]
@@ -201,29 +203,33 @@ class _Mpi(Service):
             fds = socket.recv_fds(sock, 1, 1)[1]
             for fd in fds:
                 os.set_inheritable(fd, False)
-            line: Connection = Connection(
-                loop, sock, lambda message: self._on_call(line, message, fds), lambda _: None
+            line: Connection[ProxyCall] = Connection(
+                loop,
+                sock,
+                parse_call,
+                lambda message: self._on_call(line, message, fds),
+                lambda _: None,
             )
             self._lines.append(line)
 
         self._callers.add(sock)
         loop.on_readable(sock.fileno(), greet)
 
-    def _on_call(self, line: Connection, message: Message, fds: list[int]) -> None:
-        if message["type"] == "rank" and self._launching:
-            self._on_rank(line, message["env"], fds)
-        elif message["type"] == "rank":
+    def _on_call(self, line: Connection[ProxyCall], call: ProxyCall, fds: list[int]) -> None:
+        if isinstance(call, RankStarted) and self._launching:
+            self._on_rank(line, call.env, fds)
+        elif isinstance(call, RankStarted):
             for fd in fds:
                 os.close(fd)
         else:  # this node's own ranks may be running by now
-            words = message["words"]
+            words = call.words
             labels = {_label(rank): rank for rank in range(self._rank_info.membership.nodes)}
             at = next(at for at, word in enumerate(words) if word in labels)
             command = " ".join(words[at + 1 :])  # quoted for a shell, as ssh expects
-            self._callbacks.tell({"type": "shell", "node": labels[words[at]], "command": command})
-            line.send({"type": "exit"})
+            self._callbacks.tell(RunShell(labels[words[at]], command))
+            line.send(Exit())
 
-    def _on_rank(self, line: Connection, env: dict[str, str], fds: list[int]) -> None:
+    def _on_rank(self, line: Connection[ProxyCall], env: dict[str, str], fds: list[int]) -> None:
         rank_info = self._rank_info
         added = {k: v for k, v in env.items() if self._env.get(k) != v and k not in _NOT_PASSED_ON}
         for transport in ("vader", "sm"):

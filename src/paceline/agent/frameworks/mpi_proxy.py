@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import os
 import socket
 import sys
+
+from ..formats.codec import encode
+from .mpi_messages import RankStarted, ShellWanted
 
 PMI_FD = "PMI_FD"
 
@@ -19,6 +21,8 @@ def main(arguments: list[str]) -> None:
         socket.send_fds(agent, [b"."], fds)
         for fd in fds:
             os.close(fd)
-        message = {"type": arguments[1], "words": arguments[2:], "env": dict(os.environ)}
-        agent.sendall(json.dumps(message).encode() + b"\n")
+        is_rank = arguments[1] == "rank"
+        agent.sendall(
+            encode(RankStarted(dict(os.environ)) if is_rank else ShellWanted(arguments[2:]))
+        )
         sys.exit(0 if agent.recv(1) else 1)

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING
 
+from ..context import AgentContext
 from ..system import network
 from . import Framework, RankInfo, Service, ServiceCallbacks
-
-if TYPE_CHECKING:
-    from ..context import AgentContext
 
 
 class _Ports(Service):

@@ -6,6 +6,9 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from ..formats.protocol import NodeBroken, NodeNews, Snapshots
+from ..formats.reports import RankSnapshot, Report
+
 _SHORTEST = 4  # masking "1" would wreck the output and hide nothing
 _MASK = "***"
 # These must survive a secret that happens to be one of them.
@@ -35,13 +38,30 @@ class SecretMask:
             default=0,
         )
 
+    def text(self, text: str) -> str:
+        for secret in self._texts:
+            text = text.replace(secret, _MASK)
+        return text
+
+    def news(self, news: NodeNews) -> NodeNews:
+        """Only what other nodes will show. A command for them to run must arrive as it is."""
+        if isinstance(news, (Report, NodeBroken)):
+            message, traceback = self.text(news.message), self.text(news.traceback)
+            return news._replace(message=message, traceback=traceback)
+        if isinstance(news, Snapshots):
+            return news._replace(ranks=list(map(self._snapshot, news.ranks)))
+        return news
+
+    def _snapshot(self, snapshot: RankSnapshot) -> RankSnapshot:
+        stack, place = self.text(snapshot.position.stack), self.text(snapshot.position.place)
+        return snapshot._replace(position=snapshot.position._replace(stack=stack, place=place))
+
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
         return {k: v if k in _OUR_WORDS else self._value(v) for k, v in message.items()}
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, str):
-            for secret in self._texts:
-                value = value.replace(secret, _MASK)
+            value = self.text(value)
         elif isinstance(value, list):
             value = [self._value(item) for item in value]
         elif isinstance(value, dict):

@@ -10,7 +10,6 @@ import termios
 import time
 from typing import Callable
 
-from ..decisions import printed_errors
 from ..formats import records
 from ..system.loop import Loop, Timer
 from .writer import Log
@@ -19,7 +18,7 @@ _CHUNK = 1 << 16
 _PAUSE = 0.02  # an unbuffered print writes its newline apart from its text
 _TAIL = 8192
 _LABEL_WIDTH = 6
-_TRACEBACK = printed_errors.HEADING.encode()
+_TRACEBACK = records.TRACEBACK_HEADING.encode()
 # As `warnings` and `logging` mark one, and then as torch, absl and TensorFlow do.
 _WARNING = re.compile(rb"[Ww]arning:|\bWARN(ING)?\b|\bW\d{3,4} \d|: W \w+/")
 

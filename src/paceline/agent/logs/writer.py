@@ -8,6 +8,7 @@ import time
 from typing import Any, Callable
 
 from ..formats import records
+from ..formats.codec import Message, to_json
 from ..system.loop import Callback, Loop
 from .masking import SecretMask
 
@@ -75,8 +76,8 @@ class Log:
         self._events.append(data)
         self._write(data)
 
-    def note(self, text: str) -> None:
-        self.event("note", level="info", text=text)
+    def note(self, text: str, awaited: str = "") -> None:
+        self.event("note", level="info", text=text, awaited=awaited)
 
     def warn(self, text: str) -> None:
         self.event("note", level="warning", text=text)
@@ -93,7 +94,8 @@ class Log:
     def when_clear(self, callback: Callback) -> None:
         self._waiting.append(callback)
 
-    def close(self) -> None:
+    def close(self, ending: Message) -> None:
+        self.write_event(to_json(ending))
         if self._pipe is not None and self._backlog:
             os.set_blocking(self._pipe, True)
             with contextlib.suppress(OSError), open(self._pipe, "wb") as pipe:

@@ -13,6 +13,8 @@ from types import TracebackType
 from typing import NamedTuple
 
 from ..decisions.blame import lost_a_peer
+from ..formats.reports import Kind, Report
+from ..formats.worker_messages import ModuleMissing, ScriptEnded, TracebackPrinted
 from ..imports.module_origin import OURS
 from ..system.channel import Channel
 from . import caught, torch_hooks
@@ -41,7 +43,7 @@ def describe(error: BaseException, limit: int = _TRACEBACK_LIMIT) -> Description
 
 
 def done(channel: Channel) -> None:
-    _send(channel, "done", "", "", 0, "")
+    _send(channel, Report(Kind.DONE, exit_code=0), origin="")
 
 
 def is_failure(error: BaseException | None) -> bool:
@@ -63,12 +65,14 @@ def exited(channel: Channel, request: SystemExit, spawned: SpawnedProcesses) -> 
     if error is not None:
         cause = _cause(error, spawned)
         text = f"{cause.traceback}It was caught, and the script called sys.exit({_text(code)}).\n"
-        _send(channel, "exception", cause.message, text, status, cause.origin)
+        report = Report(Kind.EXCEPTION, message=cause.message, traceback=text, exit_code=status)
+        _send(channel, report, cause.origin)
         return
     frames = "".join(traceback.format_tb(request.__traceback__))
     stack = f"Stack (most recent call last):\n{frames}" if frames else ""
     origin = _summary(_origin(request)) if request.__context__ else ""
-    _send(channel, "exit", message, stack, status, origin)
+    report = Report(Kind.EXIT, message=message, traceback=stack, exit_code=status)
+    _send(channel, report._replace(quoted=not isinstance(code, int)), origin)
 
 
 def raised(channel: Channel | None, error: BaseException, spawned: SpawnedProcesses) -> int:
@@ -80,8 +84,9 @@ def raised(channel: Channel | None, error: BaseException, spawned: SpawnedProces
     if channel:
         cause = _cause(error, spawned)
         if isinstance(error, ModuleNotFoundError):
-            channel.send("missing", module=error.name)
-        _send(channel, "exception", cause.message, cause.traceback, status, cause.origin)
+            channel.send(ModuleMissing(_text(error.name)))
+        report = Report(Kind.EXCEPTION, message=cause.message, traceback=cause.traceback)
+        _send(channel, report._replace(exit_code=status), cause.origin)
     hook = sys.excepthook
     plain = hook is sys.__excepthook__ or getattr(hook, "__module__", "").startswith("torch.")
     stderr = sys.stderr
@@ -95,7 +100,7 @@ def raised(channel: Channel | None, error: BaseException, spawned: SpawnedProces
     finally:
         if channel and plain:
             sys.stderr = stderr
-            channel.send("printed", text=_shorten(printed.getvalue(), _TRACEBACK_LIMIT))
+            channel.send(TracebackPrinted(_shorten(printed.getvalue(), _TRACEBACK_LIMIT)))
     return status
 
 
@@ -120,18 +125,17 @@ def _cause(error: BaseException, spawned: SpawnedProcesses) -> Description:
     return Description(message, text, child.origin)
 
 
-def _send(channel: Channel, kind: str, message: str, stack: str, status: int, origin: str) -> None:
-    channel.send(
-        "ended",
-        kind=kind,
-        message=_shorten(message, _MESSAGE_LIMIT),
-        traceback=_shorten(stack, _TRACEBACK_LIMIT),
-        exit_code=status,
-        origin=_shorten(origin, _MESSAGE_LIMIT),
+def _send(channel: Channel, report: Report, origin: str) -> None:
+    """`origin`: the message of the exception that began it."""
+    report = report._replace(
+        message=_shorten(report.message, _MESSAGE_LIMIT),
+        traceback=_shorten(report.traceback, _TRACEBACK_LIMIT),
+        consequence=lost_a_peer(_shorten(origin, _MESSAGE_LIMIT)),
     )
-    if lost_a_peer(origin):
+    channel.send(ScriptEnded(report))
+    if report.consequence:
         torch_hooks.leave_operators_registered()
-    elif status:
+    elif report.exit_code:
         # A culprit is killed if it takes long to exit, as a large framework does on a busy machine.
         flush_open_files()
 

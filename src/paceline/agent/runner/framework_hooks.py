@@ -10,6 +10,7 @@ import os
 import sys
 from typing import Any, Callable
 
+from ..formats.worker_messages import Meeting, Tell, WarnUser
 from . import ending, torch_hooks
 from .lone_ranks import LoneRanks
 from .wrapping import wrap
@@ -18,7 +19,7 @@ _LONGEST_WAIT = 20.0
 
 
 class Hooks:
-    def __init__(self, framework: str, tell: Callable[..., None], stepped: Callable[[], None]):
+    def __init__(self, framework: str, tell: Tell, stepped: Callable[[], None]):
         self._framework = framework
         self._tell = tell
         self._stepped = stepped
@@ -49,7 +50,7 @@ class Hooks:
 
     def _meeting(self, met: bool) -> None:
         self._lone_ranks.met()
-        self._tell("rendezvous", met=met)
+        self._tell(Meeting(met))
 
     def _torch(self) -> None:
         def stepped() -> None:
@@ -109,7 +110,7 @@ class Hooks:
         if self._size == 1 or not hasattr(mpi, "Is_initialized") or not mpi.Is_initialized():
             return
         if self._framework != "mpi":
-            self._tell("warning", text=self._alone("mpi4py", "mpi"))
+            self._tell(WarnUser(self._alone("mpi4py", "mpi")))
         elif mpi.COMM_WORLD.Get_size() != self._size:
             raise ImportError(
                 f"mpi4py sees {mpi.COMM_WORLD.Get_size()} of {self._size} ranks: it loaded "
@@ -119,7 +120,7 @@ class Hooks:
     def _tensorflow(self) -> None:
         def __init__(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if "TF_CONFIG" not in os.environ and self._size > 1:
-                self._tell("warning", text=self._alone("TensorFlow", "tensorflow"))
+                self._tell(WarnUser(self._alone("TensorFlow", "tensorflow")))
             self._meeting(False)
             result = real(*args, **kwargs)
             self._meeting(True)

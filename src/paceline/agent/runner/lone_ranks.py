@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Callable
 
+from ..formats.worker_messages import Tell, WarnUser
 from . import torch_hooks
 
 # Not the first: a script may take a step to fill an optimiser's state before it joins the others.
@@ -23,7 +23,7 @@ _ACCELERATE = (
 
 
 class LoneRanks:
-    def __init__(self, framework: str, tell: Callable[..., None]) -> None:
+    def __init__(self, framework: str, tell: Tell) -> None:
         self._tell = tell
         self._size = int(os.environ["WORLD_SIZE"])
         self._decided = framework != "torch" or self._size == 1
@@ -50,7 +50,7 @@ class LoneRanks:
             return
         self._decided = True
         if reason := self._reason():
-            self._tell("warning", text=f"each of the {self._size} ranks trains alone: {reason}")
+            self._tell(WarnUser(f"each of the {self._size} ranks trains alone: {reason}"))
 
     def _reason(self) -> str:
         if any(name in sys.modules for name in _OTHER_COLLECTIVES):

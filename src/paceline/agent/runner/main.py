@@ -6,8 +6,16 @@ import atexit
 import faulthandler
 import os
 import sys
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Callable
 
+from ..formats.worker_messages import (
+    BecomeTemplate,
+    Finished,
+    FromWorker,
+    RunScript,
+    parse_greeting,
+    parse_run_script,
+)
 from ..imports.module_origin import ModuleOrigins, OwnPackage
 from ..system.channel import Channel, move_away
 from . import ending, script, sigterm, spawn_entry, stacks, trainer_logs
@@ -25,18 +33,19 @@ def main(command: list[str]) -> None:
     exit_handlers: list[Callable[[], None]] = []
     atexit.register(_call_each, exit_handlers)  # registered first, so run last
     channel = Channel(CHANNEL_FD)
-    greeting = channel.receive()
+    greeting = channel.receive(parse_greeting)
     preloaded = None
-    if greeting["type"] == "build":
-        from ..template import after_fork, main  # before the user's folder is on sys.path
+    if isinstance(greeting, BecomeTemplate):
+        from ..template import after_fork  # before the user's folder is on sys.path
+        from ..template.main import serve
 
         script.arrange(command)
         title = after_fork.title()
-        preloaded = main.serve(channel, greeting, exit_handlers)  # returns in a worker only
+        preloaded = serve(channel, exit_handlers)  # returns in a worker only
         after_fork.set_title(*title)
         channel = Channel(CHANNEL_FD)
-        greeting = channel.receive()
-        after_fork.take_variables(greeting["variables"])
+        greeting = channel.receive(parse_run_script)
+        after_fork.take_variables(greeting.variables)
     else:
         script.arrange(command)
         for name in ModuleOrigins().shadowed():
@@ -52,15 +61,15 @@ def _call_each(functions: list[Callable[[], None]]) -> None:
 def _work(
     command: list[str],
     channel: Channel,
-    greeting: dict[str, Any],
+    greeting: RunScript,
     preloaded: Preloaded | None,
     exit_handlers: list[Callable[[], None]],
 ) -> None:
     pid = os.getpid()
 
-    def tell(type: str, **fields: Any) -> None:
+    def tell(message: FromWorker) -> None:
         if os.getpid() == pid:  # a child that the script forked does not speak for it
-            channel.send(type, **fields)
+            channel.send(message)
 
     move_away(LIFELINE_FD)
     faults = move_away(FAULTS_FD)
@@ -72,16 +81,16 @@ def _work(
     def finish() -> None:
         if os.getpid() == pid:
             probe.retire()
-            tell("finished")
+            tell(Finished())
 
     exit_handlers.insert(0, finish)
     sys.meta_path.append(OwnPackage())
-    if greeting["local_rank"] and "PYTHONBREAKPOINT" not in os.environ:
+    if greeting.local_rank and "PYTHONBREAKPOINT" not in os.environ:
         sys.breakpointhook = _skip_breakpoint
 
-    recorder = Recorder(channel, tell, greeting, preloaded)
+    recorder = Recorder(channel, tell, greeting.advice, preloaded)
     # Only `paceline torchrun` gives ranks their own. Set now, so that it counts as a change.
-    sys.argv[1:] = greeting["command"][2 if command[0] == "-m" else 1 :]
+    sys.argv[1:] = greeting.command[2 if command[0] == "-m" else 1 :]
 
     def stepped() -> None:
         probe.stepped()
@@ -89,11 +98,11 @@ def _work(
             recorder.settle()
             probe.check_for_distribute()
 
-    hooks = Hooks(greeting["framework"], tell, stepped)
+    hooks = Hooks(greeting.framework, tell, stepped)
     for module, hook in hooks.by_module.items():
         recorder.when_loaded(module, hook)
     recorder.when_loaded(spawn_entry.MODULE, lambda: spawn_entry.install(probe.spawned))
-    if os.environ["RANK"] == "0":
+    if os.environ.get("RANK", "0") == "0":
         for module, hook in trainer_logs.hooks(probe.logged).items():
             recorder.when_loaded(module, hook)
 

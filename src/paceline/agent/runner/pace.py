@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from time import time
-from typing import Any
 
+from ..decisions.hangs import is_a_stall
+from ..formats.worker_messages import PaceReading
 from . import torch_hooks
 
 PHASES = 8
 
-_SHORTEST_STALL = 3.0
-_STALL_FACTOR = 5
 _MOST_STALLS = 100
 
 
@@ -22,28 +21,27 @@ class Pace:
         self._last = (0, 0.0)
         self._marks: list[tuple[int, float]] = []
         """Steps 1, 2, 4, 8 and so on, of which one ends the warm-up."""
-        self._stalls: list[tuple[float, float]] = []
+        self._stalls: list[list[float]] = []
 
     def tick(self) -> None:
         now, before = time(), self._last[1]
-        if now - before > _SHORTEST_STALL and self.count > 1 and len(self._stalls) < _MOST_STALLS:
+        if self.count > 1 and len(self._stalls) < _MOST_STALLS:
             usual = (before - self._marks[0][1]) / (self.count - 1)
-            if now - before > _STALL_FACTOR * usual:
-                self._stalls.append((round(before, 3), round(now, 3)))
+            if is_a_stall(now - before, usual):
+                self._stalls.append([round(before, 3), round(now, 3)])
         self.count += 1
         if not self.count & (self.count - 1):
             self._marks.append((self.count, now))
         self._last = (self.count, now)
 
-    def reading(self) -> dict[str, Any]:
+    def reading(self) -> PaceReading:
         """Each stall is told once. `steady` leaves out the first tenth to fifth of the steps."""
         count, last = self._last
         stalls, self._stalls = self._stalls, []
         warm_up = max(count / 5, min(4, count / 2), 1)
         mark, since = [mark for mark in self._marks if mark[0] <= warm_up][-1]
         steady = (count - mark) / (last - since) if last > since else None
-        times = {"first": round(self._marks[0][1], 4), "last": round(last, 4)}
-        return {"steps": count, **times, "steady": steady, "stalls": stalls}
+        return PaceReading(count, round(self._marks[0][1], 4), round(last, 4), steady, stalls)
 
     @property
     def begun(self) -> bool:
@@ -51,7 +49,7 @@ class Pace:
 
 
 class Phases:
-    """Samples of how many of its step's collectives a rank has begun. See `agent.decisions.slow_ranks`."""
+    """Samples of how many of its step's collectives a rank has begun. See `slow_ranks`."""
 
     def __init__(self) -> None:
         self._base: int | None = None

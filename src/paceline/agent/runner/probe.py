@@ -8,9 +8,22 @@ import itertools
 import os
 import signal
 import sys
-from typing import Any, Callable, Protocol
+from typing import Callable, Protocol
 
 from ..emit import COMPILE, STRATEGY
+from ..formats.reports import Position
+from ..formats.worker_messages import (
+    Ask,
+    Metrics,
+    Occupied,
+    Paced,
+    Pulse,
+    Question,
+    Tell,
+    Value,
+    WarnUser,
+    parse_ask,
+)
 from . import caught, stacks, torch_hooks
 from .pace import Pace, Phases
 from .spawned import SpawnedProcesses
@@ -22,11 +35,11 @@ _SAMPLE_PAUSES = (0.031, 0.067, 0.043, 0.059, 0.037, 0.071, 0.047)
 class Requests(Protocol):
     def has_word(self, seconds: float) -> bool: ...
 
-    def listen(self) -> dict[str, Any] | None: ...
+    def listen(self, parse: Callable[[object], Ask]) -> Ask | None: ...
 
 
 class Probe:
-    def __init__(self, channel: Requests, tell: Callable[..., None]) -> None:
+    def __init__(self, channel: Requests, tell: Tell) -> None:
         self.steps = Pace()
         self.spawned = SpawnedProcesses(tell)
         self.awaits_distribute = STRATEGY in os.environ or COMPILE in os.environ
@@ -75,11 +88,11 @@ class Probe:
         if self.awaits_distribute:
             self.awaits_distribute = False
             text = "--strategy and --compile do nothing here: call paceline.train.distribute(model)"
-            self._tell("warning", text=text)
+            self._tell(WarnUser(text))
 
     def deliver(self, what: str, part: int, parts: int, data: str) -> None:
         """A part of what the function of a `paceline.call` returned or raised."""
-        self._tell("value", what=what, part=part, parts=parts, data=data)
+        self._tell(Value(what, part, parts, data))
 
     def retire(self) -> None:
         """Stay out of torch from now on: a thread in it as Python ends aborts the process."""
@@ -93,30 +106,30 @@ class Probe:
             with self._lock, contextlib.suppress(Exception):
                 if self._retired:
                     return
-                if request["type"] == "occupation":
-                    self._tell("occupation", occupation=stacks.occupation(self._main))
+                if request.question is Question.OCCUPATION:
+                    self._tell(Occupied(stacks.occupation(self._main)))
                     continue
                 self.spawned.catch_up()
-                self._tell(
-                    "pulse",
+                pulse = Pulse(
                     steps=self.steps.count,
                     collectives=torch_hooks.collectives(),
                     metric_calls=self._metric_calls.count,
                     spawned=self.spawned.advances,
                     importing=self._has_been_importing(),
                 )
+                self._tell(pulse)
                 self._send_pace()
                 self._flush_metrics()
-                if request["type"] == "where":
-                    self._tell("position", position=self._position())
+                if request.question is Question.POSITION:
+                    self._tell(self._position())
 
-    def _next_request(self) -> dict[str, Any] | None:
+    def _next_request(self) -> Ask | None:
         while self._phases.known and not self._channel.has_word(next(self._pauses)):
             with self._lock:
                 if self._retired:
                     return None
                 self._phases.sample()
-        return self._channel.listen()
+        return self._channel.listen(parse_ask)
 
     def _has_been_importing(self) -> bool:
         """At any time since the last pulse."""
@@ -130,12 +143,12 @@ class Probe:
         """Where no optimiser can be seen, a call of `metric` stands for a step."""
         pace = self.steps if self.steps.begun else self._metric_calls
         if pace.begun:
-            self._tell("pace", pace=pace.reading(), phases=self._phases.take())
+            self._tell(Paced(pace.reading(), self._phases.take()))
 
     def _flush_metrics(self) -> None:
         values, self._metrics = self._metrics, {}
         if values:
-            self._tell("metrics", values=values, step=self.steps.count)
+            self._tell(Metrics(values, self.steps.count))
 
-    def _position(self) -> dict[str, Any]:
+    def _position(self) -> Position:
         return stacks.describe(stacks.of_thread(sys._current_frames().get(self._main)))

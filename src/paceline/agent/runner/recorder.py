@@ -8,8 +8,21 @@ from _thread import get_ident
 from collections.abc import Sequence
 from importlib.machinery import PathFinder
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
+from ..formats.worker_messages import (
+    Imported,
+    Importing,
+    ImportNews,
+    LeftOutImported,
+    Line,
+    ModuleUsed,
+    OwnModuleRan,
+    Settled,
+    Tell,
+    VariableSet,
+    WarmAdvice,
+)
 from ..imports import importlib_bootstrap
 from ..imports.module_origin import (
     OWN,
@@ -30,37 +43,43 @@ if TYPE_CHECKING:
 _MOST_RECORDS = 5000
 
 
+class _Loading(NamedTuple):
+    name: str
+    step: Imported | None
+    began: float
+
+
 class Recorder(importlib_bootstrap.Listener):
     """Reports *steps*: the outermost imports that a template could make in the script's stead."""
 
     def __init__(
         self,
         channel: Channel,
-        tell: Callable[..., None],
-        advice: dict[str, Any],
+        tell: Tell,
+        advice: WarmAdvice,
         preloaded: Preloaded | None,
     ) -> None:
         self._channel = channel
         self._tell = tell
         self._preloaded = preloaded
-        self._records_left = _MOST_RECORDS if advice["learn"] else 0
-        self._left_out = set(advice["left_out"])
-        self._prologue = advice["prologue"]
+        self._records_left = _MOST_RECORDS if advice.learn else 0
+        self._left_out = set(advice.left_out)
+        self._prologue = advice.prologue
         self._guarding = True
         self._origins = preloaded.origins if preloaded else ModuleOrigins()
         if not preloaded:
-            for folder in advice["own_packages"]:
+            for folder in advice.own_packages:
                 self._origins.count_as_installed(folder)
         self._patches = preloaded.patches if preloaded else Patches(self._origins)
         self._patched: set[str] = set()
         self._patched_by_libraries: set[str] = set()
         """By those that this worker imported itself, and that the template therefore missed."""
         self._process_state = ProcessState()
-        self._variables = Variables(advice["varying"], self._on_write)
+        self._variables = Variables(advice.varying, self._on_write)
         self._replaying = False
         self._statements: set[tuple[object, ...]] = set()
         self._uses: set[str] = set()
-        self._loading: dict[int, list[tuple[str, dict[str, Any] | None]]] = {}
+        self._loading: dict[int, list[_Loading]] = {}
         self._left_out_since = 0.0
         """When the outermost left-out import began, plus the time of the steps inside it."""
         self._callbacks: dict[str, Callable[[], None]] = {}
@@ -74,7 +93,7 @@ class Recorder(importlib_bootstrap.Listener):
 
     def settle(self) -> None:
         """Training has begun. What is imported from now on delays no restart."""
-        self._record("settled")
+        self._record(Settled())
         self._records_left = 0
 
     def stop(self) -> None:
@@ -100,26 +119,26 @@ class Recorder(importlib_bootstrap.Listener):
             if self._origins.of_module(used) != OWN:
                 self._uses.add(used)
                 self._patches.watch(used)
-                self._record("uses", module=used)
+                self._record(ModuleUsed(used))
 
     def begin(self, name: str) -> None:
         step = None
         loading = self._loading.setdefault(get_ident(), [])
         if not loading:
-            self._record("loading")
+            self._record(Importing(True))
         if self._records_left and not self._is_left_out(name) and not self._inside_a_step():
-            step = {**self._circumstances(name), "seconds": time.monotonic()}
+            step = self._circumstances(name)
         elif self._is_outermost_left_out(name):
             self._left_out_since = time.monotonic()
-        loading.append((name, step))
+        loading.append(_Loading(name, step, time.monotonic()))
 
     def end(self, name: str, error: BaseException | None) -> None:
         loading = self._loading[get_ident()]
-        step = loading.pop()[1]
+        _, step, began = loading.pop()
         if not loading:
-            self._record("loaded")
+            self._record(Importing(False))
         if self._is_outermost_left_out(name):
-            self._record("left-out", seconds=time.monotonic() - self._left_out_since)
+            self._record(LeftOutImported(time.monotonic() - self._left_out_since))
             self._accept_patches(name)
         if error or name not in sys.modules:
             return
@@ -127,15 +146,16 @@ class Recorder(importlib_bootstrap.Listener):
         if step is None and not self._is_left_out(name):
             return
         place = self._origins.of_module(name)
-        if place == OWN:
-            self._record("own", file=namespace(sys.modules[name]).get("__file__"))
+        file = namespace(sys.modules[name]).get("__file__")
+        if place == OWN and isinstance(file, str):
+            self._record(OwnModuleRan(file))
         if step is None or place == OWN:
             return
-        if step["by_user"] and place != STANDARD:
+        if step.by_user and place != STANDARD:
             self._accept_patches(name)
-        step["seconds"] = time.monotonic() - step["seconds"]
-        self._left_out_since += step["seconds"]
-        self._record("import", **step, standard=place == STANDARD)
+        seconds = time.monotonic() - began
+        self._left_out_since += seconds
+        self._record(step._replace(seconds=seconds, standard=place == STANDARD))
 
     def _accept_patches(self, module: str) -> None:
         """What an import changed is not the script's doing."""
@@ -148,25 +168,25 @@ class Recorder(importlib_bootstrap.Listener):
         for root in roots:
             if not preloaded.is_unclaimed(root):
                 continue
-            step = {**circumstances, "module": root}
-            disturbed = set(step["disturbed"])
-            if step["by_user"]:
+            step = circumstances._replace(module=root)
+            disturbed = set(step.disturbed)
+            if step.by_user:
                 disturbed |= self._patched_by_libraries
             self._replaying = True
             try:
-                mismatch = preloaded.claim(root, self._variables.changes, disturbed, step["midway"])
+                mismatch = preloaded.claim(root, self._variables.changes, disturbed, step.midway)
             finally:
                 self._replaying = False
             if mismatch and self._guarding:
-                self._channel.send("mismatch", **mismatch)
+                self._channel.send(mismatch)
                 while True:  # the agent kills us; exiting would look like a failure to our peers
                     time.sleep(1)
             if root.partition(":")[0] in sys.modules and not self._inside_a_step():
                 standard = self._origins.of_module(top_level(root)) == STANDARD
-                self._record("import", **step, seconds=0, standard=standard)
+                self._record(step._replace(standard=standard))
         self._run_callbacks()
 
-    def _circumstances(self, name: str) -> dict[str, Any]:
+    def _circumstances(self, name: str) -> Imported:
         frames = []
         frame: FrameType | None = sys._getframe()
         while frame:
@@ -174,7 +194,11 @@ class Recorder(importlib_bootstrap.Listener):
                 frames.append(frame)
             frame = frame.f_back
         by_user = bool(frames) and self._is_users(frames[0].f_globals)
-        lines = [[f.f_code.co_filename, f.f_lineno] for f in frames if self._is_users(f.f_globals)]
+        lines = [
+            Line(f.f_code.co_filename, f.f_lineno or 0)
+            for f in frames
+            if self._is_users(f.f_globals)
+        ]
         disturbed = self._process_state.disturbed()
         in_prologue = (
             len(lines) == 1
@@ -186,14 +210,14 @@ class Recorder(importlib_bootstrap.Listener):
             disturbed |= self._patched
         if by_user and self._hooked():
             disturbed.add(HOOK)
-        return {
-            "module": name,
-            "by_user": by_user,
-            "midway": by_user and not in_prologue,
-            "lazy": bool(frames) and frames[0].f_code.co_name == "__getattr__",
-            "lines": lines if by_user else [],
-            "disturbed": sorted(disturbed),
-        }
+        return Imported(
+            module=name,
+            by_user=by_user,
+            midway=by_user and not in_prologue,
+            lazy=bool(frames) and frames[0].f_code.co_name == "__getattr__",
+            lines=lines if by_user else [],
+            disturbed=sorted(disturbed),
+        )
 
     def _hooked(self) -> bool:
         """Whether code that no template runs has put a finder ahead of the usual one."""
@@ -217,12 +241,12 @@ class Recorder(importlib_bootstrap.Listener):
         return name in self._left_out or not self._left_out.isdisjoint(lineage(name))
 
     def _is_outermost_left_out(self, name: str) -> bool:
-        outer = (other for other, _ in self._loading[get_ident()])
+        outer = (other.name for other in self._loading[get_ident()])
         return self._is_left_out(name) and not any(map(self._is_left_out, outer))
 
     def _running(self) -> list[str]:
         """The modules whose code this thread is in, outermost first."""
-        return [name for name, _ in self._loading.get(get_ident(), ()) if name in sys.modules]
+        return [x.name for x in self._loading.get(get_ident(), ()) if x.name in sys.modules]
 
     def _inside_a_step(self) -> bool:
         return any(
@@ -233,19 +257,19 @@ class Recorder(importlib_bootstrap.Listener):
     def _on_write(self, name: str, value: str | None) -> None:
         if self._records_left:
             running = self._running()
-            self._record(
-                "write",
+            write = VariableSet(
                 name=name,
                 value=value,
                 inherited=name not in self._variables.changes,
                 inner=self._replaying or self._inside_a_step(),
                 at_import=bool(running) and self._origins.of_module(running[-1]) != OWN,
             )
+            self._record(write)
 
-    def _record(self, type: str, **fields: Any) -> None:
+    def _record(self, news: ImportNews) -> None:
         if self._records_left:
             self._records_left -= 1
-            self._tell(type, **fields)
+            self._tell(news)
 
     def _run_callbacks(self, just_loaded: str = "") -> None:
         for name in list(self._callbacks):

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any, Callable
 
 from ..emit import COOPERATIVE
+from ..formats.worker_messages import HandlerBegan, HandlerSet, Tell
 from ..system.channel import Channel
 from . import stacks
 
@@ -16,9 +17,7 @@ _DATA_LOADER = "/torch/utils/data/dataloader.py"
 
 
 class _Announced:
-    def __init__(
-        self, handler: Callable[..., Any], channel: Channel, tell: Callable[..., None]
-    ) -> None:
+    def __init__(self, handler: Callable[..., Any], channel: Channel, tell: Tell) -> None:
         self.handler = handler
         self._channel = channel
         self._tell = tell
@@ -27,7 +26,7 @@ class _Announced:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._owner and _is_in_a_loader(frame):
             os._exit(0)  # as it would a moment later, with the handler that torch gives it
-        self._tell("handling")
+        self._tell(HandlerBegan())
         self._channel.between_messages(lambda: self.handler(number, frame))
 
 
@@ -40,14 +39,14 @@ def _plain(handler: Any) -> Any:
     return handler.handler if isinstance(handler, _Announced) else handler
 
 
-def watch(channel: Channel, tell: Callable[..., None]) -> None:
+def watch(channel: Channel, tell: Tell) -> None:
     """The script still gets its own handlers back from `signal.signal` and `getsignal`."""
     module: Any = sys.modules["_signal"]
     set_handler, get_handler = module.signal, module.getsignal
 
     def signal(number: int, handler: Any) -> Any:
         if number == _SIGTERM:
-            tell("handler", cooperative=getattr(handler, COOPERATIVE, False) is True)
+            tell(HandlerSet(cooperative=getattr(handler, COOPERATIVE, False) is True))
             if callable(handler):
                 handler = _Announced(handler, channel, tell)
         return _plain(set_handler(number, handler))

@@ -13,11 +13,12 @@ import time
 from importlib import import_module
 from typing import Any, Callable
 
+from ..formats.worker_messages import Ask, FromWorker, Pulse, Question
 from ..imports.module_origin import OURS
 from ..system.channel import Channel
 from . import ending, torch_hooks
 from .probe import Probe
-from .spawned import SpawnedProcesses
+from .spawned import ChildAdvanced, ChildFailure, ChildIsARank, ChildStarted, SpawnedProcesses
 
 MODULE = "torch.multiprocessing.spawn"
 
@@ -81,9 +82,9 @@ class _PulseTimer:
     def has_word(self, seconds: float) -> bool:
         return True
 
-    def listen(self) -> dict[str, Any]:
+    def listen(self, parse: Callable[[object], Ask]) -> Ask:
         time.sleep(_PERIOD)
-        return {"type": "pulse"}
+        return Ask(Question.PULSE)
 
 
 class _Child:
@@ -92,7 +93,7 @@ class _Child:
         self._process = process
         self._counts = (0, 0, 0)
         self._is_a_rank = False
-        parent.send("started", process=process)
+        parent.send(ChildStarted(process))
         self.probe = vars(sys.modules["_paceline"])["probe"] = Probe(_PulseTimer(), self._on_told)
         torch_hooks.on_optimizer_step(self.probe.stepped)
 
@@ -102,16 +103,16 @@ class _Child:
             return
         found = ending.describe(error, _TRACEBACK_LIMIT)
         if torch_hooks.has_process_group() or "in init_process_group" in found.traceback:
-            self._parent.send("is_a_rank")
-        self._parent.send("failed", process=self._process, **found._asdict())
+            self._parent.send(ChildIsARank())
+        self._parent.send(ChildFailure(self._process, found.message, found.traceback, found.origin))
 
-    def _on_told(self, type: str, **fields: Any) -> None:
-        if type != "pulse":
+    def _on_told(self, pulse: FromWorker) -> None:
+        if not isinstance(pulse, Pulse):
             return
         if not self._is_a_rank and torch_hooks.has_process_group():
             self._is_a_rank = True
-            self._parent.send("is_a_rank")
-        counts = (fields["steps"], fields["metric_calls"], sum(fields["collectives"].values()))
+            self._parent.send(ChildIsARank())
+        counts = (pulse.steps, pulse.metric_calls, sum(pulse.collectives.values()))
         if counts != self._counts:
             self._counts = counts
-            self._parent.send("advanced")
+            self._parent.send(ChildAdvanced())

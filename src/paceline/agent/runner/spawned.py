@@ -1,14 +1,14 @@
 """What a worker hears from the processes that its script starts with torch's `mp.spawn`."""
 
-from __future__ import annotations
-
 import _thread
 import contextlib
 import os
 import sys
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Optional, Union
 
 from ..decisions.blame import lost_a_peer
+from ..formats import codec
+from ..formats.worker_messages import Tell, WarnUser
 from ..system.channel import Channel
 
 HINT = "the script starts its own ranks with mp.spawn, so run it with --procs 1"
@@ -22,17 +22,33 @@ class ChildFailure(NamedTuple):
     origin: str
 
 
+class ChildStarted(NamedTuple):
+    process: int
+
+
+class ChildAdvanced(NamedTuple):
+    """It has shown progress."""
+
+
+class ChildIsARank(NamedTuple):
+    """It has made a process group."""
+
+
+FromChild = Union[ChildStarted, ChildAdvanced, ChildIsARank, ChildFailure]
+_parse: Callable[[object], FromChild] = codec.parser(FromChild)
+
+
 class SpawnedProcesses:
     """`spawn_entry` is the other end."""
 
-    def __init__(self, tell: Callable[..., None]) -> None:
+    def __init__(self, tell: Tell) -> None:
         self.advances = 0
         """How often one of them has shown progress."""
         self.needs_hint = False
         """They are ranks, and so each of this node's several workers starts a whole job."""
         self._tell = tell
         self._has_siblings = os.environ.get("LOCAL_WORLD_SIZE", "1") != "1"
-        self._inbox: Channel | None = None
+        self._inbox: Optional[Channel] = None
         self._failures: dict[int, ChildFailure] = {}
         self._lock = _thread.allocate_lock()
 
@@ -47,10 +63,10 @@ class SpawnedProcesses:
     def catch_up(self) -> None:
         inbox = self._inbox
         with self._lock, contextlib.suppress(OSError):
-            while inbox and inbox.has_word(0) and (message := inbox.listen()):
+            while inbox and inbox.has_word(0) and (message := inbox.listen(_parse)) is not None:
                 self._hear(message)
 
-    def cause_of(self, error: BaseException) -> ChildFailure | None:
+    def cause_of(self, error: BaseException) -> Optional[ChildFailure]:
         """torch names the first child to exit, which may only have lost its connection."""
         if type(error).__name__ != "ProcessRaisedException":
             return None
@@ -62,14 +78,13 @@ class SpawnedProcesses:
                     return failure
         return named
 
-    def _hear(self, message: dict[str, Any]) -> None:
-        kind = message.pop("type")
-        if kind == "started":
-            self._failures.pop(message["process"], None)  # of an earlier call of mp.spawn
-        elif kind == "advanced":
+    def _hear(self, message: FromChild) -> None:
+        if isinstance(message, ChildStarted):
+            self._failures.pop(message.process, None)  # of an earlier call of mp.spawn
+        elif isinstance(message, ChildAdvanced):
             self.advances += 1
-        elif kind == "failed":
-            self._failures[message["process"]] = ChildFailure(**message)
-        elif kind == "is_a_rank" and self._has_siblings and not self.needs_hint:
+        elif isinstance(message, ChildFailure):
+            self._failures[message.process] = message
+        elif self._has_siblings and not self.needs_hint:
             self.needs_hint = True
-            self._tell("warning", text=HINT)
+            self._tell(WarnUser(HINT))

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+from ..formats.reports import Position
+from ..formats.worker_messages import Occupation
 from ..imports.module_origin import OURS
 
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF + 1) - 1
 
 Frame = tuple[str, int, str]
-
-AT_WORK, IN_FRAMEWORK, IN_COLLECTIVE = "at-work", "in-framework", "in-collective"
 
 _DEEPEST = 60
 _COLLECTIVE_CODE = re.compile(
@@ -42,10 +42,10 @@ def parse_dump(dump: str) -> list[Frame]:
     return [(file, int(line), name) for file, line, name in _DUMPED.findall(current)][::-1]
 
 
-def describe(frames: Sequence[Frame]) -> dict[str, Any]:
+def describe(frames: Sequence[Frame]) -> Position:
     """`frames` are outermost first."""
     frames = [frame for frame in frames if not frame[0].startswith((OURS, "<frozen "))][-_DEEPEST:]
-    lines = ["Stack (most recent call last):"] * bool(frames)
+    lines = ["Stack (most recent call last):"] if frames else []
     for file, line, name in frames:
         lines.append(f'  File "{file}", line {line}, in {name}')
         if source := linecache.getline(file, line).strip():
@@ -53,12 +53,12 @@ def describe(frames: Sequence[Frame]) -> dict[str, Any]:
     own = [frame for frame in frames if not any(mark in frame[0] for mark in _LIBRARIES)]
     innermost = frames[-1] if frames else ("", 0, "")
     file, line, name = (own or frames or [("", 0, "")])[-1]
-    return {
-        "stack": "\n".join(lines),
-        "place": f"{name} ({os.path.basename(file)}:{line})" if file else "",
-        "line": line,
-        "in_collective": _in_collective_code(*innermost[:2]),
-    }
+    return Position(
+        stack="\n".join(lines),
+        place=f"{name} ({os.path.basename(file)}:{line})" if file else "",
+        line=line,
+        in_collective=_in_collective_code(*innermost[:2]),
+    )
 
 
 def of_thread(frame: FrameType | None) -> list[Frame]:
@@ -70,20 +70,23 @@ def of_thread(frame: FrameType | None) -> list[Frame]:
     return frames[::-1]
 
 
-def occupation(main: int) -> str:
-    """What this process does, as far as that tells whether it is worth waiting for."""
+def occupation(main: int) -> Occupation:
     frames = sys._current_frames()
     frame = frames.pop(main, None)
     if frame is None or _SAVING in frame.f_code.co_filename:
-        return AT_WORK
+        return Occupation.AT_WORK
     if not _in_collective_code(frame.f_code.co_filename, frame.f_lineno or 0):
-        return AT_WORK
+        return Occupation.AT_WORK
     # Python would wait for these at exit. They write checkpoints and upload in the background.
     threading: Any = sys.modules.get("threading")
     for thread in threading.enumerate() if threading else ():
         if not thread.daemon and thread.ident in frames and not _wants_work(frames[thread.ident]):
-            return AT_WORK
-    return IN_FRAMEWORK if _ALSO_SAVING.search(frame.f_code.co_filename) else IN_COLLECTIVE
+            return Occupation.AT_WORK
+    return (
+        Occupation.IN_FRAMEWORK
+        if _ALSO_SAVING.search(frame.f_code.co_filename)
+        else Occupation.IN_COLLECTIVE
+    )
 
 
 def _wants_work(frame: FrameType) -> bool:

@@ -8,7 +8,11 @@ import fcntl
 import json
 import os
 from select import POLLIN, poll
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
+
+from ..formats.codec import Message, encode
+
+Received = TypeVar("Received")
 
 _OUT_OF_THE_WAY = 100
 
@@ -36,8 +40,8 @@ class Channel:
         self._lock: Any = _thread.RLock()  # re-entrant, since a signal handler may send too
         self._put_off: dict[int, Callable[[], object]] = {}
 
-    def send(self, type: str, **fields: Any) -> None:
-        data = json.dumps({"type": type, **fields}).encode() + b"\n"
+    def send(self, message: Message) -> None:
+        data = encode(message)
         with contextlib.suppress(OSError), self._lock:
             while data and self._is_ours():
                 data = data[os.write(self.fd, data) :]
@@ -51,11 +55,14 @@ class Channel:
         else:
             action()
 
-    def receive(self) -> dict[str, Any]:
+    def receive(self, parse: Callable[[object], Received]) -> Received:
         """Wait for the agent's next message. With no agent, there is nothing left to do."""
-        return self.listen() or os._exit(1)
+        message = self.listen(parse)
+        if message is None:
+            os._exit(1)
+        return message
 
-    def listen(self) -> dict[str, Any] | None:
+    def listen(self, parse: Callable[[object], Received]) -> Received | None:
         while b"\n" not in self._received:
             try:
                 data = os.read(self.fd, 1 << 16) if self._is_ours() else b""
@@ -65,8 +72,7 @@ class Channel:
                 return None
             self._received += data
         line, _, self._received = self._received.partition(b"\n")
-        message: dict[str, Any] = json.loads(line)
-        return message
+        return parse(json.loads(line))
 
     def has_word(self, seconds: float) -> bool:
         """Wait that long at most for something to read."""

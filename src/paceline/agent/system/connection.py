@@ -5,39 +5,30 @@ from __future__ import annotations
 import contextlib
 import json
 import socket
-from typing import Any, Callable
+from typing import Callable, Generic, TypeVar
 
+from ..formats.codec import Message, encode
 from .loop import Loop
-
-Message = dict[str, Any]
 
 MESSAGE_LIMIT = 1 << 20
 
-
-def encode(message: Message) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+Received = TypeVar("Received")
 
 
-def decode(line: bytes) -> Message | None:
-    try:
-        message = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return message if isinstance(message, dict) and isinstance(message.get("type"), str) else None
-
-
-class Connection:
+class Connection(Generic[Received]):
     """A socket on the loop. `on_close` gets the reason, unless we closed it ourselves."""
 
     def __init__(
         self,
         loop: Loop,
         sock: socket.socket,
-        on_message: Callable[[Message], None],
+        parse: Callable[[object], Received],
+        on_message: Callable[[Received], None],
         on_close: Callable[[str], None],
         limit: int = MESSAGE_LIMIT,
     ) -> None:
         self.socket = sock
+        self.parse = parse
         self.on_message = on_message
         self.on_close = on_close
         self.limit = limit
@@ -85,7 +76,7 @@ class Connection:
             return False
         *lines, self._received = (self._received + data).split(b"\n")
         for line in lines:
-            message = decode(line) if len(line) <= self.limit else None
+            message = self._decode(line)
             if message is None:
                 self._fail("sent something that is no Paceline message")
             if self.closed or message is None:
@@ -94,6 +85,12 @@ class Connection:
         if len(self._received) > self.limit:
             self._fail(f"sent a message of more than {self.limit} bytes")
         return True
+
+    def _decode(self, line: bytes) -> Received | None:
+        try:
+            return self.parse(json.loads(line)) if len(line) <= self.limit else None
+        except (ValueError, RecursionError):
+            return None
 
     def _flush(self) -> None:
         try:

@@ -51,7 +51,7 @@ def describe(found: Devices) -> str:
         model = _field(cards[0], "Model") if cards else ""
         return f"{len(found.ids)} x {model or _MAKERS[_VARIABLES.index(found.variable)]}"
     model = _field("/proc/cpuinfo", "model name") or os.uname().machine
-    return f"{cores()} core{'s' * (cores() != 1)} of {model}"
+    return f"1 core of {model}" if cores() == 1 else f"{cores()} cores of {model}"
 
 
 def cores() -> int:

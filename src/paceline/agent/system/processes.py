@@ -52,13 +52,32 @@ def descendants(pid: int, spare: Container[int] = ()) -> list[int]:
     return found
 
 
+def _status_fields(pid: int) -> dict[str, str]:
+    try:
+        with open(f"/proc/{pid}/status", errors="replace") as file:
+            return {name: value.strip() for name, _, value in (x.partition(":") for x in file)}
+    except OSError:
+        return {}
+
+
 def status(pid: int, field: str) -> str:
     """One field of `/proc/PID/status`; empty if there is none."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", errors="replace") as file:
-        for line in file:
-            if line.startswith(field + ":"):
-                return line.partition(":")[2].strip()
-    return ""
+    return _status_fields(pid).get(field, "")
+
+
+class Memory(NamedTuple):
+    """In MiB."""
+
+    resident: int
+    peak: int
+
+
+def memory(pid: int) -> Memory | None:
+    fields = _status_fields(pid)
+    if "VmRSS" not in fields:
+        return None
+    sizes = (fields["VmRSS"], fields.get("VmHWM", fields["VmRSS"]))
+    return Memory(*(int(size.split()[0]) >> 10 for size in sizes))
 
 
 class Thread(NamedTuple):

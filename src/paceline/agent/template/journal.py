@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from time import monotonic
 from typing import Any, NamedTuple
 
 from ..imports import process_state
 from ..imports.module_origin import lineage
-from .plan import Step
+from .plan import Step, UnsafeImport
 
 # What an import relied on.
 READ, READ_ALL, NOTICED = "read", "read-all", "noticed"
@@ -22,19 +22,6 @@ class Entry(NamedTuple):
     module: str
     kind: str
     details: Any
-
-
-class UnsafeImport(NamedTuple):
-    """Why a module cannot be preloaded."""
-
-    reason: str
-    """What follows the module's name in a sentence."""
-    move_to: str = ""
-    """Where in the script its import could be preloaded, if anywhere."""
-
-
-def unsafe_modules_from_json(stored: Mapping[str, Sequence[str]]) -> dict[str, UnsafeImport]:
-    return {module: UnsafeImport(*fields) for module, fields in stored.items()}
 
 
 class Journal:

@@ -11,11 +11,11 @@ import socket
 import sys
 import time
 from random import Random
-from typing import Any, Callable, NoReturn
+from typing import Callable, NoReturn
 
 from ..imports.module_origin import ModuleOrigins, namespace, top_level
 from ..system.channel import Channel, move_away
-from . import after_fork, plan
+from . import after_fork, messages, plan
 from .freshness import Freshness, site_digest
 from .observer import Observer
 from .prediction import predict
@@ -26,8 +26,9 @@ _FDS_PER_WORKER = 6
 _JUST_BUILT = 0.1
 
 
-def serve(channel: Channel, order: dict[str, Any], at_exit: list[Callable[[], None]]) -> Preloaded:
+def serve(channel: Channel, at_exit: list[Callable[[], None]]) -> Preloaded:
     """Return in each worker, and never in the template."""
+    build = channel.receive(messages.parse_build)
     os.environ.pop(after_fork.PADDING, None)
     after_fork.set_title("paceline: template")
     # A worker's own descriptors go here, so no other may come to lie on these numbers.
@@ -36,22 +37,22 @@ def serve(channel: Channel, order: dict[str, Any], at_exit: list[Callable[[], No
         os.dup2(0, number, inheritable=False)
     # Collecting while importing frees next to nothing, and costs a tenth of the time.
     gc.disable()
-    preloaded, generators = _build(channel, order)
+    preloaded, generators = _build(channel, build)
     fresh_until = time.monotonic() + _JUST_BUILT
     # A collection would write to every object, and so copy every page into every worker.
     gc.freeze()
     gc.enable()
-    if not order["trial"]:  # taking the libraries apart at exit can outlast a short measurement
+    if not build.trial:  # taking the libraries apart at exit can outlast a short measurement
         at_exit.append(gc.unfreeze)
     while True:
-        request = channel.receive()
-        if request["type"] == "check":
+        request = channel.receive(messages.parse_request)
+        if isinstance(request, messages.CheckFreshness):
             if time.monotonic() > fresh_until and (change := preloaded.freshness.change()):
-                _give_up(channel, "stale", reason=change)
+                _give_up(channel, messages.Stale(change))
             fresh_until = 0
-            channel.send("fresh")
+            channel.send(messages.Fresh())
             continue
-        lines = [socket.recv_fds(carrier, 1, 1)[1][0] for _ in range(request["count"])]
+        lines = [socket.recv_fds(carrier, 1, 1)[1][0] for _ in range(request.workers)]
         index = _fork(channel, len(lines))
         own = None if index is None else lines.pop(index)
         for fd in lines:
@@ -74,39 +75,39 @@ def _stand_by(line: int) -> None:
     after_fork.take_descriptors(fds)
 
 
-def _give_up(channel: Channel, type: str, **fields: Any) -> NoReturn:
-    channel.send(type, **fields)
+def _give_up(channel: Channel, why: messages.Result) -> NoReturn:
+    channel.send(why)
     os._exit(0)  # libraries' exit handlers are for workers
 
 
-def _build(channel: Channel, order: dict[str, Any]) -> tuple[Preloaded, list[Random]]:
+def _build(channel: Channel, build: messages.Build) -> tuple[Preloaded, list[Random]]:
     origins = ModuleOrigins()
     if shadowed := origins.shadowed():
         name = top_level(shadowed[0])
-        _give_up(channel, "refused", reason=f"your own module {name} hides the standard one")
+        _give_up(channel, messages.Refusal(f"your own module {name} hides the standard one"))
     site = site_digest(origins)
-    left_out = order["left_out"] if site == order["site"] else {}
-    channel.send("site", digest=site)
-    varying = set(order["varying"])
-    if order["steps"] is None:
-        prediction = predict(order["command"], origins, varying, order["opening"])
+    left_out = build.left_out if site == build.site else {}
+    channel.send(messages.SiteDigest(site))
+    varying = set(build.varying)
+    if build.steps is None:
+        prediction = predict(build.command, origins, varying, build.opening)
         steps, own_packages = prediction.steps, prediction.own_packages
-        channel.send("predicted", **{**prediction._asdict(), "steps": plan.to_json(steps)})
+        channel.send(prediction)
     else:
-        steps, own_packages = plan.from_json(order["steps"]), order["own_packages"]
+        steps, own_packages = build.steps, build.own_packages
         for folder in own_packages.values():
             origins.count_as_installed(folder)
     steps = plan.without(steps, left_out)
-    uses = {*order["uses"], *plan.used_by_the_script(steps)}
+    uses = {*build.uses, *plan.used_by_the_script(steps)}
     observer = Observer(
         origins,
         varying,
         left_out,
         uses,
         own_packages,
-        lambda path: channel.send("folder", path=path),
+        lambda path: channel.send(messages.FolderMade(path)),
     )
-    observer.run(steps, lambda module: channel.send("loading", module=module))
+    observer.run(steps, lambda module: channel.send(messages.Loading(module)))
     journal = observer.journal
     if journal.unsafe_modules:
         for path in observer.identity.temporary:
@@ -114,19 +115,18 @@ def _build(channel: Channel, order: dict[str, Any]) -> tuple[Preloaded, list[Ran
             with contextlib.suppress(OSError):
                 os.unlink(path)
         blamed, rest = observer.verdict()
-        _give_up(
-            channel,
-            "unsafe",
+        found_unsafe = messages.FoundUnsafe(
             unsafe_modules={
                 name: found for name, found in journal.unsafe_modules.items() if found.reason
             },
             left_out=blamed,
             seconds=sum(journal.seconds.get(name, 0) for name in blamed if name not in left_out),
-            steps=plan.to_json(rest),
+            steps=rest,
             files=observer.own_packages.unsafe_files(),
         )
+        _give_up(channel, found_unsafe)
     if observer.refusal:
-        _give_up(channel, "refused", reason=observer.refusal)
+        _give_up(channel, messages.Refusal(observer.refusal))
 
     files = {name: observer.tracer.files.get(name, set()) for name in journal.imports}
     loaded = 0
@@ -137,16 +137,14 @@ def _build(channel: Channel, order: dict[str, Any]) -> tuple[Preloaded, list[Ran
     freshness = Freshness(origins, site, files)
     generators = [g for reference in observer.identity.generators.values() if (g := reference())]
     preloaded = Preloaded(journal, steps, origins, observer.patches, freshness)
-    channel.send(
-        "built", modules=loaded, packages=preloaded.packages, own_module=observer.own_module
-    )
+    channel.send(messages.Built(loaded, preloaded.packages, observer.own_module))
     return preloaded, generators
 
 
 def _fork(channel: Channel, count: int) -> int | None:
     """Return its index in each new process, and None in the template.
 
-    A go-between forks them and exits, so that they become the agent's children like cold ones.
+    A process in between forks them and exits, so that they become the agent's children.
     """
     read_end, write_end = os.pipe()
     intermediate = os.fork()
@@ -169,5 +167,5 @@ def _fork(channel: Channel, count: int) -> int | None:
     with open(read_end, "rb") as pipe:
         answer = pipe.read()
     os.waitpid(intermediate, 0)
-    channel.send("forked", pids=json.loads(answer))
+    channel.send(messages.Forked(json.loads(answer)))
     return None

@@ -1,9 +1,7 @@
 """A plan: the imports and variable writes that a template makes, in the script's order."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple, Union
+from typing import NamedTuple, Optional, Union
 
 from ..imports.module_origin import lineage
 
@@ -16,13 +14,13 @@ class Import(NamedTuple):
     """False if other arguments might lead the script past it."""
     lazy: bool = False
     """A package's `__getattr__` made it."""
-    disturbed: Sequence[str] = ()
+    disturbed: list[str] = []  # noqa: RUF012
     """What the script has changed by then: see `process_state`."""
 
 
 class Write(NamedTuple):
     name: str
-    value: str | None
+    value: Optional[str]
     firm: bool = True
     """False if the value might depend on the arguments."""
     varies: bool = False
@@ -32,12 +30,13 @@ class Write(NamedTuple):
 Step = Union[Import, Write]
 
 
-def to_json(steps: Iterable[Step]) -> list[dict[str, Any]]:
-    return [step._asdict() for step in steps]
+class UnsafeImport(NamedTuple):
+    """Why a module cannot be preloaded."""
 
-
-def from_json(steps: Iterable[dict[str, Any]]) -> list[Step]:
-    return [Import(**step) if "module" in step else Write(**step) for step in steps]
+    reason: str
+    """What follows the module's name in a sentence."""
+    move_to: str = ""
+    """Where in the script its import could be preloaded, if anywhere."""
 
 
 def firm_part(steps: Sequence[Step]) -> list[Step]:

@@ -15,12 +15,12 @@ import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
-from typing import NamedTuple
 
 from ..imports import process_state
 from ..imports.module_origin import OWN, STANDARD, ModuleOrigins, lineage, top_level
 from . import scan
 from .evaluation import UNKNOWN, evaluate, imported_value
+from .messages import Prediction
 from .own_packages import is_large
 from .plan import Import, Step, Write
 
@@ -36,16 +36,6 @@ _SETS_A_VARIABLE = re.compile(r"environ\[[^\]]*\] *=[^=]|environ\.(?!get)")
 _DISTURBS = re.compile(r"putenv|dotenv|chdir|setaffinity|sys\.(stdout|stderr|argv) *=[^=]")
 # DDP's constructor and every optimiser's import it: 800 modules, as slow as torch itself.
 _LOADS_DYNAMO = re.compile(r"DistributedDataParallel|\boptim\.[A-Z]")
-
-
-class Prediction(NamedTuple):
-    steps: list[Step]
-    stop: str
-    """Why the steps end where they do, if imports follow."""
-    files: list[str]
-    """The user's own that it rests on."""
-    own_packages: dict[str, str]
-    """The folders of those of the user's that are preloaded like libraries, by their names."""
 
 
 class _Scope:

@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 from importlib.machinery import PathFinder
 from types import ModuleType
 
+from ..formats.worker_messages import Mismatch
 from ..imports import process_state
 from ..imports.module_origin import INSTALLED, STANDARD, ModuleOrigins, lineage, top_level
 from ..imports.patches import Patches
@@ -20,8 +21,6 @@ from . import lazy_packages
 from .freshness import Freshness
 from .journal import CALL, NOTICED, READ, READ_ALL, REDO, Journal
 from .plan import Import, Step
-
-Mismatch = dict[str, str]
 
 
 def _origin(name: str, path: list[str]) -> object:
@@ -121,7 +120,7 @@ class Preloaded:
         for name in queue:
             modules = self._hidden.get(name, {})
             if any(sys.modules.get(key, module) is not module for key, module in modules.items()):
-                mismatch = _mismatch(name, "has been replaced in sys.modules")
+                mismatch = Mismatch(name, "has been replaced in sys.modules")
             else:
                 found.update(modules)
             queue += (self._needs[name] & self._hidden.keys()).difference(queue)
@@ -134,7 +133,7 @@ class Preloaded:
     def _check_contents(self, claimed: list[str]) -> Mismatch | None:
         for name in claimed:
             if file := self.freshness.changed_file(name):
-                return _mismatch(name, f"read {file}, which the script has changed since")
+                return Mismatch(name, f"read {file}, which the script has changed since")
         return None
 
     def _check_order(self, root: str, midway: bool) -> Mismatch | None:
@@ -144,14 +143,14 @@ class Preloaded:
         for name in self._conditional:
             passed = name in self._unclaimed and self._position[name] < self._position[root]
             if passed and self.origins.of_module(top_level(root)) != STANDARD:
-                return _mismatch(name, "is not imported every time", process_state.AT_THE_TOP)
+                return Mismatch(name, "is not imported every time", process_state.AT_THE_TOP)
         return None
 
     def _check_files(self, claimed: list[str]) -> Mismatch | None:
         moved = sys.path != self._path
         for name in self._tops.intersection(claimed):
             if name in self.missing and name in sys.modules and name != claimed[0]:
-                return _mismatch(claimed[0], f"did not find {name}, which the script has provided")
+                return Mismatch(claimed[0], f"did not find {name}, which the script has provided")
             if moved and name not in sys.builtin_module_names:
                 found = _origin(name, sys.path)
                 if found != _origin(name, self._path) and (found or name not in self.missing):
@@ -159,7 +158,7 @@ class Preloaded:
                         continue  # nothing of it was preloaded
                     culprit = claimed[0] if name in self.missing else name
                     reason = f"would now find {name} elsewhere on sys.path"
-                    return _mismatch(culprit, reason, "before the script changes sys.path")
+                    return Mismatch(culprit, reason, "before the script changes sys.path")
         return None
 
     def _check_patches(self, claimed: list[str], disturbed: Collection[str]) -> Mismatch | None:
@@ -184,7 +183,7 @@ class Preloaded:
             if kind == CALL:
                 details()
             elif kind == REDO and (reason := details()):
-                return _mismatch(module, reason)
+                return Mismatch(module, reason)
             elif kind == NOTICED and details in disturbed:
                 return _out_of_order(module, details)
             elif kind == READ and os.environ.get(details[0]) != details[1]:
@@ -194,13 +193,9 @@ class Preloaded:
             if variable:
                 reason = f"was preloaded with another value of {variable}"
                 move_to = process_state.before_setting(variable)
-                return {**_mismatch(module, reason, move_to), "variable": variable}
+                return Mismatch(module, reason, move_to, variable)
         return None
 
 
-def _mismatch(module: str, reason: str, move_to: str = "") -> Mismatch:
-    return {"module": module, "reason": reason, "move_to": move_to}
-
-
 def _out_of_order(module: str, disturbance: str) -> Mismatch:
-    return _mismatch(module, process_state.explain(disturbance), process_state.before(disturbance))
+    return Mismatch(module, process_state.explain(disturbance), process_state.before(disturbance))

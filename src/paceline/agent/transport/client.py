@@ -11,20 +11,21 @@ from typing import Callable, Protocol
 
 from ..formats import protocol
 from ..system import network
-from ..system.connection import Connection, Message
+from ..system.connection import Connection
 from ..system.loop import Loop
 
 _CONNECT_TIMEOUT = 3.0
 _LONGEST_PAUSE = 0.25
+_UNPROVEN = "could not prove PACELINE_TOKEN"
 _FIRST_REMINDER, _LONGEST_REMINDER = 3.0, 60.0
 
 
 class ClientListener(Protocol):
-    def hello(self) -> Message: ...
+    def hello(self) -> protocol.Hello: ...
 
     def on_connected(self, coordinator: str) -> None: ...
 
-    def on_message(self, message: Message) -> None: ...
+    def on_command(self, command: protocol.Command) -> None: ...
 
     def on_disconnected(self, reason: str) -> None: ...
 
@@ -40,7 +41,7 @@ class Client:
         timeouts: tuple[float, float],
         listener: ClientListener,
     ) -> None:
-        """`timeouts`: for silence once linked, and for getting linked."""
+        """`timeouts`: for silence once connected, and for getting connected."""
         self.connected = False
         self.own_address = ""
         self._loop = loop
@@ -48,7 +49,7 @@ class Client:
         self._token = token
         self._silence, self._patience = timeouts
         self._listener = listener
-        self._connection: Connection | None = None
+        self._connection: Connection[protocol.FromCoordinator] | None = None
         self._challenge = ""
         self._heard = self._since = self._last_connected = time.monotonic()
         self._reminder = _FIRST_REMINDER
@@ -56,7 +57,7 @@ class Client:
         self._dial(0)
         self._beat()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: protocol.FromNode) -> None:
         if self.connected and self._connection:
             self._connection.send(message)
 
@@ -106,31 +107,39 @@ class Client:
             return
         self.own_address = network.plain(sock.getsockname()[0])
         self._heard = time.monotonic()
-        self._connection = Connection(self._loop, sock, self._receive, self._lose)
+        self._connection = Connection(
+            self._loop, sock, protocol.parse_from_coordinator, self._receive, self._lose
+        )
 
     def _redial(self) -> None:
         self._dial(min(0.01 + (time.monotonic() - self._since) / 10, _LONGEST_PAUSE))
 
-    def _receive(self, message: Message) -> None:
-        assert self._connection
-        self._heard, kind = time.monotonic(), message["type"]
-        if not protocol.is_valid(message, protocol.FROM_COORDINATOR):
-            self._lose("sent a malformed message")
-        elif self.connected or kind == "refused":
+    def _receive(self, message: protocol.FromCoordinator) -> None:
+        self._heard = time.monotonic()
+        if self.connected:
             self._last_connected = self._heard
-            self._listener.on_message(message)
-        elif kind == "challenge":
-            self._challenge = os.urandom(16).hex()
-            proof = protocol.proof(self._token, "node", message["challenge"])
-            opening = {"version": protocol.VERSION, "proof": proof, "challenge": self._challenge}
-            self._connection.send({"type": "hello", **opening, **self._listener.hello()})
-        elif kind == "welcome" and protocol.proves(
-            message["proof"], self._token, "coordinator", self._challenge
-        ):
+        if isinstance(message, protocol.Challenge):
+            self._introduce(message.challenge)
+        elif isinstance(message, protocol.Welcome):
+            self._on_welcome(message)
+        elif not (self.connected or isinstance(message, protocol.Refused)):
+            self._lose(_UNPROVEN)
+        elif not isinstance(message, protocol.Heartbeat):
+            self._listener.on_command(message)
+
+    def _introduce(self, challenge: str) -> None:
+        assert self._connection
+        self._challenge = os.urandom(16).hex()
+        proof = protocol.proof(self._token, "node", challenge)
+        hello = self._listener.hello()
+        self._connection.send(hello._replace(proof=proof, challenge=self._challenge))
+
+    def _on_welcome(self, welcome: protocol.Welcome) -> None:
+        if protocol.proves(welcome.proof, self._token, "coordinator", self._challenge):
             self.connected = True
-            self._listener.on_connected(message["coordinator"])
+            self._listener.on_connected(welcome.coordinator)
         else:
-            self._lose("could not prove PACELINE_TOKEN")
+            self._lose(_UNPROVEN)
 
     def _lose(self, reason: str) -> None:
         if self._connection:
@@ -148,7 +157,7 @@ class Client:
             self._connection.drain()  # we may have been the one who slept
         if self._connection and now - self._heard > self._silence:
             self._lose(f"was silent for {self._silence:g}s")
-        self.send({"type": "beat", "round": 0})
+        self.send(protocol.Heartbeat())
         waited = time.monotonic() - self._since
         if not self.connected and waited >= min(self._reminder, self._patience):
             self._reminder = waited + min(self._reminder * 2, _LONGEST_REMINDER)

@@ -6,13 +6,13 @@ import contextlib
 import os
 import socket
 import time
-from typing import Callable, NamedTuple
+from typing import Any, Callable, NamedTuple
 
-from ..decisions.coordinator import Coordinator, JobCounters, Rules
+from ..decisions.coordinator import Coordinator, Rules
 from ..decisions.roster import Member
-from ..formats import protocol
+from ..formats import codec, protocol
 from ..system import connection, network
-from ..system.connection import Connection, Message
+from ..system.connection import Connection
 from ..system.loop import Loop, Timer
 
 _HANDSHAKE_LIMIT = 4096
@@ -33,6 +33,15 @@ class AdmissionPolicy(NamedTuple):
     framework: str
 
 
+def _wrong_version(version: object) -> str | None:
+    if type(version) is not int or version == protocol.VERSION:
+        return None
+    return (
+        f"it speaks protocol {version} and the coordinator {protocol.VERSION}. "
+        "Use one version of Paceline on all nodes"
+    )
+
+
 class Server:
     def __init__(
         self,
@@ -48,9 +57,9 @@ class Server:
         self._admission = admission
         self._warn = warn
         self._core = Coordinator(admission.own_id, rules, time.monotonic())
-        self._peers: dict[str, Connection] = {}
+        self._peers: dict[str, Connection[protocol.FromNode]] = {}
         self._heard: dict[str, float] = {}
-        self._unauthenticated: dict[Connection, tuple[float, str]] = {}
+        self._unauthenticated: dict[Connection[Any], tuple[float, str]] = {}
         self._complaints: set[tuple[str, str]] = set()
         self._timer, self._due = Timer(), 0.0
         listener.setblocking(False)
@@ -74,76 +83,77 @@ class Server:
 
     def _challenge(self, sock: socket.socket, origin: str) -> None:
         challenge = os.urandom(16).hex()
-        peer: Connection = Connection(
+        peer: Connection[Any] = Connection(
             self._loop,
             sock,
+            lambda data: data,  # `_admit` must read the version of a hello that it cannot parse
             lambda hello: self._admit(peer, challenge, hello),
             lambda reason: self._reject(peer, f"it {reason}"),
             limit=_HANDSHAKE_LIMIT,
         )
         self._unauthenticated[peer] = (time.monotonic(), origin)
-        peer.send({"type": "challenge", "challenge": challenge})
+        peer.send(protocol.Challenge(challenge))
         # Idle connections must not use up the descriptors that the next workers need.
         if len(self._unauthenticated) > min(_MOST_UNAUTHENTICATED, 64 + 2 * self._rules.max_nodes):
             self._reject(next(iter(self._unauthenticated)), "it said nothing")
 
-    def _reason_to_reject(self, challenge: str, hello: Message) -> str | None:
+    def _reason_to_reject(self, challenge: str, hello: protocol.Hello) -> str | None:
         admission, rules = self._admission, self._rules
-        version = hello.get("version")
-        if hello["type"] == "hello" and type(version) is int and version != protocol.VERSION:
-            return (
-                f"it speaks protocol {version} and the coordinator {protocol.VERSION}. "
-                "Use one version of Paceline on all nodes"
-            )
-        if not protocol.is_valid(hello, {"hello": protocol.HELLO}):
-            return "it is no Paceline agent"
-        if not protocol.proves(hello["proof"], admission.token, "node", challenge):
+        if not protocol.proves(hello.proof, admission.token, "node", challenge):
             return "its token is not the coordinator's. Set one PACELINE_TOKEN on all nodes"
-        if hello["job"] != admission.job:
-            return (
-                f"it is of job {hello['job']!r}, not {admission.job!r}. Give each job its own port"
-            )
+        if hello.job != admission.job:
+            return f"it is of job {hello.job!r}, not {admission.job!r}. Give each job its own port"
         nodes = f"{rules.min_nodes}:{rules.max_nodes}"
-        if hello["nodes"] != nodes:
+        if hello.nodes != nodes:
             return (
-                f"{hello['name']} was started with --nodes {hello['nodes']} and the coordinator "
+                f"{hello.name} was started with --nodes {hello.nodes} and the coordinator "
                 f"with {nodes}. Give all nodes the same range"
             )
-        if hello["framework"] != admission.framework:
+        if hello.framework != admission.framework:
             return (
-                f"{hello['name']} runs {hello['framework']!r} and the coordinator "
+                f"{hello.name} runs {hello.framework!r} and the coordinator "
                 f"{admission.framework!r}. Give all nodes the same --framework"
             )
-        if not 1 <= hello["procs"] <= _MOST_PROCS:
-            return f"it offers {hello['procs']} workers"
-        holder = self._core.roster.holder(hello["node_rank"])
-        if holder and holder.first and holder.id != hello["id"]:
-            return f"node rank {hello['node_rank']} is the coordinator's. Give each node its own"
+        if not 1 <= hello.procs <= _MOST_PROCS:
+            return f"it offers {hello.procs} workers"
+        holder = self._core.roster.holder(hello.node_rank)
+        if holder and holder.first and holder.id != hello.id:
+            return f"node rank {hello.node_rank} is the coordinator's. Give each node its own"
         return None
 
-    def _admit(self, peer: Connection, challenge: str, hello: Message) -> None:
-        if reason := self._reason_to_reject(challenge, hello):
-            peer.send({"type": "refused", "reason": reason})
-            self._reject(peer, reason)
+    def _admit(self, peer: Connection[Any], challenge: str, data: object) -> None:
+        try:
+            hello = protocol.parse_hello(data)
+        except codec.MalformedError:
+            version = data.get("version") if isinstance(data, dict) else None
+            self._refuse(peer, _wrong_version(version) or "it is no Paceline agent")
+            return
+        if reason := _wrong_version(hello.version) or self._reason_to_reject(challenge, hello):
+            self._refuse(peer, reason)
             return
         del self._unauthenticated[peer]
-        id, now = hello["id"], time.monotonic()
+        id, now = hello.id, time.monotonic()
         self._drop(id, "lost its connection")  # it may be back before we have missed it
         self._peers[id], self._heard[id] = peer, now
         peer.limit = connection.MESSAGE_LIMIT
+        peer.parse = protocol.parse_from_node
         peer.on_message = lambda message: self._receive(id, message)
         peer.on_close = lambda reason: self._drop(id, f"was lost: it {reason}")
-        proof = protocol.proof(self._admission.token, "coordinator", hello["challenge"])
-        peer.send({"type": "welcome", "coordinator": self._admission.own_id, "proof": proof})
+        proof = protocol.proof(self._admission.token, "coordinator", hello.challenge)
+        peer.send(protocol.Welcome(self._admission.own_id, proof))
         via = network.plain(peer.socket.getsockname()[0])
         first = id == self._admission.own_id
-        member = Member(id, hello["name"][:100], hello["procs"], hello["node_rank"], via, first)
+        member = Member(id, hello.name[:100], hello.procs, hello.node_rank, via, first)
         with contextlib.suppress(OSError):  # gone again already
             member.address = network.plain(peer.socket.getpeername()[0])
-        self._core.join(now, member, JobCounters(**hello["past"]))
+        self._core.join(now, member, hello.counters)
         self._deliver()
 
-    def _reject(self, peer: Connection, reason: str) -> None:
+    def _refuse(self, peer: Connection[Any], reason: str) -> None:
+        peer.send(protocol.Refused(reason))
+        self._reject(peer, reason)
+
+    def _reject(self, peer: Connection[Any], reason: str) -> None:
         peer.close()
         complaint = (self._unauthenticated.pop(peer)[1], reason)
         # A health probe comes every few seconds, and is worth one line.
@@ -151,12 +161,10 @@ class Server:
             self._complaints.add(complaint)
             self._warn(f"turned away a connection from {complaint[0]}: {reason}")
 
-    def _receive(self, id: str, message: Message) -> None:
+    def _receive(self, id: str, message: protocol.FromNode) -> None:
         self._heard[id] = now = time.monotonic()
-        if not protocol.is_valid(message, protocol.FROM_NODES):
-            self._drop(id, "was dropped: it sent a malformed message")
-        elif message["type"] == "beat":
-            self._peers[id].send({"type": "beat"})
+        if isinstance(message, protocol.Heartbeat):
+            self._peers[id].send(message)
         else:
             self._core.receive(now, id, message)
             self._deliver()
@@ -188,7 +196,7 @@ class Server:
     def _deliver(self) -> None:
         outbox, self._core.outbox = self._core.outbox, []
         for to, message in outbox:
-            data = connection.encode(message)
+            data = codec.encode(message)
             for id in self._peers if to is None else self._peers.keys() & {to}:
                 self._peers[id].send_encoded(data)
         due = self._core.deadline

@@ -14,8 +14,7 @@ from ..emit import COMPILE, STRATEGY
 from ..imports.module_origin import top_level
 from ..template import plan, scan
 from ..template.freshness import stamp_of
-from ..template.journal import UnsafeImport, unsafe_modules_from_json
-from ..template.plan import Import, Step, Write
+from ..template.plan import Import, Step, UnsafeImport, Write
 from ..template.scan import Source
 
 _FORMAT = 2
@@ -27,6 +26,10 @@ _PASSWORD_IN_URL = re.compile(r"://[^/]*@")
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def _unsafe_imports(stored: Mapping[str, list[str]]) -> dict[str, UnsafeImport]:
+    return {module: UnsafeImport(*fields) for module, fields in stored.items()}
 
 
 def _main_file(command: list[str], env: Mapping[str, str]) -> str:
@@ -226,8 +229,8 @@ class ImportCache:
         self.own_packages, self._unsafe_files = stored["own_packages"], stored["unsafe_files"]
         self.site, self.seconds = stored["site"], stored["seconds"]
         self.left_out = stored["left_out"]
-        self.unsafe_modules = unsafe_modules_from_json(stored["unsafe_modules"])
-        self.passed_over = unsafe_modules_from_json(stored["passed_over"])
+        self.unsafe_modules = _unsafe_imports(stored["unsafe_modules"])
+        self.passed_over = _unsafe_imports(stored["passed_over"])
 
     def _literals(self) -> list[tuple[str, str]]:
         return [pair for _, source in sorted(self.sources.items()) for pair in source.literals]

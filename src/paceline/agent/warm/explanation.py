@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from .cache import ImportCache
+from .cache import ImportCache
 
 FRAMEWORKS = ("torch", "jax", "tensorflow")
 """A start without the one that the script uses is warm in name only."""

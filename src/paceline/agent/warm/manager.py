@@ -6,24 +6,26 @@ import re
 import shutil
 import sys
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any, Callable, NamedTuple
 
 from ..context import AgentContext
+from ..formats.worker_messages import ImportNews, Mismatch, WarmAdvice
 from ..imports.module_origin import top_level
-from ..system.connection import Message
 from ..system.loop import Callback, Timer
-from ..template import plan
-from ..template.journal import UnsafeImport, unsafe_modules_from_json
-from ..template.plan import Import, Step
+from ..system.states import StateMachine
+from ..template import messages, plan
+from ..template.plan import Import, Step, UnsafeImport
 from . import explanation
 from .cache import ImportCache
 from .learning import ObservedImports
-from .template_process import Template
+from .template_process import Answer, Died, Template, WorkersForked
 
 _MOST_BUILDS = 6
 _MOST_REDOS = 3
 _WORTH_A_REBUILD = 0.03  # seconds of importing that a restart would save
 _QUIET = 1.5
+_KILLED = "the template was killed"
 _RENEW_SPARES_AFTER = 0.5  # after the new workers are through their own start
 _FORK_TROUBLE = re.compile(
     r"in forked subprocess|(CUDA|HIP) (driver |error: )initialization (error|failed)"
@@ -35,21 +37,46 @@ _STANDARD = getattr(sys, "stdlib_module_names", ())
 class Start(NamedTuple):
     pids: list[int]
     """Of the forked workers. Empty: start them cold."""
-    advice: dict[str, Any]
-    """For each worker's runner."""
-    account: dict[str, Any]
-    """For the user: whether the start was warm, and what stood in the way."""
+    advice: WarmAdvice
+    explanation: dict[str, Any]
+    """For the `workers` event: whether the start was warm, and what stood in the way."""
+
+
+class _State(Enum):
+    PREPARING = auto()
+    """The first template is being built."""
+    IDLE = auto()
+    WAITING = auto()
+    """Workers are wanted, and their template is being built."""
+    FORKING = auto()
+    """The template has been asked for them."""
+    WARM = auto()
+    """They were forked."""
+    MISMATCHED = auto()
+    """One of them has found a difference, so the attempt is redone cold."""
+
+
+_TRANSITIONS = {
+    _State.PREPARING: {_State.IDLE},
+    _State.IDLE: {_State.WAITING},
+    _State.WAITING: {_State.FORKING, _State.IDLE},
+    _State.FORKING: {_State.WARM, _State.WAITING, _State.IDLE},
+    _State.WARM: {_State.MISMATCHED, _State.WAITING},
+    _State.MISMATCHED: {_State.WAITING},
+}
 
 
 class _Request(NamedTuple):
     fds: Sequence[Sequence[int]]
     reply: Callable[[Start], None]
+    is_a_redo: bool
 
 
 class WarmStartManager:
     def __init__(self, context: AgentContext, varying: list[str]) -> None:
         self._context = context
         self._varying = varying
+        self._state = StateMachine(_State.PREPARING, _TRANSITIONS)
         self._cache: ImportCache | None = None
         """None while warm start is off for good."""
         self._why_cold = _obstacle(context)
@@ -57,18 +84,14 @@ class WarmStartManager:
         self._building: Template | None = None
         self._builds = 0
         self._built_for: list[Step] | None = []
-        self._on_prepared: Callback | None = None
+        self._on_prepared: Callback = lambda: None
         self._request: _Request | None = None
-        self._forking = False
-        self._started = False
-        self._warm = False
         self._observed = ObservedImports(context.procs)
         self._compare_with: list[Step] = []
         self._unlearned = False
         self._quiet = Timer()
         self._mismatches: list[str] = []
-        self._redoing = False
-        self._told_of_delay = False
+        self._has_started = self._told_of_delay = False
         self._folders: list[str] = []
         """Temporary ones of the templates', which their workers share."""
 
@@ -84,22 +107,24 @@ class WarmStartManager:
 
     def fork(self, fds: Sequence[Sequence[int]], reply: Callable[[Start], None]) -> None:
         self._observed = ObservedImports(self._context.procs)
-        self._request = _Request(fds, reply)
+        self._request = _Request(fds, reply, self._state.is_in(_State.MISMATCHED))
+        self._state.go_to(_State.WAITING)
         if self._cache and self._cache.drop_if_edited():
             self._discard()
             self._build()
         self._proceed()
 
-    def cancel(self) -> bool:
-        """Withdraw the request, unless the workers are being forked already."""
-        if not self._forking:
-            self._request = None
-        return not self._forking
+    def cancel(self) -> None:
+        """Withdraw the request for workers, if there is one."""
+        if self._state.is_in(_State.WAITING, _State.FORKING):
+            self._state.go_to(_State.IDLE)
+        if self._ready:
+            self._ready.withdraw_request()
 
-    def learn(self, local_rank: int, message: Message) -> None:
-        if self._cache is None or self._redoing:
+    def learn(self, local_rank: int, news: ImportNews) -> None:
+        if self._cache is None or self._state.is_in(_State.MISMATCHED):
             return
-        self._observed.add(local_rank, message)
+        self._observed.add(local_rank, news)
         self._unlearned = True
         self._quiet.cancel()
         if self._context.config.held:
@@ -111,30 +136,28 @@ class WarmStartManager:
             self._quiet = self._context.loop.after(_QUIET, self._study)
 
     def attempt_over(self) -> None:
-        if not self._redoing:
+        if not self._state.is_in(_State.MISMATCHED):
             self._study()
 
     def blames_the_fork(self, error: str) -> bool:
-        return self._warm and bool(_FORK_TROUBLE.search(error))
+        return self._state.is_in(_State.WARM) and bool(_FORK_TROUBLE.search(error))
 
-    def mismatch(self, found: Message) -> None:
+    def mismatch(self, found: Mismatch) -> None:
         """A warm worker would differ from a cold one. The next start is cold, and teaches anew."""
-        if self._redoing or self._cache is None:
+        if not self._state.is_in(_State.WARM) or self._cache is None:
             return
-        module = found.get("module")
-        self._why_cold = (
-            f"{explanation.plain_name(module)} {found['reason']}" if module else found["reason"]
-        )
+        self._state.go_to(_State.MISMATCHED)
+        module = found.module
+        self._why_cold = f"{explanation.plain_name(module)} {found.reason}".lstrip()
         self._context.log.note(f"redoing the attempt cold, at no restart's cost: {self._why_cold}")
         self._discard()
         self._quiet.cancel()
-        self._redoing = True
         # A stale value is put right by learning it again. If that did not help, the module goes.
-        if module and ("variable" not in found or module in self._mismatches):
-            unsafe = UnsafeImport(found["reason"], found["move_to"])
+        if module and (not found.variable or module in self._mismatches):
+            unsafe = UnsafeImport(found.reason, found.move_to)
             self._cache.leave_out({module: unsafe}, {module: module})
             self._cache.save()
-        self._mismatches.append(module or "")
+        self._mismatches.append(module)
         if not module or len(self._mismatches) >= _MOST_REDOS:
             self._cache = None
 
@@ -186,95 +209,88 @@ class WarmStartManager:
         if steps is not None and not _has_a_library(plan.without(steps, cache.left_out)):
             self._why_cold = explanation.nothing_to_preload(cache, None)
             return
-        order = {
-            "type": "build",
-            "command": self._context.config.command,
-            "steps": None if steps is None else plan.to_json(steps),
-            "left_out": cache.left_out,
-            "site": cache.site,
-            "uses": sorted(cache.uses),
-            "own_packages": cache.own_packages,
-            "opening": cache.opening,
-            "trial": self._context.config.held,
-            "varying": self._varying,
-        }
+        build = messages.Build(
+            command=self._context.config.command,
+            steps=steps,
+            left_out=cache.left_out,
+            site=cache.site,
+            uses=sorted(cache.uses),
+            own_packages=cache.own_packages,
+            opening=cache.opening,
+            trial=self._context.config.held,
+            varying=self._varying,
+        )
         self._builds += 1
-        self._building = Template(self._context, order, self._on_answer)
+        self._building = Template(self._context, build, self._on_answer)
 
-    def _on_answer(self, template: Template, answer: Message) -> None:
-        cache, kind = self._cache, answer["type"]
+    def _on_answer(self, template: Template, answer: Answer) -> None:
+        cache = self._cache
         assert cache
-        if kind == "site":
-            if cache.site != answer["digest"]:
+        if isinstance(answer, messages.SiteDigest):
+            if cache.site != answer.digest:
                 cache.clear_verdicts()
-                cache.site = answer["digest"]
-        elif kind == "predicted":
-            self._built_for = plan.from_json(answer["steps"])
-            cache.take_prediction(
-                self._built_for, answer["stop"], answer["files"], answer["own_packages"]
-            )
-        elif kind == "folder":
-            self._folders.append(answer["path"])
-        elif kind == "workers":
-            self._forking = False
-            self._answer(answer["pids"])
+                cache.site = answer.digest
+        elif isinstance(answer, messages.Prediction):
+            self._built_for = answer.steps
+            cache.take_prediction(answer.steps, answer.stop, answer.files, answer.own_packages)
+        elif isinstance(answer, messages.FolderMade):
+            self._folders.append(answer.path)
+        elif isinstance(answer, WorkersForked):
+            self._answer(answer.pids)
             self._context.loop.after(_RENEW_SPARES_AFTER, self._renew_spares)
-        elif kind == "built":
-            self._on_built(template)
+        elif isinstance(answer, messages.Built):
+            self._on_built(cache, template, answer)
+        elif template is self._ready:
+            self._on_ready_lost(cache, answer)
         else:
-            self._on_lost(cache, template, answer)
+            template.close()
+            self._building = None
+            self._on_build_failed(cache, answer)
         self._proceed()
 
-    def _on_built(self, template: Template) -> None:
-        assert self._cache
+    def _on_built(self, cache: ImportCache, template: Template, built: messages.Built) -> None:
         self._building, self._builds = None, 0
-        if not template.summary["packages"]:
-            self._why_cold = explanation.nothing_to_preload(
-                self._cache, template.summary["own_module"]
-            )
+        if not built.packages:
+            self._why_cold = explanation.nothing_to_preload(cache, built.own_module)
             template.close()
-        elif self._forking:
-            self._building = template  # the old one is in use this instant
-            self._context.loop.after(0.05, lambda: self._retry_swap(template))
-        else:
-            if self._ready:
-                self._ready.close()
-            self._ready = template
-            self._context.loop.after(_RENEW_SPARES_AFTER, self._renew_spares)
-
-    def _retry_swap(self, template: Template) -> None:
-        if self._building is template:
-            self._on_built(template)
-            self._proceed()
-
-    def _on_lost(self, cache: ImportCache, template: Template, answer: Message) -> None:
-        template.close()
-        kind = answer["type"]
-        if template is self._ready:
-            self._forking = False
-            self._discard()
-            self._why_cold = answer.get("reason", "the template was killed")
-            if kind == "refused":
-                self._cache = None
-            else:
-                self._context.log.note(f"importing afresh for the warm start: {self._why_cold}")
-                if kind == "stale":
-                    cache.stop_preloading_own_packages()
-                self._build()
             return
-        self._building = None
-        if kind == "unsafe":
+        if self._ready:
+            self._ready.close()
+        self._ready = template
+        if self._state.is_in(_State.FORKING):  # ask the new one instead
+            self._state.go_to(_State.WAITING)
+        self._context.loop.after(_RENEW_SPARES_AFTER, self._renew_spares)
+
+    def _on_ready_lost(self, cache: ImportCache, answer: Answer) -> None:
+        self._discard()
+        if self._state.is_in(_State.FORKING):
+            self._state.go_to(_State.WAITING)
+        if isinstance(answer, messages.Refusal):
+            self._why_cold, self._cache = answer.reason, None
+            return
+        self._why_cold = _KILLED
+        if isinstance(answer, messages.Stale):
+            self._why_cold = answer.reason
+            cache.stop_preloading_own_packages()
+        self._context.log.note(f"importing afresh for the warm start: {self._why_cold}")
+        self._build()
+
+    def _on_build_failed(self, cache: ImportCache, answer: Answer) -> None:
+        trouble = "held an unsafe module"
+        if isinstance(answer, messages.FoundUnsafe):
             # Stored too, since these steps stand in for those of the modules that are left out.
-            cache.steps = cache.earlier = plan.from_json(answer["steps"])
-            unsafe_modules = unsafe_modules_from_json(answer["unsafe_modules"])
-            cache.leave_out(unsafe_modules, answer["left_out"], answer["files"])
-            cache.seconds += answer["seconds"]
-        elif kind == "died" and template.loading:
-            module = template.loading
+            cache.steps = cache.earlier = answer.steps
+            cache.leave_out(answer.unsafe_modules, answer.left_out, answer.files)
+            cache.seconds += answer.seconds
+        elif isinstance(answer, Died) and answer.killed:
+            trouble = "were killed"
+        elif isinstance(answer, Died) and answer.loading:
             unsafe = UnsafeImport("ends or blocks the process at import")
-            cache.leave_out({module: unsafe}, {module: module})
+            cache.leave_out({answer.loading: unsafe}, {answer.loading: answer.loading})
         else:
-            self._why_cold = answer.get("reason", "the template process could not start")
+            self._why_cold = "the template process could not start"
+            if isinstance(answer, messages.Refusal):
+                self._why_cold = answer.reason
             self._cache = cache if self._ready else None
             return
         cache.save()
@@ -283,10 +299,14 @@ class WarmStartManager:
             self._build()
             self._built_for = asked_for
         else:
-            self._why_cold = f"{self._builds} templates in a row held an unsafe module"
+            self._why_cold = f"{self._builds} templates in a row {trouble}"
 
     def _renew_spares(self) -> None:
-        if not self._ready or self._forking or not self._started:
+        if (
+            not self._ready
+            or not self._state.is_in(_State.WARM, _State.IDLE)
+            or not self._has_started
+        ):
             return
         if self._context.config.max_restarts or self._context.config.max_nodes > 1:
             self._ready.fork_spares()
@@ -304,35 +324,34 @@ class WarmStartManager:
     def _proceed(self) -> None:
         if self._building and not self._ready:
             return
-        if self._on_prepared:
-            callback, self._on_prepared = self._on_prepared, None
-            callback()
-        elif self._request and not self._forking:
-            if self._ready:
-                self._forking = True
-                self._ready.request(self._request.fds)
-            else:
-                self._answer([])
+        if self._state.is_in(_State.PREPARING):
+            self._state.go_to(_State.IDLE)
+            self._on_prepared()
+        elif self._state.is_in(_State.WAITING) and self._ready and self._request:
+            self._state.go_to(_State.FORKING)
+            self._ready.request(self._request.fds)
+        elif self._state.is_in(_State.WAITING):
+            self._answer([])
 
     def _answer(self, pids: list[int]) -> None:
-        request, self._request = self._request, None
+        request, cache = self._request, self._cache
         assert request
-        cache = self._cache
-        delay = explanation.delay(cache) if cache and not self._redoing else None
-        self._started, self._warm, self._redoing = True, bool(pids), False
+        self._state.go_to(_State.WARM if pids else _State.IDLE)
+        self._has_started = True
+        delay = explanation.delay(cache) if cache and not request.is_a_redo else None
         self._compare_with = cache.earlier if cache else []
-        advice = {
-            "learn": cache is not None,
-            "left_out": list(cache.left_out) if cache else [],
-            "own_packages": list(cache.own_packages.values()) if cache else [],
-            "prologue": cache.prologue if cache else 0,
-            "varying": self._varying,
-        }
+        advice = WarmAdvice(
+            learn=cache is not None,
+            left_out=list(cache.left_out) if cache else [],
+            own_packages=list(cache.own_packages.values()) if cache else [],
+            prologue=cache.prologue if cache else 0,
+            varying=self._varying,
+        )
         self._told_of_delay = self._told_of_delay or delay is not None
         told = {
-            "warm": self._warm,
+            "warm": bool(pids),
             "reason": None if pids else self._why_cold,
-            "preloaded": self._ready.summary["modules"] if pids and self._ready else 0,
+            "preloaded": self._ready.modules if pids and self._ready else 0,
             "left_out": explanation.offenders(cache) if cache else {},
             "incomplete": cache.stop if pids and cache else "",
             "delay": delay._asdict() if delay else None,

@@ -7,28 +7,47 @@ import os
 import signal
 import socket
 from collections.abc import Sequence
-from typing import Callable
+from typing import Callable, NamedTuple, Union
 
 from ..context import AgentContext, null_input
+from ..formats.worker_messages import BecomeTemplate
 from ..logs.output import standard_streams
 from ..system import processes
-from ..system.connection import Connection, Message
+from ..system.connection import Connection
 from ..system.loop import Timer
-from ..template import after_fork
+from ..template import after_fork, messages
 
 _PADDING = {after_fork.PADDING: "x" * 2048}
-_SLOWEST_IMPORT = 300.0
+_SLOWEST_IMPORT, _SLOWEST_CHECK = 300.0, 60.0
+_TIME_TO_EXIT = 2.0
+
+
+class WorkersForked(NamedTuple):
+    pids: list[int]
+
+
+class Died(NamedTuple):
+    """It ended, or fell silent, with no answer."""
+
+    loading: str
+    """The module to blame, if any."""
+    killed: bool = False
+    """From outside."""
+
+
+Answer = Union[messages.Result, WorkersForked, Died]
 
 
 class Template:
-    """`on_answer` gets each of its answers, or `died` once if it ends without one."""
-
     def __init__(
-        self, context: AgentContext, order: Message, on_answer: Callable[[Template, Message], None]
+        self,
+        context: AgentContext,
+        build: messages.Build,
+        on_answer: Callable[[Template, Answer], None],
     ) -> None:
-        self.summary: Message = {}
-        """Its `built` answer."""
-        self.loading = ""
+        self.modules = 0
+        """How many it has preloaded."""
+        self._loading = ""
         self._context = context
         self._on_answer = on_answer
         self._timer = Timer()
@@ -41,7 +60,14 @@ class Template:
         self._carrier, carried = socket.socketpair()
         fds = [null_input(), *(stream.child_end for stream in self._streams), null_input()]
         fds += [theirs.detach(), carried.detach()]
-        self._channel = Connection(context.loop, ours, self._receive, self._died, limit=64 << 20)
+        self._channel = Connection(
+            context.loop,
+            ours,
+            messages.parse_from_template,
+            self._receive,
+            self._on_closed,
+            limit=64 << 20,
+        )
         self._pid = 0
         try:
             command = context.command_line(context.config.command)
@@ -53,13 +79,14 @@ class Template:
         finally:
             for fd in fds:
                 os.close(fd)
-        self._channel.send(order)
+        self._channel.send(BecomeTemplate())
+        self._channel.send(build)
 
     def fork_spares(self) -> None:
         """Fork the next workers ahead of need: a fork is a third of a restart."""
         if self._lines or self._channel.closed:
             return
-        self._channel.send({"type": "fork", "count": self._context.procs})
+        self._channel.send(messages.Fork(self._context.procs))
         self._carrier.settimeout(10)
         try:
             for _ in range(self._context.procs):
@@ -68,14 +95,19 @@ class Template:
                 with theirs:
                     socket.send_fds(self._carrier, [b"."], [theirs.fileno()])
         except OSError:
-            self._context.loop.after(0, lambda: self._died(""))
+            self._context.loop.after(0, self._died)
 
     def request(self, workers: Sequence[Sequence[int]]) -> None:
         """Make workers with these descriptors, if the template is still fresh."""
         self._wanted = workers
         self.fork_spares()
-        self._channel.send({"type": "check"})
-        self._expect_an_answer()
+        for pid in filter(None, (self._pid, *self._spares)):
+            processes.send(pid, signal.SIGCONT)  # someone may have stopped it
+        self._channel.send(messages.CheckFreshness())
+        self._expect_an_answer(_SLOWEST_CHECK)
+
+    def withdraw_request(self) -> None:
+        self._wanted = ()
 
     def close(self) -> None:
         self._timer.cancel()
@@ -87,21 +119,21 @@ class Template:
         for stream in self._streams:
             stream.close()
 
-    def _receive(self, message: Message) -> None:
-        kind = message["type"]
-        if kind == "forked":
-            self._spares = message["pids"]
+    def _receive(self, message: messages.FromTemplate) -> None:
+        if isinstance(message, messages.Forked):
+            self._spares = message.pids
             self._context.children.lasting.update(self._spares)
             return
         self._timer.cancel()
-        if kind == "loading":
-            self.loading = message["module"]
-            self._expect_an_answer()
-        elif kind == "fresh":
-            self._hand_over()
+        if isinstance(message, messages.Loading):
+            self._loading = message.module
+            self._expect_an_answer(_SLOWEST_IMPORT)
+        elif isinstance(message, messages.Fresh):
+            if self._wanted:
+                self._hand_over()
         else:
-            if kind == "built":
-                self.summary, self.loading = message, ""
+            if isinstance(message, messages.Built):
+                self.modules, self._loading = message.modules, ""
             self._on_answer(self, message)
 
     def _hand_over(self) -> None:
@@ -114,9 +146,10 @@ class Template:
             self._context.children.lasting.difference_update(pids)
             self._release_spares()
             self._retried = False
-            self._on_answer(self, {"type": "workers", "pids": pids})
+            self._wanted = ()
+            self._on_answer(self, WorkersForked(pids))
         elif self._retried:
-            self._on_answer(self, {"type": "refused", "reason": "the template could not fork"})
+            self._on_answer(self, messages.Refusal("the template could not fork"))
         else:
             self._retried = True
             self._release_spares()
@@ -128,18 +161,23 @@ class Template:
         while self._lines:
             self._lines.pop().close()
 
-    def _expect_an_answer(self) -> None:
-        self._timer = self._context.loop.after(_SLOWEST_IMPORT, lambda: self._died(""))
+    def _expect_an_answer(self, seconds: float) -> None:
+        self._timer.cancel()
+        self._timer = self._context.loop.after(seconds, self._died)
 
-    def _exited(self, _: int) -> None:
+    def _on_closed(self, _: str) -> None:
+        """Its exit status is about to come, and tells whether an import is to blame."""
+        self._expect_an_answer(_TIME_TO_EXIT if self._pid else 0)
+
+    def _exited(self, code: int) -> None:
         self._pid = 0
         self._channel.drain()
-        if not self._channel.closed:  # a process that an import started holds it open
-            self._died("")
+        self._died(killed=-code in (signal.SIGKILL, signal.SIGTERM))
 
-    def _died(self, _: str) -> None:
-        if self._carrier.fileno() >= 0:
-            self._on_answer(self, {"type": "died"})
+    def _died(self, killed: bool = False) -> None:
+        is_closed = self._carrier.fileno() < 0
+        if not is_closed:
+            self._on_answer(self, Died("" if killed else self._loading, killed))
 
 
 def _is_closed(line: socket.socket) -> bool:

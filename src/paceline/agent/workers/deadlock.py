@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..runner.stacks import AT_WORK, IN_COLLECTIVE
+from ..formats.worker_messages import Occupation
 from ..system import processes
 from .worker import Worker
 
@@ -42,7 +42,9 @@ class _Watch:
             self._asleep_since, self._seen_at_rest = now, False
         self._thread, self._cpu, self._looked_at = thread, cpu, now
         # An answer holds for the sleep in which it was given. Other threads may finish meanwhile.
-        settled = thread == self._asked_about and self._worker.occupation == IN_COLLECTIVE
+        settled = (
+            thread == self._asked_about and self._worker.occupation == Occupation.IN_COLLECTIVE
+        )
         in_a_new_sleep = asleep and thread != self._asked_about
         if in_a_new_sleep or (not settled and now - self._asked_at >= _ASK_AGAIN):
             self._asked_at, self._asked_about = now, thread
@@ -51,7 +53,11 @@ class _Watch:
     def is_stranded(self, since: float) -> bool:
         worker = self._worker
         answered = self._thread == self._asked_about and not worker.owed_answers
-        if not answered or worker.occupation != IN_COLLECTIVE or self._asleep_since > since:
+        if (
+            not answered
+            or worker.occupation != Occupation.IN_COLLECTIVE
+            or self._asleep_since > since
+        ):
             return False
         # On a busy machine, the thread that brings it an error may be waiting for a core.
         self._seen_at_rest = self._seen_at_rest or processes.all_asleep(worker.pid)
@@ -83,7 +89,7 @@ class DeadlockDetector:
         """
         return all(
             not (worker.handling or worker.report)
-            and worker.occupation not in (None, AT_WORK)
+            and worker.occupation not in (None, Occupation.AT_WORK)
             and watch.idle_since <= self._now - seconds
             for worker, watch in self._watches.items()
         )

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Callable
 
 from ..context import AgentContext
-from ..frameworks import Membership
+from ..formats.protocol import Membership, NodeNews, Phases, PhaseSamples
+from ..formats.worker_messages import Paced, PaceReading
 from ..system import processes
-from ..system.connection import Message
 from . import trainer_results
 from .worker import Worker
 
@@ -27,14 +27,14 @@ class MetricsRecorder:
         context: AgentContext,
         membership: Membership,
         workers: Sequence[Worker],
-        tell: Callable[[Message], None],
+        tell: Callable[[NodeNews], None],
     ) -> None:
         self._context = context
         self._place = {"attempt": membership.attempt, "node": membership.node_rank}
         self._workers = workers
         self._tell = tell
         self._began = time.time()
-        self._pace: Message | None = None
+        self._pace: PaceReading | None = None
         self._paced_at = 0.0
         self._disturbed_at: float | None = None
         self._stalls: list[list[float]] = []
@@ -46,15 +46,15 @@ class MetricsRecorder:
         self._phases: dict[int, list[int]] = {}
         self._timer = context.loop.after(_SHORTEST + _ANSWER_TIME, self._beat)
 
-    def note_pace(self, worker: Worker, message: Message) -> None:
+    def note_pace(self, worker: Worker, message: Paced) -> None:
         if not self._memory:
             self._sample_all_memory()
-        if any(message["phases"]):
-            earlier = self._phases.get(worker.rank, [0] * len(message["phases"]))
-            self._phases[worker.rank] = [a + b for a, b in zip(earlier, message["phases"])]
+        if any(message.phases):
+            earlier = self._phases.get(worker.rank, [0] * len(message.phases))
+            self._phases[worker.rank] = [a + b for a, b in zip(earlier, message.phases)]
         if worker.local_rank == 0:
-            self._pace, self._paced_at = message["pace"], time.time()
-            self._stalls += message["pace"]["stalls"][: _MOST_STALLS - len(self._stalls)]
+            self._pace, self._paced_at = message.pace, time.time()
+            self._stalls += message.pace.stalls[: _MOST_STALLS - len(self._stalls)]
 
     def note_metrics(self, values: Mapping[str, float | None], step: int) -> None:
         self._metrics.update(values)
@@ -76,9 +76,9 @@ class MetricsRecorder:
         pace, end = self._pace, self._disturbed_at
         # A worker that is killed has no last word. If it was in its stride, it went on to the end.
         if pace and end and self._paced_at < end < self._paced_at + 2 * _SHORTEST:
-            step = 1 / pace["steady"] if pace["steady"] else 0
-            if self._paced_at - pace["last"] < max(2 * step, 0.1):
-                self._pace = {**pace, "last": round(end, 4)}
+            step = 1 / pace.steady if pace.steady else 0
+            if self._paced_at - pace.last < max(2 * step, 0.1):
+                self._pace = pace._replace(last=round(end, 4))
         self._flush()
 
     def _beat(self) -> None:
@@ -94,15 +94,13 @@ class MetricsRecorder:
 
     def sample_memory(self, worker: Worker) -> None:
         """A new peak is told in place of the present size, so that none falls between two looks."""
-        sizes = [processes.status(worker.pid, name) for name in ("VmRSS", "VmHWM") if worker.alive]
-        if sizes and sizes[0]:
-            now, peak = (int((size or sizes[0]).split()[0]) >> 10 for size in sizes)
-            is_new = peak > self._peaks.get(worker.rank, 0)
-            self._memory[worker.rank] = peak if is_new else now
+        if worker.alive and (memory := processes.memory(worker.pid)):
+            is_new = memory.peak > self._peaks.get(worker.rank, 0)
+            self._memory[worker.rank] = memory.peak if is_new else memory.resident
 
     def _flush(self) -> None:
         if self._pace or self._memory:
-            pace = self._pace and {**self._pace, "stalls": self._stalls}
+            pace = self._pace._replace(stalls=self._stalls)._asdict() if self._pace else None
             memory = {str(rank): size for rank, size in self._memory.items()}
             self._context.log.event("progress", **self._place, pace=pace, memory=memory)
             self._stalls = []
@@ -110,7 +108,7 @@ class MetricsRecorder:
                 self._peaks[rank] = max(size, self._peaks.get(rank, 0))
         self._flush_metrics()
         if self._phases:
-            self._tell({"type": "phases", "ranks": [[r, *n] for r, n in self._phases.items()]})
+            self._tell(Phases([PhaseSamples(rank, n) for rank, n in self._phases.items()]))
             self._phases = {}
 
     def _flush_metrics(self) -> None:

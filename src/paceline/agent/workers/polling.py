@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import signal
 import time
 from collections.abc import Sequence
 from typing import Callable
 
+from ..formats.reports import RankSnapshot, RankState
+from ..formats.worker_messages import Question
 from ..runner import stacks
 from ..system import processes
-from ..system.connection import Message
 from ..system.loop import Loop, Timer
 from .worker import Worker
 
@@ -44,7 +44,7 @@ class ProgressPoller:
             self._on_progress()
         self._counted, self._written = counted, written
         for worker in self._workers:
-            worker.ask("pulse")
+            worker.ask(Question.PULSE)
         self._timer = self._loop.after(self._period, self._beat)
 
 
@@ -52,7 +52,7 @@ class StackCollector:
     """One round of stacks. A worker that cannot answer has faulthandler speak for it."""
 
     def __init__(
-        self, loop: Loop, workers: Sequence[Worker], on_done: Callable[[list[Message]], None]
+        self, loop: Loop, workers: Sequence[Worker], on_done: Callable[[list[RankSnapshot]], None]
     ) -> None:
         self._loop = loop
         self._workers = [worker for worker in workers if worker.alive]
@@ -62,7 +62,7 @@ class StackCollector:
         self._signalled = False
         for worker in self._workers:
             worker.position = None
-            worker.ask("where")
+            worker.ask(Question.POSITION)
         self._timer = loop.after(_POLL, self._check)
 
     def close(self) -> None:
@@ -85,14 +85,18 @@ def _is_stopped(worker: Worker) -> bool:
     return processes.status(worker.pid, "State")[:1] in ("T", "t")
 
 
-def _snapshot(worker: Worker) -> Message:
-    trouble, position = "", worker.position
+def _snapshot(worker: Worker) -> RankSnapshot:
+    state = RankState.ANSWERS
     if _is_stopped(worker):
-        trouble = f"is stopped by a signal such as {signal.SIGSTOP.name}"
+        state = RankState.STOPPED
     elif not worker.has_runner:
-        trouble = "runs no Python of ours"
-    elif position is None:
-        trouble = "does not answer"
-    position = position or stacks.describe(stacks.parse_dump(worker.read_fault()))
-    counts = {"collectives": worker.collectives, "steps": worker.steps}
-    return {"rank": worker.rank, **position, **counts, "trouble": trouble}
+        state = RankState.NO_RUNNER
+    elif worker.position is None:
+        state = RankState.SILENT
+    return RankSnapshot(
+        rank=worker.rank,
+        position=worker.position or stacks.describe(stacks.parse_dump(worker.read_fault())),
+        collectives=worker.pulse.collectives,
+        steps=worker.pulse.steps,
+        state=state,
+    )

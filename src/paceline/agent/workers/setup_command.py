@@ -6,12 +6,12 @@ import os
 from typing import Callable
 
 from ..context import AgentContext, null_input
+from ..formats.protocol import NodeBroken
 from ..logs.output import standard_streams
-from ..system.connection import Message
 from ..system.processes import children, signal_name
 
 
-def run(context: AgentContext, command: str, on_end: Callable[[Message | None], None]) -> None:
+def run(context: AgentContext, command: str, on_end: Callable[[NodeBroken | None], None]) -> None:
     """Call back with None, or with the message that says that the node is broken."""
     env = dict(context.env)
     if context.config.python and os.sep in context.config.python:
@@ -33,13 +33,7 @@ def run(context: AgentContext, command: str, on_end: Callable[[Message | None], 
             on_end(None)
             return
         how = f"exited with {code}" if code > 0 else f"was killed by {signal_name(-code)}"
-        on_end(
-            {
-                "type": "broken",
-                "message": f"--setup {how}",
-                "traceback": "\n".join(err.tail.decode(errors="replace").splitlines()[-10:]),
-                "exit_code": code if code > 0 else 128 - code,
-            }
-        )
+        tail = "\n".join(err.tail.decode(errors="replace").splitlines()[-10:])
+        on_end(NodeBroken(f"--setup {how}", tail, exit_code=code if code > 0 else 128 - code))
 
     context.children.watch(pid, exited)

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Callable
 
 from ..context import AgentContext
-from ..decisions.coordinator import BREAK_DEADLOCK, FULL_GRACE, KILL, MANNERS, SHORT_GRACE
+from ..formats.protocol import NodeNews, Stranded
+from ..formats.reports import StopMode
 from ..system import processes
-from ..system.connection import Message
 from .deadlock import DeadlockDetector
 from .worker import Worker
 
-PROMPT = 2.0
+SHORT_GRACE_TIME = 2.0
 """From SIGTERM to SIGKILL, for a process that is saving nothing."""
 
 _STRANDED = 0.015
@@ -23,7 +23,11 @@ _SHORTEST_POLL, _LONGEST_POLL = 0.008, 0.05
 
 class Shutdown:
     def __init__(
-        self, context: AgentContext, stop_mode: str, nodes: int, tell: Callable[[Message], None]
+        self,
+        context: AgentContext,
+        stop_mode: StopMode,
+        nodes: int,
+        tell: Callable[[NodeNews], None],
     ) -> None:
         self.stop_mode = stop_mode
         self._context = context
@@ -35,8 +39,9 @@ class Shutdown:
         self._stranded = False
         self._cut_off: set[int] = set()
 
-    def escalate(self, stop_mode: str) -> None:
-        self.stop_mode = max(stop_mode, self.stop_mode, key=MANNERS.index)
+    def escalate(self, stop_mode: StopMode) -> None:
+        if stop_mode.is_quicker_than(self.stop_mode):
+            self.stop_mode = stop_mode
 
     @property
     def waited(self) -> float:
@@ -48,10 +53,10 @@ class Shutdown:
         return min(max(self.waited / 20, _SHORTEST_POLL), _LONGEST_POLL)
 
     def enforce(self, alive: Sequence[Worker]) -> None:
-        if self.stop_mode in (SHORT_GRACE, BREAK_DEADLOCK):
+        if self.stop_mode in (StopMode.SHORT_GRACE, StopMode.BREAK_DEADLOCK):
             self._break_a_deadlock(alive)
         for worker in alive:
-            if self.stop_mode == KILL or self._is_of_no_use(worker):
+            if self.stop_mode == StopMode.KILL or self._is_of_no_use(worker):
                 worker.kill()
             else:
                 self._hold_to_its_time(worker)
@@ -63,9 +68,9 @@ class Shutdown:
         if stranded != self._stranded:
             # Whom they wait for may be saving on another node, so the coordinator decides.
             self._stranded = stranded
-            self._tell({"type": "stranded", "stranded": stranded})
+            self._tell(Stranded(stranded))
         doomed: Sequence[Worker] = ()
-        if self.stop_mode == BREAK_DEADLOCK and stranded:
+        if self.stop_mode == StopMode.BREAK_DEADLOCK and stranded:
             # The others' death frees rank 0, which is the one to save and to close the loggers.
             doomed = [worker for worker in alive if worker.rank != 0]
             if not doomed and self._rank_0_stays_stranded():
@@ -81,10 +86,10 @@ class Shutdown:
             return self._deadlock.stranded_for(_STRANDED_FOR_LONG)
         # We cannot see when the workers of other nodes are gone, and a large one dies slowly.
         self._forced_at = self._forced_at or time.monotonic()
-        return time.monotonic() - self._forced_at >= PROMPT
+        return time.monotonic() - self._forced_at >= SHORT_GRACE_TIME
 
     def _is_of_no_use(self, worker: Worker) -> bool:
-        failed = self.stop_mode != FULL_GRACE
+        failed = self.stop_mode != StopMode.FULL_GRACE
         if not worker.finished:
             return failed and worker.cooperative and not worker.report
         # The interpreter's teardown is left. It is slow, and flushes what a handler left open.
@@ -95,8 +100,8 @@ class Shutdown:
 
     def _hold_to_its_time(self, worker: Worker) -> None:
         grace = self._context.config.grace
-        patient = self.stop_mode == FULL_GRACE or worker.saving
-        if self.waited < (grace if patient else min(grace, PROMPT)):
+        patient = self.stop_mode == StopMode.FULL_GRACE or worker.saving
+        if self.waited < (grace if patient else min(grace, SHORT_GRACE_TIME)):
             return
         if patient and worker.rank not in self._cut_off:
             self._cut_off.add(worker.rank)

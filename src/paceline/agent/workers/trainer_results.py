@@ -9,7 +9,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 
-from ..formats.protocol import fits
+from ..formats.events import fits
 
 _NAME = "all_results.json"
 _SIZE_LIMIT = 1 << 20

@@ -12,13 +12,22 @@ from typing import Callable
 
 from ..context import AgentContext, null_input
 from ..decisions import blame, printed_errors
-from ..decisions.blame import Report
 from ..formats import records
+from ..formats.reports import Kind, Position, Report
+from ..formats.worker_messages import (
+    Ask,
+    FromWorker,
+    Occupation,
+    Pulse,
+    Question,
+    RunScript,
+    parse_from_worker,
+)
 from ..frameworks import WorkerExtras
 from ..logs.output import standard_streams
 from ..runner import stacks
 from ..system import processes
-from ..system.connection import Connection, Message
+from ..system.connection import Connection
 from .worker_spec import WorkerSpec
 
 _FAULT_LIMIT = 1 << 16
@@ -36,7 +45,7 @@ class Worker:
         self,
         context: AgentContext,
         spec: WorkerSpec,
-        on_message: Callable[[Worker, Message], None],
+        on_message: Callable[[Worker, FromWorker], None],
     ) -> None:
         self.spec = spec
         self.rank = rank = spec.rank
@@ -58,14 +67,12 @@ class Worker:
         """Its SIGTERM handler is `Checkpoint`'s."""
         self.advances = 0
         """How many of its pulses have shown progress."""
-        self.steps = 0
-        self.collectives: dict[str, int] = {}
-        self.position: Message | None = None
-        self.occupation: str | None = None
-        """One of `runner.stacks`' words for what it does, once it has been asked."""
+        self.pulse = Pulse()
+        self.position: Position | None = None
+        self.occupation: Occupation | None = None
+        """Once it has been asked."""
         self.owed_answers = 0
         """To the question of its occupation."""
-        self._pulse: Message = {}
         self._logs_progress = False
         self._unanswered = 0
         self._context = context
@@ -76,12 +83,16 @@ class Worker:
         self._lifeline_end, self._lifeline = os.pipe()
         stdin = os.dup(0) if spec.local_rank == 0 else null_input()
         self.child_fds = [stdin, self._out.child_end, self._err.child_end, self._lifeline_end]
-        self._channel: Connection | None = None
+        self._channel: Connection[FromWorker] | None = None
         self._faults = -1
         if context.config.python:
             ours, theirs = socket.socketpair()
             self._channel = Connection(
-                context.loop, ours, lambda message: on_message(self, message), lambda _: None
+                context.loop,
+                ours,
+                parse_from_worker,
+                lambda message: on_message(self, message),
+                lambda _: None,
             )
             self._faults, faults_end = os.pipe()
             os.set_blocking(self._faults, False)
@@ -95,7 +106,7 @@ class Worker:
             self.child_fds.append(fd)
         self.spec = self.spec._replace(variables={**variables, **self.spec.variables})
 
-    def started(self, pid: int, greeting: Message) -> None:
+    def started(self, pid: int, greeting: RunScript) -> None:
         self.pid, self.alive = pid, True
         if processes.LINUX:
             # If agent and guard are both killed, the kernel itself kills the worker's group.
@@ -106,34 +117,35 @@ class Worker:
         self._close_child_fds()
         self.send(greeting)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: RunScript | Ask) -> None:
         if self._channel:
             self._channel.send(message)
 
-    def ask(self, question: str) -> None:
-        if self.alive and (question != "pulse" or not self._unanswered):
+    def ask(self, question: Question) -> None:
+        if self.alive and (question is not Question.PULSE or not self._unanswered):
             self._unanswered += 1
-            self.send({"type": question})
+            self.send(Ask(question))
 
     def ask_occupation(self) -> None:
         self.owed_answers += 1
-        self.send({"type": "occupation"})
+        self.send(Ask(Question.OCCUPATION))
 
-    def note_occupation(self, occupation: str) -> None:
+    def note_occupation(self, occupation: Occupation) -> None:
         self.owed_answers -= 1
         self.occupation = occupation
 
-    def note_pulse(self, pulse: Message) -> None:
+    def note_pulse(self, pulse: Pulse) -> None:
         self._unanswered = 0
-        if pulse.pop("importing") and not self._logs_progress:
+        if pulse.importing and not self._logs_progress:
             self._err.drain()
             self._err.more_than_warnings = False  # libraries warn in words of their own as well
         elif self._err.more_than_warnings:
             self._logs_progress = True
-        self.steps, self.collectives = pulse["steps"], pulse["collectives"]
-        counts = (self.steps, pulse["metric_calls"], pulse["spawned"], *self.collectives.values())
-        self.advances += any(counts) and pulse != self._pulse
-        self._pulse = pulse
+        pulse = pulse._replace(importing=False)
+        counts = (pulse.steps, pulse.metric_calls, pulse.spawned, *pulse.collectives.values())
+        if any(counts) and pulse != self.pulse:
+            self.advances += 1
+        self.pulse = pulse
 
     @property
     def written(self) -> int:
@@ -196,20 +208,23 @@ class Worker:
         self._err.drain()
         if fault := self.read_fault():
             self.log_traceback(fault)
-        if self.signalled or (self.report and (code == 0 or self.report.kind != blame.DONE)):
+        if self.signalled or (self.report and (code == 0 or self.report.kind is not Kind.DONE)):
             return None
         if code == 0:
-            return Report(self.rank, None, blame.DONE, exit_code=0)
+            return Report(Kind.DONE, rank=self.rank, exit_code=0)
         lines = self._err.tail.decode(errors="replace").replace("\r", "\n").splitlines()
         tail = "\n".join(lines[-_TAIL_LINES:])
         # A library that loses a peer may abort, and a plain program can only say so in words.
         consequence = (code > 0 or code == -signal.SIGABRT) and blame.lost_a_peer(tail)
+        report = Report(Kind.EXIT, rank=self.rank, consequence=consequence)
         if code > 0:
-            return Report(self.rank, None, "exit", f"exited with {code}", "", code, consequence)
-        kind = "out-of-memory" if out_of_memory else "signal"
-        name = processes.signal_name(-code)
-        stack = stacks.describe(stacks.parse_dump(fault))["stack"]
-        return Report(self.rank, None, kind, name, stack, 128 - code, consequence)
+            return report._replace(message=f"exited with {code}", exit_code=code)
+        return report._replace(
+            kind=Kind.OUT_OF_MEMORY if out_of_memory else Kind.SIGNAL,
+            message=processes.signal_name(-code),
+            traceback=stacks.describe(stacks.parse_dump(fault)).stack,
+            exit_code=128 - code,
+        )
 
     def close(self) -> None:
         self._close_child_fds()

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from ..context import AgentContext
 from ..formats.agent_config import AgentConfig
-from ..frameworks import Membership, RankInfo, foreign, torch
+from ..formats.protocol import Membership
+from ..frameworks import Framework, RankInfo, foreign, torch
 from ..logs.torchrun_logs import LogTree, Sinks, one_file
 
 _DEVICES = "CUDA_VISIBLE_DEVICES"
@@ -24,25 +25,54 @@ class WorkerSpec(NamedTuple):
     sinks: Sinks
 
 
-def rank_info(
-    context: AgentContext, membership: Membership, interface: str | None, local_rank: int = 0
-) -> RankInfo:
-    return RankInfo(membership, local_rank, context.procs, interface, context.devices, context.env)
+class WorkerSpecs:
+    def __init__(self, context: AgentContext, framework: Framework) -> None:
+        self._context = context
+        self._framework = framework
 
+    def varying(self) -> list[str]:
+        """The variables whose values are not known before an attempt starts."""
+        return list(self._variables(self.rank_info(Membership(), "any"), ""))
 
-def varying(context: AgentContext) -> list[str]:
-    """The variables whose values are not known before an attempt starts."""
-    return list(_variables(context, rank_info(context, Membership(), "any"), ""))
+    def rank_info(
+        self, membership: Membership, interface: str | None, local_rank: int = 0
+    ) -> RankInfo:
+        procs, devices, env = self._context.procs, self._context.devices, self._context.env
+        return RankInfo(membership, local_rank, procs, interface, devices, env)
 
+    def for_attempt(self, membership: Membership, interface: str | None) -> list[WorkerSpec]:
+        local_ranks = range(self._context.procs)
+        return [self._spec(self.rank_info(membership, interface, at)) for at in local_ranks]
 
-def _variables(context: AgentContext, rank_info: RankInfo, error_file: str) -> dict[str, str]:
-    variables = {"PACELINE_ATTEMPT": str(rank_info.membership.attempt)}
-    if context.config.dialect.gives_ranks:
-        variables.update(torch.worker_variables(rank_info, error_file))
-    variables.update(context.framework.variables(rank_info))
-    if not context.config.torchrun:
-        variables.update(foreign.corrected(rank_info))
-    return variables
+    def _spec(self, info: RankInfo) -> WorkerSpec:
+        config, torchrun = self._context.config, self._context.config.torchrun
+        attempt, local_rank = info.membership.attempt, info.local_rank
+        if torchrun and torchrun["log_dir"]:
+            tree = LogTree(torchrun, torchrun["log_dir"], attempt)
+            error_file, sinks = tree.error_file(local_rank), tree.sinks(info.rank, local_rank)
+        else:
+            error_file, sinks = f"{config.log}.errors/attempt_{attempt}.{local_rank}.json", Sinks()
+            with contextlib.suppress(OSError):
+                os.makedirs(os.path.dirname(error_file), exist_ok=True)
+        if config.dialect.rank_logs:
+            sinks = one_file(f"{config.dialect.rank_logs}{info.rank}.log")
+        variables = self._variables(info, error_file)
+        if torchrun:
+            variables.update(torchrun["variables"])
+        if torchrun and torchrun["virtual_local_rank"]:
+            listed = self._context.env.get(_DEVICES)
+            device = listed.split(",")[local_rank].strip() if listed else str(local_rank)
+            variables.update({"LOCAL_RANK": "0", _DEVICES: device})
+        return WorkerSpec(info.rank, local_rank, variables, _command(config, local_rank), sinks)
+
+    def _variables(self, info: RankInfo, error_file: str) -> dict[str, str]:
+        variables = {"PACELINE_ATTEMPT": str(info.membership.attempt)}
+        if self._context.config.dialect.gives_ranks:
+            variables.update(torch.worker_variables(info, error_file))
+        variables.update(self._framework.variables(info))
+        if not self._context.config.torchrun:
+            variables.update(foreign.corrected(info))
+        return variables
 
 
 def _command(config: AgentConfig, local_rank: int) -> list[str]:
@@ -53,33 +83,3 @@ def _command(config: AgentConfig, local_rank: int) -> list[str]:
         after_the_script = 2 if command[0] == "-m" else 1
         command.insert(after_the_script, f"--local_rank={local_rank}")
     return command
-
-
-def specs(context: AgentContext, membership: Membership, interface: str | None) -> list[WorkerSpec]:
-    config, extras = context.config, context.config.torchrun
-    tree = None
-    if extras and extras["log_dir"]:
-        tree = LogTree(extras, extras["log_dir"], membership.attempt)
-    errors = f"{config.log}.errors"
-    with contextlib.suppress(OSError):
-        os.makedirs(errors, exist_ok=True)
-    found = []
-    for local_rank in range(context.procs):
-        rank = membership.first_rank + local_rank
-        error_file = os.path.join(errors, f"attempt_{membership.attempt}.{local_rank}.json")
-        if tree:
-            error_file = tree.error_file(local_rank)
-        variables = _variables(
-            context, rank_info(context, membership, interface, local_rank), error_file
-        )
-        if extras:
-            variables.update(extras["variables"])
-        if extras and extras["virtual_local_rank"]:
-            listed = context.env.get(_DEVICES)
-            device = listed.split(",")[local_rank].strip() if listed else str(local_rank)
-            variables.update({"LOCAL_RANK": "0", _DEVICES: device})
-        sinks = tree.sinks(rank, local_rank) if tree else Sinks()
-        if config.dialect.rank_logs:
-            sinks = one_file(f"{config.dialect.rank_logs}{rank}.log")
-        found.append(WorkerSpec(rank, local_rank, variables, _command(config, local_rank), sinks))
-    return found

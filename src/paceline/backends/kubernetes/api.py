@@ -58,7 +58,7 @@ class Api:
         except Exception as error:  # the loader lets YAML's errors and its plug-ins' through
             problem = str(error).partition("\n")[0].rstrip(".")
             remedy = "Check KUBECONFIG, and -o context against `kubectl config get-contexts`."
-            raise UnreachableError(f"cannot use {files}: {problem}. {remedy}") from None
+            raise UnreachableError(f"cannot use {files}: {problem}.", remedy=remedy) from None
         return chosen["name"], chosen["context"].get("namespace") or "default"
 
     def path(self, api_version: str, kind: str, name: str = "") -> str:
@@ -122,7 +122,9 @@ class Api:
             complaint = getattr(error, "reason", None) or str(error)
         if complaint:
             problem = str(complaint).partition(" -+-+- ")[0].strip()[:200]
-            raise UsageError(f"cannot exec in {pod} ({problem}). It needs the right pods/exec.")
+            raise UsageError(
+                f"cannot exec in {pod} ({problem}).", remedy="It needs the right pods/exec."
+            )
 
     def _json(
         self,

@@ -46,7 +46,7 @@ class Kubernetes(Remote):
             remedy = "Install Kubeflow's trainer, or use --on kubernetes."
             if served:
                 remedy = f"It has {', '.join(served)}: choose with -o kind, or use --on kubernetes."
-            raise UsageError(f"the cluster serves no {KINDS[wanted[0]].name}. {remedy}")
+            raise UsageError(f"the cluster serves no {KINDS[wanted[0]].name}.", remedy=remedy)
         return job.model_copy(update={"option": {**job.option, "kind": usable[0]}})
 
     def plan(self, job: Job, context: Context) -> Plan:
@@ -101,7 +101,7 @@ class Kubernetes(Remote):
 
     def send_command(self, line: str, everyone: bool = False) -> None:
         if not self._tell(line, range(100_000 if everyone else 1)):
-            raise UsageError("the first pod is not running. See: paceline status")
+            raise UsageError("the first pod is not running.", remedy="See: paceline status")
 
     def stop(self, at_once: bool = False) -> None:
         super().stop(at_once)
@@ -142,7 +142,7 @@ class Kubernetes(Remote):
         api = Api(self.handle["context"], self.handle["namespace"])
         if api.server != self.handle.get("server", api.server):
             problem = f"this run is on {self.handle['server']}, not {api.server}"
-            raise UnreachableError(f"{problem}. Set KUBECONFIG as it was.")
+            raise UnreachableError(f"{problem}.", remedy="Set KUBECONFIG as it was.")
         return api
 
     @cached_property
@@ -164,7 +164,7 @@ class Kubernetes(Remote):
             except UnreachableError as error:
                 status = error.status if isinstance(error, RefusedError) else 503
                 if status not in (429, 502, 503, 504):
-                    raise UsageError(f"{error} {_REMEDIES.get(status, _CHECK_THE_PATCH)}") from None
+                    raise UsageError(str(error), remedy=_REMEDIES.get(status, _CHECK_THE_PATCH)) from None
                 if tries == _TRIES:
                     raise
                 time.sleep(tries / 2)

@@ -53,21 +53,26 @@ def candidates(job: Job, context: Context) -> list[str]:
     name, where = job.option["kind"].lower(), context.origins.get("option", "")
     if name not in _KUBEFLOW_KINDS:
         hint = suggest(name, _KUBEFLOW_KINDS, "kinds")
-        raise UsageError(f"{quote(name)} is no kind. {hint}", where)
+        raise UsageError(f"{quote(name)} is no kind.", where, remedy=hint)
     if elastic and not KINDS[name].resized:
-        problem = f"a {KINDS[name].name} cannot be elastic. Give one size, or -o kind=pytorchjob."
-        raise UsageError(problem, context.origins["nodes"])
+        problem = f"a {KINDS[name].name} cannot be elastic."
+        raise UsageError(
+            problem, context.origins["nodes"], remedy="Give one size, or -o kind=pytorchjob."
+        )
     return [name]
 
 
 def check(job: Job, context: Context) -> None:
-    planning.check_options(job, context, _SETTINGS + ("kind", "runtime") * (job.on == "kubeflow"))
+    known = (*_SETTINGS, "kind", "runtime") if job.on == "kubeflow" else _SETTINGS
+    planning.check_options(job, context, known)
     if not job.image:
-        raise UsageError(f"{job.on} needs an image with Python 3.9 or later. Add --image.")
+        raise UsageError(
+            f"{job.on} needs an image with Python 3.9 or later.", remedy="Add --image."
+        )
     for key in job.option.keys() & {"namespace", "queue", "runtime"}:
         if not _NAME.fullmatch(job.option[key]):
-            problem = f"{quote(job.option[key])} is no valid {key}. Use a-z, 0-9 and '-'."
-            raise UsageError(problem, context.origins["option"])
+            problem = f"{quote(job.option[key])} is no valid {key}."
+            raise UsageError(problem, context.origins["option"], remedy="Use a-z, 0-9 and '-'.")
 
 
 def plan(job: Job, context: Context) -> Plan:
@@ -75,7 +80,7 @@ def plan(job: Job, context: Context) -> Plan:
     kind_name = candidates(job, context)[0]
     kind, name = KINDS[kind_name], planning.object_name(job, context)
     if "runtime" in job.option and kind_name != "trainjob":
-        raise UsageError("only a TrainJob has a runtime. Add -o kind=trainjob.")
+        raise UsageError("only a TrainJob has a runtime.", remedy="Add -o kind=trainjob.")
     storage = _Storage(job, context)
     archive = _archive(job, context, kind_name, storage)
     parts = [archive[at : at + _CHUNK] for at in range(0, len(archive), _CHUNK)]
@@ -151,7 +156,9 @@ class _Storage:
             self.add("paceline-shm", {"emptyDir": {"medium": "Memory"}}, "/dev/shm")
         for mount in job.mount:
             if f"{mount.path}/".startswith("/paceline/"):
-                raise UsageError("/paceline is ours. Use another path.", context.origins["mount"])
+                raise UsageError(
+                    "/paceline is ours.", context.origins["mount"], remedy="Use another path."
+                )
             self._mount(mount.source, mount.path, "Directory", context.origins["mount"])
         given = job.output_dir
         if given is None:
@@ -181,8 +188,10 @@ class _Storage:
             more = {"subPath": below.strip("/")} if below.strip("/") else {}
             self.add(self._claims[claim], volume if is_new else None, path, **more)
         else:
-            problem = f"got {quote(source)}. Give pvc://CLAIM[/FOLDER], or a node's absolute path."
-            raise UsageError(problem, where)
+            problem = f"got {quote(source)}."
+            raise UsageError(
+                problem, where, remedy="Give pvc://CLAIM[/FOLDER], or a node's absolute path."
+            )
 
 
 def _pod(job: Job, kind: Kind, storage: _Storage, labels: dict[str, str]) -> Manifest:

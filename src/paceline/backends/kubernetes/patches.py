@@ -40,10 +40,14 @@ def read(file: str | None, kind: Kind) -> Patch:
         parts = (pod, patch.get("spec", {}), pod.get("spec", {}), pod.get("metadata", {}))
         fixed += [key for part in parts for key in _NEEDED & part.keys() if not part[key]]
     except (YAMLError, ValueError, TypeError, AttributeError):
-        problem = "a patch is a part of a manifest. Start with 'spec:', and 'template:' below it."
-        raise UsageError(problem, file) from None
+        problem = "a patch is a part of a manifest."
+        raise UsageError(
+            problem, file, remedy="Start with 'spec:', and 'template:' below it."
+        ) from None
     if fixed:
-        raise UsageError(f"a patch cannot set or empty the {fixed[0]}. Leave that key out.", file)
+        raise UsageError(
+            f"a patch cannot set or empty the {fixed[0]}.", file, remedy="Leave that key out."
+        )
     return Patch(pod, {key: patch[key] for key in patch if key not in ("kind", "apiVersion")})
 
 

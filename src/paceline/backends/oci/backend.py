@@ -109,7 +109,7 @@ class Oci(Cloud):
                 client.jobs.list_jobs, compartment, display_name=self.handle["name"]
             )
             jobs = jobs or [job.id for page in listing for job in page]
-        self._cancel(self.handle.get("runs", []) * (not (self.folder / "over").exists()))
+        self._cancel([] if (self.folder / "over").exists() else self.handle.get("runs", []))
         for job in jobs:
             self._delete(job)
 
@@ -140,7 +140,9 @@ class Oci(Cloud):
         except RefusedError as error:
             remedy = _REMEDIES.get(error.status, "Check the -o settings and your limits.")
             might_help = self.handle["multi_node"] and error.status in (400, 403, 404)
-            raise UsageError(f"{error} {remedy} {_CLASSIC * might_help}".rstrip()) from None
+            if might_help:
+                remedy = f"{remedy} {_CLASSIC}"
+            raise UsageError(str(error), remedy=remedy) from None
 
     def _start(self, run: Request) -> None:
         client, made = self._client, self.handle.get("runs", [])
@@ -160,8 +162,8 @@ class Oci(Cloud):
                         return f"{','.join(event['addresses'])}:{event['port']}"
             if time.monotonic() > deadline:
                 raise UsageError(
-                    "the first node gave no address within --join-timeout. Raise that, and check "
-                    "that the job may write to -o log_group."
+                    "the first node gave no address within --join-timeout.",
+                    remedy="Raise that, and check that the job may write to -o log_group.",
                 )
             time.sleep(self.shortest_pause)
         return None

@@ -56,12 +56,14 @@ class Client:
         except Exception as error:  # the SDK's own, the file's and the key's
             problem = str(error).partition("\n")[0].partition(", please")[0].rstrip(".")[:200]
             remedy = "Run `oci setup config`, or name yours with -o config and -o profile."
-            raise UnreachableError(f"cannot sign in to OCI: {problem}. {remedy}") from None
+            raise UnreachableError(f"cannot sign in to OCI: {problem}.", remedy=remedy) from None
 
     def _sign_in(self, settings: Mapping[str, str]) -> tuple[dict[str, Any], Any]:
         method, signers = settings.get("auth"), self._sdk.auth.signers
         if method not in (None, *_METHODS):
-            raise UsageError(f"-o auth is {method!r}. Give one of: {', '.join(_METHODS)}.")
+            raise UsageError(
+                f"-o auth is {method!r}.", remedy=f"Give one of: {', '.join(_METHODS)}."
+            )
         is_resource = "OCI_RESOURCE_PRINCIPAL_VERSION" in os.environ and "config" not in settings
         if method == "resource_principal" or (method is None and is_resource):
             return {}, signers.get_resource_principals_signer()

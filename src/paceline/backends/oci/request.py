@@ -48,7 +48,9 @@ def plan(job: Job, context: Context) -> Plan:
     option, where = job.option, context.origins["option"]
     for key in option.keys() & {"project", "compartment", "log_group", "log", "subnet"}:
         if not re.fullmatch(r"ocid1\.[\w.-]{1,249}", option[key], re.ASCII):
-            raise UsageError(f"{key} is {quote(option[key])}. Give its OCID: ocid1....", where)
+            raise UsageError(
+                f"{key} is {quote(option[key])}.", where, remedy="Give its OCID: ocid1...."
+            )
     name, (least, most) = planning.object_name(job, context), job.nodes
     multi_node = _is_multi_node(job, where)
     place = {"projectId": option["project"], "compartmentId": option["compartment"]}
@@ -89,7 +91,9 @@ def plan(job: Job, context: Context) -> Plan:
         "outputs end with their node. Keep them: --output-dir oci://BUCKET@NAMESPACE/PREFIX"
     ]
     warnings *= job.output_dir is None
-    delay = "classic mode: this waits for the first node, then starts the others" * (len(runs) > 1)
+    delay = ""
+    if len(runs) > 1:
+        delay = "classic mode: this waits for the first node, then starts the others"
     outputs, payload = job.output_dir or outputs, artifact.getvalue()
     return Plan(
         [body, *runs], outputs, warnings=warnings, facts=facts, payload=payload, delay=delay
@@ -99,12 +103,12 @@ def plan(job: Job, context: Context) -> Plan:
 def _is_multi_node(job: Job, where: str) -> bool:
     mode = job.option.get("mode", "auto")
     if mode not in _MODES:
-        raise UsageError(f"{quote(mode)} is no mode. {suggest(mode, _MODES, 'modes')}", where)
+        raise UsageError(f"{quote(mode)} is no mode.", where, remedy=suggest(mode, _MODES, "modes"))
     several = job.nodes.max > 1
     multi_node = mode == "multi-node" or (mode == "auto" and several and supports_multi_node())
     if several and not multi_node and "subnet" not in job.option:
-        problem = "in classic mode, nodes meet in a subnet of yours. Add -o subnet=OCID."
-        raise UsageError(problem, where)
+        problem = "in classic mode, nodes meet in a subnet of yours."
+        raise UsageError(problem, where, remedy="Add -o subnet=OCID.")
     return multi_node
 
 
@@ -145,9 +149,11 @@ def _blocks(job: Job, context: Context, multi_node: bool) -> Request:
     elif job.cpus and job.memory:
         machine["jobShapeConfigDetails"] = {"ocpus": job.cpus, "memoryInGBs": job.memory / 1024}
     else:
-        raise UsageError("a Flex shape has no size of its own. Add --cpus and --memory.")
+        raise UsageError("a Flex shape has no size of its own.", remedy="Add --cpus and --memory.")
     if len(python.encode()) + len(_START) > 2000:
-        raise UsageError("the path is too long for OCI. Shorten it.", context.origins["python"])
+        raise UsageError(
+            "the path is too long for OCI.", context.origins["python"], remedy="Shorten it."
+        )
     container = {"jobEnvironmentType": "OCIR_CONTAINER", "image": job.image}
     start = {"entrypoint": [python], "cmd": ["-I", "-c", _START]}
     return {
@@ -165,7 +171,9 @@ def _mounts(job: Job, context: Context) -> tuple[list[Request], str]:
         mounts.append(_mount(outputs, _OUTPUTS, context.origins["output_dir"]))
         outputs = _OUTPUTS
     if len(mounts) > 5:
-        raise UsageError("OCI takes 5 mounts, --output-dir included. Drop some.", "--mount")
+        raise UsageError(
+            "OCI takes 5 mounts, --output-dir included.", "--mount", remedy="Drop some."
+        )
     return mounts, outputs
 
 
@@ -183,4 +191,4 @@ def _mount(source: str, path: str, where: str) -> Request:
             "exportId": found[2],
         } | place
     forms = "oci://BUCKET@NAMESPACE/PREFIX, or fss://MOUNT_TARGET_OCID/EXPORT_OCID"
-    raise UsageError(f"got {quote(source)}. Give {forms}.", where)
+    raise UsageError(f"got {quote(source)}.", where, remedy=f"Give {forms}.")

@@ -52,7 +52,9 @@ def _translating() -> Iterator[None]:
         said = error.response.get("Error", {})
         raise _RefusedError(said.get("Code", "?"), said.get("Message", "")) from None
     except (exceptions.NoCredentialsError, exceptions.ProfileNotFound) as error:
-        raise UnreachableError(f"{error}. Run `aws configure`, or set AWS_PROFILE.") from None
+        raise UnreachableError(
+            f"{error}.", remedy="Run `aws configure`, or set AWS_PROFILE."
+        ) from None
     except exceptions.BotoCoreError as error:
         raise UnreachableError(f"{str(error).rstrip('.')}.") from None
 
@@ -70,7 +72,9 @@ class SageMaker(Cloud):
     def resolve_defaults(self, job: Job, context: Context) -> Job:
         if region := job.option.get("region") or _session(None).region_name:
             return job.model_copy(update={"option": {**job.option, "region": region}})
-        raise UsageError("no AWS region is set. Add -o region=NAME, or set AWS_DEFAULT_REGION.")
+        raise UsageError(
+            "no AWS region is set.", remedy="Add -o region=NAME, or set AWS_DEFAULT_REGION."
+        )
 
     def plan(self, job: Job, context: Context) -> Plan:
         from paceline.backends.sagemaker.request import plan
@@ -104,7 +108,9 @@ class SageMaker(Cloud):
     def observe(self) -> Observation:
         job = self._describe()
         if job is None:
-            raise UnreachableError("SageMaker knows no such job. Use the account that made it.")
+            raise UnreachableError(
+                "SageMaker knows no such job.", remedy="Use the account that made it."
+            )
         for change in job.get("SecondaryStatusTransitions", []):
             if change["Status"] == "Interrupted":
                 self.report("preempted", "the spot instances were taken", str(change["StartTime"]))

@@ -33,13 +33,15 @@ class SageMakerLocal(Local):
 
         planning.check_options(job, context, ["hp.NAME"])
         if job.nodes.min < job.nodes.max:
-            raise UsageError("SageMaker has no ranges. Give one size.", context.origins["nodes"])
+            raise UsageError(
+                "SageMaker has no ranges.", context.origins["nodes"], remedy="Give one size."
+            )
         sources = {}
         for name, (source, _) in request.channels(job, context).items():
             sources[name] = os.path.abspath(os.path.expanduser(source))
             if not os.path.isdir(sources[name]):
-                problem = f"{quote(source)} is no folder. Give a local one."
-                raise UsageError(problem, context.origins["mount"])
+                problem = f"{quote(source)} is no folder."
+                raise UsageError(problem, context.origins["mount"], remedy="Give a local one.")
         hyperparameters = request.hyperparameters(job, context)
         job = request.with_arguments(job, context).model_copy(update={"option": {}, "mount": ()})
         nodes = local_plan.plan(job, context, self._folder)
@@ -64,7 +66,8 @@ class SageMakerLocal(Local):
             env = sagemaker.variables(config, str(base), workdir, code.command, gpus, name)
             env |= {"SAGEMAKER_BASE_DIR": str(base), "TRAINING_JOB_NAME": name, **agent_config.env}
             own = {"name": host, "command": code.command, "env": env}
-            requests.append(agent_config.to_json() | own | {"epilogue": pack * (host == hosts[0])})
+            epilogue = pack if host == hosts[0] else []
+            requests.append(agent_config.to_json() | own | {"epilogue": epilogue})
         warnings = [f"with no container, find {x} in SM_CHANNEL_{x.upper()}" for x in sources]
         return Plan(requests, results, warnings=warnings, payload=(code, workdir, configs, sources))
 

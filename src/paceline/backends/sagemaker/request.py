@@ -27,7 +27,7 @@ _S3 = r"(?=.{1,1000}$)s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/.*)?"
 
 def _checked(value: str, pattern: str, remedy: str, where: str) -> str:
     if not re.fullmatch(pattern, value, re.ASCII):
-        raise UsageError(f"SageMaker does not take {quote(value)}. {remedy}.", where)
+        raise UsageError(f"SageMaker does not take {quote(value)}.", where, remedy=f"{remedy}.")
     return value
 
 
@@ -43,7 +43,9 @@ def hyperparameters(job: Job, context: Context) -> dict[str, str]:
             where,
         )
     if len(found) > 100:
-        raise UsageError("SageMaker takes 100 hyperparameters. Make the rest arguments.", where)
+        raise UsageError(
+            "SageMaker takes 100 hyperparameters.", where, remedy="Make the rest arguments."
+        )
     return found
 
 
@@ -137,12 +139,16 @@ def plan(job: Job, context: Context) -> Plan:
 
 def _refuse_the_impossible(job: Job, context: Context) -> None:
     if job.nodes.min < job.nodes.max:
-        problem = "SageMaker ends a job that loses an instance. Give one size."
-        raise UsageError(problem, context.origins["nodes"])
+        problem = "SageMaker ends a job that loses an instance."
+        raise UsageError(problem, context.origins["nodes"], remedy="Give one size.")
     if job.grace > 120:
-        raise UsageError("SageMaker allows 120s. Give that or less.", context.origins["grace"])
+        raise UsageError(
+            "SageMaker allows 120s.", context.origins["grace"], remedy="Give that or less."
+        )
     if job.time and job.time > 28 * _DAY:
-        raise UsageError("SageMaker allows 28 days. Give that or less.", context.origins["time"])
+        raise UsageError(
+            "SageMaker allows 28 days.", context.origins["time"], remedy="Give that or less."
+        )
 
 
 def _channel(name: str, uri: str) -> Request:

@@ -40,7 +40,7 @@ _REMEDIES = {
 
 def _advised(error: commands.RefusedError) -> UsageError:
     remedy = next(text for word, text in _REMEDIES.items() if word in str(error).lower())
-    return UsageError(f"{error} {remedy}")
+    return UsageError(str(error), remedy=remedy)
 
 
 class Slurm(Remote):
@@ -82,7 +82,9 @@ class Slurm(Remote):
                 raise
             raise _advised(error) from None
         if not (found := re.search(r"(?m)^(\d+)(;.*)?$", answer)):
-            raise UsageError(f"sbatch named no job, but said {answer[:200]!r}. Ask your site.")
+            raise UsageError(
+                f"sbatch named no job, but said {answer[:200]!r}.", remedy="Ask your site."
+            )
         self.update_handle(id=found[1])
         self.journal.add("note", level="info", text=f"Slurm job {found[1]}")
 

@@ -44,7 +44,9 @@ def run(*command: str, input: str = "", without: Collection[str] = ()) -> str:
             timeout=_TIMEOUT,
         )
     except FileNotFoundError:
-        raise UnreachableError(f"there is no {command[0]}. Run this on a login node.") from None
+        raise UnreachableError(
+            f"there is no {command[0]}.", remedy="Run this on a login node."
+        ) from None
     except subprocess.TimeoutExpired:
         raise UnreachableError(f"{command[0]} gave no answer in {_TIMEOUT}s.") from None
     if done.returncode:
@@ -60,7 +62,8 @@ def container_runtime(where: str) -> str:
     if found := next(filter(shutil.which, ("apptainer", "singularity")), None):
         return found
     raise UsageError(
-        "this cluster shows neither Pyxis nor Apptainer. Drop it, or if only the compute nodes "
-        "have one, name it with -o container=apptainer.",
+        "this cluster shows neither Pyxis nor Apptainer.",
         where,
+        remedy="Drop it, or if only the compute nodes have one, name it with -o "
+        "container=apptainer.",
     )

@@ -78,7 +78,9 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
     origins = context.origins
     planning.check_options(job, context, _SETTINGS)
     if "%" in str(folder) and not context.dry:
-        raise UsageError(f"Slurm would expand the '%' in {folder}. Set another PACELINE_HOME.")
+        raise UsageError(
+            f"Slurm would expand the '%' in {folder}.", remedy="Set another PACELINE_HOME."
+        )
     runtime = _runtime(job, context)
     code = bundle.gather(job, planning.CODE_LIMIT, origins, context.attachment)
     choice = detection.settle(job, {**os.environ, **job.env})
@@ -114,7 +116,7 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
         coordinator=COORDINATOR,
         first_rank=FIRST_RANK,
         agent=container + agent,
-        no_kill=" --no-kill" * survives,
+        no_kill=" --no-kill" if survives else "",
         displaced=DISPLACED,
     )
     lines = (f"#SBATCH --{name}{_spelled(value)}\n" for name, value in directives.items())
@@ -127,7 +129,8 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
     # These would win over the script's lines.
     overrides = [f"SBATCH_{name.upper().replace('-', '_')}" for name in (*directives, *_OURS)]
     overrides.append("SBATCH_ARRAY_INX")
-    overrides += ["SBATCH_TIMELIMIT"] * ("time" in directives)
+    if "time" in directives:
+        overrides.append("SBATCH_TIMELIMIT")
     payload = (code, planning.private_file(job, context), [*job.secret, *overrides])
     return Plan([{"script": script}], str(folder / config.output_dir), script, (), facts, payload)
 
@@ -137,7 +140,7 @@ def _spelled(value: str | None) -> str:
         return ""
     if re.search(r'["\\\x00-\x1f\x7f]', value):
         problem = "holds a quote, backslash or control character, which sbatch cannot take"
-        raise UsageError(f"{quote(value)} {problem}. Remove it.")
+        raise UsageError(f"{quote(value)} {problem}.", remedy="Remove it.")
     return f"={value}" if re.fullmatch(r"[\w@%+=:,./-]+", value) else f'="{value}"'
 
 
@@ -168,12 +171,16 @@ def _directives(job: Job, context: Context, folder: Path, survives: bool) -> dic
             context.origins.get("option", ""),
         )
         if not re.fullmatch(r"[a-z][a-z-]+", name):
-            raise UsageError(f"{quote(key)} is no long option of sbatch. Check its name.", where)
+            raise UsageError(
+                f"{quote(key)} is no long option of sbatch.", where, remedy="Check its name."
+            )
         if any(ours.startswith(name) for ours in _OURS):  # sbatch takes a name's start for it
-            raise UsageError(f"Paceline sets or rules out sbatch's --{name}. Drop it.", where)
+            raise UsageError(
+                f"Paceline sets or rules out sbatch's --{name}.", where, remedy="Drop it."
+            )
         if name == "time" and 0 < _seconds(value) <= lead + 60:
-            problem = f"an allocation of {value} leaves no time before --grace. Ask for more."
-            raise UsageError(problem, where)
+            problem = f"an allocation of {value} leaves no time before --grace."
+            raise UsageError(problem, where, remedy="Ask for more.")
         if key != "container" and value != "false":
             found[name] = None if value in ("", "true") else value
     return found
@@ -195,8 +202,10 @@ def _runtime(job: Job, context: Context) -> str | None:
         return None
     runtime = job.option.get("container", "pyxis")
     if runtime not in _RUNTIMES:
-        problem = f"container is {quote(runtime)}. Give one of: {', '.join(_RUNTIMES)}."
-        raise UsageError(problem, context.origins["option"])
+        problem = f"container is {quote(runtime)}."
+        raise UsageError(
+            problem, context.origins["option"], remedy=f"Give one of: {', '.join(_RUNTIMES)}."
+        )
     return runtime
 
 
@@ -207,18 +216,24 @@ def _container(job: Job, context: Context, runtime: str | None, config: AgentCon
     pairs = []
     for mount in job.mount:
         if "://" in mount.source:
-            raise UsageError("Slurm mounts folders. Give a path.", context.origins["mount"])
+            raise UsageError(
+                "Slurm mounts folders.", context.origins["mount"], remedy="Give a path."
+            )
         pairs.append((os.path.abspath(os.path.expanduser(mount.source)), mount.path))
     own = [config.output_dir, config.platform_config.workdir if job.code else ""]
-    own += [str(Path(BOOT).parents[1])] * context.dry
+    if context.dry:
+        own.append(str(Path(BOOT).parents[1]))
     pairs += [(path, path) for path in own if os.path.isabs(path)]
     for path in (path for pair in pairs for path in pair):
         if re.search("[,:]", path):
-            raise UsageError(f"{quote(path)} cannot be mounted, for its ',' or ':'. Use another.")
+            raise UsageError(
+                f"{quote(path)} cannot be mounted, for its ',' or ':'.", remedy="Use another."
+            )
     mounts = '"$run:$run"' + "".join(shlex.quote(f",{a}:{b}") for a, b in pairs)
     if runtime == "pyxis":
         return f"--container-image={shlex.quote(job.image)} --container-mounts={mounts} "
     image = job.image if "://" in job.image else f"docker://{job.image}"
     if os.path.exists(job.image):
         image = os.path.abspath(job.image)
-    return f"{runtime} exec{' --nv' * bool(job.gpus)} --bind {mounts} {shlex.quote(image)} "
+    command = "exec --nv" if job.gpus else "exec"
+    return f"{runtime} {command} --bind {mounts} {shlex.quote(image)} "

@@ -16,6 +16,7 @@ from paceline.backends import local_checks
 from paceline.backends.base import Context, Finding
 from paceline.job import settings
 from paceline.job.errors import UsageError
+from paceline.job.files import nearest_existing
 from paceline.job.load import load
 from paceline.job.settings import Setting, Settings
 from paceline.job.spec import Job
@@ -66,7 +67,7 @@ def visit(
 
 def _store() -> Finding:
     folder = store.runs_folder()
-    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    nearest = nearest_existing(folder)
     remedy = "Set PACELINE_HOME to a folder of yours."
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         return Finding("problem", "run store", f"{nearest} is no folder to write to", remedy)
@@ -115,8 +116,7 @@ def _all_reduce(job: Job, context: Context, tell: Callable[[Remark], None]) -> I
     try:
         narrator = Narrator()
         for item in run.records(follow=True, events_only=True):
-            remark = narrator.tell(item) if isinstance(item, dict) else None
-            if remark and remark.text.startswith("waiting"):
+            if isinstance(item, dict) and (remark := narrator.tell(item)) and remark.is_a_wait:
                 tell(remark)
     except BaseException:
         run.remove()
@@ -129,10 +129,10 @@ def _all_reduce(job: Job, context: Context, tell: Callable[[Remark], None]) -> I
         run.remove()
         yield Finding("ok", "all-reduce", f"{who} agree on a sum, through {job.framework}")
         return
-    failures, ending = history.failures, narration.outcome(history, run.created).text
-    cause = narration.headline(failures[-1]).partition("\n")[0] if failures else ending
+    cause = narration.what_went_wrong(history, run.created)
+    node_was_broken = any(x.kind == "exit" and x.rank is None for x in history.failures)
     remedy = f"See: paceline logs {run.id}."
-    if job.nodes.max > 1 and "--setup" not in cause:
+    if job.nodes.max > 1 and not node_was_broken:
         remedy += (
             " If the nodes cannot reach each other, open all TCP ports between them, or set"
             " GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME with --env."

@@ -86,7 +86,7 @@ def record(subject: Subject, path: Path, repeats: int, tell: Tell) -> Outcome:
     trials = []
     for number in range(1, repeats + 1):
         tell(Remark("info", f"measuring, {number} of {repeats}"))
-        trials.append(_measure(subject, tell, _SHORTEST_STEPS))
+        trials.append(_measure(subject._replace(shortest=_SHORTEST_STEPS), tell))
         if trials[-1].failure:
             return _failed(trials)
     names = sorted(name for name in trials[0].metrics if all(name in x.metrics for x in trials))
@@ -130,8 +130,8 @@ def check(subject: Subject, path: Path, tell: Tell) -> Outcome:
     return Outcome([x.run for x in trials], hardware, lines)
 
 
-def _measure(subject: Subject, tell: Tell, shortest: float = 0.0) -> Trial:
-    [trial] = run_each([subject], lambda text: tell(Remark("warning", text)), shortest)
+def _measure(subject: Subject, tell: Tell) -> Trial:
+    [trial] = run_each([subject], lambda text: tell(Remark("warning", text)))
     return trial
 
 

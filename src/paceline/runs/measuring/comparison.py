@@ -98,7 +98,7 @@ class Comparison(BaseModel):
         top, labels = known[leader].mean, [variant.label for variant in self.variants]
         standings = [""] * len(labels)
         for at, estimate in known.items():
-            noise = ", within the noise" * (at in level)
+            noise = ", within the noise" if at in level else ""
             standings[at] = _difference(estimate.mean - top, top, "+") + noise
         standings[leader] = "ahead" if level else "best"
         if not level:

@@ -23,6 +23,8 @@ _MOST_AHEAD = 4
 class Subject(NamedTuple):
     job: Job
     origins: Mapping[str, str]
+    shortest: float = 0.0
+    """Steps that take less than this in all give no rate."""
 
     def refuse_if_wrong(self) -> None:
         """Before any time is spent on the others."""
@@ -39,13 +41,8 @@ class Trial(NamedTuple):
     """Empty if it succeeded."""
 
 
-def run_each(
-    subjects: Sequence[Subject], warn: Callable[[str], None], shortest: float = 0.0
-) -> Iterator[Trial]:
-    """Local jobs import their libraries side by side, and then train alone.
-
-    `shortest`: as for `measure`.
-    """
+def run_each(subjects: Sequence[Subject], warn: Callable[[str], None]) -> Iterator[Trial]:
+    """Local jobs import their libraries side by side, and then train alone."""
     held = all(x.job.on == "local" and not (x.job.time or x.job.setup) for x in subjects)
     size = min(devices.cores(), _MOST_AHEAD) if held else 1
     for start in range(0, len(subjects), size):
@@ -58,11 +55,11 @@ def run_each(
             for run, subject in zip(runs, batch, strict=True):
                 if held:
                     _await_readiness(run, subject.job.nodes.max)
-            for run in runs:
+            for run, subject in zip(runs, batch, strict=True):
                 if held:
                     run.backend.signal(RELEASE)
                 run.wait()
-                yield _outcome(run, shortest)
+                yield _outcome(run, subject)
 
 
 def _start(subject: Subject, held: bool, warn: Callable[[str], None]) -> Run:
@@ -74,7 +71,8 @@ def _start(subject: Subject, held: bool, warn: Callable[[str], None]) -> Run:
 
 def _await_readiness(run: Run, nodes: int) -> None:
     for item in run.records(follow=True, events_only=True):
-        nodes -= isinstance(item, dict) and item["type"] == "held"
+        if isinstance(item, dict) and item["type"] == "held":
+            nodes -= 1
         if not nodes:
             return
 
@@ -94,14 +92,13 @@ def _last_words(run: Run, rank: int | None) -> str:
     return last.decode(errors="replace").strip().rpartition("\n")[2][-200:]
 
 
-def _outcome(run: Run, shortest: float) -> Trial:
-    history, events = run.story()
-    run.keep_summary(history)
-    failure = ""
-    if history.state == "failed" and history.failures:
-        failure = narration.headline(history.failures[-1]).partition("\n")[0]
-        if "exited with" in failure and (words := _last_words(run, history.failures[-1].rank)):
-            failure += f": {words}"
-    elif history.state != "succeeded":
-        failure = narration.outcome(history, run.created).text
-    return Trial(run.id, measure(events, shortest), history.hardware, failure)
+def _outcome(run: Run, subject: Subject) -> Trial:
+    history = run.history()
+    failure = (
+        "" if history.state == "succeeded" else narration.what_went_wrong(history, run.created)
+    )
+    cause = history.failures[-1] if history.state == "failed" and history.failures else None
+    is_a_bare_exit = cause and cause.kind in ("exit", "early-exit") and not cause.quoted
+    if cause and is_a_bare_exit and (words := _last_words(run, cause.rank)):
+        failure += f": {words}"
+    return Trial(run.id, measure(run.events(), subject.shortest), history.hardware, failure)

@@ -85,7 +85,8 @@ def curves(
     clock: Scale,
     from_zero: bool = False,
 ) -> Element:
-    values = Scale.around([y for points in series.values() for _, y in points] + [0] * from_zero)
+    heights = [y for points in series.values() for _, y in points]
+    values = Scale.around([0, *heights] if from_zero else heights)
     ticks, shapes = values.ticks(), []
     for value, _ in ticks:
         height = f"{100 - values.at(value):.2f}"

@@ -6,7 +6,6 @@ import bisect
 import shlex
 import time
 from collections import Counter
-from dataclasses import asdict
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -48,7 +47,7 @@ class Report:
             "slow_ranks": [
                 {"attempt": x.number, **x.slow._asdict()} for x in timeline.attempts if x.slow
             ],
-            "failures": [asdict(failure) for failure in self._history.failures],
+            "failures": [failure.to_json() for failure in self._history.failures],
         }
 
     def to_html(self) -> bytes:
@@ -96,7 +95,9 @@ class Report:
         nodes = self._nodes()
         rows += [("whole job", self._spans(timeline.spans))]
         rows += [(name, self._lane(places)) for name, places in list(nodes.items())[:_MOST_LANES]]
-        notes = [f"The first {_MOST_LANES} of {len(nodes)} nodes."] * (len(nodes) > _MOST_LANES)
+        notes = []
+        if len(nodes) > _MOST_LANES:
+            notes.append(f"The first {_MOST_LANES} of {len(nodes)} nodes.")
         if "running" in spent:
             notes.append("No steps could be seen. Call paceline.train.metric in each to show them.")
         if "stalls" in spent:
@@ -113,7 +114,7 @@ class Report:
         wide = self._clock.at(end) - self._clock.at(attempt.began) > len(str(attempt.number)) + 1
         return tag(
             "div.attempt" if wide else "div.attempt.narrow",
-            str(attempt.number) * wide,
+            str(attempt.number) if wide else "",
             style=self._clock.place(attempt.began, end),
             title=f"attempt {attempt.number}: {counted(attempt.world_size, 'worker')}",
         )
@@ -195,7 +196,7 @@ class Report:
             return None
         largest = sorted(sorted(peaks, key=lambda rank: -peaks[rank])[: charts.COLOURS])
         series = {f"rank {rank}": self._timeline.memory[rank] for rank in largest}
-        which = f", the {len(largest)} largest" * (len(peaks) > len(largest))
+        which = f", the {len(largest)} largest" if len(peaks) > len(largest) else ""
         chart = charts.curves("resident memory", f"MiB{which}", series, self._clock, from_zero=True)
         listing = table(["rank", "peak, MiB"], ([str(r), figure(x)] for r, x in peaks.items()))
         if len(peaks) > len(largest):

@@ -1,0 +1,77 @@
+"""How a rank has ended, or where it is. Workers, nodes and the coordinator all use these."""
+
+from enum import Enum
+from typing import NamedTuple, Optional
+
+TERMINATED = 143
+"""The exit code of what SIGTERM has ended, and so of a job that was stopped."""
+
+
+class Kind(Enum):
+    """Of a failure, or `DONE` for a clean end. The values are stored in events."""
+
+    DONE = "done"
+    EXCEPTION = "exception"
+    EXIT = "exit"
+    SIGNAL = "signal"
+    OUT_OF_MEMORY = "out-of-memory"
+    EARLY_EXIT = "early-exit"
+    HANG = "hang"
+    NODE_LOST = "node-lost"
+    PREEMPTED = "preempted"
+
+
+class Report(NamedTuple):
+    """How one rank's script ended, or why an attempt did."""
+
+    kind: Kind
+    rank: Optional[int] = None
+    node: Optional[int] = None
+    message: str = ""
+    traceback: str = ""
+    exit_code: int = 1
+    consequence: bool = False
+    """It only lost a peer."""
+    quoted: bool = False
+    """The message is the text that the script gave to `sys.exit`."""
+
+
+class StopMode(Enum):
+    """How the workers of an attempt are ended, from the slowest way to the quickest."""
+
+    FULL_GRACE = "full-grace"
+    SHORT_GRACE = "short-grace"
+    BREAK_DEADLOCK = "break-deadlock"
+    """As `SHORT_GRACE`, once all that are left of the whole job only wait for each other."""
+    KILL = "kill"
+
+    def is_quicker_than(self, other: "StopMode") -> bool:
+        modes = list(StopMode)
+        return modes.index(self) > modes.index(other)
+
+
+class Position(NamedTuple):
+    """Where a script's main thread is."""
+
+    stack: str = ""
+    place: str = ""
+    """The innermost frame of the user's own code."""
+    line: int = 0
+    in_collective: bool = False
+
+
+class RankState(Enum):
+    ANSWERS = "answers"
+    SILENT = "silent"
+    STOPPED = "stopped"
+    NO_RUNNER = "no-runner"
+
+
+class RankSnapshot(NamedTuple):
+    rank: int
+    node: int = 0
+    position: Position = Position()
+    collectives: dict[str, int] = {}  # noqa: RUF012
+    """How many it has begun in each process group."""
+    steps: int = 0
+    state: RankState = RankState.ANSWERS

@@ -1,0 +1,218 @@
+"""What an agent and the runner in a Python worker say to each other."""
+
+from enum import Enum
+from typing import Callable, NamedTuple, Optional, Union
+
+from . import codec
+from .reports import Position, Report
+
+# From the agent.
+
+
+class WarmAdvice(NamedTuple):
+    learn: bool
+    left_out: list[str]
+    own_packages: list[str]
+    """The folders of those that count as installed."""
+    prologue: int
+    """Up to this line, the script does nothing but import."""
+    varying: list[str]
+
+
+class RunScript(NamedTuple):
+    variables: dict[str, str]
+    command: list[str]
+    local_rank: int
+    framework: str
+    advice: WarmAdvice
+
+
+class BecomeTemplate(NamedTuple):
+    """What follows is in `template.messages`."""
+
+
+class Question(Enum):
+    PULSE = "pulse"
+    POSITION = "position"
+    OCCUPATION = "occupation"
+
+
+class Ask(NamedTuple):
+    question: Question
+
+
+# From the runner, on how the script fares.
+
+
+class Pulse(NamedTuple):
+    steps: int = 0
+    collectives: dict[str, int] = {}  # noqa: RUF012
+    metric_calls: int = 0
+    spawned: int = 0
+    """How often a process of `mp.spawn` has shown progress."""
+    importing: bool = False
+
+
+class Occupation(Enum):
+    """What a worker does, as far as that tells whether it is worth waiting for."""
+
+    AT_WORK = "at-work"
+    IN_FRAMEWORK = "in-framework"
+    IN_COLLECTIVE = "in-collective"
+
+
+class Occupied(NamedTuple):
+    occupation: Occupation
+
+
+class PaceReading(NamedTuple):
+    """As it is stored in a `progress` event."""
+
+    steps: int
+    first: float
+    last: float
+    steady: Optional[float]
+    stalls: list[list[float]]
+
+
+class Paced(NamedTuple):
+    pace: PaceReading
+    phases: list[int]
+
+
+class Metrics(NamedTuple):
+    values: dict[str, Optional[float]]
+    step: int
+
+
+class Meeting(NamedTuple):
+    """The rank begins to wait for the others to make a process group, or has met them."""
+
+    met: bool
+
+
+class HandlerSet(NamedTuple):
+    cooperative: bool
+
+
+class HandlerBegan(NamedTuple):
+    """The script's own, for SIGTERM."""
+
+
+class WarnUser(NamedTuple):
+    text: str
+
+
+class Value(NamedTuple):
+    """A part of what the function of a `paceline.call` returned or raised."""
+
+    what: str
+    part: int
+    parts: int
+    data: str
+
+
+class ModuleMissing(NamedTuple):
+    module: str
+
+
+class ScriptEnded(NamedTuple):
+    report: Report
+
+
+class TracebackPrinted(NamedTuple):
+    text: str
+
+
+class Finished(NamedTuple):
+    """The script and its exit handlers are through."""
+
+
+# From the runner, on its imports.
+
+
+class Mismatch(NamedTuple):
+    """A preloaded module is not what a cold import would give."""
+
+    module: str
+    reason: str
+    move_to: str = ""
+    variable: str = ""
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+
+class Imported(NamedTuple):
+    """An outermost import, which a template could make in the script's stead."""
+
+    module: str
+    by_user: bool
+    midway: bool
+    """The user's code asks for it, after doing more than importing."""
+    lazy: bool
+    lines: list[Line]
+    disturbed: list[str]
+    seconds: float = 0.0
+    standard: bool = False
+
+
+class VariableSet(NamedTuple):
+    name: str
+    value: Optional[str]
+    inherited: bool
+    """The value is the one that the process began with."""
+    inner: bool
+    at_import: bool
+
+
+class OwnModuleRan(NamedTuple):
+    file: str
+
+
+class ModuleUsed(NamedTuple):
+    module: str
+
+
+class LeftOutImported(NamedTuple):
+    seconds: float
+
+
+class Importing(NamedTuple):
+    under_way: bool
+
+
+class Settled(NamedTuple):
+    """Training has begun, or the script has ended."""
+
+
+ImportNews = Union[
+    Imported, VariableSet, OwnModuleRan, ModuleUsed, LeftOutImported, Importing, Settled
+]
+FromWorker = Union[
+    Pulse,
+    Position,
+    Occupied,
+    Paced,
+    Metrics,
+    Meeting,
+    HandlerSet,
+    HandlerBegan,
+    WarnUser,
+    Value,
+    ModuleMissing,
+    ScriptEnded,
+    TracebackPrinted,
+    Finished,
+    Mismatch,
+    ImportNews,
+]
+Greeting = Union[RunScript, BecomeTemplate]
+Tell = Callable[[FromWorker], None]
+
+parse_from_worker: Callable[[object], FromWorker] = codec.parser(FromWorker)
+parse_greeting: Callable[[object], Greeting] = codec.parser(Greeting)
+parse_run_script: Callable[[object], RunScript] = codec.parser(RunScript)
+parse_ask: Callable[[object], Ask] = codec.parser(Ask)
