@@ -9,7 +9,7 @@ from scipy import stats
 
 from paceline.runs.measuring import grid, inference
 from paceline.runs.measuring.comparison import Comparison, Variant
-from paceline.runs.measuring.metrics import measure, nature
+from paceline.runs.metrics import measure, nature
 from support import PACELINE, wait_for
 
 NOISES = {

@@ -19,8 +19,8 @@ from paceline.agent.system.loop import Loop
 from paceline.cli.live import standing
 from paceline.job.errors import UsageError
 from paceline.job.load import load
-from paceline.runs import narration
-from paceline.runs.measuring import baseline, metrics
+from paceline.runs import metrics, narration
+from paceline.runs.measuring import baseline
 from paceline.runs.measuring.comparison import Comparison
 from paceline.runs.report import of_comparison
 from paceline.runs.report.of_run import Report

@@ -3,13 +3,14 @@
 Public are the `paceline` command, the names below, `paceline.train` and `paceline.flyte`.
 """
 
+from paceline._version import __version__ as __version__
+
 TYPE_CHECKING = False  # importing `typing` would slow every command
 if TYPE_CHECKING:
     from paceline.api.calling import call
     from paceline.api.jobs import Job, JobFailedError, Run, submit
     from paceline.job.errors import UsageError
 
-__version__ = "0.1.0"
 __all__ = ["Job", "JobFailedError", "Run", "UsageError", "call", "submit"]
 
 _HOMES = {"call": "api.calling", "UsageError": "job.errors", "flyte": "flyte", "train": "train"}

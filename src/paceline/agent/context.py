@@ -21,6 +21,8 @@ class AgentContext(NamedTuple):
     """What every worker gets, whatever its rank and attempt."""
     adopts_orphans: bool
     devices: list[str]
+    began: float
+    """When the agent did, by the wall clock."""
 
     def command_line(self, command: list[str]) -> list[str]:
         """Of a cold worker, and of the template too."""

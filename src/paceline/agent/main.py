@@ -12,11 +12,12 @@ import sys
 import time
 
 from . import remote_control
-from .context import AgentContext
+from .context import AgentContext, null_input
 from .decisions.coordinator import Rules
 from .emit import COMPILE
 from .formats.agent_config import (
     FAILED,
+    READER_LEFT,
     RELEASE,
     RETIRE,
     SIGNALS,
@@ -32,7 +33,7 @@ from .logs.masking import SecretMask
 from .logs.writer import Log
 from .node import Ending, Left, Node
 from .platforms import MisplacedError
-from .system import devices, guard, network, processes
+from .system import cleaners, devices, guard, network, processes
 from .system.loop import Loop
 from .transport.server import AdmissionPolicy, Server
 from .workers.worker_spec import WorkerSpecs
@@ -45,6 +46,7 @@ def main(arguments: list[str]) -> None:
     launcher = int(arguments[1]) if arguments[1:] else None
     if config.platform_config:
         config = _resolve_or_exit(config, os.path.dirname(os.path.abspath(arguments[0])))
+    config = config.with_secrets(os.environ)
     _keep_descriptors_to_ourselves()
     guard_pipe = guard.split(SIGNALS)
     adopts_orphans = processes.adopt_orphans()
@@ -61,12 +63,14 @@ def main(arguments: list[str]) -> None:
     if config.framework_reason and not config.node_rank:
         log.note(f"framework {config.framework}: {config.framework_reason}")
     found = devices.visible(env)
-    log.event("node", name=config.name, hardware=devices.describe(found))
+    log.event("node", name=config.name, hardware=devices.describe(found), recaps=True)
     procs = _count_workers(config, found, log)
     children, framework = processes.Children(loop), catalogue.load(config.framework)
-    context = AgentContext(loop, log, children, config, procs, env, adopts_orphans, found.ids)
+    context = AgentContext(
+        loop, log, children, config, procs, env, adopts_orphans, found.ids, time.time()
+    )
     _settle_variables(context, framework)
-    _make_room_for(256 + procs * _FDS_PER_WORKER + 3 * config.max_nodes)
+    _make_room_for(_descriptors_needed(context))
 
     control = None
     try:
@@ -81,16 +85,40 @@ def main(arguments: list[str]) -> None:
         if platform_config:
             control = remote_control.RemoteControl(context, node, platform_config)
             loop.on_signal(signal.SIGTERM, control.on_sigterm)
-        try:
-            loop.run()
-        finally:
-            processes.kill_descendants()
-        assert node.ending
-        ending = node.ending
+        ending = _run(context, node)
     if config.epilogue:
         _run_the_epilogue([*config.epilogue, ending.state], log)
     log.close(ending)
     sys.exit(control.close(ending) if control else remote_control.exit_status(ending))
+
+
+def _run(context: AgentContext, node: Node) -> Ending:
+    reserve = [null_input() for _ in range(8)]  # it takes descriptors to find our descendants
+    try:
+        try:
+            context.loop.run()
+        finally:
+            for fd in reserve:
+                os.close(fd)
+        cleaners.wait_for_all()
+    except OSError as error:
+        if error.errno not in (errno.EMFILE, errno.ENFILE):
+            raise
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        reason = (
+            f"out of file descriptors: {context.procs} workers need about "
+            f"{_descriptors_needed(context)}, and the limit is {limit}. Raise `ulimit -Hn`, or "
+            "use fewer workers"
+        )
+        return Left("failed", 1, reason)
+    finally:
+        processes.kill_descendants()
+    assert node.ending
+    return node.ending
+
+
+def _descriptors_needed(context: AgentContext) -> int:
+    return 256 + context.procs * _FDS_PER_WORKER + 3 * context.config.max_nodes
 
 
 def _open_log(loop: Loop, config: AgentConfig, env: dict[str, str], launcher: int | None) -> Log:
@@ -202,6 +230,7 @@ def _count_workers(config: AgentConfig, found: devices.Devices, log: Log) -> int
 def _listen(loop: Loop, node: Node, guard_pipe: int, launcher: int | None) -> None:
     loop.on_signal(STOP, lambda: node.stop("asked by the user"))
     loop.on_signal(STOP_AT_ONCE, lambda: node.stop("asked by the user", at_once=True))
+    loop.on_signal(READER_LEFT, lambda: node.stop("the reader of its output has gone"))
     loop.on_signal(signal.SIGTERM, lambda: node.leave(preempted=True))
     loop.on_signal(RETIRE, lambda: node.leave(preempted=False))
     loop.on_signal(RELEASE, node.release)

@@ -11,8 +11,9 @@ from .context import AgentContext
 from .formats import protocol
 from .formats.protocol import JobCounters, NodeBroken, StopJob, Verdict
 from .formats.records import Event
-from .formats.reports import TERMINATED, Kind, StopMode
+from .formats.reports import TERMINATED, Kind, Report, StopMode
 from .frameworks import Framework, Service, ServiceCallbacks
+from .logs.masking import SecretMask
 from .system import network
 from .system.states import StateMachine
 from .transport.client import Client
@@ -175,6 +176,8 @@ class Node:
             self._start(command)
         elif isinstance(command, protocol.Halt) and self._group:
             self._group.halt(command.mode)
+        elif isinstance(command, protocol.AllDone) and self._group:
+            self._group.release_the_store()
         elif isinstance(command, protocol.InRound) and command.round == self._round:
             if isinstance(command.news, protocol.RunShell) and self._trusted and self._service:
                 self._service.run_shell(command.news.command)
@@ -196,9 +199,7 @@ class Node:
         elif self._leaving:
             self._end(self._leaving)
         else:
-            self._context.log.warn(f"lost the coordinator, which {reason}; dialling it again")
-            if self._group and self._group.undisturbed:
-                self._report_the_first_node(f"node 0 was lost: it {reason}", self._coordinator)
+            self._explain_the_loss(reason)
             if self._group:
                 self._group.halt(StopMode.SHORT_GRACE)
 
@@ -210,8 +211,17 @@ class Node:
             return
         timeout = self._context.config.join_timeout
         message = f"after --join-timeout ({timeout:g}s), there is still no sign of {problem}"
-        self._report_the_first_node(message, "for-good")
+        self._report_the_first_node(message, provisional=False)
         self._end(Left("failed", 1, ""), StopMode.KILL)
+
+    def _explain_the_loss(self, reason: str) -> None:
+        log, frozen = self._context.log, self._context.loop.recent_freeze()
+        if frozen > self._context.config.node_timeout / 2:
+            log.warn(f"this node was frozen for {frozen:.0f}s; dialling the coordinator again")
+            return
+        log.warn(f"lost the coordinator, which {reason}; dialling it again")
+        if self._group and self._group.undisturbed:
+            self._report_the_first_node(f"node 0 was lost: it {reason}", provisional=True)
 
     def _log_announcement(self, event: Event) -> None:
         if event.get("type") in _SHARED_EVENTS:
@@ -219,11 +229,14 @@ class Node:
         if event.get("type") == "failure":
             self.last_failure = event
 
-    def _report_the_first_node(self, message: str, occasion: str) -> None:
+    def _report_the_first_node(self, message: str, provisional: bool) -> None:
+        """`provisional`: if that node is alive, the cause that it gives stands instead."""
+        occasion = self._coordinator if provisional else "for-good"
         attempt = max(self._counters.attempt, 0)
         cause = {"kind": Kind.NODE_LOST.value, "rank": None, "node": 0, "message": message}
         self.last_failure = {**cause, "attempt": attempt, "traceback": "", "others": ""}
-        self._context.log.event("failure", key=f"{occasion}.lost.{attempt}", **self.last_failure)
+        key = f"{occasion}.lost.{attempt}"
+        self._context.log.event("failure", key=key, provisional=provisional, **self.last_failure)
 
     def _prepare(self, broken: NodeBroken | None) -> None:
         if not self._state.is_in(NodeState.PREPARING):
@@ -260,7 +273,7 @@ class Node:
 
     def _tell(self, news: protocol.NodeNews) -> None:
         # Masked here, since other nodes log it and may not know our secrets.
-        self._client.send(protocol.InRound(self._round, self._context.log.mask.news(news)))
+        self._client.send(protocol.InRound(self._round, _masked(news, self._context.log.mask)))
 
     def _start(self, start: protocol.Start) -> None:
         membership = start.membership
@@ -326,3 +339,16 @@ class Node:
             self._context.loop.after(0.01, lambda: self._exit_after_the_others(deadline))
         else:
             self._context.loop.stop()
+
+
+def _masked(news: protocol.NodeNews, mask: SecretMask) -> protocol.NodeNews:
+    """Only what other nodes will show. A command for them to run must arrive as it is."""
+    if isinstance(news, (Report, NodeBroken)):
+        return news._replace(message=mask.text(news.message), traceback=mask.text(news.traceback))
+    if isinstance(news, protocol.Snapshots):
+        ranks = []
+        for seen in news.ranks:
+            stack, place = mask.text(seen.position.stack), mask.text(seen.position.place)
+            ranks.append(seen._replace(position=seen.position._replace(stack=stack, place=place)))
+        return news._replace(ranks=ranks)
+    return news

@@ -39,6 +39,7 @@ def resolve_on_node(config: AgentConfig, folder: str) -> AgentConfig:
     platform_config = PlatformConfig(**{**config.platform_config._asdict(), **absolute})
     with open(platform_config.private, encoding="utf-8") as file:
         os.environ.update(json.load(file))
+    config = config.with_secrets(os.environ)
     site = platforms.locate(platform_config.platform, os.environ)
     if site is None and config.max_nodes > 1:
         raise platforms.MisplacedError(f"{platform_config.platform} did not say which node this is")

@@ -16,6 +16,7 @@ from paceline.job.load import load
 from paceline.runs import narration, store
 from paceline.runs import submit as submission
 from paceline.runs.history import Failure
+from paceline.runs.selection import Selection
 from paceline.runs.views import full_status, lines
 
 
@@ -71,7 +72,7 @@ class Run:
 
     def logs(self, *, follow: bool = False, rank: int | None = None) -> Iterator[dict[str, Any]]:
         """Each line's `rank`, `stream` and `text`."""
-        return filter(None, lines(self._run, follow, None if rank is None else [rank]))
+        return filter(None, lines(self._run, follow, Selection(None if rank is None else [rank])))
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """Return its status once it has ended, however it did. Raises `TimeoutError`."""

@@ -88,6 +88,8 @@ class Chunk(NamedTuple):
     log: str
     """Which agent's log."""
     data: bytes
+    dropped: int = 0
+    """About how many bytes before it were dropped, to keep the log within its size."""
 
 
 class Logs(Protocol):

@@ -123,13 +123,20 @@ class Local:
         self.signal(STOP_AT_ONCE if at_once else STOP)
 
     def signal(self, number: int) -> None:
-        for pid in self._agents().values():
+        # Those that we started are known even if the run's folder has been deleted.
+        ours = {process.pid for process in self._started if process.poll() is None}
+        for pid in ours.union(self._agents().values()):
             _send(pid, number)
+            if number in (STOP, STOP_AT_ONCE, signal.SIGTERM):
+                _send(pid, signal.SIGCONT)  # someone may have stopped it
 
     def _agents(self) -> dict[Path, int]:
         found = {}
         for lock in sorted(self._live_locks()):
-            host, pid = lock.read_text().split()
+            try:
+                host, pid = lock.read_text().split()
+            except FileNotFoundError:
+                continue
             if host != socket.gethostname():
                 raise UsageError(f"this run is on the machine {quote(host)}. Try again there.")
             found[lock] = int(pid)

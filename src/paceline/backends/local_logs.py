@@ -1,12 +1,14 @@
-"""Reads the logs that local agents write into the run's folder."""
+"""Reads the logs that lie in the run's folder, while agents write them."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
-import time
 from pathlib import Path
+from typing import BinaryIO
 
+from paceline.agent.logs.files import segment_path, segments_among
 from paceline.backends.base import Chunk
 
 _CHUNK = 1 << 20
@@ -18,61 +20,104 @@ class LocalLogs:
         self._folder = folder
         self._suffix = suffix
         self._pipes = pipes
-        self._offsets: dict[str, int] = {}
-        self._whole_up_to: dict[str, int] = {}
-        self._spilled: dict[str, bytes] = {}
-        self._switched: set[str] = set()
+        self._readers: dict[str, _Reader] = {}
 
     def read(self) -> list[Chunk]:
         try:
-            files = [name for name in os.listdir(self._folder) if name.endswith(self._suffix)]
+            files = segments_among(os.listdir(self._folder))
         except OSError:
-            files = []
-        logs = {name.removesuffix(self._suffix) for name in files} | self._pipes.keys()
-        return [chunk for log in sorted(logs | self._spilled.keys()) if (chunk := self._read(log))]
+            files = {}
+        listed = (name.removesuffix(self._suffix) for name in files if name.endswith(self._suffix))
+        for log in {*listed, *self._pipes} - self._readers.keys():
+            path = str(self._folder / f"{log}{self._suffix}")
+            self._readers[log] = _Reader(log, path, self._pipes)
+        readers = sorted(self._readers.items())
+        chunks = (reader.read(files.get(log + self._suffix, [])) for log, reader in readers)
+        return [chunk for chunk in chunks if chunk.data]
 
     def wait(self, seconds: float) -> None:
-        if self._pipes:
-            select.select(list(self._pipes.values()), [], [], seconds)
-        else:
-            time.sleep(seconds)
+        poller = select.poll()  # `select` itself fails on a descriptor above 1023
+        for fd in self._pipes.values():
+            poller.register(fd, select.POLLIN)
+        poller.poll(seconds * 1000)
 
-    def _read(self, log: str) -> Chunk | None:
-        if log in self._switched:
-            data = self._read_pipe(log)
-            return Chunk(log, data) if data else None
-        offset = self._offsets.get(log, 0)
-        data = self._read_file(log, offset)
-        # The pipe second: by then it has word of any failed write whose remains we just read.
-        if log not in self._spilled and (spilled := self._read_pipe(log)):
-            size, _, self._spilled[log] = spilled.partition(b"\n")
-            self._whole_up_to[log] = int(size)
-            data = self._read_file(log, offset)
-        if log in self._spilled:
-            data = data[: max(0, self._whole_up_to[log] - offset)]
-            if not data:
-                self._switched.add(log)
-                # The pipe starts with the write that failed, of which we may have had a part.
-                had = max(0, offset - self._whole_up_to[log])
-                return Chunk(log, self._spilled[log][had:])
-        self._offsets[log] = offset + len(data)
-        return Chunk(log, data) if data else None
 
-    def _read_file(self, log: str, offset: int) -> bytes:
-        try:
-            with open(self._folder / f"{log}{self._suffix}", "rb") as file:
-                file.seek(offset)
-                return file.read(_CHUNK)
-        except OSError:
-            return b""
+class _Reader:
+    """Of one log: its segments in turn, and between them the pieces that only its pipe has."""
 
-    def _read_pipe(self, log: str) -> bytes:
-        if log not in self._pipes:
-            return b""
-        try:
-            data = os.read(self._pipes[log], _CHUNK)
-        except BlockingIOError:
-            return b""
-        if not data:
-            os.close(self._pipes.pop(log))
+    def __init__(self, log: str, path: str, pipes: dict[str, int]) -> None:
+        self._log = log
+        self._path = path
+        self._pipes = pipes
+        self._segment = self._offset = self._segment_size = 0
+        self._file: BinaryIO | None = None
+        # A launcher holds its own agents' logs open, so that it can read on if they are deleted.
+        self._stays_open = log in pipes
+        self._piped = b""
+        self._rest_of_piece = 0
+
+    def read(self, segments: list[int]) -> Chunk:
+        """`segments`: those that existed before this call, so that all but the last are whole."""
+        if self._rest_of_piece:
+            return Chunk(self._log, self._read_piece())
+        data = self._read_file()
+        # The pipe second: by then it has word of any failed write whose start we have just read.
+        if b"\n" not in self._piped and self._read_pipe():
+            data = self._read_file()
+        later = [number for number in segments if number > self._segment]
+        header, newline, rest = self._piped.partition(b"\n")
+        if newline:
+            segment, offset, length = map(int, header.split())
+            if segment <= self._segment:
+                data = data[: max(offset - self._offset, 0)] if segment == self._segment else b""
+            if not data and (segment <= self._segment or not later):
+                self._piped, self._rest_of_piece = rest, length
+                return Chunk(self._log, self._read_piece())
+        if later and not data:
+            return self._go_on_to(min(later))
+        self._offset += len(data)
+        return Chunk(self._log, data)
+
+    def _go_on_to(self, segment: int) -> Chunk:
+        self._segment_size = max(self._segment_size, self._offset)
+        is_next = segment == self._segment + 1
+        dropped = 0 if is_next else (segment - self._segment) * self._segment_size - self._offset
+        self._close()
+        self._segment, self._offset = segment, 0
+        return Chunk(self._log, b"\n", dropped)  # an empty line is no record
+
+    def _read_file(self) -> bytes:
+        data = b""
+        with contextlib.suppress(OSError):
+            path = segment_path(self._path, self._segment)
+            self._file = self._file or open(path, "rb")  # noqa: SIM115
+            if os.fstat(self._file.fileno()).st_size < self._offset:  # someone has cut it
+                self._offset = 0
+            data = os.pread(self._file.fileno(), _CHUNK, self._offset)
+        if not self._stays_open:
+            self._close()
         return data
+
+    def _close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+    def _read_piece(self) -> bytes:
+        if not self._piped:
+            self._read_pipe()
+        data, self._piped = self._piped[: self._rest_of_piece], self._piped[self._rest_of_piece :]
+        self._rest_of_piece = self._rest_of_piece - len(data) if self._log in self._pipes else 0
+        return data
+
+    def _read_pipe(self) -> bool:
+        if self._log not in self._pipes:
+            return False
+        try:
+            data = os.read(self._pipes[self._log], 1 << 16)
+        except BlockingIOError:
+            return False
+        if not data:
+            os.close(self._pipes.pop(self._log))
+        self._piped += data
+        return bool(data)

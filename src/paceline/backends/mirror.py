@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.agent.formats import records
+from paceline.agent.logs.files import SEGMENT_SIZE, LogFile
 from paceline.backends.journal import locked
 from paceline.job.files import read_json, write_json
 
@@ -30,8 +31,11 @@ class Mirror:
     def append(self, lines: Iterable[bytes]) -> None:
         """Lines with no ends. Then the cursor is stored."""
         whole = [line + b"\n" for line in lines]
-        with self._file("log").open("ab") as log, self._file("events").open("ab") as events:
+        with self._file("events").open("ab") as events:
             events.writelines(line for line in whole if line.startswith(b"@paceline "))
+        with contextlib.closing(LogFile(str(self._file("log")), SEGMENT_SIZE)) as log:
             # Whatever the image or a dying interpreter printed is no record of ours.
-            log.writelines(x if records.is_record(x) else b"[node!] " + x for x in whole)
+            data = b"".join(x if records.is_record(x) else b"[node!] " + x for x in whole)
+            if unwritten := log.append(data):
+                raise unwritten.error
         write_json(self._file("cursor"), self.cursor)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from paceline.job.spec import Job
 
 _FORMAT = 1
-_SUBMITTING = "handle.lock"
+_SUBMITTING, _UPDATING = "handle.lock", "handle.update.lock"
 _LONGEST_BACK_OFF = 60.0
 _STOP_MARGIN = 15.0
 
@@ -112,8 +112,11 @@ class Remote(abc.ABC):
         return handle
 
     def update_handle(self, **facts: Any) -> None:
-        self.handle.update(facts, format=_FORMAT)
-        write_json(self.folder / "handle.json", self.handle)
+        """Another process may have stored facts of its own since we read it."""
+        path = self.folder / "handle.json"
+        with locked(self.folder / _UPDATING):
+            self.handle.update({**read_json(path), **facts, "format": _FORMAT})
+            write_json(path, self.handle)
 
     def submit(self, plan: Plan, attached: bool) -> None:
         self._submitted = True

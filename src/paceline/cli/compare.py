@@ -67,10 +67,11 @@ def compare(
     A winner is named only if its lead is beyond the noise.
     """
     from paceline.cli.console import Console, print_json
+    from paceline.job.secrets import mask_for
     from paceline.runs import store
     from paceline.runs.measuring import grid
     from paceline.runs.measuring.comparison import Comparison, Variant, conduct
-    from paceline.runs.measuring.metrics import nature
+    from paceline.runs.metrics import nature
     from paceline.runs.narration import Remark
 
     choices, given = grid.choices(vary), as_settings(flags)
@@ -79,11 +80,12 @@ def compare(
     for subject in subjects:
         subject.refuse_if_wrong()
     job = subjects[0].job
+    mask = mask_for(job)
     comparison = Comparison(
         id=store.new_id(),
-        name=job.title.removesuffix(grid.label(choices[0])).strip(),
+        name=mask.text(job.title.removesuffix(grid.label(choices[0])).strip()),
         created=time.time(),
-        command=["paceline", *sys.argv[1:]],
+        command=["paceline", *map(mask.text, sys.argv[1:])],
         metric=metric,
         goal="max" if goal == "max" or (not goal and nature(metric).higher_is_better) else "min",
         variants=[Variant(settings=choice) for choice in choices],

@@ -59,6 +59,9 @@ class Console:
     def __init__(self, live: bool, merged: bool = False) -> None:
         """`merged`: all of the workers' output goes to standard output."""
         self.reader_left = False
+        self.write_error: OSError | None = None
+        self.skipped_output = False
+        self._blocked: set[int] = set()
         self._merged = merged
         self._escaped = False
         self._last_output = time.monotonic()
@@ -102,6 +105,15 @@ class Console:
             self._standing_pause = min(self._standing_pause * 2, _RAREST_STANDING)
             self._standing_due = now + self._standing_pause
 
+    def drop_blocked_streams(self) -> None:
+        """Call it from a timer's signal. A stream that was blocked last time too is given up."""
+        blocked = {1, 2}.difference(select.select([], [1, 2], [], 0)[1])
+        for fd in blocked & self._blocked:
+            self.skipped_output = True
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), fd)  # an interrupted write is tried again, and goes here
+        self._blocked = blocked
+
     def close(self) -> None:
         if self._footer:
             self._footer.erase()
@@ -123,4 +135,5 @@ class Console:
             except OSError as error:
                 # A full disk or a lost terminal costs the text, which is stored anyway.
                 self.reader_left = self.reader_left or error.errno == errno.EPIPE
+                self.write_error = self.write_error or error
                 return

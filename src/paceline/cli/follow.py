@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+import time
 from collections.abc import Callable, Collection
 
 from paceline.agent.formats.records import FOLDED, Output
@@ -12,25 +13,42 @@ from paceline.cli.live import standing
 from paceline.runs.history import History
 from paceline.runs.narration import Narrator, Remark, block, outcome
 from paceline.runs.run import Run
-from paceline.runs.views import is_of, lines
+from paceline.runs.selection import Selection
+from paceline.runs.views import lines
 
 Labeller = Callable[[Output, History], bytes | None]
 """The label of some output, or None to leave it out."""
 
 
-def by_rank(ranks: Collection[int] | None, tracebacks: bool) -> Labeller:
-    """`tracebacks`: every rank's own, besides the one in a failure's summary."""
+def by_rank(ranks: Collection[int] | None) -> Labeller:
+    """For a launcher, which shows a traceback only in the failure's summary."""
+    selection = Selection(ranks)
 
-    def label(output: Output, _: History) -> bytes | None:
-        shown = is_of(output, ranks) and (tracebacks or output.stream != FOLDED)
-        return f"[{output.source}] ".encode() if shown else None
+    def label(output: Output, history: History) -> bytes | None:
+        is_shown = output.stream != FOLDED and selection.part_of(output)
+        return plain_label(output, history) if is_shown else None
 
     return label
 
 
+def plain_label(output: Output, _: History) -> bytes:
+    return f"[{output.source}] ".encode()
+
+
+def timed_label(output: Output, history: History) -> bytes:
+    moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(output.time))
+    return f"{moment}.{int(output.time % 1 * 10)} ".encode() + plain_label(output, history)
+
+
 def show(
-    run: Run, console: Console, follow: bool, labeller: Labeller, on_reader_left: Callable[[], None]
+    run: Run,
+    console: Console,
+    follow: bool,
+    labeller: Labeller,
+    on_reader_left: Callable[[], None],
+    selection: Selection | None = None,
 ) -> History:
+    selection = selection or Selection()
     narrator = Narrator()
     history, told, caught_up = narrator.history, False, False
     over = follow or run.wait(0)
@@ -38,9 +56,10 @@ def show(
         if item is None:
             console.pause()
         elif isinstance(item, Output):
-            if (label := labeller(item, history)) is not None:
-                console.output(item, label)
-        elif remark := narrator.tell(item):
+            output = selection.part_of(item)
+            if output and (label := labeller(output, history)) is not None:
+                console.output(output, label)
+        elif (remark := narrator.tell(item)) and selection.includes(item, history.attempts - 1):
             console.remark(remark)
         caught_up = caught_up or item is None
         if caught_up and not history.over:
@@ -53,12 +72,12 @@ def show(
         if failure := history.close():
             console.remark(Remark("error", block(failure)))
         console.remark(outcome(history, run.created))
-        run.keep_summary(history)
+        run.summary()  # which stores it, for `ls`
     return history
 
 
-def print_json_lines(run: Run, follow: bool, ranks: Collection[int] | None) -> None:
-    for line in lines(run, follow, ranks):
+def print_json_lines(run: Run, follow: bool, selection: Selection) -> None:
+    for line in lines(run, follow, selection):
         if line:
             print(json.dumps(line))
         else:

@@ -108,29 +108,49 @@ def status(reference: str | None, as_json: bool) -> None:
             print(f"  {label:12}  {narration.plain(value, one_line=True)}")
 
 
-@click.command(epilog=examples("logs --follow", "logs my-run --rank 0"))
+@click.command(epilog=examples("logs --follow", "logs my-run --rank 0 --tail 50"))
 @run_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
 @click.option("--rank", metavar="0,3", multiple=True, help="Only these ranks.")
+@click.option("--attempt", metavar="N", type=click.IntRange(0), help="Only this attempt.")
+@click.option("--tail", metavar="N", type=click.IntRange(0), help="Only the last N lines.")
+@click.option("--timestamps", is_flag=True, help="Begin each line with its time.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each line.")
-def logs(reference: str | None, follow: bool, rank: tuple[str, ...], as_json: bool) -> None:
+def logs(
+    reference: str | None,
+    follow: bool,
+    rank: tuple[str, ...],
+    attempt: int | None,
+    tail: int | None,
+    timestamps: bool,
+    as_json: bool,
+) -> None:
     """Print a run's output, with every rank's traceback."""
     from paceline.cli.console import Console
-    from paceline.cli.follow import by_rank, print_json_lines, show
+    from paceline.cli.follow import plain_label, print_json_lines, show, timed_label
     from paceline.job import values
     from paceline.job.errors import UsageError
-    from paceline.runs import store
+    from paceline.runs import narration, store
+    from paceline.runs.selection import Selection
 
     try:
         ranks = values.ranks(rank) if rank else None
     except ValueError as error:
         raise UsageError(str(error), "--rank") from None
     run = store.find(reference)
+    if attempt is not None and (history := run.history()).over and attempt >= history.attempts:
+        had = narration.counted(history.attempts, "attempt")
+        raise UsageError(f"run {run.id} had {had}, counted from 0. Name one of them.", "--attempt")
+    selection = Selection(ranks, attempt)
+    if tail is not None:
+        selection.keep_the_last(tail, run.records())
     if as_json:
-        print_json_lines(run, follow, ranks)
+        print_json_lines(run, follow, selection)
         return
     console = Console(live=follow, merged=True)
-    show(run, console, follow, by_rank(ranks, tracebacks=True), on_reader_left=sys.exit)
+    show(run, console, follow, timed_label if timestamps else plain_label, sys.exit, selection)
+    if console.write_error:
+        raise console.write_error
 
 
 @click.command(epilog=examples("why", "why my-run --json"))

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from paceline import backends
-from paceline.agent.formats.agent_config import PASSED_ON
+from paceline.agent.formats.agent_config import PASSED_ON, READER_LEFT
 from paceline.backends.base import Context, Placement
 from paceline.cli.console import Console, print_json, terminal_columns
 from paceline.cli.follow import Labeller, show
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
     from paceline.job.settings import Settings
     from paceline.job.spec import Job
+
+_READERS_TIME = 1.0
 
 
 def prepare(
@@ -73,11 +75,16 @@ def attend(
             raise _DetachedError(number)
         at_once = number == signal.SIGQUIT or (number == signal.SIGINT and number in received)
         received.append(number)
+        if len(received) == 1:  # a slow reader must not keep us from ending
+            signal.signal(signal.SIGALRM, lambda *_: console.drop_blocked_streams())
+            signal.setitimer(signal.ITIMER_REAL, _READERS_TIME, _READERS_TIME)
         if _is_one_of_many(job, context.placement) and number not in (
             signal.SIGINT,
             signal.SIGQUIT,
         ):
             started.backend.signal(signal.SIGTERM)  # a preemption: the job goes on without us
+        elif number == signal.SIGPIPE:
+            started.backend.signal(READER_LEFT)
         else:
             started.backend.stop(at_once)
 
@@ -103,6 +110,11 @@ def attend(
         ways = f"paceline logs --follow {started.id}, or paceline stop {started.id}"
         console.remark(Remark("notable", f"detached; the job goes on. See: {ways}"))
         return 128 + detached.args[0], History()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    if console.skipped_output:
+        text = f"the rest of the output was not waited for. See: paceline logs {started.id}"
+        console.remark(Remark("notable", text))
     if history.state == "stopped" and received:
         return 128 + received[0], history
     return history.exit_code or 0, history

@@ -9,7 +9,7 @@ import sys
 
 import click
 
-from paceline import __version__
+from paceline._version import __version__
 from paceline.cli import check, compare, inspect, manage, report, run, setup
 from paceline.cli.frontends import commands as frontends
 from paceline.cli.options import examples

@@ -29,7 +29,6 @@ def wait(reference: str | None, timeout: str | None, as_json: bool) -> None:
     run = store.find(reference)
     ended = run.wait(seconds)
     history = run.history()
-    run.keep_summary(history)
     if as_json:
         print_json(full_status(run, history))
     elif ended:

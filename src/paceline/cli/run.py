@@ -120,4 +120,4 @@ def _start(job: Job, context: Context, as_json: bool) -> None:
     if job.detach:
         detach(job, context, as_json)
     else:
-        sys.exit(attend(job, context, by_rank(job.show_ranks, tracebacks=False))[0])
+        sys.exit(attend(job, context, by_rank(job.show_ranks))[0])

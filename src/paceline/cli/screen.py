@@ -31,7 +31,7 @@ class Screen:
         held = self._held.setdefault(key, (label, bytearray()))[1]
         held += data
         redraws = self._live and b"\r" in data
-        if redraws or len(held) > _HOLD_LIMIT:
+        if redraws or sum(len(text) for _, text in self._held.values()) > _HOLD_LIMIT:
             self._show(key, label, b"")
 
     @property

@@ -10,6 +10,7 @@ from paceline.agent.decisions.slow_ranks import SlowRank
 from paceline.agent.formats.events import FINAL_STATES
 from paceline.agent.formats.records import Event
 
+_RECENT = 20
 _FAILURE_KEYS = ("kind", "rank", "node", "attempt", "message", "traceback", "others")
 
 
@@ -24,12 +25,15 @@ class Failure:
     others: str = ""
     quoted: bool = False
     """The message is the text that the script gave to `sys.exit`."""
+    provisional: bool = False
+    """A node that had lost the coordinator gave it."""
 
     @classmethod
     def of(cls, event: Event) -> Failure:
         # The first release stored no such field.
         quoted = event.get("quoted", not event["message"].startswith("exited with"))
-        return cls(**{name: event[name] for name in _FAILURE_KEYS}, quoted=bool(quoted))
+        fields = {name: event[name] for name in _FAILURE_KEYS}
+        return cls(**fields, quoted=bool(quoted), provisional=bool(event.get("provisional")))
 
     def to_json(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _FAILURE_KEYS}
@@ -108,8 +112,7 @@ class History:
                 self.start = event
                 self.workers.update(zip(event["ranks"], event["pids"], strict=True))
         elif kind == "failure":
-            self.failures.append(Failure.of(event))
-            self.awaited = self.awaited or "the next attempt"
+            self._add_failure(Failure.of(event))
         elif kind == "node":
             self.hardware = self.hardware or event["hardware"]
         elif kind == "note" and (awaited := awaited_by(event)):
@@ -143,6 +146,18 @@ class History:
         self.failures.append(failure)
         self.state, self.exit_code, self.ended = "failed", 1, self.last_heard
         return failure
+
+    def _add_failure(self, failure: Failure) -> None:
+        """An attempt has one cause, and the coordinator's stands over a node's own."""
+        others = [x for x in self.failures[-_RECENT:] if x.attempt == failure.attempt]
+        if failure.provisional and others:
+            return
+        for other in others:
+            if other.provisional and (failure.kind == "node-lost" and failure.node is not None):
+                self.failures.remove(other)
+        self.failures.append(failure)
+        if failure.attempt + 1 >= self.attempts:
+            self.awaited = self.awaited or "the next attempt"
 
     def _note_pace(self, event: Event) -> None:
         """All nodes take the same steps, so we listen to the lowest."""

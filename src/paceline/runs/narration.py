@@ -11,7 +11,7 @@ from paceline.agent.decisions.slow_ranks import SlowRank
 from paceline.agent.formats.records import Event
 from paceline.agent.warm import explanation
 from paceline.runs.history import Failure, History, awaited_by
-from paceline.runs.measuring.metrics import QUALITY, nature
+from paceline.runs.metrics import QUALITY, nature
 
 _CONTROL = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -190,7 +190,7 @@ class Narrator:
             return lost if event["problem"] else Remark("info", "the platform answers again")
         if kind == "note":
             return Remark(event["level"], event["text"], is_a_wait=bool(awaited_by(event)))
-        if kind == "failure":
+        if kind == "failure" and self.history.failures[-1] == Failure.of(event):
             return Remark("error", block(Failure.of(event)))
         if kind == "attempt" and event["restarts"] > restarts:
             return Remark("notable", f"restart {event['restarts']} of {event['max_restarts']}")

@@ -6,7 +6,7 @@ import contextlib
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,10 @@ from typing import Any
 from paceline import backends
 from paceline.agent.formats.events import FINAL_STATES
 from paceline.agent.formats.records import Decoder, Event, NewerFormatError, Output
-from paceline.backends.base import Backend, NoExecError
+from paceline.backends.base import Backend, Chunk, NoExecError
 from paceline.job.errors import UsageError
 from paceline.job.files import read_json, write_json
+from paceline.runs import endings, outline
 from paceline.runs.history import History
 
 FORMAT = 1
@@ -58,36 +59,46 @@ class Run:
 
     def events(self) -> list[Event]:
         """Of all nodes, in the order of their times."""
-        found = (item for item in self.records(events_only=True) if isinstance(item, dict))
-        return sorted(found, key=lambda event: event["time"])
+        return sorted(self.unsorted_events(), key=lambda event: event["time"])
+
+    def unsorted_events(self) -> Iterator[Event]:
+        return (item for item in self.records(events_only=True) if isinstance(item, dict))
 
     def history(self) -> History:
         return self.story()[0]
 
     def story(self) -> tuple[History, list[Event]]:
+        """With the events that it is told from, of whose samples only the latest are left."""
         history = History()
         active = self._active()  # first: once it is over, every event has been written
-        events = self.events()
+        chunks = filter(None, self._chunks(follow=False, events_only=True))
+        items = self._decode(outline.skip_old_samples(chunks), is_whole=False)
+        events = outline.fold_samples(item for item in items if isinstance(item, dict))
         for event in events:
             history.add(event)
         if not active:
             history.close()
+            self._keep_summary(history)
         return history, events
 
     def summary(self) -> dict[str, Any]:
         """Cheap for a run that has ended."""
-        state = read_json(f"{self.folder}/{_SUMMARY}")
-        if state.pop("format", None) != FORMAT or not _is_summary(state):
-            state = self.keep_summary(self.history())
-        return {**self.identity(), **state}
+        return {**self.identity(), **(self._stored_summary() or self.history().summary())}
 
-    def keep_summary(self, history: History) -> dict[str, Any]:
+    def _stored_summary(self) -> dict[str, Any]:
+        state = read_json(f"{self.folder}/{_SUMMARY}")
+        return state if state.pop("format", None) == FORMAT and _is_summary(state) else {}
+
+    def _keep_summary(self, history: History) -> None:
         """Of a run that has ended, so that `ls` need not read its events."""
-        state = history.summary()
-        if history.over and history.ended and not self._active():
+        stored = self._stored_summary()
+        agrees = (stored.get("state"), stored.get("exit_code")) == (
+            history.state,
+            history.exit_code,
+        )
+        if history.ended and not agrees:
             with contextlib.suppress(OSError):
-                write_json(self.folder / _SUMMARY, {"format": FORMAT, **state})
-        return state
+                write_json(self.folder / _SUMMARY, {"format": FORMAT, **history.summary()})
 
     def identity(self) -> dict[str, Any]:
         names = {"id": self.id, "name": self.name, "backend": self.backend_name}
@@ -97,42 +108,70 @@ class Run:
         self, follow: bool = False, events_only: bool = False
     ) -> Iterator[Output | Event | None]:
         """All that the agents have logged. When following, None marks each pause."""
+        return self._decode(self._chunks(follow, events_only), is_whole=True)
+
+    def _chunks(self, follow: bool, events_only: bool) -> Iterator[Chunk | None]:
         logs = self.backend.logs(events_only)
-        decoders: defaultdict[str, Decoder] = defaultdict(Decoder)
         last_round, pause = not follow, _POLL
-        keys: set[str] = set()
         while True:
-            chunks = logs.read()
-            for chunk in chunks:
-                try:
-                    for item in decoders[chunk.log].feed(chunk.data):
-                        if isinstance(item, dict) and "key" in item:
-                            if item["key"] in keys:
-                                continue  # another node's copy
-                            keys.add(item["key"])
-                        yield item
-                except NewerFormatError:
-                    raise self._too_new() from None
-            if chunks:
+            if chunks := logs.read():
+                yield from chunks
                 pause = _POLL
                 continue
             if last_round:
-                break
+                return
             yield None
             last_round = not self._active()
             if not last_round:
                 logs.wait(pause)
                 pause = min(pause * 1.5, _SLOWEST_POLL)
-        if gaps := sum(decoder.gaps for decoder in decoders.values()):
-            text = f"{gaps} events are missing from this run's log"
-            yield {"type": "note", "time": time.time(), "level": "warning", "text": text}
+
+    def _decode(
+        self, chunks: Iterable[Chunk | None], is_whole: bool
+    ) -> Iterator[Output | Event | None]:
+        """`is_whole`: no event was left out on purpose, so a gap is worth a warning."""
+        decoders: defaultdict[str, Decoder] = defaultdict(Decoder)
+        keys: set[str] = set()
+        has_verdict = False
+        for chunk in chunks:
+            if chunk is None:
+                yield None
+                continue
+            if chunk.dropped:
+                is_whole = False
+                size = f"{chunk.dropped / (1 << 20):.0f} MiB"
+                yield _warning(f"about {size} of output were dropped here, to cap the log's size")
+            try:
+                for item in decoders[chunk.log].feed(chunk.data):
+                    if isinstance(item, dict):
+                        has_verdict = has_verdict or item["type"] == "verdict"
+                        if item.get("key") in keys:
+                            continue  # another node's copy
+                        if "key" in item:
+                            keys.add(item["key"])
+                    yield item
+            except NewerFormatError:
+                raise self._too_new() from None
+        if is_whole and (gaps := sum(decoder.gaps for decoder in decoders.values())):
+            yield _warning(f"{gaps} events are missing from this run's log")
+        if not has_verdict and not self._active():
+            yield from self._endings_stored_elsewhere()
+
+    def _endings_stored_elsewhere(self) -> list[Event]:
+        found = list(endings.stored_in(self.folder))
+        summary = self._stored_summary()
+        # Failing with 1 is what a run with no ending at all is summed up as.
+        if not found and summary and (summary["state"], summary["exit_code"]) != ("failed", 1):
+            fields = {name: summary[name] for name in ("state", "exit_code", "reason")}
+            found.append({"type": "verdict", **fields, "time": summary["ended"]})
+        return found
 
     def stacks(self) -> Event | None:
         """Where every rank is now. Or at the last stall; None if the run ends or is silent."""
         try:
             return self._ask_for_stacks()
         except NoExecError as error:
-            if stalls := [event for event in self.events() if event["type"] == "stacks"]:
+            if stalls := [event for event in self.story()[1] if event["type"] == "stacks"]:
                 return stalls[-1]
             raise UsageError(f"{error} Stacks are taken at a stall, and none has come.") from None
 
@@ -190,6 +229,10 @@ class Run:
 
     def _too_new(self) -> UsageError:
         return UsageError(f"run {self.id} was made by a later release. Upgrade Paceline.")
+
+
+def _warning(text: str) -> Event:
+    return {"type": "note", "time": time.time(), "level": "warning", "text": text}
 
 
 def _is_summary(state: dict[str, Any]) -> bool:

@@ -11,10 +11,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from paceline import __version__, backends
+from paceline import backends
+from paceline._version import __version__
 from paceline.backends.base import Context, LeftBehindError, Plan
 from paceline.job.errors import UsageError
 from paceline.job.files import write_json
+from paceline.job.secrets import mask_for
 from paceline.runs import store
 from paceline.runs.run import FORMAT, RECORD, Run
 
@@ -59,13 +61,13 @@ def _submit_in(home: Path, job: Job, context: Context, warn: Callable[[str], Non
     record = {
         "format": FORMAT,
         "id": context.run_id,
-        "name": job.title,
+        "name": mask_for(job).text(job.title),
         "created": time.time(),
         "paceline": __version__,
         "backend": job.on,
         "folder": os.getcwd(),
         "output_dir": planned.output_dir,
-        "job": job.to_json(),
+        "job": mask_for(job).message(job.to_json()),
     }
     # Made under another name, so that no reader meets a run with no record.
     unborn = folder.with_name(f".{folder.name}")

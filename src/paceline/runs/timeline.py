@@ -12,11 +12,24 @@ from paceline.agent.decisions.slow_ranks import SlowRank
 from paceline.agent.formats.events import FINAL_STATES
 from paceline.agent.formats.records import Event
 from paceline.runs.history import Failure, rate_since
+from paceline.runs.outline import SAMPLES
 
 KINDS = ("training", "running", "queue", "start_up", "restarts", "stalls", "finishing")
 """`running` stands for `training` in a run whose steps cannot be seen."""
 
+_COLUMNS = 300
+
 Point = tuple[float, float]
+
+
+def thin(points: Iterable[Point], began: float, ended: float) -> list[Point]:
+    """The lowest and the highest in each of a chart's columns, so that no spike is lost."""
+    columns: dict[int, list[Point]] = {}
+    for point in points:
+        share = min(max((point[0] - began) / (ended - began or 1), 0), 1)
+        columns.setdefault(int(share * _COLUMNS), []).append(point)
+    kept = {pick(x, key=lambda point: point[1]) for x in columns.values() for pick in (min, max)}
+    return sorted(kept)
 
 
 class Span(NamedTuple):
@@ -44,7 +57,10 @@ class Attempt:
 
 class Timeline:
     def __init__(self, events: Iterable[Event], began: float, ended: float, queues: bool) -> None:
-        """`queues`: the time until the first agent speaks is spent in a platform's queue."""
+        """`queues`: the time until the first agent speaks is spent in a platform's queue.
+
+        Samples among the events are passed over. They come through `add_sample`.
+        """
         self.began, self.ended = began, max(ended, began)
         self.attempts: list[Attempt] = []
         self.metrics: dict[str, list[Point]] = defaultdict(list)
@@ -55,7 +71,8 @@ class Timeline:
         self._queued: list[Point] = []
         self._queued_since = began if queues else None
         for event in events:
-            self._add(event)
+            if event["type"] not in SAMPLES:
+                self._add(event)
         if self._queued_since is not None:
             self._queued.append((self._queued_since, self.ended))
 
@@ -71,11 +88,7 @@ class Timeline:
                 self.attempts[-1].ended = time
             self.attempts.append(Attempt(event["attempt"], time, event["world_size"]))
             self._by_number[event["attempt"]] = self.attempts[-1]
-        elif kind == "metrics":
-            for name, value in event["values"].items():
-                if value is not None:
-                    self.metrics[name].append((time, value))
-        elif kind in ("workers", "failure", "slow", "progress") and (
+        elif kind in ("workers", "failure", "slow") and (
             attempt := self._by_number.get(event["attempt"])
         ):
             self._add_to(attempt, event)
@@ -85,21 +98,35 @@ class Timeline:
         if kind == "workers":
             attempt.started = attempt.started or time
             attempt.nodes[event.get("node", 0)] = event.get("name") or "node"
-        elif kind == "failure":
+        elif kind == "failure" and not (attempt.failure and event.get("provisional")):
             attempt.failure, attempt.ended = Failure.of(event), attempt.ended or time
-        elif kind == "slow":
-            if event["rank"] is not None and event["share"] > (attempt.slow or (0, 0))[1]:
+        elif kind == "slow" and event["rank"] is not None:
+            worst = attempt.slow.share if attempt.slow else 0
+            if event["share"] > worst:
                 attempt.slow = SlowRank(event["rank"], event["share"])
-        else:
+
+    def add_sample(self, event: Event) -> None:
+        """Each node's must come in their order. A long run has too many to hold."""
+        time = event["time"]
+        if event["type"] == "metrics":
+            for name, value in event["values"].items():
+                if value is not None:
+                    self._add_point(self.metrics[name], (time, value))
+        elif event["type"] == "progress" and (attempt := self._by_number.get(event["attempt"])):
             for rank, size in event["memory"].items():
-                self.memory[int(rank)].append((time, size))
+                self._add_point(self.memory[int(rank)], (time, size))
             if event["pace"] and (attempt.pace is None or event["node"] <= attempt.paced_by):
                 self._add_pace(attempt, event["node"], event["pace"])
+
+    def _add_point(self, points: list[Point], point: Point) -> None:
+        points.append(point)
+        if len(points) > 4 * _COLUMNS:
+            points[:] = thin(points, self.began, self.ended)
 
     def _add_pace(self, attempt: Attempt, node: int, pace: dict[str, Any]) -> None:
         before = attempt.pace if attempt.pace and node == attempt.paced_by else None
         if rate := rate_since(before, pace):
-            self.rates.append((pace["last"], rate))
+            self._add_point(self.rates, (pace["last"], rate))
         attempt.stalls = (attempt.stalls if before else []) + [(a, b) for a, b in pace["stalls"]]
         attempt.pace, attempt.paced_by = pace, node
 

@@ -2,40 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from paceline.agent.formats.records import STDOUT, Output
 from paceline.runs.history import History
 from paceline.runs.run import Run
+from paceline.runs.selection import Selection
+
+_LONGEST_BAR, _MOST_HELD = 1 << 20, 16 << 20
 
 
-def is_of(output: Output, ranks: Collection[int] | None) -> bool:
-    return ranks is None or not output.source.isdigit() or int(output.source) in ranks
-
-
-def lines(run: Run, follow: bool, ranks: Collection[int] | None) -> Iterator[dict[str, Any] | None]:
-    """None marks a pause."""
-    unfinished: dict[tuple[str, str], bytearray] = {}
-
-    def split(source: str, stream: str, data: bytearray) -> Iterator[dict[str, Any]]:
-        fields = {
-            "rank": int(source) if source.isdigit() else None,
-            "stream": "stdout" if stream == STDOUT else "stderr",
-        }
-        for line in data.removesuffix(b"\n").split(b"\n"):
-            yield {**fields, "text": line.decode(errors="backslashreplace")}
-
+def lines(run: Run, follow: bool, selection: Selection) -> Iterator[dict[str, Any] | None]:
+    """None marks a pause. A line that would take too much memory comes in parts."""
+    unfinished: dict[tuple[str, str], tuple[Output, bytearray]] = {}
+    held = 0
     for item in run.records(follow):
         if item is None:
             yield None
-        elif isinstance(item, Output) and is_of(item, ranks):
-            key = (item.source, item.stream)
-            unfinished.setdefault(key, bytearray()).extend(item.data)
-            if item.data.endswith(b"\n"):
-                yield from split(*key, unfinished.pop(key))
-    for key, data in unfinished.items():
-        yield from split(*key, data)
+        elif isinstance(item, Output) and (output := selection.part_of(item)):
+            key = (output.source, output.stream)
+            data = unfinished.setdefault(key, (output, bytearray()))[1]
+            data += output.data
+            held += len(output.data)
+            is_a_long_bar = len(data) > _LONGEST_BAR and b"\r" in output.data
+            if output.data.endswith(b"\n") or is_a_long_bar or held > _MOST_HELD:
+                held -= len(data)
+                yield from _split(*unfinished.pop(key))
+    for first, data in unfinished.values():
+        yield from _split(first, data)
+
+
+def _split(first: Output, data: bytearray) -> Iterator[dict[str, Any]]:
+    for line in data.removesuffix(b"\n").split(b"\n"):
+        yield {
+            "rank": int(first.source) if first.source.isdigit() else None,
+            "stream": "stdout" if first.stream == STDOUT else "stderr",
+            "text": line.decode(errors="backslashreplace"),
+            "attempt": first.attempt,
+            "time": first.time,
+        }
 
 
 def full_status(run: Run, history: History) -> dict[str, Any]:

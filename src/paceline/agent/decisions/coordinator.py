@@ -98,8 +98,12 @@ class Coordinator:
             self._note(f"{member.name} stands by, since the job has all its nodes")
         self.tick(now)
 
-    def lose(self, now: float, id: str, how: str) -> None:
+    def lose(self, now: float, id: str, how: str, own_freeze: float = 0.0) -> None:
+        """`own_freeze`: for how long the first node did not run, if that is why it was left."""
         self._now = now
+        first, attempt = self.roster.members.get(self._id), self._attempt
+        if own_freeze and first and attempt and id in attempt.busy and not attempt.cause:
+            attempt.node_gone(first, Kind.NODE_LOST, f"was frozen for {own_freeze:.0f}s", 1)
         if id in self.roster.members:
             self._remove(self.roster.members[id], how)
             self.tick(now)
@@ -253,6 +257,8 @@ class Coordinator:
             self._judge_lateness(attempt, member, news)
         elif isinstance(news, Report):
             attempt.report(self._now, news._replace(node=node))
+            if attempt.all_done and attempt.nodes[0] in attempt.busy:
+                self.outbox.append(Send(attempt.nodes[0], protocol.AllDone()))
         elif isinstance(news, protocol.Stranded) and news.stranded:
             attempt.stranded.add(member.id)
         elif isinstance(news, protocol.Stranded):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import signal
-from typing import NamedTuple, TypedDict
+from collections.abc import Mapping
+from typing import Callable, NamedTuple, TypedDict
 
 FORMAT = 1
 BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot.py")
@@ -13,12 +15,19 @@ TOKEN_VARIABLE = "PACELINE_TOKEN"
 
 # Format 1's keys for `platform_config` and `numbered`.
 _PLATFORM_KEY, _NUMBERED_KEY = "posting", "sealed"
+# The earliest files of format 1 lack these.
+_LATER_KEYS: dict[str, object] = {_PLATFORM_KEY: None, "framework": "torch", "framework_reason": "", "epilogue": []}
+
+SHORTEST_SECRET = 4  # masking "1" would wreck the output and hide nothing
+# A secret's place in a stored config. No argument or variable can hold a NUL of its own.
+_SECRET_PLACE = re.compile("\0([^\0]+)\0")
 
 # Once it runs, an agent takes commands as signals.
 STOP, STOP_AT_ONCE = signal.SIGINT, signal.SIGQUIT
 RETIRE, STACKS, RELEASE = signal.SIGALRM, signal.SIGURG, signal.SIGVTALRM
+READER_LEFT = signal.SIGPROF  # a stop, since the launcher's output pipe was closed
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
-SIGNALS = (STOP, STOP_AT_ONCE, signal.SIGTERM, RETIRE, STACKS, RELEASE, *PASSED_ON)
+SIGNALS = (STOP, STOP_AT_ONCE, signal.SIGTERM, RETIRE, STACKS, RELEASE, READER_LEFT, *PASSED_ON)
 
 
 # Exit statuses of an agent that a back end started, besides 0.
@@ -138,17 +147,37 @@ class AgentConfig(NamedTuple):
     dialect: LauncherBehaviour = LauncherBehaviour()
 
     def to_json(self) -> dict[str, object]:
-        fields = {"format": FORMAT, **self._asdict(), "dialect": self.dialect._asdict()}
+        """With no secret's value: the agent takes those from its environment."""
+        config = self._map_texts(self._without_secrets)
+        fields = {"format": FORMAT, **config._asdict(), "dialect": self.dialect._asdict()}
         del fields["platform_config"]
         platform = self.platform_config._asdict() if self.platform_config else None
         if platform:
             platform[_NUMBERED_KEY] = platform.pop("numbered")
         return {**fields, _PLATFORM_KEY: platform}
 
+    def with_secrets(self, env: Mapping[str, str]) -> AgentConfig:
+        return self._map_texts(lambda text: _SECRET_PLACE.sub(lambda x: env.get(x[1], ""), text))
+
+    def _without_secrets(self, text: str) -> str:
+        names = {os.environ.get(name, ""): name for name in self.secrets}
+        values = sorted((x for x in names if len(x) >= SHORTEST_SECRET), key=len, reverse=True)
+        if not values or "\0" in text:
+            return text
+        return re.sub("|".join(map(re.escape, values)), lambda x: f"\0{names[x[0]]}\0", text)
+
+    def _map_texts(self, change: Callable[[str], str]) -> AgentConfig:
+        """Those that the user has typed."""
+        return self._replace(
+            command=list(map(change, self.command)),
+            env={name: change(value) for name, value in self.env.items()},
+            setup=self.setup and change(self.setup),
+        )
+
     @classmethod
     def read(cls, path: str) -> AgentConfig:
         with open(path, encoding="utf-8") as file:
-            fields = json.load(file)
+            fields = {**_LATER_KEYS, **json.load(file)}
         if fields.pop("format") != FORMAT:
             raise ValueError(f"{path} was written by another version of Paceline")
         fields["dialect"] = LauncherBehaviour(**fields.get("dialect", {}))

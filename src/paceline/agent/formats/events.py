@@ -30,6 +30,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "note": {"level": str, "text": str},
     "platform": {"state": str, "text": str},
     "progress": {"attempt": int, "node": int, "memory": {str: int}, "pace": (dict, _NONE)},
+    "recap": {"values": dict},
     "slow": {"attempt": int, "rank": (int, _NONE), "share": float},
     "stacks": {
         "groups": [{"ranks": [int], "stack": str, "trouble": str}],
@@ -76,7 +77,7 @@ def is_sound(event: dict[str, Any]) -> bool:
         return event["state"] in (_LIVE_STATES if kind == "platform" else FINAL_STATES)
     if kind == "note":
         return event["level"] in _LEVELS and isinstance(event.get("awaited", ""), str)
-    if kind == "metrics":
+    if kind in ("metrics", "recap"):
         values = event["values"].values()
         return all(x is None or (type(x) is float and math.isfinite(x)) for x in values)
     if kind == "workers":

@@ -192,6 +192,10 @@ class Halt(NamedTuple):
     mode: StopMode
 
 
+class AllDone(NamedTuple):
+    """Every rank's script has ended well."""
+
+
 class CollectStacks(NamedTuple):
     request: int
 
@@ -212,7 +216,9 @@ class Verdict(NamedTuple):
     reason: str
 
 
-Command = Union[Start, Halt, CollectStacks, Announcement, Dismissed, Verdict, Refused, InRound]
+Command = Union[
+    Start, Halt, AllDone, CollectStacks, Announcement, Dismissed, Verdict, Refused, InRound
+]
 FromNode = Union[Heartbeat, InRound]
 FromCoordinator = Union[Challenge, Welcome, Heartbeat, Command]
 

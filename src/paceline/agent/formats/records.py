@@ -6,6 +6,7 @@ Each line is one record:
     [3!] text                      of its standard error
     [3#] text                      of a traceback that the failure's summary stands for
     [3+] text   [3!+] text         the start of a line whose end has not come yet
+    @at TIME ATTEMPT               when, and in which attempt, the output after it was written
     @paceline 1 SEQ PART/PARTS CRC JSON       an event, or a part of one
 
 All output is behind a `[`, so none can pass for an event.
@@ -24,11 +25,14 @@ from .events import is_sound
 FORMAT = 1
 STDOUT, STDERR, FOLDED = "", "!", "#"
 TRACEBACK_HEADING = "Traceback (most recent call last):"
+RECAP_PERIOD = 64 << 10
+"""In bytes of events. See `logs.writer`."""
 
 Event = dict[str, Any]
 
 _PART_SIZE = 3900  # platforms split longer lines
 _EVENT = re.compile(rb"@paceline (\d{1,9}) (\d{1,15}) (\d{1,6})/(\d{1,6}) ([0-9a-f]{8}) (.*)\n")
+_MARK = re.compile(rb"@at (\d{1,11}\.\d{3}) (\d{1,9}|-)\n")
 _OUTPUT = re.compile(rb"(\[(\w{1,20})([!#]?)(\+?)\] ).*\n(?:\1.*\n)*")
 
 
@@ -38,6 +42,9 @@ class Output(NamedTuple):
     stream: str
     data: bytes
     """Whole lines, or a piece of one line with no newline."""
+    time: float = 0.0
+    attempt: int | None = None
+    """None before the first."""
 
 
 class NewerFormatError(Exception):
@@ -55,8 +62,12 @@ def encode_output(source: str, stream: str, data: bytes) -> bytes:
     return encoded
 
 
+def encode_mark(time: float, attempt: int | None) -> bytes:
+    return f"@at {time:.3f} {'-' if attempt is None else attempt}\n".encode()
+
+
 def is_record(line: bytes) -> bool:
-    return bool(_OUTPUT.match(line) or _EVENT.match(line))
+    return bool(_OUTPUT.match(line) or _EVENT.match(line) or _MARK.match(line))
 
 
 def encode_event(sequence: int, event: Event) -> bytes:
@@ -78,11 +89,15 @@ class Decoder:
     def __init__(self) -> None:
         self._rest = b""
         self._parts: dict[tuple[int, bytes], dict[int, bytes]] = {}
-        self._seen: set[int] = set()
+        self._next = 0
+        self._missing: list[range] = []
+        """The numbers below `_next` that have not come. To list those that have would grow."""
+        self._time = 0.0
+        self._attempt: int | None = None
 
     @property
     def gaps(self) -> int:
-        return max(self._seen, default=-1) + 1 - len(self._seen)
+        return sum(map(len, self._missing))
 
     def feed(self, data: bytes) -> Iterator[Output | Event]:
         data = self._rest + data
@@ -94,8 +109,14 @@ class Decoder:
                 text = match[0][len(label) :].replace(b"\n" + label, b"\n")
                 if unfinished:
                     text = text.replace(b"\n", b"")
-                yield Output(source.decode(), stream.decode(), text)
+                yield Output(source.decode(), stream.decode(), text, self._time, self._attempt)
+            elif match := _MARK.match(data, position, end):
+                self._time = max(self._time, float(match[1]))
+                self._attempt = None if match[2] == b"-" else int(match[2])
             elif (match := _EVENT.match(data, position, end)) and (event := self._event(match)):
+                self._time = max(self._time, event["time"])  # the first release wrote no marks
+                if event["type"] == "attempt":
+                    self._attempt = event["attempt"]
                 yield event
             position = data.index(b"\n", match.end() - 1 if match else position) + 1
 
@@ -103,7 +124,7 @@ class Decoder:
         version, sequence, number, count = map(int, match.groups()[:4])
         if version > FORMAT:
             raise NewerFormatError
-        if sequence in self._seen:
+        if sequence < self._next and not any(sequence in gap for gap in self._missing):
             return None
         key = (sequence, match[5])
         parts = self._parts.setdefault(key, {})
@@ -121,5 +142,16 @@ class Decoder:
             return None
         if not is_sound(event):
             return None
-        self._seen.add(sequence)
+        self._note_arrival(sequence)
         return event
+
+    def _note_arrival(self, sequence: int) -> None:
+        if sequence > self._next:
+            self._missing.append(range(self._next, sequence))
+        elif sequence < self._next:
+            gap = next(gap for gap in self._missing if sequence in gap)
+            self._missing.remove(gap)
+            self._missing += filter(
+                None, (range(gap.start, sequence), range(sequence + 1, gap.stop))
+            )
+        self._next = max(self._next, sequence + 1)

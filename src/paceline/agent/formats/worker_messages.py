@@ -25,6 +25,10 @@ class RunScript(NamedTuple):
     local_rank: int
     framework: str
     advice: WarmAdvice
+    secrets: list[str]
+    """Names only."""
+    first_attempt_at: float
+    """On this node, by the wall clock."""
 
 
 class BecomeTemplate(NamedTuple):
@@ -39,6 +43,10 @@ class Question(Enum):
 
 class Ask(NamedTuple):
     question: Question
+
+
+class ReleaseStore(NamedTuple):
+    """No rank needs rank 0's store any more."""
 
 
 # From the runner, on how the script fares.
@@ -61,8 +69,19 @@ class Occupation(Enum):
     IN_COLLECTIVE = "in-collective"
 
 
+class Save(Enum):
+    """Whether a function that saves is on one of the worker's stacks."""
+
+    NONE = "none"
+    WRITING = "writing"
+    IN_A_COLLECTIVE = "in-a-collective"
+    IN_BACKGROUND = "in-background"
+
+
 class Occupied(NamedTuple):
     occupation: Occupation
+    save: Save
+    steps: int
 
 
 class PaceReading(NamedTuple):
@@ -126,6 +145,9 @@ class TracebackPrinted(NamedTuple):
 
 class Finished(NamedTuple):
     """The script and its exit handlers are through."""
+
+    keeps_the_store: bool
+    """It lives on until `ReleaseStore`."""
 
 
 # From the runner, on its imports.
@@ -210,9 +232,10 @@ FromWorker = Union[
     ImportNews,
 ]
 Greeting = Union[RunScript, BecomeTemplate]
+Request = Union[Ask, ReleaseStore]
 Tell = Callable[[FromWorker], None]
 
 parse_from_worker: Callable[[object], FromWorker] = codec.parser(FromWorker)
 parse_greeting: Callable[[object], Greeting] = codec.parser(Greeting)
 parse_run_script: Callable[[object], RunScript] = codec.parser(RunScript)
-parse_ask: Callable[[object], Ask] = codec.parser(Ask)
+parse_request: Callable[[object], Request] = codec.parser(Request)

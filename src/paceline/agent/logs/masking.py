@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 from collections.abc import Iterable
 from typing import Any
 
-from ..formats.protocol import NodeBroken, NodeNews, Snapshots
-from ..formats.reports import RankSnapshot, Report
+from ..formats.agent_config import SHORTEST_SECRET
 
-_SHORTEST = 4  # masking "1" would wreck the output and hide nothing
 _MASK = "***"
 # These must survive a secret that happens to be one of them.
-_OUR_WORDS = ("type", "kind", "state", "level", "key", "what", "data")
+_OUR_WORDS = ("type", "kind", "state", "level", "key", "what", "data", "addresses")
 
 
 class SecretMask:
     def __init__(self, values: Iterable[str]) -> None:
-        lines = {line for value in values for line in value.splitlines() if len(line) >= _SHORTEST}
-        self._texts = sorted(lines, key=len, reverse=True)
+        lines = {line for value in values for line in value.splitlines()}
+        forms = {line for line in lines if len(line) >= SHORTEST_SECRET}
+        for _ in range(2):  # an error file holds JSON of a message, which may hold a repr
+            forms |= {escape(text)[1:-1] for text in forms for escape in (repr, json.dumps)}
+        self._texts = sorted(forms, key=len, reverse=True)
         self._bytes = [os.fsencode(text) for text in self._texts]
 
     def data(self, data: bytes) -> bytes:
@@ -43,26 +46,25 @@ class SecretMask:
             text = text.replace(secret, _MASK)
         return text
 
-    def news(self, news: NodeNews) -> NodeNews:
-        """Only what other nodes will show. A command for them to run must arrive as it is."""
-        if isinstance(news, (Report, NodeBroken)):
-            message, traceback = self.text(news.message), self.text(news.traceback)
-            return news._replace(message=message, traceback=traceback)
-        if isinstance(news, Snapshots):
-            return news._replace(ranks=list(map(self._snapshot, news.ranks)))
-        return news
-
-    def _snapshot(self, snapshot: RankSnapshot) -> RankSnapshot:
-        stack, place = self.text(snapshot.position.stack), self.text(snapshot.position.place)
-        return snapshot._replace(position=snapshot.position._replace(stack=stack, place=place))
-
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
-        return {k: v if k in _OUR_WORDS else self._value(v) for k, v in message.items()}
+        masked = {k: v if k in _OUR_WORDS else self._value(v) for k, v in message.items()}
+        if message.get("type") in ("metrics", "recap"):  # their keys are the script's
+            masked["values"] = {self.text(name): x for name, x in message["values"].items()}
+        return masked
+
+    def file(self, path: str) -> None:
+        """One that a worker has written for us."""
+        if self._texts:
+            with contextlib.suppress(OSError), open(path, "r+b") as file:
+                data = self.data(file.read())
+                file.seek(0)
+                file.write(data)
+                file.truncate()
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, str):
             value = self.text(value)
-        elif isinstance(value, list):
+        elif isinstance(value, (list, tuple)):
             value = [self._value(item) for item in value]
         elif isinstance(value, dict):
             value = self.message(value)

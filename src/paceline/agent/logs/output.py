@@ -100,7 +100,7 @@ class Stream:
         self.written += len(data)
         if _TRACEBACK in data:
             self.traceback_at = time.monotonic()
-        self.tail = (self.tail + data)[-_TAIL:]
+        self.tail = self._log.mask.data(self.tail + data)[-_TAIL:]  # a cut secret is not found
         self._held += data
         if whole := self._held.rfind(b"\n") + 1:
             self._timer.cancel()

@@ -10,71 +10,56 @@ from typing import Any, Callable
 from ..formats import records
 from ..formats.codec import Message, to_json
 from ..system.loop import Callback, Loop
+from .files import SEGMENT_SIZE, EndingFile, LogFile
 from .masking import SecretMask
 
 _BACKLOG_LIMIT = 4 << 20
-
-
-class _File:
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._fd = -1
-        self._torn = False
-        self.size = 0
-        """Up to the end of the last whole write."""
-
-    def append(self, data: bytes) -> OSError | None:
-        try:
-            if self._fd < 0:
-                self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-                self.size = os.fstat(self._fd).st_size
-            rest = memoryview(b"\n" + data if self._torn else data)
-            while rest:
-                written = os.write(self._fd, rest)
-                rest = rest[written:]
-                self._torn = bool(rest)
-                self.size += written
-        except OSError as error:
-            return error
-        return None
+_MARK_EVERY = 0.05
 
 
 class Log:
     """The log file, a file of the events alone, and the pipe to a waiting launcher.
 
-    The launcher reads the file. From the first failed write on, the pipe carries the log too,
-    after one line that gives the size at which the file stopped being whole. With no path, the
-    pipe alone does: it is then standard output, which a platform collects.
+    The launcher reads the file. The pipe carries what could not be written to it, each piece after
+    a line with its segment, its offset and its length. With no path, the pipe carries the whole log
+    as it is: it is then standard output, which a platform collects.
     """
 
     def __init__(self, loop: Loop, path: str | None, pipe: int | None, mask: SecretMask) -> None:
         self.mask = mask
         self.number_lines: Callable[[bytes], bytes] = bytes
-        """What the pipe's lines go through."""
+        """What the lines on standard output go through."""
         self._loop = loop
-        self._all = _File(path + ".log" if path else os.devnull)
-        self._events = _File(path + ".events" if path else os.devnull)
+        self._all = LogFile(f"{path}.log", SEGMENT_SIZE) if path else None
+        self._events = LogFile(f"{path}.events") if path else None
+        self._ending = EndingFile(f"{path}.ending") if path else None
         self._pipe = pipe
-        self._spilling = path is None
+        self._needs_the_pipe = path is None
         self._backlog = bytearray()
         self._waiting: list[Callback] = []
         self._sequence = 0
+        self._attempt: int | None = None
+        self._marked_at = 0.0
+        self._recap = _Recap()
         self._warned: set[str] = set()
         if pipe is not None:
             os.set_blocking(pipe, False)
 
     def output(self, source: str, stream: str, data: bytes) -> None:
-        self._write(records.encode_output(source, stream, data))
+        now, mark = time.time(), b""
+        if abs(now - self._marked_at) >= _MARK_EVERY:
+            self._marked_at, mark = now, records.encode_mark(now, self._attempt)
+        self._write(mark + records.encode_output(source, stream, data))
 
     def event(self, type: str, **fields: Any) -> None:
         self.write_event({"type": type, **fields})
 
     def write_event(self, event: records.Event) -> None:
-        event = {**self.mask.message(event), "time": round(time.time(), 4)}
-        data = records.encode_event(self._sequence, event)
-        self._sequence += 1
-        self._events.append(data)
-        self._write(data)
+        if event["type"] == "attempt":
+            self._attempt = event.get("attempt")
+        size = len(self._write_event(event))
+        if old_values := self._recap.add(event, size):
+            self._write_event({"type": "recap", "values": old_values})
 
     def note(self, text: str, awaited: str = "") -> None:
         self.event("note", level="info", text=text, awaited=awaited)
@@ -89,36 +74,47 @@ class Log:
 
     @property
     def congested(self) -> bool:
-        return len(self._backlog) > _BACKLOG_LIMIT
+        return self._needs_the_pipe and len(self._backlog) > _BACKLOG_LIMIT
 
     def when_clear(self, callback: Callback) -> None:
         self._waiting.append(callback)
 
     def close(self, ending: Message) -> None:
-        self.write_event(to_json(ending))
+        record = self._write_event(to_json(ending))
+        if self._ending:
+            self._ending.write(record)
         if self._pipe is not None and self._backlog:
             os.set_blocking(self._pipe, True)
             with contextlib.suppress(OSError), open(self._pipe, "wb") as pipe:
                 pipe.write(self._backlog)
 
-    def _write(self, data: bytes) -> None:
-        size = self._all.size
-        error = self._all.append(data)
-        first_failure = error is not None and not self._spilling
-        if first_failure:
-            self._spilling = True
-            self._spill(b"%d\n" % size)
-        if self._spilling:
-            self._spill(data)
-        if error and first_failure:
-            self.warn(
-                f"cannot write the run's log ({error.strerror}). Training goes on, "
-                "but the stored log will have a gap until there is room"
-            )
+    def _write_event(self, event: records.Event) -> bytes:
+        event = {**self.mask.message(event), "time": round(time.time(), 4)}
+        record = records.encode_event(self._sequence, event)
+        self._sequence += 1
+        if self._events:
+            self._events.append(record)
+        self._write(record)
+        return record
 
-    def _spill(self, data: bytes) -> None:
+    def _write(self, data: bytes) -> None:
+        if self._all is None:
+            self._send(self.number_lines(data))
+            return
+        lost = self._all.append(data)
+        self._needs_the_pipe = lost is not None
+        if lost is None:
+            self._resume_writers()
+            return
+        self._send(b"%d %d %d\n%s" % (lost.segment, lost.offset, len(lost.data), lost.data))
+        self.warn_once(
+            f"cannot write the run's log ({lost.error.strerror}). Training goes on, "
+            "but the stored log will have a gap until there is room"
+        )
+
+    def _send(self, data: bytes) -> None:
         if self._pipe is not None:
-            self._backlog += self.number_lines(data)
+            self._backlog += data
             self._flush()
 
     def _flush(self) -> None:
@@ -130,5 +126,31 @@ class Log:
         except OSError:
             self._backlog.clear()
         self._loop.on_writable(self._pipe, self._flush if self._backlog else None)
+        self._resume_writers()
+
+    def _resume_writers(self) -> None:
         while self._waiting and not self.congested:
             self._waiting.pop()()
+
+
+class _Recap:
+    """Finds the metrics that are no longer logged, so that a reader can skip old `metrics` events.
+
+    Each metric's last value is then in a `recap` event, or within two periods of the events' end.
+    """
+
+    def __init__(self) -> None:
+        self._size = 0
+        self._last_period: dict[str, object] = {}
+        self._this_period: dict[str, object] = {}
+
+    def add(self, event: records.Event, size: int) -> dict[str, object]:
+        """Return the values that are due."""
+        if event["type"] == "metrics":
+            self._this_period.update(event["values"])
+        self._size += size
+        if self._size < records.RECAP_PERIOD:
+            return {}
+        due = {name: x for name, x in self._last_period.items() if name not in self._this_period}
+        self._size, self._last_period, self._this_period = 0, self._this_period, {}
+        return due

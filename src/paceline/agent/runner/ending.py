@@ -16,13 +16,18 @@ from ..decisions.blame import lost_a_peer
 from ..formats.reports import Kind, Report
 from ..formats.worker_messages import ModuleMissing, ScriptEnded, TracebackPrinted
 from ..imports.module_origin import OURS
+from ..logs.masking import SecretMask
 from ..system.channel import Channel
-from . import caught, torch_hooks
+from . import caught, stale_files, torch_hooks
 from .spawned import HINT, SpawnedProcesses
+from .stale_files import EarlierAttempts
 
 _MACHINERY = ("<frozen importlib.", "<frozen runpy>")
 _MESSAGE_LIMIT = 2000
 _TRACEBACK_LIMIT = 30_000
+
+secrets: list[str] = []
+"""Their names. The agent could not find a value that had been cut in two here."""
 
 
 class Description(NamedTuple):
@@ -50,7 +55,9 @@ def is_failure(error: BaseException | None) -> bool:
     return error.code not in (0, None) if isinstance(error, SystemExit) else error is not None
 
 
-def exited(channel: Channel, request: SystemExit, spawned: SpawnedProcesses) -> None:
+def exited(
+    channel: Channel, request: SystemExit, spawned: SpawnedProcesses, earlier: EarlierAttempts
+) -> None:
     code = request.code
     if isinstance(code, int) or code is None:
         status = (code or 0) & 0xFF
@@ -63,7 +70,7 @@ def exited(channel: Channel, request: SystemExit, spawned: SpawnedProcesses) -> 
     error = caught.behind(request)
     _trim(request)
     if error is not None:
-        cause = _cause(error, spawned)
+        cause = _cause(error, spawned, earlier)
         text = f"{cause.traceback}It was caught, and the script called sys.exit({_text(code)}).\n"
         report = Report(Kind.EXCEPTION, message=cause.message, traceback=text, exit_code=status)
         _send(channel, report, cause.origin)
@@ -75,14 +82,19 @@ def exited(channel: Channel, request: SystemExit, spawned: SpawnedProcesses) -> 
     _send(channel, report._replace(quoted=not isinstance(code, int)), origin)
 
 
-def raised(channel: Channel | None, error: BaseException, spawned: SpawnedProcesses) -> int:
+def raised(
+    channel: Channel | None,
+    error: BaseException,
+    spawned: SpawnedProcesses,
+    earlier: EarlierAttempts,
+) -> int:
     """Report the exception, show it as the interpreter would, and return the exit status."""
     _trim(error)
     status = 130 if isinstance(error, KeyboardInterrupt) else 1
     details = (type(error), error, error.__traceback__)
     sys.last_type, sys.last_value, sys.last_traceback = details
     if channel:
-        cause = _cause(error, spawned)
+        cause = _cause(error, spawned, earlier)
         if isinstance(error, ModuleNotFoundError):
             channel.send(ModuleMissing(_text(error.name)))
         report = Report(Kind.EXCEPTION, message=cause.message, traceback=cause.traceback)
@@ -112,17 +124,23 @@ def flush_open_files() -> None:
                 file.flush()
 
 
-def _cause(error: BaseException, spawned: SpawnedProcesses) -> Description:
+def _cause(
+    error: BaseException, spawned: SpawnedProcesses, earlier: EarlierAttempts
+) -> Description:
     """`mp.spawn`'s exception only passes on a child's."""
     child = spawned.cause_of(error)
     if child is None:
-        return describe(error)
-    message = child.message
-    if spawned.needs_hint:
-        headline, newline, rest = message.partition("\n")
-        message = f"{headline} ({HINT}){newline}{rest}"
+        found = describe(error)
+        hint = stale_files.hint(error, found.message, earlier)
+        return found._replace(message=_with_hint(found.message, hint))
+    message = _with_hint(child.message, HINT if spawned.needs_hint else "")
     text = f"{child.traceback}That was in process {child.process} of the script's mp.spawn.\n"
     return Description(message, text, child.origin)
+
+
+def _with_hint(message: str, hint: str) -> str:
+    headline, newline, rest = message.partition("\n")
+    return f"{headline} ({hint}){newline}{rest}" if hint else message
 
 
 def _send(channel: Channel, report: Report, origin: str) -> None:
@@ -141,6 +159,7 @@ def _send(channel: Channel, report: Report, origin: str) -> None:
 
 
 def _shorten(text: str, limit: int) -> str:
+    text = SecretMask(os.environ.get(name, "") for name in secrets).text(text)
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]} [{len(text) - limit} characters left out] {text[-limit // 2 :]}"

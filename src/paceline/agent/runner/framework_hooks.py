@@ -13,6 +13,7 @@ from typing import Any, Callable
 from ..formats.worker_messages import Meeting, Tell, WarnUser
 from . import ending, torch_hooks
 from .lone_ranks import LoneRanks
+from .store import StoreKeeper
 from .wrapping import wrap
 
 _LONGEST_WAIT = 20.0
@@ -20,6 +21,7 @@ _LONGEST_WAIT = 20.0
 
 class Hooks:
     def __init__(self, framework: str, tell: Tell, stepped: Callable[[], None]):
+        self.store_keeper = StoreKeeper()
         self._framework = framework
         self._tell = tell
         self._stepped = stepped
@@ -58,7 +60,7 @@ class Hooks:
             self._lone_ranks.stepped()
 
         torch_hooks.on_optimizer_step(stepped)
-        torch_hooks.watch_rendezvous(self._meeting)
+        torch_hooks.watch_rendezvous(self._meeting, self.store_keeper)
 
     def _jax(self) -> None:
         if self._framework != "jax":

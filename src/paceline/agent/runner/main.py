@@ -6,6 +6,7 @@ import atexit
 import faulthandler
 import os
 import sys
+import time
 from typing import TYPE_CHECKING, Callable
 
 from ..formats.worker_messages import (
@@ -22,6 +23,7 @@ from . import ending, script, sigterm, spawn_entry, stacks, trainer_logs
 from .framework_hooks import Hooks
 from .probe import Probe
 from .recorder import Recorder
+from .stale_files import EarlierAttempts
 
 if TYPE_CHECKING:
     from ..template.preloaded import Preloaded
@@ -78,12 +80,8 @@ def _work(
     sigterm.watch(channel, tell)
     probe = vars(sys.modules["_paceline"])["probe"] = Probe(channel, tell)
 
-    def finish() -> None:
-        if os.getpid() == pid:
-            probe.retire()
-            tell(Finished())
-
-    exit_handlers.insert(0, finish)
+    ending.secrets[:] = greeting.secrets
+    earlier = EarlierAttempts(greeting.first_attempt_at, time.time())
     sys.meta_path.append(OwnPackage())
     if greeting.local_rank and "PYTHONBREAKPOINT" not in os.environ:
         sys.breakpointhook = _skip_breakpoint
@@ -99,6 +97,17 @@ def _work(
             probe.check_for_distribute()
 
     hooks = Hooks(greeting.framework, tell, stepped)
+    has_succeeded = False
+
+    def finish() -> None:
+        if os.getpid() == pid:
+            probe.retire()
+            keeps_the_store = has_succeeded and hooks.store_keeper.is_needed
+            tell(Finished(keeps_the_store))
+            if keeps_the_store:
+                hooks.store_keeper.serve(probe.wait_for_release)
+
+    exit_handlers.insert(0, finish)
     for module, hook in hooks.by_module.items():
         recorder.when_loaded(module, hook)
     recorder.when_loaded(spawn_entry.MODULE, lambda: spawn_entry.install(probe.spawned))
@@ -116,15 +125,16 @@ def _work(
     if ours and ending.is_failure(failure):
         hooks.failed()
     elif ours:
+        has_succeeded = True
         hooks.succeeded()
     if isinstance(failure, SystemExit):
         code = failure.code
         if ours:
-            ending.exited(channel, failure, probe.spawned)
+            ending.exited(channel, failure, probe.spawned, earlier)
         del failure  # its frames hold the script's objects, whose finalisers must run
         sys.exit(code)
     if failure is not None:
-        sys.exit(ending.raised(channel if ours else None, failure, probe.spawned))
+        sys.exit(ending.raised(channel if ours else None, failure, probe.spawned, earlier))
     if ours:
         probe.check_for_distribute()
         ending.done(channel)

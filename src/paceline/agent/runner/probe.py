@@ -19,15 +19,17 @@ from ..formats.worker_messages import (
     Paced,
     Pulse,
     Question,
+    Request,
     Tell,
     Value,
     WarnUser,
-    parse_ask,
+    parse_request,
 )
 from . import caught, stacks, torch_hooks
 from .pace import Pace, Phases
 from .spawned import SpawnedProcesses
 
+_MOST_NAMES = 1000
 # Uneven, so that the samples do not fall in step with the script.
 _SAMPLE_PAUSES = (0.031, 0.067, 0.043, 0.059, 0.037, 0.071, 0.047)
 
@@ -35,7 +37,7 @@ _SAMPLE_PAUSES = (0.031, 0.067, 0.043, 0.059, 0.037, 0.071, 0.047)
 class Requests(Protocol):
     def has_word(self, seconds: float) -> bool: ...
 
-    def listen(self, parse: Callable[[object], Ask]) -> Ask | None: ...
+    def listen(self, parse: Callable[[object], Request]) -> Request | None: ...
 
 
 class Probe:
@@ -56,16 +58,30 @@ class Probe:
         self._pauses = itertools.cycle(_SAMPLE_PAUSES)
         self._lock = _thread.allocate_lock()
         self._retired = False
+        self._store_in_use = _thread.allocate_lock()
+        self._store_in_use.acquire()
+        self._has_too_many_names = False
         # A signal that landed on this thread would not wake the script from a sleep.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        with contextlib.suppress(RuntimeError):  # no thread to be had; output is then the progress
+        try:
             _thread.start_new_thread(self._serve, ())  # unlike `threading`, unseen by the script
+        except RuntimeError:  # no thread to be had; output is then the progress
+            self._release_the_store()
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def metric(self, values: dict[str, float | None]) -> None:
         """Only the latest value of each is sent, with the next pulse."""
         self._metric_calls.tick()
         caught.note_progress()
+        if len(self._own_names) >= _MOST_NAMES and values.keys() - self._own_names:
+            values = {name: x for name, x in values.items() if name in self._own_names}
+            if not self._has_too_many_names:
+                self._has_too_many_names = True
+                self._tell(
+                    WarnUser(
+                        f"metrics with new names are dropped, since there are {_MOST_NAMES} already"
+                    )
+                )
         self._own_names.update(values)
         self._metrics.update(values)
         if self._metric_calls.count == 1:
@@ -101,35 +117,50 @@ class Probe:
         self._send_pace()
         self._flush_metrics()
 
-    def _serve(self) -> None:
-        while request := self._next_request():
-            with self._lock, contextlib.suppress(Exception):
-                if self._retired:
-                    return
-                if request.question is Question.OCCUPATION:
-                    self._tell(Occupied(stacks.occupation(self._main)))
-                    continue
-                self.spawned.catch_up()
-                pulse = Pulse(
-                    steps=self.steps.count,
-                    collectives=torch_hooks.collectives(),
-                    metric_calls=self._metric_calls.count,
-                    spawned=self.spawned.advances,
-                    importing=self._has_been_importing(),
-                )
-                self._tell(pulse)
-                self._send_pace()
-                self._flush_metrics()
-                if request.question is Question.POSITION:
-                    self._tell(self._position())
+    def wait_for_release(self, timeout: float) -> bool:
+        """Until no rank needs the store. -1 stands for no timeout."""
+        return self._store_in_use.acquire(timeout=timeout)
 
-    def _next_request(self) -> Ask | None:
+    def _serve(self) -> None:
+        while (request := self._next_request()) is not None:
+            if isinstance(request, Ask):
+                with self._lock, contextlib.suppress(Exception):
+                    if not self._retired:
+                        self._answer(request.question)
+            else:
+                self._release_the_store()
+        self._release_the_store()
+
+    def _release_the_store(self) -> None:
+        if self._store_in_use.locked():
+            self._store_in_use.release()
+
+    def _answer(self, question: Question) -> None:
+        if question is Question.OCCUPATION:
+            occupation, save = stacks.occupation(self._main), stacks.save_under_way(self._main)
+            self._tell(Occupied(occupation, save, self.steps.count))
+            return
+        self.spawned.catch_up()
+        pulse = Pulse(
+            steps=self.steps.count,
+            collectives=torch_hooks.collectives(),
+            metric_calls=self._metric_calls.count,
+            spawned=self.spawned.advances,
+            importing=self._has_been_importing(),
+        )
+        self._tell(pulse)
+        self._send_pace()
+        self._flush_metrics()
+        if question is Question.POSITION:
+            self._tell(self._position())
+
+    def _next_request(self) -> Request | None:
         while self._phases.known and not self._channel.has_word(next(self._pauses)):
             with self._lock:
                 if self._retired:
-                    return None
+                    break
                 self._phases.sample()
-        return self._channel.listen(parse_ask)
+        return self._channel.listen(parse_request)
 
     def _has_been_importing(self) -> bool:
         """At any time since the last pulse."""

@@ -13,7 +13,7 @@ import time
 from importlib import import_module
 from typing import Any, Callable
 
-from ..formats.worker_messages import Ask, FromWorker, Pulse, Question
+from ..formats.worker_messages import Ask, FromWorker, Pulse, Question, Request
 from ..imports.module_origin import OURS
 from ..system.channel import Channel
 from . import ending, torch_hooks
@@ -59,7 +59,10 @@ class _Entry:
             return getattr, (_Call(import_module, MODULE), "_wrap")
         descriptor = sys.modules["multiprocessing.reduction"].DupFd(self._parent.fd)
         load = _Call(exec, _LOAD_PACKAGE, {"folder": OURS.rstrip("/")})
-        return operator.getitem, ((load, _Call(_in_a_fresh_interpreter, descriptor)), 1)
+        return operator.getitem, (
+            (load, _Call(_in_a_fresh_interpreter, descriptor, ending.secrets)),
+            1,
+        )
 
     def __call__(self, function: Callable[..., Any], process: int, *rest: Any) -> None:
         child = _Child(self._parent, process)
@@ -72,7 +75,8 @@ class _Entry:
             child.probe.retire()
 
 
-def _in_a_fresh_interpreter(descriptor: Any) -> _Entry:
+def _in_a_fresh_interpreter(descriptor: Any, secrets: list[str]) -> _Entry:
+    ending.secrets[:] = secrets
     return _Entry(import_module(MODULE)._wrap, Channel(descriptor.detach()))
 
 
@@ -82,7 +86,7 @@ class _PulseTimer:
     def has_word(self, seconds: float) -> bool:
         return True
 
-    def listen(self, parse: Callable[[object], Ask]) -> Ask:
+    def listen(self, parse: Callable[[object], Request]) -> Request:
         time.sleep(_PERIOD)
         return Ask(Question.PULSE)
 

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from ..formats.reports import Position
-from ..formats.worker_messages import Occupation
+from ..formats.worker_messages import Occupation, Save
 from ..imports.module_origin import OURS
 
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF + 1) - 1
@@ -27,6 +27,7 @@ _COLLECTIVE_CODE = re.compile(
 # These also wait for storage, so a thread that sleeps in them may be saving.
 _ALSO_SAVING = re.compile(r"-packages/(jax|tensorflow)/")
 _SAVING = "/torch/distributed/checkpoint/"
+_SAVES = re.compile(r"_*(async_)?(save|dump)(z|_(?!for_).*)?|_*(write|store)_checkpoint")
 # mpi4py's calls are native, so the innermost frame is the caller's.
 _MPI_CALL = re.compile(
     r"(?i)\.(barrier|bcast|(all)?(reduce|gather)v?|alltoall[vw]?|(reduce_)?scatterv?|(send)?recv)\("
@@ -86,6 +87,29 @@ def occupation(main: int) -> Occupation:
         Occupation.IN_FRAMEWORK
         if _ALSO_SAVING.search(frame.f_code.co_filename)
         else Occupation.IN_COLLECTIVE
+    )
+
+
+def save_under_way(main: int) -> Save:
+    found = Save.NONE
+    for thread, innermost in sys._current_frames().items():
+        if not any(_SAVES.fullmatch(name) for _, _, name in of_thread(innermost)):
+            continue
+        file, line = innermost.f_code.co_filename, innermost.f_lineno or 0
+        waits_for_storage = _SAVING in file or _ALSO_SAVING.search(file)
+        if _in_collective_code(file, line) and not waits_for_storage:
+            found = Save.IN_A_COLLECTIVE if found is Save.NONE else found
+        elif thread == main:
+            found = Save.WRITING
+        elif not _is_idle(innermost):
+            return Save.IN_BACKGROUND
+    return found
+
+
+def _is_idle(frame: FrameType) -> bool:
+    """A thread such as `save_loop` spends its life waiting for work, or in a sleep of its own."""
+    return _wants_work(frame) or "sleep(" in linecache.getline(
+        frame.f_code.co_filename, frame.f_lineno
     )
 
 

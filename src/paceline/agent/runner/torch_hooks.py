@@ -11,6 +11,8 @@ import sys
 import time
 from typing import Any, Callable
 
+from .store import StoreKeeper
+
 _LONGEST_WAIT = 20.0
 
 
@@ -63,7 +65,7 @@ def leave_operators_registered() -> None:
             entry.atexit = False
 
 
-def watch_rendezvous(tell: Callable[[bool], None]) -> None:
+def watch_rendezvous(tell: Callable[[bool], None], keeper: StoreKeeper) -> None:
     """Call `tell(False)` when the rank begins to wait for the others, `tell(True)` once all met.
 
     Also connect as soon as rank 0 listens. torch's client sleeps for about half a second after a
@@ -81,10 +83,13 @@ def watch_rendezvous(tell: Callable[[bool], None]) -> None:
         if (str(port), str(size)) != ours:
             return create(hostname, port, rank, size, *args, **kwargs)
         tell(False)
+        keeper.store = None  # a second group must not meet the keys of the first
         if rank != 0:
             timeout = args[0].total_seconds() if args else _LONGEST_WAIT
             await_listener(hostname, port, min(timeout, _LONGEST_WAIT))
         store = create(hostname, port, rank, size, *args, **kwargs)
+        if rank == 0 and size > 1:
+            keeper.store = store
         tell(True)
         return store
 

@@ -6,7 +6,10 @@ import os
 import signal
 from collections.abc import Collection
 
+from ..formats.agent_config import STOP, STOP_AT_ONCE
 from . import processes
+
+_TIME_TO_OBEY = 45.0  # longer than the agent waits for a worker that is stuck in the kernel
 
 
 def split(forwarded: Collection[int]) -> int:
@@ -22,8 +25,17 @@ def split(forwarded: Collection[int]) -> int:
     if not agent:
         os.close(write_end)
         return read_end
+
+    def forward(number: int, _: object) -> None:
+        processes.send(agent, number)
+        if number in (STOP, STOP_AT_ONCE, signal.SIGTERM):
+            processes.send(agent, signal.SIGCONT)  # someone may have stopped it
+        if number == STOP_AT_ONCE and not signal.getitimer(signal.ITIMER_REAL)[0]:
+            signal.signal(signal.SIGALRM, lambda *_: processes.send(agent, signal.SIGKILL))
+            signal.setitimer(signal.ITIMER_REAL, _TIME_TO_OBEY)
+
     for number in forwarded:
-        signal.signal(number, lambda number, _: processes.send(agent, number))
+        signal.signal(number, forward)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, forwarded)
     code = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
     signal.pthread_sigmask(signal.SIG_BLOCK, forwarded)

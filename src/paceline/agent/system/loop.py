@@ -14,6 +14,7 @@ from typing import Callable
 Callback = Callable[[], None]
 
 _LONGEST_SLEEP = 3600.0  # epoll refuses timeouts of a few weeks
+_SHORTEST_FREEZE, _JUST_NOW = 0.25, 2.0
 
 
 class Timer:
@@ -38,6 +39,8 @@ class Loop:
         self._signals: dict[int, Callback] = {}
         self._wakeup = -1
         self._running = False
+        self._woke_at = time.monotonic()
+        self._frozen_for = self._thawed_at = 0.0
 
     def on_readable(self, fd: int, callback: Callback | None) -> None:
         self._watch(self._readers, fd, callback)
@@ -68,6 +71,7 @@ class Loop:
             if self._timers:
                 timeout = min(timeout, max(0.0, self._timers[0][0] - time.monotonic()))
             ready = self._selector.select(timeout)
+            self._note_waking(timeout)
             # A death comes before the errors that it causes elsewhere.
             ready.sort(key=lambda item: item[0].fd != self._wakeup)
             for key, events in ready:
@@ -84,6 +88,16 @@ class Loop:
 
     def stop(self) -> None:
         self._running = False
+
+    def recent_freeze(self) -> float:
+        """For how long this process did not run, if that has only just ended. Otherwise 0."""
+        return self._frozen_for if time.monotonic() - self._thawed_at < _JUST_NOW else 0.0
+
+    def _note_waking(self, timeout: float) -> None:
+        now = time.monotonic()
+        late, self._woke_at = now - self._woke_at - timeout, now
+        if late > max(_SHORTEST_FREEZE, self.recent_freeze()):
+            self._frozen_for, self._thawed_at = late, now
 
     def _dispatch_signals(self) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -124,18 +124,31 @@ def cpu_seconds(pid: int) -> float:
         return 0.0
 
 
-def writes_a_file(pid: int) -> bool:
-    """Whether it has a regular file open for writing, or may have. Shared memory is no file."""
-    try:
-        descriptors = os.listdir(f"/proc/{pid}/fd")
-    except OSError:
-        return True
-    for path in (f"/proc/{pid}/fd/{name}" for name in descriptors):
-        with contextlib.suppress(OSError):
-            writable = os.lstat(path).st_mode & stat.S_IWUSR
-            file = os.stat(path)
-            if writable and stat.S_ISREG(file.st_mode) and file.st_nlink:
-                return True
+class OpenFile(NamedTuple):
+    pid: int
+    fd: int
+    path: str
+    written_at: float
+
+
+def files_being_written(pid: int) -> list[OpenFile]:
+    """The regular files that it has open for writing, besides its standard streams."""
+    found = []
+    with contextlib.suppress(OSError):
+        for fd in map(int, os.listdir(f"/proc/{pid}/fd")):
+            link = f"/proc/{pid}/fd/{fd}"
+            with contextlib.suppress(OSError):
+                if fd > 2 and os.lstat(link).st_mode & stat.S_IWUSR:
+                    file = os.stat(link)
+                    if stat.S_ISREG(file.st_mode) and file.st_nlink:
+                        found.append(OpenFile(pid, fd, os.readlink(link), file.st_mtime))
+    return found
+
+
+def appends(file: OpenFile) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{file.pid}/fdinfo/{file.fd}") as facts:
+        flags = next(line.split()[1] for line in facts if line.startswith("flags:"))
+        return bool(int(flags, 8) & os.O_APPEND)
     return False
 
 

@@ -173,7 +173,9 @@ class Server:
         if id in self._peers:
             self._peers.pop(id).close()
             del self._heard[id]
-            self._core.lose(time.monotonic(), id, how)
+            frozen = self._loop.recent_freeze()
+            own_freeze = frozen if frozen > self._admission.node_timeout / 2 else 0.0
+            self._core.lose(time.monotonic(), id, how, own_freeze)
             self._deliver()
 
     def _sweep(self) -> None:

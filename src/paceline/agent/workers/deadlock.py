@@ -89,6 +89,7 @@ class DeadlockDetector:
         """
         return all(
             not (worker.handling or worker.report)
+            and worker.signalled
             and worker.occupation not in (None, Occupation.AT_WORK)
             and watch.idle_since <= self._now - seconds
             for worker, watch in self._watches.items()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from collections.abc import Sequence
 
-from ..system import processes
+from ..system import cleaners, processes
 from .worker import Worker
 
+_TIME_TO_CLEAN = 5.0
 _LOADER = "pt_data_worker"  # the name that torch gives to a DataLoader's processes
 
 
@@ -18,6 +20,8 @@ class Leftovers:
         self._workers = workers
         self._asked: set[int] = set()
         self._dead: set[int] = set()
+        self._alone_since: float | None = None
+        """A cleaner begins only once all the others are gone."""
 
     def end_orphans(self) -> None:
         """Of the workers that are dead, without waiting for the others.
@@ -28,7 +32,7 @@ class Leftovers:
         if dead != self._dead:
             self._dead = dead
             for pid in self._children.leftovers():
-                if processes.group_of(pid) in dead:
+                if processes.group_of(pid) in dead and not cleaners.is_cleaner(pid):
                     self._ask(pid)
 
     def sweep(self, overdue: bool, wrapped_overdue: bool) -> bool:
@@ -37,9 +41,14 @@ class Leftovers:
         A shell wrapper dies of SIGTERM at once, while the trainer in its group is still saving.
         Such a *wrapped* process has had its signal, and has a time of its own.
         """
-        leftovers = self._children.leftovers()
+        leftovers = [pid for pid in self._children.leftovers() if not cleaners.is_torchs(pid)]
+        only_cleaners = all(map(cleaners.is_cleaner, leftovers))
+        self._alone_since = (self._alone_since or time.monotonic()) if only_cleaners else None
         for pid in leftovers:
-            if wrapped_overdue if self._is_wrapped(pid) else overdue:
+            if cleaners.is_cleaner(pid):
+                if self._alone_since and time.monotonic() - self._alone_since > _TIME_TO_CLEAN:
+                    processes.send(pid, signal.SIGKILL)
+            elif wrapped_overdue if self._is_wrapped(pid) else overdue:
                 processes.send(pid, signal.SIGKILL)
             else:
                 self._ask(pid)

@@ -16,6 +16,7 @@ from .worker import Worker
 _ANSWER_TIME = 1.0
 _DUMP_TIME = 0.3
 _POLL = 0.02
+_EARLY = 20  # open files are listed at this many pulses with progress, and then at one in as many
 
 
 class ProgressPoller:
@@ -28,7 +29,7 @@ class ProgressPoller:
         self._workers = workers
         self._period = period
         self._on_progress = on_progress
-        self._counted = self._written = 0
+        self._counted = self._written = self._advances = 0
         self._timer = loop.after(period, self._beat)
 
     def close(self) -> None:
@@ -42,6 +43,10 @@ class ProgressPoller:
         # Output counts only where nothing better was ever seen: a stuck rank may print for ever.
         if counted > self._counted or (not counted and written > self._written):
             self._on_progress()
+            self._advances += 1
+            if self._advances <= _EARLY or not self._advances % _EARLY:
+                for worker in self._workers:
+                    worker.list_open_files()
         self._counted, self._written = counted, written
         for worker in self._workers:
             worker.ask(Question.PULSE)
@@ -55,7 +60,7 @@ class StackCollector:
         self, loop: Loop, workers: Sequence[Worker], on_done: Callable[[list[RankSnapshot]], None]
     ) -> None:
         self._loop = loop
-        self._workers = [worker for worker in workers if worker.alive]
+        self._workers = [x for x in workers if x.alive and not x.keeps_the_store]
         self._on_done = on_done
         self._timer = Timer()
         self._deadline = time.monotonic() + _ANSWER_TIME

@@ -1,4 +1,4 @@
-"""Decides how long each of a node's workers may take to end, once they have been told to."""
+"""Decides how long each of a node's workers may go on, once they are to end."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from ..formats.protocol import NodeNews, Stranded
 from ..formats.reports import StopMode
 from ..system import processes
 from .deadlock import DeadlockDetector
+from .saves import SaveDetector
 from .worker import Worker
 
 SHORT_GRACE_TIME = 2.0
 """From SIGTERM to SIGKILL, for a process that is saving nothing."""
 
+_WORTH_TELLING = 1.0
 _STRANDED = 0.015
 _STRANDED_FOR_LONG = 0.25  # longer than anything is on its way between nodes
 _SHORTEST_POLL, _LONGEST_POLL = 0.008, 0.05
@@ -37,7 +39,11 @@ class Shutdown:
         self._forced_at: float | None = None
         self._deadlock = DeadlockDetector()
         self._stranded = False
-        self._cut_off: set[int] = set()
+        self._saves: dict[Worker, SaveDetector] = {}
+        self._awaited: set[Worker] = set()
+        """Those whose save the user has been told of."""
+        self._due_since: dict[Worker, float] = {}
+        """When each had no save under way any more."""
 
     def escalate(self, stop_mode: StopMode) -> None:
         if stop_mode.is_quicker_than(self.stop_mode):
@@ -53,13 +59,33 @@ class Shutdown:
         return min(max(self.waited / 20, _SHORTEST_POLL), _LONGEST_POLL)
 
     def enforce(self, alive: Sequence[Worker]) -> None:
-        if self.stop_mode in (StopMode.SHORT_GRACE, StopMode.BREAK_DEADLOCK):
-            self._break_a_deadlock(alive)
         for worker in alive:
-            if self.stop_mode == StopMode.KILL or self._is_of_no_use(worker):
+            if self.stop_mode is StopMode.KILL:
+                worker.kill()
+            elif worker not in self._due_since and self._waits_for_a_save(worker):
+                continue
+            elif self._is_of_no_use(worker):
                 worker.kill()
             else:
                 self._hold_to_its_time(worker)
+        if self.stop_mode in (StopMode.SHORT_GRACE, StopMode.BREAK_DEADLOCK):
+            self._break_a_deadlock(alive)
+
+    def _waits_for_a_save(self, worker: Worker) -> bool:
+        if worker not in self._saves:
+            self._saves[worker] = SaveDetector(worker)
+        detector, grace = self._saves[worker], self._context.config.grace
+        if not detector.may_be_saving(peers_can_answer=self.stop_mode is StopMode.FULL_GRACE):
+            return False
+        if not detector.has_seen_a_save:  # its answer is still to come
+            return True
+        if self.waited >= grace:
+            self._cut_off(worker, "in the middle of a save, whose file may be damaged,")
+        elif self.waited >= _WORTH_TELLING and worker not in self._awaited:
+            self._awaited.add(worker)
+            awaited = f"rank {worker.rank} to finish its save"
+            self._context.log.note(f"waiting for {awaited}", awaited=awaited)
+        return True
 
     def _break_a_deadlock(self, alive: Sequence[Worker]) -> None:
         deadlock = self._deadlock
@@ -95,18 +121,26 @@ class Shutdown:
         # The interpreter's teardown is left. It is slow, and flushes what a handler left open.
         lost_a_peer = worker.report is not None and worker.report.consequence
         if worker.handling and (failed or lost_a_peer):
-            return not processes.writes_a_file(worker.pid)
+            return processes.LINUX and not worker.files_being_written()
         return lost_a_peer
 
     def _hold_to_its_time(self, worker: Worker) -> None:
-        grace = self._context.config.grace
-        patient = self.stop_mode == StopMode.FULL_GRACE or worker.saving
-        if self.waited < (grace if patient else min(grace, SHORT_GRACE_TIME)):
-            return
-        if patient and worker.rank not in self._cut_off:
-            self._cut_off.add(worker.rank)
+        now, grace = time.monotonic(), self._context.config.grace
+        if worker not in self._due_since:
+            self._due_since[worker] = now
+            # One that ended by itself is in its exit handlers, which flush and upload.
+            if worker.report is None or worker.report.consequence:
+                worker.terminate()
+        if self.stop_mode is StopMode.FULL_GRACE or worker.in_its_handler:
+            if self.waited >= grace:
+                self._cut_off(worker, "still running")
+        elif now - self._due_since[worker] >= SHORT_GRACE_TIME or self.waited >= grace:
+            worker.kill()
+
+    def _cut_off(self, worker: Worker, doing: str) -> None:
+        if worker.killed_at is None:
+            limit = f"--grace ({self._context.config.grace:g}s)"
             self._context.log.warn(
-                f"rank {worker.rank} was cut off: it was still running when --grace "
-                f"({grace:g}s) ran out"
+                f"rank {worker.rank} was cut off: it was {doing} when {limit} ran out"
             )
         worker.kill()

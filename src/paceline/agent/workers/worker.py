@@ -18,15 +18,17 @@ from ..formats.worker_messages import (
     Ask,
     FromWorker,
     Occupation,
+    Occupied,
     Pulse,
     Question,
+    Request,
     RunScript,
     parse_from_worker,
 )
 from ..frameworks import WorkerExtras
 from ..logs.output import standard_streams
 from ..runner import stacks
-from ..system import processes
+from ..system import cleaners, processes
 from ..system.connection import Connection
 from .worker_spec import WorkerSpec
 
@@ -57,22 +59,28 @@ class Worker:
         self.signalled = False
         self.group_signalled = False
         """Its whole process group got SIGTERM with it."""
+        self.killed_at: float | None = None
         self.aborted_with = 0
         self.handling = False
         """The script's own SIGTERM handler has begun."""
         self.handling_since = 0.0
         self.finished = False
         """The script and its exit handlers are through; the interpreter's teardown is left."""
+        self.keeps_the_store = False
         self.cooperative = False
         """Its SIGTERM handler is `Checkpoint`'s."""
         self.advances = 0
         """How many of its pulses have shown progress."""
         self.pulse = Pulse()
         self.position: Position | None = None
-        self.occupation: Occupation | None = None
+        self.occupied: Occupied | None = None
         """Once it has been asked."""
         self.owed_answers = 0
         """To the question of its occupation."""
+        self.long_open_files: set[str] = set()
+        """Those that it kept open while it made progress, as one does a log."""
+        self._open_files: set[str] = set()
+        self._listed_at = (0, 0)
         self._logs_progress = False
         self._unanswered = 0
         self._context = context
@@ -117,7 +125,7 @@ class Worker:
         self._close_child_fds()
         self.send(greeting)
 
-    def send(self, message: RunScript | Ask) -> None:
+    def send(self, message: RunScript | Request) -> None:
         if self._channel:
             self._channel.send(message)
 
@@ -130,9 +138,26 @@ class Worker:
         self.owed_answers += 1
         self.send(Ask(Question.OCCUPATION))
 
-    def note_occupation(self, occupation: Occupation) -> None:
+    def note_occupation(self, occupied: Occupied) -> None:
         self.owed_answers -= 1
-        self.occupation = occupation
+        self.occupied = occupied
+
+    @property
+    def occupation(self) -> Occupation | None:
+        return self.occupied.occupation if self.occupied else None
+
+    def files_being_written(self) -> list[processes.OpenFile]:
+        """With no runner, the worker may be a wrapper around the real one."""
+        pids = [self.pid] if self.has_runner else [self.pid, *processes.descendants(self.pid)]
+        return [file for pid in pids for file in processes.files_being_written(pid)]
+
+    def list_open_files(self) -> None:
+        """If it has made progress since the last list."""
+        progress = (self.advances, 0 if self.advances else self.written)
+        if self.alive and progress != self._listed_at:
+            paths = {file.path for file in self.files_being_written()}
+            self.long_open_files = paths & self._open_files
+            self._open_files, self._listed_at = paths, progress
 
     def note_pulse(self, pulse: Pulse) -> None:
         self._unanswered = 0
@@ -163,14 +188,17 @@ class Worker:
         self.signalled = True
         alone = self._channel is not None and processes.catches(self.pid, signal.SIGTERM)
         self.group_signalled = not alone
-        processes.send(self.pid if alone else -self.pid, signal.SIGTERM)
+        if alone:
+            processes.send(self.pid, signal.SIGTERM)
+        else:
+            cleaners.signal_group(self.pid, signal.SIGTERM)
         processes.send(-self.pid, signal.SIGCONT)
 
     def kill(self, alone: bool = False) -> None:
-        self.signalled = True
-        if not alone:
-            processes.send(-self.pid, signal.SIGKILL)
+        self.signalled, self.killed_at = True, self.killed_at or time.monotonic()
         processes.send(self.pid, signal.SIGKILL)
+        if not alone:
+            cleaners.signal_group(self.pid, signal.SIGKILL)
 
     @property
     def was_told_to_end(self) -> bool:
@@ -179,7 +207,7 @@ class Worker:
         return self.handling and lately and not self.signalled
 
     @property
-    def saving(self) -> bool:
+    def in_its_handler(self) -> bool:
         """Whether a SIGTERM handler of its own may still be at work."""
         if self._channel is None:
             return processes.catches(self.pid, signal.SIGTERM)
@@ -206,6 +234,7 @@ class Worker:
             self._channel.drain()
         self.alive = False
         self._err.drain()
+        self._context.log.mask.file(self.spec.variables.get("TORCHELASTIC_ERROR_FILE", ""))
         if fault := self.read_fault():
             self.log_traceback(fault)
         if self.signalled or (self.report and (code == 0 or self.report.kind is not Kind.DONE)):

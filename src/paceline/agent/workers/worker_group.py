@@ -79,15 +79,16 @@ class WorkerGroup:
             self._shutdown = Shutdown(self._context, stop_mode, self._membership.nodes, self._tell)
             self._metrics.note_trouble()
             self._service.halt()
-            for worker in self._workers:
-                # One that ended by itself is in its exit handlers, which flush and upload.
-                if worker.alive and (worker.report is None or worker.report.consequence):
-                    worker.terminate()
+            self.release_the_store()
         self._shutdown.escalate(stop_mode)
         if self._starting:
             self._warm_start.cancel()
             self._starting = False
         self._check()
+
+    def release_the_store(self) -> None:
+        if self._workers and self._workers[0].alive:
+            self._workers[0].send(worker_messages.ReleaseStore())
 
     def collect_stacks(self, request: int) -> None:
         def answer(snapshots: list[RankSnapshot]) -> None:
@@ -135,6 +136,8 @@ class WorkerGroup:
                 local_rank=worker.local_rank,
                 framework=self._context.config.framework,
                 advice=start.advice,
+                secrets=self._context.config.secrets,
+                first_attempt_at=self._context.began,
             )
             worker.started(pid, greeting)
             if self._shutdown:
@@ -178,7 +181,10 @@ class WorkerGroup:
         elif isinstance(message, worker_messages.Pulse):
             worker.note_pulse(message)
         elif isinstance(message, worker_messages.Occupied):
-            worker.note_occupation(message.occupation)
+            is_first_answer = worker.occupied is None
+            worker.note_occupation(message)
+            if is_first_answer:  # its SIGTERM waits for this
+                self._check_soon()
         elif isinstance(message, Position):
             worker.position = message
         elif isinstance(message, worker_messages.Metrics):
@@ -190,7 +196,7 @@ class WorkerGroup:
             attempt = self._membership.attempt
             log.event("value", **message._asdict(), rank=worker.rank, attempt=attempt)
         elif isinstance(message, worker_messages.Finished):
-            worker.finished = True
+            worker.finished, worker.keeps_the_store = True, message.keeps_the_store
             self._check()
         elif isinstance(message, worker_messages.Meeting):
             self._tell(protocol.Rendezvous(worker.rank, message.met))
@@ -248,6 +254,11 @@ class WorkerGroup:
         worker.report = report
         self._tell(report)
 
+    def _check_soon(self) -> None:
+        """Once for all the answers that have come together."""
+        self._timer.cancel()
+        self._timer = self._context.loop.after(0, self._check)
+
     def _check(self) -> None:
         if self._starting or not self._workers:
             return
@@ -256,7 +267,7 @@ class WorkerGroup:
         shutdown = self._shutdown
         if not alive:
             self._sweep()
-        elif shutdown and shutdown.waited > self._context.config.grace + _UNKILLABLE:
+        elif all(x.killed_at and time.monotonic() - x.killed_at > _UNKILLABLE for x in alive):
             stuck = blame.name_ranks([worker.rank for worker in alive])
             self._context.log.warn(f"{stuck} outlived SIGKILL, stuck in the kernel; going on")
             self._finish()

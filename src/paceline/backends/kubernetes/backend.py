@@ -164,7 +164,9 @@ class Kubernetes(Remote):
             except UnreachableError as error:
                 status = error.status if isinstance(error, RefusedError) else 503
                 if status not in (429, 502, 503, 504):
-                    raise UsageError(str(error), remedy=_REMEDIES.get(status, _CHECK_THE_PATCH)) from None
+                    raise UsageError(
+                        str(error), remedy=_REMEDIES.get(status, _CHECK_THE_PATCH)
+                    ) from None
                 if tries == _TRIES:
                     raise
                 time.sleep(tries / 2)

@@ -65,9 +65,9 @@ class SageMakerLocal(Local):
             name = planning.object_name(job, context)
             env = sagemaker.variables(config, str(base), workdir, code.command, gpus, name)
             env |= {"SAGEMAKER_BASE_DIR": str(base), "TRAINING_JOB_NAME": name, **agent_config.env}
-            own = {"name": host, "command": code.command, "env": env}
             epilogue = pack if host == hosts[0] else []
-            requests.append(agent_config.to_json() | own | {"epilogue": epilogue})
+            own = agent_config._replace(name=host, command=code.command, env=env, epilogue=epilogue)
+            requests.append(own.to_json())
         warnings = [f"with no container, find {x} in SM_CHANNEL_{x.upper()}" for x in sources]
         return Plan(requests, results, warnings=warnings, payload=(code, workdir, configs, sources))
 

@@ -24,6 +24,7 @@ from paceline.runs import narration, store
 from paceline.runs.doctor import examination, machine
 from paceline.runs.narration import Narrator, Remark
 from paceline.runs.run import Run
+from paceline.runs.selection import Selection
 from paceline.runs.submit import submit
 from paceline.runs.views import lines
 
@@ -143,7 +144,7 @@ def _all_reduce(job: Job, context: Context, tell: Callable[[Remark], None]) -> I
 def _nodes(run: Run, framework: str, hardware: str) -> Iterator[Finding]:
     """What is well is told once, and what is not of each node."""
     told: set[str] = set()
-    for line in filter(None, lines(run, False, None)):
+    for line in filter(None, lines(run, False, Selection())):
         if line["text"].startswith(examination.MARK):
             facts = json.loads(line["text"].removeprefix(examination.MARK))
             for finding in machine.findings(facts, framework, hardware):

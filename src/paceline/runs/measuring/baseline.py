@@ -11,6 +11,7 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from paceline.job import files, settings
 from paceline.job.errors import UsageError
+from paceline.job.secrets import mask_for
 from paceline.job.spec import Job
 
 FORMAT = 1
@@ -39,7 +40,7 @@ def path_for(job_file: Path) -> Path:
 
 def definition(job: Job, path: Path) -> dict[str, Any]:
     """Less its defaults, so that a key which a later release adds changes nothing."""
-    spelled = json.loads(json.dumps(job.to_json()))
+    spelled = json.loads(json.dumps(mask_for(job).message(job.to_json())))
     script = job.command[0]
     elsewhere = os.path.isabs(script) and not script.startswith(os.path.abspath(path.parent))
     if os.path.isfile(script) and not elsewhere:  # the same from whichever folder we are in

@@ -11,8 +11,8 @@ from paceline.job.errors import UsageError, quote, suggest
 from paceline.job.limits import Limits
 from paceline.runs.measuring import baseline as baselines
 from paceline.runs.measuring.baseline import Baseline
-from paceline.runs.measuring.metrics import BOOKKEEPING, QUALITY, RUN_TIME, THROUGHPUT, nature
 from paceline.runs.measuring.trials import Subject, Trial, run_each
+from paceline.runs.metrics import BOOKKEEPING, QUALITY, RUN_TIME, THROUGHPUT, nature
 from paceline.runs.narration import Remark
 
 _DEFAULTS = {QUALITY: 0.99, RUN_TIME: 1.05, THROUGHPUT: 0.95, BOOKKEEPING: None}

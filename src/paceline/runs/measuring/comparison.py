@@ -13,8 +13,8 @@ from paceline.job.errors import UsageError, quote, suggest
 from paceline.runs import store
 from paceline.runs.measuring import grid, inference
 from paceline.runs.measuring.inference import Estimate
-from paceline.runs.measuring.metrics import STEPS_PER_SECOND
 from paceline.runs.measuring.trials import Subject, Trial, run_each
+from paceline.runs.metrics import STEPS_PER_SECOND
 from paceline.runs.narration import Remark, counted, figure
 
 FORMAT = 1

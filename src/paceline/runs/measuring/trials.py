@@ -13,7 +13,7 @@ from paceline.backends.base import Context
 from paceline.job.errors import UsageError
 from paceline.job.spec import Job
 from paceline.runs import narration, store
-from paceline.runs.measuring.metrics import measure
+from paceline.runs.metrics import measure
 from paceline.runs.run import Run
 from paceline.runs.submit import plan, submit
 

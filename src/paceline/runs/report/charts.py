@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from paceline.runs.narration import figure
 from paceline.runs.report.page import Content, tag
-from paceline.runs.timeline import Point
+from paceline.runs.timeline import Point, thin
 
 COLOURS = 8
 
-_COLUMNS = 300
 _LARGEST = 1e300
 _CLOCK_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400)
 
@@ -92,7 +91,7 @@ def curves(
         height = f"{100 - values.at(value):.2f}"
         shapes.append(tag("line", x1="0", x2="100", y1=height, y2=height))
     for index, points in enumerate(series.values()):
-        drawn = [f"{clock.at(x):.2f} {100 - values.at(y):.2f}" for x, y in _thin(points, clock.at)]
+        drawn = [f"{clock.at(x):.2f} {100 - values.at(y):.2f}" for x, y in thin(points, *clock)]
         path = "path" if len(set(drawn)) > 1 else "path.point"
         shapes.append(tag(path, d=f"M{'L'.join(drawn)}h0", style=colour(index)))
     frame = {"viewBox": "0 0 100 100", "preserveAspectRatio": "none", "role": "img"}
@@ -106,12 +105,3 @@ def curves(
     names = (tag("li", name, style=colour(index)) for index, name in enumerate(series))
     legend = tag("ul.legend", *names) if len(series) > 1 else None
     return tag("div.chart", tag("h3", title, tag("span", f" {remark}")), plot, legend)
-
-
-def _thin(points: Sequence[Point], at: Callable[[float], float]) -> list[Point]:
-    """The lowest and the highest of each column, so that no spike is lost."""
-    columns: dict[int, list[Point]] = {}
-    for point in points:
-        columns.setdefault(int(at(point[0]) * _COLUMNS / 100), []).append(point)
-    kept = {pick(x, key=lambda point: point[1]) for x in columns.values() for pick in (min, max)}
-    return sorted(kept)

@@ -34,6 +34,8 @@ class Report:
         history = self._history
         ended = (history.ended or run.created) if history.over else time.time()
         self._timeline = Timeline(events, run.created, ended, queues=not run.backend.is_local)
+        for event in run.unsorted_events():
+            self._timeline.add_sample(event)
         self._timeline.divide(history.state)
         self._clock = Scale(self._timeline.began, self._timeline.ended)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from paceline import __version__
+from paceline._version import __version__
 from paceline.runs.narration import plain
 
 Content = Element | str | None

@@ -1,0 +1,33 @@
+"""Finds how a run ended when the file that is being read has lost that, as to a full disk."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from paceline.agent.formats.records import Decoder, Event, NewerFormatError
+
+_TAIL = 1 << 16
+
+
+def stored_in(folder: Path) -> Iterator[Event]:
+    """The `left` events and the first verdict, from every file that an agent writes them to."""
+    for pattern in ("*.ending", "*.events", "*.log", "*.log.*"):
+        for path in sorted(folder.glob(pattern)):
+            for event in _last_events(path):
+                if event["type"] in ("left", "verdict"):
+                    yield event
+                if event["type"] == "verdict":
+                    return
+
+
+def _last_events(path: Path) -> list[Event]:
+    with contextlib.suppress(OSError, NewerFormatError), path.open("rb") as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - _TAIL, 0))
+        data = file.read(_TAIL)
+        # A cut may fall inside a line of output, whose rest must not pass for an event.
+        data = data.partition(b"\n")[2] if len(data) == _TAIL else data
+        return [item for item in Decoder().feed(data) if isinstance(item, dict)]
+    return []

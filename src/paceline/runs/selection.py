@@ -1,0 +1,54 @@
+"""Which part of a run's output is wanted: some ranks, one attempt, or the last lines."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection, Iterable
+
+from paceline.agent.formats.records import Event, Output
+
+
+class Selection:
+    def __init__(self, ranks: Collection[int] | None = None, attempt: int | None = None) -> None:
+        self._ranks = ranks
+        self._attempt = attempt
+        self._since = float("-inf")
+        self._lines_to_skip = 0
+        """Of those whose time is exactly `_since`."""
+
+    def keep_the_last(self, count: int, records: Iterable[object]) -> None:
+        """By their times, since the nodes' logs are read one after another."""
+        times: list[float] = []
+        lines_at: dict[float, int] = {}
+        total = 0
+        for item in records:
+            if not (isinstance(item, Output) and self._is_wanted(item)):
+                continue
+            if item.time not in lines_at:
+                heapq.heappush(times, item.time)
+            lines = item.data.count(b"\n")
+            lines_at[item.time] = lines_at.get(item.time, 0) + lines
+            total += lines
+            while len(times) > 1 and total - lines_at[times[0]] >= count:
+                total -= lines_at.pop(heapq.heappop(times))
+        if times and total >= count:
+            self._since, self._lines_to_skip = times[0], total - count
+
+    def part_of(self, output: Output) -> Output | None:
+        if not self._is_wanted(output) or output.time < self._since:
+            return None
+        if output.time > self._since or not self._lines_to_skip:
+            return output
+        *skipped, rest = output.data.split(b"\n", self._lines_to_skip)
+        self._lines_to_skip -= len(skipped)
+        return output._replace(data=rest) if rest and not self._lines_to_skip else None
+
+    def includes(self, event: Event, current_attempt: int) -> bool:
+        is_of_the_attempt = self._attempt in (None, event.get("attempt", current_attempt))
+        return is_of_the_attempt and event["time"] > self._since
+
+    def _is_wanted(self, output: Output) -> bool:
+        if self._attempt not in (None, output.attempt):
+            return False
+        is_a_ranks = output.source.isdigit()
+        return self._ranks is None or not is_a_ranks or int(output.source) in self._ranks
