@@ -5,11 +5,11 @@ import signal
 import pytest
 from hypothesis import settings
 
-import clusters
-from clouds.oci import Oci
-from clouds.sagemaker import SageMaker
-from hosts import Network
-from support import Sandbox
+from support import clusters
+from support.clouds.oci import Oci
+from support.clouds.sagemaker import SageMaker
+from support.hosts import Network
+from support.sandbox import Sandbox
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

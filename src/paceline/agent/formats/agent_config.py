@@ -16,7 +16,12 @@ TOKEN_VARIABLE = "PACELINE_TOKEN"
 # Format 1's keys for `platform_config` and `numbered`.
 _PLATFORM_KEY, _NUMBERED_KEY = "posting", "sealed"
 # The earliest files of format 1 lack these.
-_LATER_KEYS: dict[str, object] = {_PLATFORM_KEY: None, "framework": "torch", "framework_reason": "", "epilogue": []}
+_LATER_KEYS: dict[str, object] = {
+    _PLATFORM_KEY: None,
+    "framework": "torch",
+    "framework_reason": "",
+    "epilogue": [],
+}
 
 SHORTEST_SECRET = 4  # masking "1" would wreck the output and hide nothing
 # A secret's place in a stored config. No argument or variable can hold a NUL of its own.

@@ -1,0 +1,787 @@
+"""A warm worker computes what a cold one would.
+Each script here goes wrong under a plain fork."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import textwrap
+
+import psutil
+import pytest
+
+from support.sandbox import wait_for
+from support.warm import (
+    BY_RANK,
+    FORKED,
+    PRELOADED,
+    READER,
+    TRUE,
+    alike,
+    check,
+    install_base,
+    launch,
+    redone,
+    script,
+)
+
+OFFENDERS = {
+    "by-name": ("V = [os.environ.get('RANK')]", "lib.V[0]", BY_RANK, "reads RANK"),
+    "getenv": ("V = [os.getenv('LOCAL_RANK')]", "lib.V[0]", BY_RANK, "reads LOCAL_RANK"),
+    "attempt": ("V = [os.getenv('PACELINE_ATTEMPT')]", "lib.V[0]", alike("0"), "PACELINE_ATTEMPT"),
+    "membership": ("V = 'MASTER_PORT' in os.environ", "lib.V", TRUE, "reads MASTER_PORT"),
+    "bytes": ("V = int(os.environb[b'RANK'])", "lib.V", BY_RANK, "reads RANK"),
+    "copy": ("V = os.environ.copy()", "lib.V['RANK']", BY_RANK, "copy of the environment"),
+    "dict": ("V = {**os.environ}", "lib.V['RANK']", BY_RANK, "copy of the environment"),
+    "passing-copy": ("V = int(dict(os.environ)['RANK'])", "lib.V", BY_RANK, "reads RANK"),
+    "proc": (
+        "V = b'\\0RANK=1' in open('/proc/self/environ', 'rb').read()",
+        "lib.V",
+        [["False"], ["True"]],
+        "/proc/self/environ",
+    ),
+    "getpid": ("from os import getpid; V = getpid()", "lib.V == os.getpid()", TRUE, "getpid"),
+    "thread": (
+        "T = threading.Thread(target=time.sleep, args=[999], daemon=True); T.start()",
+        "lib.T.is_alive()",
+        TRUE,
+        "leaves a thread",
+    ),
+    "file": ("F = open(__file__, 'rb', 0)", "lib.F.read(6)", alike("b'import'"), "leaves open"),
+    "child": (
+        "P = os.posix_spawn('/bin/true', ['true'], {})",
+        "os.waitpid(lib.P, 0)[1]",
+        alike("0"),
+        "leaves a process",
+    ),
+    "shared-memory": (
+        "import mmap; M = mmap.mmap(-1, 1)\ndef add(): M[0] += 1; return M[0]",
+        "lib.add()",
+        alike("1"),
+        "shared memory",
+    ),
+    "seeds": ("random.seed(1)", "int(random.random() * 1000)", alike("134"), "seeds random"),
+    "signal": (
+        "signal.signal(signal.SIGUSR1, print)",
+        "signal.getsignal(signal.SIGUSR1) is print",
+        TRUE,
+        "signal handler",
+    ),
+    "chdir": ("os.chdir('/')", "os.getcwd()", alike("/"), "changes the folder"),
+    "input": ("import sys; V = sys.stdin.isatty()", "lib.V", alike("False"), "standard input"),
+    "timer": ("signal.alarm(999)", "signal.alarm(0) > 0", TRUE, "timer"),
+    "root-logger": ("import logging; logging.basicConfig()", "True", TRUE, "root logger"),
+    "own-module": ("from helpers import rank", "lib.rank", BY_RANK, "your own module helpers"),
+    "half-way": (
+        "import base; base.half = 1; V = 1 // (base.IMPORTER == os.readlink('/proc/self') "
+        "and b'template' in open('/proc/self/cmdline', 'rb').read()).__xor__(1)",
+        "lib.V",
+        alike("1"),
+        "fails to import here (ZeroDivisionError)",
+    ),
+    "exits": (
+        "if b'template' in open('/proc/self/cmdline', 'rb').read(): os._exit(1)",
+        "True",
+        TRUE,
+        "ends or blocks the process",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", OFFENDERS)
+def test_an_offender_is_left_out_and_named(box, case):
+    source, expression, expected, reason = OFFENDERS[case]
+    box.install("lib", f"import os, random, signal, threading, time\n{source}")
+    script(box, f"import os, random, signal, lib\nprint({expression})")
+    check(box, expected, {"lib": reason})
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("import random; V = random.random()", "draws from"),
+        ("import uuid; V = uuid.uuid4()", "random value"),
+        ("import random; V = random.Random().random()", "random value"),
+        ("import numpy; V = numpy.random.default_rng().random()", "random value"),
+        ("import numpy; V = numpy.random.rand()", "draws from or seeds numpy"),
+        ("import tempfile; V = tempfile.mkdtemp(dir='..')", "temporary"),
+    ],
+)
+def test_ranks_do_not_share_what_an_import_draws(box, source, reason):
+    box.install("lib", source)
+    script(box, "import lib\nprint(lib.V)")
+    _, seen = launch(box, "train.py")
+    assert seen[0] != seen[1]
+    assert reason in box.json("status")["left_out"]["lib"]
+    assert len(list(box.root.glob("tmp*"))) == (2 if reason == "temporary" else 0)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "V = {k: v for k, v in os.environ.items() if k.startswith('LIB_')}",
+        "V = os.getpid(); os.register_at_fork(after_in_child=int)",
+        "with open(__file__) as file: V = file.read()",
+        "import threading; T = threading.Thread(); T.start(); T.join()",
+        "import tempfile\nwith tempfile.TemporaryDirectory(): pass",
+        "try: import not_installed\nexcept ImportError: pass",
+        "import subprocess; subprocess.run('true')",
+        "V = os.environ['LOCAL_WORLD_SIZE']",
+    ],
+)
+def test_these_do_not_offend(box, source):
+    box.install("lib", PRELOADED + source)
+    script(box, "import lib\nprint(lib.EARLY())")
+    assert launch(box, "train.py")[1] == TRUE
+
+
+def test_openblas_threads_do_not_offend_and_work_after_the_fork(box):
+    script(box, "import numpy\nprint((numpy.ones((600, 600)) @ numpy.ones((600, 600))).sum())")
+    _, seen = launch(box, "--env", "OMP_NUM_THREADS=2", "train.py")
+    assert seen == alike("216000000.0") and box.json("status")["left_out"] == {}
+
+
+def test_an_offenders_submodules_and_importers_go_and_the_rest_stays(box):
+    box.install("innocent", PRELOADED)
+    box.install("bad/__init__.py", "import innocent, os; RANK = os.getenv('RANK')")
+    box.install("bad/part.py", PRELOADED)
+    box.install("importer", PRELOADED + "from bad import RANK")
+    box.install("later", PRELOADED)
+    script(
+        box,
+        """
+        import bad.part, importer, later, innocent
+        print(importer.RANK, [m.EARLY() for m in (bad.part, importer, later, innocent)])
+        """,
+    )
+    expected = [[f"{rank} [False, False, True, True]"] for rank in (0, 1)]
+    for _ in range(2):
+        assert launch(box, "train.py")[1] == expected
+
+
+def test_an_offender_deep_in_a_large_package(box):
+    box.install("big/__init__.py", PRELOADED)
+    for number in range(60):
+        box.install(f"big/m{number}.py", PRELOADED + ("F = open(__file__)" if number == 50 else ""))
+    box.install("big/all.py", "from . import " + ", ".join(f"m{n}" for n in range(60)))
+    script(box, "import big.all\nprint(big.m49.EARLY(), big.m50.EARLY(), big.m51.EARLY())")
+    assert launch(box, "train.py")[1] == alike("True False True")
+
+
+def test_with_nothing_else_to_preload_the_start_is_cold_and_says_why(box):
+    box.install("lib", "import os; os.getenv('RANK')")
+    box.script("import lib")
+    assert "cold start: lib reads RANK at import" in box.run("train.py").err
+
+
+def test_later_imports_are_learned_for_restarts_and_launches(box):
+    box.install("late", PRELOADED + "import time; time.sleep(0.1)")
+    box.write("own.py", "late = __import__('late')")
+    box.script("""
+        import helpers, own
+        print(own.late.EARLY())
+        assert helpers.attempt
+    """)
+    result = box.run("--max-restarts", 1, "train.py")
+    assert result.lines() == ["False", "True"]
+    assert "cold start: " in result.err
+    assert box.run("--max-restarts", 1, "train.py").lines() == ["True", "True"]
+    (profile,) = (box.home / "cache/warm").iterdir()
+    assert profile.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("way", ["beside", "pythonpath", "editable", "symlink"])
+def test_the_users_code_is_never_preloaded(box, way):
+    folder = box.work if way == "beside" else box.root / "project"
+    own = box.write("own.py", PRELOADED, folder)
+    if way == "pythonpath":
+        box.env["PYTHONPATH"] += f":{folder}"
+    elif way == "editable":
+        box.install("sitecustomize", f"import sys; sys.path.append({str(folder)!r})")
+    elif way == "symlink":
+        (box.site / "own.py").symlink_to(own)
+    script(box, "import own\nprint(own.EARLY())")
+    check(box, alike("False"))
+
+
+SHOW_LIB = "\nimport lib\nprint(lib.V, lib.EARLY())"
+
+
+@pytest.mark.parametrize(
+    "write",
+    ["os.environ['MODE'] = 'fast'", "os.environ.setdefault('MODE', 'fa' + 'st')", "import sets"],
+)
+def test_a_variable_set_before_an_import_is_replayed(box, write):
+    box.install("lib", READER)
+    box.write("sets.py", "import os; os.environ.update(MODE='fast')")
+    script(box, f"import os\n{write}" + SHOW_LIB)
+    assert launch(box, "train.py")[1] == alike(f"fast {write != 'import sets'}")
+    assert launch(box, "train.py")[1] == alike("fast True")
+
+
+def test_a_replayed_variable_is_not_seen_early_nor_over_the_users_own(box):
+    box.install("lib", READER)
+    script(
+        box,
+        """
+        import os
+        print(os.environ.get("MODE"))
+        os.environ.setdefault("MODE", "fast")
+        import lib
+        print(lib.V)
+        """,
+    )
+    check(box, alike("None", "fast"))
+    assert launch(box, "--env", "MODE=mine", "train.py")[1] == alike("mine", "mine")
+
+
+def test_changed_arguments_end_the_template_at_a_computed_write(box):
+    box.install("lib", READER)
+    script(box, "import os, sys\nos.environ['MODE'] = sys.argv[1]\nimport lib\nprint(lib.V)")
+    check(box, alike("a"), arguments=["a"])
+    assert launch(box, "train.py", "b")[1] == alike("b")
+
+
+def test_an_edited_literal_is_not_replayed_from_memory(box):
+    box.install("lib", READER)
+    for value in ("a", "b"):
+        script(
+            box, f"import os\nos.environ['MODE'] = '{value}'\nimport lib\nprint(lib.V, lib.EARLY())"
+        )
+        assert launch(box, "train.py")[1] == alike(f"{value} True")
+
+
+def test_a_stale_value_has_the_attempt_redone_cold_and_is_learned_again(box):
+    box.install("lib", READER)
+    script(
+        box,
+        "import os\nos.environ['MODE'] = open('mode').read()" + SHOW_LIB,
+    )
+    box.write("mode", "a")
+    launch(box, "train.py")
+    box.write("mode", "b")
+    reason, seen = redone(box, "train.py")
+    assert (reason, seen) == ("lib was preloaded with another value of MODE", alike("b False"))
+    assert launch(box, "train.py")[1] == alike("b False"), "it may change at every launch"
+    launch(box, "train.py")
+    assert launch(box, "train.py")[1] == alike("b True"), "but it has held still"
+
+
+def test_a_secret_is_not_remembered(box):
+    box.install("lib", READER)
+    script(
+        box,
+        """
+        import os
+        os.environ["HF_TOKEN"] = "literal-value"
+        import lib
+        os.environ["WANDB_API_KEY"] = open("key").read()
+        os.environ["DATABASE"] = "pg://me:" + open("key").read() + "@host"
+        import numpy
+        """,
+    )
+    box.write("key", "computed-value")
+    check(box, alike(), arguments=["argument-value"])
+    assert "-value" not in next((box.home / "cache/warm").iterdir()).read_text()
+
+
+NATIVE = """
+    #include <Python.h>
+    static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "native", 0, -1};
+    PyMODINIT_FUNC PyInit_native(void) {
+        PyObject *module = PyModule_Create(&definition);
+        const char *value = getenv(VARIABLE);
+        PyModule_AddStringConstant(module, "V", value ? value : "unset");
+        %s
+        return module;
+    }
+"""
+
+
+@pytest.fixture
+def native(box, need):
+    def build(variable, code=""):
+        need(shutil.which("cc"), "a C compiler")
+        source = box.write("native.c", NATIVE % code, box.root)
+        flags = ["-shared", "-fPIC", "-w", f"-I{sysconfig.get_path('include')}"]
+        command = ["cc", *flags, f'-DVARIABLE="{variable}"', source, "-o", box.site / "native.so"]
+        subprocess.run(command, check=True)
+
+    return build
+
+
+@pytest.mark.parametrize("write", ["os.environ['MODE'] = rank", "os.putenv('MODE', rank)"])
+def test_native_code_after_a_write_that_differs_by_rank(box, native, write):
+    native("MODE")
+    script(box, f"import os\nrank = os.environ['RANK']\n{write}\nimport native\nprint(native.V)")
+    check(box, BY_RANK, {"native": "after MODE is set to a value that varies"})
+
+
+def test_any_changed_variable_counts_for_native_code(box, native):
+    native("MODE")
+    script(
+        box,
+        "import os\nif os.path.exists('flag'): os.putenv('MODE', 'x')\n"
+        "import native\nprint(native.V)",
+    )
+    check(box, alike("unset"))
+    box.mark("flag")
+    assert redone(box, "train.py") == (
+        "native was preloaded with another value of MODE",
+        alike("x"),
+    )
+
+
+def test_native_code_that_reads_the_rank(box, native):
+    native("LOCAL_RANK")
+    script(box, "import native\nprint(native.V)")
+    check(box, BY_RANK, {"native": "may read the rank"})
+
+
+def test_a_native_thread_that_a_fork_would_lose(box, native):
+    native("MODE", "pthread_t thread; pthread_create(&thread, 0, (void *)pause, 0);")
+    script(box, "import native, os\nprint(len(os.listdir(f'/proc/self/task')) > 2)")
+    check(box, TRUE, {"native": "leaves a thread"})
+
+
+def test_a_late_variable_that_a_lazy_submodule_reads(box):
+    lazy = "import importlib\ndef __getattr__(name): return importlib.import_module('lib.' + name)"
+    box.install("lib/__init__.py", lazy)
+    box.install("lib/part.py", READER)
+    script(
+        box,
+        "import lib, os\nos.environ['MODE'] = open('mode').read()\n"
+        "print(lib.part.V, lib.part.EARLY())",
+    )
+    box.write("mode", "a")
+    launch(box, "train.py")
+    assert launch(box, "train.py")[1] == alike("a True")
+    box.write("mode", "b")
+    assert redone(box, "train.py")[1] == alike("b False")
+
+
+def test_a_lazy_package_that_keeps_what_it_has_loaded(box):
+    """As transformers does. The name that `user` left behind must not hide the import of `part`."""
+    lazy = """
+        import importlib
+        def _load(name):
+            return getattr(importlib.import_module("lib.part"), name)
+        def __getattr__(name):
+            if name != "Part":
+                raise AttributeError(name)
+            return globals().setdefault(name, _load(name))
+        def load_user():
+            importlib.import_module("lib.user")
+    """
+    box.install("lib/__init__.py", lazy)
+    box.install("lib/part.py", "import os\nos.environ['MODE'] = 'set'\nclass Part: pass")
+    box.install("lib/user.py", "from lib import Part")
+    script(box, "import lib, os\nlib.Part\nprint(os.environ.get('MODE'))\nlib.load_user()")
+    check(box, alike("set"))
+
+
+@pytest.mark.parametrize("hidden", ["lib", "dependency", "optional"])
+def test_sys_path_now_finds_another_file(box, hidden):
+    box.install("dependency", "V = 'installed'")
+    box.install(
+        "lib", "from dependency import V\ntry: from optional import V\nexcept ImportError: pass"
+    )
+    script(box, "import sys\nsys.path.insert(0, 'vendor')\nimport lib\nprint(lib.V)")
+    check(box, alike("installed"))
+    box.write(f"vendor/{hidden}.py", "V = 'vendored'")
+    reason, seen = redone(box, "train.py")
+    assert f"find {hidden} elsewhere" in reason and seen == alike("vendored")
+    assert launch(box, "train.py")[1] == alike("vendored")
+
+
+@pytest.mark.parametrize("change", ["edited", "installed", "shadowed", "data"])
+def test_a_restart_sees_changed_packages(box, change):
+    install_base(box)
+    source = (
+        "V = open(__file__ + '.txt').read()\ntry: from extra import V\nexcept ImportError: pass"
+    )
+    box.install("lib", source)
+    box.write("lib.py.txt", "old", box.site)
+    box.script(
+        """
+        import base, lib, helpers
+        print(lib.V)
+        if not helpers.attempt:
+            helpers.mark("ready"); helpers.until("go"); raise ValueError
+    """.rstrip(" ")
+        + "        "
+        + FORKED.strip()
+    )
+    launcher = box.start("--max-restarts", 1, "train.py")
+    box.marked("ready")
+    name, folder = {
+        "edited": ("lib.py", box.site),
+        "installed": ("extra.py", box.site),
+        "shadowed": ("lib.py", box.work),
+        "data": ("lib.py.txt", box.site),
+    }[change]
+    box.write(name, "newer" if change == "data" else "V = 'newer'", folder)
+    box.mark("go")
+    result = launcher.finish()
+    assert result.lines() == ["old", "newer", "forked True"]
+    assert "importing afresh" in result.err
+
+
+SETTINGS = """
+    import types
+    SIZE, ALL, BY, NS = 1, [], {"a": 1}, types.SimpleNamespace(a=1)
+    class C:
+        def f(): return 1
+"""
+DISTURBANCES = {
+    "chdir": ("os.chdir('/')", "V = os.getcwd()", "/", "changes its folder"),
+    "relative": ("os.chdir('/')", "V = os.path.exists('etc')", "True", "changes its folder"),
+    "entry": ("settings.BY['a'] = 2", "import settings; V = settings.BY['a']", "2", "settings"),
+    "field": ("settings.NS.a = 2", "import settings; V = settings.NS.a", "2", "settings"),
+    "argv": ("sys.argv.append('x')", "V = sys.argv[1:]", "['x']", "changes sys.argv"),
+    "stderr": (
+        "sys.stderr = io.StringIO()",
+        "def f(stream=sys.stderr): return type(stream).__name__\nV = f()",
+        "StringIO",
+        "replaces sys.stderr",
+    ),
+    "patch": ("settings.SIZE = 2", "from settings import SIZE as V", "2", "changes settings"),
+    "method": ("settings.C.f = int", "from settings import C; V = C.f()", "0", "changes settings"),
+    "registry": (
+        "_ = settings.ALL.append(1)",
+        "from settings import ALL; V = len(ALL)",
+        "1",
+        "settings",
+    ),
+    "hook": (
+        "sys.meta_path.insert(0, Finder)",
+        "V = len(sys.meta_path) > 3",
+        "True",
+        "import hook",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", DISTURBANCES)
+@pytest.mark.parametrize("foreseen", [True, False])
+def test_what_the_script_changes_before_an_import(box, case, foreseen):
+    action, source, value, reason = DISTURBANCES[case]
+    box.install("settings", SETTINGS)
+    box.install("lib", f"import os, sys\n{source}")
+    script(
+        box,
+        f"""
+        import io, os, settings, sys
+        class Finder:
+            def find_spec(*_): pass
+        if os.path.exists("flag"): {action}
+        import lib
+        print(lib.V)
+        """,
+    )
+    if not foreseen:
+        launch(box, "train.py")
+    box.mark("flag")
+    if not foreseen:
+        why, seen = redone(box, "train.py")
+        assert reason in why and seen == alike(value)
+    check(box, alike(value), {"lib": reason})
+
+
+def test_a_library_that_patches_another_runs_when_the_script_says(box):
+    box.install("lib", "def f(): return 'plain'")
+    box.install("patcher", "import lib; lib.f = lambda: 'patched'")
+    box.install("user", "from lib import f")
+    script(box, "from lib import f\nimport patcher, user\nprint(f(), user.f())")
+    check(box, alike("plain patched"))
+
+
+def test_a_patch_that_the_script_never_asks_for_is_not_made(box):
+    box.install("lib", "def f(): return 'plain'")
+    box.install("patcher", "import lib; lib.f = lambda: 'patched'")
+    script(
+        box, "import lib\ndef extend(): import patcher\nprint(lib.f())\nextend()\nprint(lib.f())"
+    )
+    check(box, alike("plain", "patched"))
+
+
+def test_a_library_that_changes_anothers_container_is_left_out(box):
+    box.install("lib", "ALL = []")
+    box.install("patcher", "import lib; lib.ALL.append(1)")
+    script(box, "import lib\nprint(lib.ALL)\nimport patcher\nprint(lib.ALL)")
+    check(box, alike("[]", "[1]"), {"patcher": "changes lib.ALL"})
+
+
+def test_a_variable_that_a_library_sets_and_the_script_takes_back(box):
+    box.install("setter", "import os; os.environ['MODE'] = 'set'")
+    box.install("lib", READER)
+    script(box, "import os, setter\ndel os.environ['MODE']" + SHOW_LIB)
+    launch(box, "train.py")
+    result, seen = launch(box, "train.py")
+    assert seen == alike("None True") and "redoing" not in result.err
+
+
+def test_a_stub_in_sys_modules_wins(box):
+    box.install("dependency", "V = 'real'")
+    box.install("lib", "from dependency import V")
+    script(
+        box,
+        """
+        import os, sys, types
+        if os.path.exists("flag"): sys.modules["dependency"] = types.SimpleNamespace(V="stub")
+        import lib
+        print(lib.V)
+        """,
+    )
+    launch(box, "train.py")
+    box.mark("flag")
+    assert redone(box, "train.py")[1] == alike("stub")
+
+
+@pytest.fixture
+def plugin(box):
+    box.install("lib", "_plugins = []\ndef register(name): _plugins.append(name)")
+    box.install("plugin", "import lib; lib.register('plugin')")
+
+
+@pytest.mark.parametrize("condition", ["os.getenv('FAST')", "os.getenv('RANK') == '0'"])
+def test_an_import_under_a_condition_is_the_workers_own(box, plugin, condition):
+    script(box, f"import os, lib\nif {condition}:\n    import plugin\nprint(lib._plugins)")
+    launch(box, "--env", "FAST=1", "train.py")
+    check(box, [["['plugin']" if "RANK" in condition else "[]"], ["[]"]])
+
+
+@pytest.mark.parametrize("condition", ["sys.argv[1:]", "os.path.exists('flag')"])
+def test_an_import_that_the_script_returns_before(box, plugin, condition):
+    script(
+        box,
+        f"""
+        import os, sys
+        def extend():
+            if not {condition}: return
+            import plugin
+        extend()
+        import lib
+        print(lib._plugins)
+        """,
+    )
+    box.mark("flag")
+    check(box, alike("['plugin']"), arguments=["x"])
+    if "argv" in condition:
+        assert launch(box, "train.py")[1] == alike("[]")
+    else:
+        (box.work / "flag").unlink()
+        assert redone(box, "train.py", "x") == ("plugin is not imported every time", alike("[]"))
+
+
+def test_a_call_into_a_library_comes_before_a_later_imports(box, plugin):
+    script(box, "import lib\nlib.register('mine')\nimport plugin\nprint(lib._plugins)")
+    check(box, alike("['mine', 'plugin']"), {"plugin": "after the script changes lib"})
+
+
+def test_a_start_method_chosen_before_an_import(box):
+    box.install("lib", "import multiprocessing; V = multiprocessing.get_start_method()")
+    script(
+        box, "import multiprocessing as mp\nmp.set_start_method('spawn')\nimport lib\nprint(lib.V)"
+    )
+    check(box, alike("spawn"), {"lib": "changes multiprocessing"})
+
+
+def test_a_missing_optional_module_causes_no_redo(box):
+    attempt = "try: import absent\n    except ImportError: pass"
+    box.install("lib", f"if True:\n    {attempt}")
+    script(box, f"def main():\n    {attempt}\n    import lib\nmain()")
+    check(box, alike())
+
+
+def test_a_file_that_the_script_writes_and_an_import_reads(box):
+    box.install("lib", f"V = open({str(box.root / 'config')!r}).read()")
+    script(
+        box,
+        """
+        import os, sys
+        with open(f"{os.getpid()}", "w") as file: file.write(sys.argv[1])
+        os.rename(file.name, "../config")
+        import lib
+        print(lib.V)
+        """,
+    )
+    launch(box, "train.py", "one")
+    assert redone(box, "train.py", "two")[1] == alike("two")
+    assert launch(box, "train.py", "three")[1] == alike("three")
+
+
+def test_input_is_never_lost_to_a_redo(box):
+    box.install("lib", READER)
+    script(box, "import os, sys\nos.environ['MODE'] = sys.stdin.read()\nimport lib\nprint(lib.V)")
+    for typed in ("a", "b"):
+        assert launch(box, "train.py", procs=1, input=typed.encode())[1] == [[typed]]
+
+
+def test_writes_that_cancel_out_do_not_end_the_template(box):
+    box.install("lib", READER)
+    script(
+        box,
+        "import os\nold = dict(os.environ); os.environ.clear(); os.environ.update(old)" + SHOW_LIB,
+    )
+    launch(box, "train.py")
+    assert launch(box, "train.py")[1] == alike("None True")
+    assert "SANDBOX" not in next((box.home / "cache/warm").iterdir()).read_text()
+
+
+def test_what_an_import_sees_of_and_leaves_in_the_interpreter(box):
+    box.install(
+        "lib",
+        """
+        import __main__, sys, tempfile
+        MAIN, INPUT = __main__.__file__, sys.stdin
+        sys.setrecursionlimit(5000)
+        tempfile.gettempdir()
+        """,
+    )
+    script(
+        box,
+        """
+        import os, sys, tempfile
+        print(sys.getrecursionlimit(), tempfile.tempdir)
+        sys.setrecursionlimit(2000)
+        import lib
+        print(sys.getrecursionlimit(), lib.MAIN == __file__, lib.INPUT is sys.stdin)
+        """,
+    )
+    check(box, alike("1000 None", "5000 True True"))
+
+
+def test_an_imports_effects_come_when_the_script_imports(box):
+    box.install(
+        "lib",
+        PRELOADED
+        + textwrap.dedent("""
+            import atexit, sys, warnings
+            print("banner")
+            os.environ["FROM_LIB"] = "1"
+            sys.path.append("/from/lib")
+            warnings.warn("old api")
+            warnings.filterwarnings("ignore", "noise")
+            atexit.register(lambda: print("lib's handler", file=sys.stderr))
+        """),
+    )
+    script(
+        box,
+        """
+        import atexit, os, sys, warnings
+        def look():
+            print("lib" in sys.modules, os.getenv("FROM_LIB"), "/from/lib" in sys.path)
+        look()
+        atexit.register(lambda: print("script's handler", file=sys.stderr))
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *_: print("warned:", message)
+        import lib
+        warnings.warn("noise")
+        look()
+        print(lib.EARLY() == (base.IMPORTER != str(os.getpid())) or "not yet")
+        """,
+    )
+    launch(box, "train.py")
+    check(box, alike("False None False", "banner", "warned: old api", "True 1 True", "True"))
+    assert box.paceline("logs", "--rank", 1).lines(1)[-2:] == ["lib's handler", "script's handler"]
+
+
+def test_rich_is_preloaded_and_still_advances_a_seeded_generator(box):
+    script(box, "import random\nrandom.seed(0)\nimport rich.style\nprint(random.random())")
+    plain = box.execute(sys.executable, "train.py").out.splitlines()[0]
+    check(box, alike(plain))
+
+
+def test_modules_are_taken_apart_at_exit_in_a_cold_starts_order(box):
+    box.install("needed")
+    box.install("needing", "import needed")
+    box.script("import needing, sys; print([x for x in sys.modules if x.startswith('need')])")
+    assert box.run("train.py").lines() == ["['needed', 'needing']"] and box.json("status")["warm"]
+
+
+def test_a_seed_set_before_jax_is_imported_gives_a_cold_starts_numbers(box):
+    box.script("import numpy\nnumpy.random.seed(1)\nimport jax\nprint(numpy.random.rand())")
+    cold = box.run("--cold", "train.py").lines()
+    assert box.run("train.py").lines() == box.run("train.py").lines() == cold
+    assert box.json("status")["warm"]
+
+
+def test_a_worker_is_an_ordinary_process(box):
+    box.install("lib", "from os import getpid\nfrom io import open\nclass Holder: pass")
+    script(
+        box,
+        """
+        import gc, lib, multiprocessing, os, threading
+
+        def square(x):
+            return x * x
+
+        class Noisy:
+            def __del__(self, write=os.write):
+                write(2, b"finalised\\n")
+
+        if __name__ != "__main__":
+            print = int = lambda *_: None
+        else:
+            for method in ("fork", "spawn"):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    print(pool.map(square, [3]))
+            lib.Holder.kept = Noisy()
+            threading.Timer(0.1, os.write, [2, b"joined\\n"]).start()
+            rank = f"\\0RANK={os.environ['RANK']}\\0"
+            print(rank in open("/proc/self/environ").read(), "PACELINE_TEMPLATE" in os.environ)
+            print(open("/proc/self/cmdline").read().endswith("train.py\\0"))
+            print(os.getsid(0) == os.getpid() == threading.main_thread().native_id, gc.isenabled())
+            print("agent" in open(f"/proc/{os.getppid()}/cmdline").read().split("\\0"))
+            print(lib.getpid, lib.open is open, type(open).__name__)
+        """,
+    )
+    last = "<built-in function getpid> True builtin_function_or_method"
+    check(box, alike("[9]", "[9]", "True False", "True", "True True", "True", last))
+    assert box.paceline("logs").lines(1)[-2:] == ["joined", "finalised"]
+
+
+@pytest.mark.parametrize("victim", ["template", "spare worker"])
+def test_the_template_or_a_spare_is_killed(box, victim):
+    script(box, "import helpers\nhelpers.until('go')\nassert helpers.attempt")
+    launcher = box.start("--max-restarts", 1, "train.py")
+
+    def kill_one():
+        with contextlib.suppress(psutil.NoSuchProcess):  # a better template may replace them
+            titled = {"".join(process.cmdline()[:1]): process for process in box.processes()}
+            if {"paceline: spare worker", "paceline: template"} <= titled.keys():
+                titled[f"paceline: {victim}"].kill()
+                return True
+        return False
+
+    wait_for(kill_one)
+    box.mark("go")
+    assert launcher.finish().lines() == ["forked True"]
+
+
+@pytest.mark.parametrize("content", ["", "{", "[]", '{"format": 1}', "steps"])
+def test_a_damaged_profile_means_a_first_launch(box, content):
+    script(box, "")
+    launch(box, "train.py")
+    (profile,) = (box.home / "cache/warm").iterdir()
+    if content == "steps":
+        content = json.dumps({**json.loads(profile.read_text()), "steps": [{"module": 3}]})
+    profile.write_text(content)
+    launch(box, "train.py")
+
+
+@pytest.mark.parametrize("version", ["3.9", "3.13"])
+def test_the_oldest_and_a_new_python_as_the_workers(box, version):
+    roots = os.path.dirname(sys.base_prefix)
+    beside = [f"{roots}/{name}/bin" for name in os.listdir(roots) if name.startswith(version)]
+    python = shutil.which(f"python{version}", path=os.pathsep.join([*beside, "/usr/bin"]))
+    if not python:
+        pytest.skip(f"no Python {version}")
+    box.install("lib", "import os; V = os.getenv('RANK')")
+    script(box, "import lib, helpers\nassert helpers.attempt\nprint(lib.V)")
+    for _ in range(2):
+        assert launch(box, "--python", python, "--max-restarts", 1, "train.py")[1] == BY_RANK

@@ -1,0 +1,136 @@
+"""What every back end does alike."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from support.clusters import AT_HOME
+from support.sandbox import DIGITS, ROOT, accuracy, wait_for, weights
+
+REMOTE = ("slurm", "kubernetes", "sagemaker", "oci", "old_oci", "kubeflow")
+REMOTE = [pytest.param(name, marks=pytest.mark.cluster) for name in REMOTE]
+WORDS = [
+    "a b",
+    "'\"",
+    "two\nlines",
+    "$HOME",
+    "$(HOME)",
+    "`id`",
+    "",
+    "é",
+    "END_OF_ORDERS",
+    "x" * 600,
+]
+
+
+@pytest.fixture(params=["local", "sagemaker_local", *REMOTE])
+def cluster(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.mark.parametrize("cluster", REMOTE[:5], indirect=True)
+def test_the_digits_example_on_two_nodes(box, cluster):
+    result = cluster.run("--nodes", 2, "--code", ROOT / "examples", DIGITS)
+    assert accuracy(result) >= 0.97 and weights(result, 2) and "warm start" in result.err
+    assert list(box.root.rglob("model.pt"))
+
+
+def test_a_job_gets_what_was_typed_and_rm_leaves_nothing(box, cluster):
+    box.script(f"""{AT_HOME}
+import json, shutil
+from paceline.train import metric
+print(json.dumps([sys.argv[1:], os.environ["PLAIN"], os.environ["HIDDEN"][::-1]]))
+print("leak", os.environ["HIDDEN"], os.environ.get("PACELINE_TOKEN"))
+sys.stdout.buffer.write(b"\\xe2 no text\\n" + b"y" * 50_000 + b"\\n")
+metric(loss=0.5)
+shutil.copy(os.path.join(sys.path[0], "made"), f"made{{helpers.rank}}")
+""")
+    box.env["HIDDEN"] = "s3cr3t-$(x)"
+    options = ("--nodes", 2, "--name", "1.My_job" + "é" * 62, "--secret", "HIDDEN")
+    options += ("--env", "PLAIN=$(A) {'b': \"c\"}", "--setup", "touch made")
+    id = cluster.detach(*options, "train.py", *WORDS)
+    if cluster.on:
+        box.script("raise SystemExit('an edit reached the job')")
+    assert box.json("wait", id)["state"] == "succeeded"
+    logs = box.paceline("logs", id)
+    for rank in (0, 1):
+        seen, *rest = logs.lines(rank)
+        assert json.loads(seen) == [WORDS, "$(A) {'b': \"c\"}", ")x($-t3rc3s"]
+        assert rest == ["leak *** None", "\ufffd no text", "y" * 50_000]
+        assert (box.work / f"made{rank}").exists()
+    status = box.json("status", id)
+    assert (status["nodes"], status["attempts"], status["metrics"]) == (2, 1, {"loss": 0.5})
+    assert [run["id"] for run in box.json("ls")] == [id] and box.json("why") is None
+    assert not [p for p in box.home.rglob("*") if p.is_file() and b"s3cr3t" in p.read_bytes()]
+    box.paceline("rm", id)
+    assert cluster.leftovers() == [] and not list(box.home.glob("runs/*"))
+
+
+def test_a_failure_on_the_second_node_is_restarted_and_explained(box, cluster):
+    box.script(f"""{AT_HOME}
+import socket
+print("on", socket.gethostname(), os.getppid())
+if helpers.rank == 1:
+    helpers.until(f"up{{helpers.attempt}}")
+    raise ValueError(f"bad batch {{helpers.attempt}}")
+helpers.mark(f"up{{helpers.attempt}}")
+helpers.forever()
+""")
+    result = cluster.run("--nodes", 2, "--max-restarts", 1, "train.py", code=1)
+    first, second = result.lines(1)
+    assert first == second, "the same agent, in the same pod or allocation"
+    why = box.json("why")
+    assert (why["kind"], why["rank"], why["node"], why["attempt"]) == ("exception", 1, 1, 1)
+    assert why["message"] == "ValueError: bad batch 1" and "train.py" in why["traceback"]
+    assert result.err.count(" failed: ") == 2
+    assert (box.json("status")["state"], box.json("status")["attempts"]) == ("failed", 2)
+
+
+def test_signals_stacks_and_a_stop_that_leaves_nothing(box, cluster):
+    box.script(f"""{AT_HOME}
+def save(*_):
+    time.sleep(1)
+    sys.exit(print("saved"))
+signal.signal(signal.SIGTERM, save)
+signal.signal(signal.SIGUSR1, lambda *_: print("poked"))
+print("ready")
+helpers.forever()
+""")
+    launcher = cluster.start("--nodes", 2, "train.py")
+    launcher.wait_for("ready", 2)
+    if cluster.is_cloud:
+        assert "taken at a stall" in box.paceline("stacks", code=2).err
+    else:
+        os.kill(launcher.pid, signal.SIGUSR1)
+        launcher.wait_for("poked", 2)
+        (group,) = box.json("stacks")["groups"]
+        assert group["ranks"] == [0, 1] and "in forever" in group["stack"]
+    if "local" not in box.json("status")["backend"]:
+        os.kill(launcher.pid, signal.SIGINT)
+        assert "detached" in launcher.finish(130).err
+    assert box.json("status")["state"] == "running"
+    assert "still going" in box.paceline("rm", launcher.run_id, code=2).err
+    assert "outside the run's" in box.paceline("scale", launcher.run_id, 3, code=2).err
+    assert "stopped" in box.paceline("stop", launcher.run_id).out
+    launcher.finish(None)
+    assert box.paceline("logs").out.count("saved") == 2
+    assert box.json("wait", code=143)["state"] == "stopped" and box.json("why") is None
+    wait_for(lambda: not cluster.leftovers(), pause=0.2)
+
+
+@pytest.mark.parametrize("cluster", REMOTE[:4], indirect=True)
+def test_the_time_limit_and_a_program(box, cluster):
+    program = ("--no-python", sys.executable, "-c", "import time; time.sleep(300)")
+    result = cluster.run("--time", 2, "--code", "none", *program, code=143)
+    assert "the time limit (--time) was reached" in result.err
+
+
+@pytest.mark.parametrize("cluster", REMOTE[:2], indirect=True)
+def test_mpi_across_nodes(box, cluster):
+    box.script("from mpi4py import MPI; print(MPI.COMM_WORLD.allreduce(MPI.COMM_WORLD.rank))")
+    mca = ("--env", "OMPI_MCA_pml=ob1", "--env", "OMPI_MCA_btl=self,vader,tcp")
+    result = cluster.run("--nodes", 2, "--procs", 2, *mca, "train.py")
+    assert [result.lines(rank) for rank in range(4)] == [["6"]] * 4

@@ -1,0 +1,286 @@
+"""On a real Kubernetes with one kubelet. Kubeflow's operator is a stand-in."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from support.clusters import AT_HOME, STEPS
+from support.sandbox import ROOT, accuracy, wait_for, weights
+
+pytestmark = pytest.mark.cluster
+
+
+def resumes(launcher, size, after):
+    """Wait until it trains at that size in an attempt later than `after`, and return which."""
+
+    def latest():
+        found = re.findall(r"attempt (\d+) of (\d) ", launcher.so_far().out)
+        assert launcher.process.poll() is None, launcher.so_far()
+        return [int(n) for n, of in found[-1:] if int(n) > after and int(of) == size]
+
+    return wait_for(latest, f"{size} nodes", 150, pause=0.1)[0]
+
+
+@pytest.mark.parametrize("backend", ["kubernetes", "kubeflow"])
+def test_it_scales_while_training(box, request, backend):
+    cluster = request.getfixturevalue(backend)
+    box.script(STEPS)
+    launcher = cluster.start("--nodes", "2:3", "train.py")
+    attempt = resumes(launcher, 3, -1)
+    for size in (2, 3, 2):
+        box.paceline("scale", launcher.run_id, size)
+        attempt = resumes(launcher, size, attempt)
+    box.mark("done")
+    assert launcher.finish().out.count("began") == 1 and box.json("why") is None
+
+
+def test_it_survives_the_deletion_of_any_pod(box, kubernetes):
+    box.script(STEPS)
+    launcher = kubernetes.start("--nodes", 2, "train.py")
+    attempt = resumes(launcher, 2, -1)
+    for index in (1, 0):
+        kubernetes.kubectl("delete", "pod", kubernetes.pods()[index], "--wait=false")
+        attempt = resumes(launcher, 2, attempt)
+        assert (box.json("why")["kind"], box.json("why")["node"]) == ("preempted", index)
+    box.mark("done")
+    result = launcher.finish()
+    assert result.out.count("saved on SIGTERM") == 4, "a deleted pod's last lines are kept"
+    assert (box.json("status")["attempts"], box.json("status")["restarts"]) == (3, 0)
+
+
+def test_an_extra_pod_does_not_hold_up_success(box, kubernetes):
+    kubernetes.apply("ResourceQuota", "one", spec={"hard": {"pods": "1"}})
+    box.script(AT_HOME + "helpers.mark('up'); helpers.until('go')")
+    # The second pod, once it is let in, starts too late to join.
+    slow = "[ $JOB_COMPLETION_INDEX = 0 ] || sleep 300"
+    launcher = kubernetes.start("--nodes", "1:2", "--setup", slow, "train.py")
+    box.marked("up")
+    kubernetes.kubectl("delete", "resourcequota", "one")
+    box.mark("go")
+    launcher.finish()
+    (job,) = kubernetes.items("jobs")
+    assert "Complete" in [condition["type"] for condition in job["status"]["conditions"]]
+    assert kubernetes.pods() == []
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (("--cpus", 999), "unschedulable: .*Insufficient cpu"),
+        (("--image", "localhost/absent:1", "-o", "patch=never.yaml"), "cannot pull the image"),
+        (("--memory", "2G"), "exceeded quota: small"),
+        (("--mount", "pvc://absent:/data"), '"absent" not found'),
+        (("-o", "queue=team"), "Kueue's queue team"),
+    ],
+    ids=["unschedulable", "image", "quota", "volume", "queue"],
+)
+def test_a_pending_job_says_why(box, kubernetes, options, reason):
+    if "quota" in reason:
+        kubernetes.apply("ResourceQuota", "small", spec={"hard": {"limits.memory": "1Gi"}})
+    box.write("never.yaml", "spec: {template: {spec: {containers: [{imagePullPolicy: Never}]}}}")
+    box.script("")
+    id = kubernetes.detach(*options, "train.py")
+    kubernetes.until(lambda s: s["state"] == "pending" and re.search(reason, s["reason"]), reason)
+    box.paceline("stop", id)
+    assert box.json("status")["state"] == "stopped" and kubernetes.leftovers() == []
+
+
+def test_a_gpu_a_claim_a_patch_and_a_user_who_is_not_root(box, kubernetes):
+    name, disk = kubernetes.namespace, box.root / "disk"
+    (disk / "out").mkdir(parents=True)
+    (disk / "out").chmod(0o777)
+    (disk / "input").write_text("data")
+    space = {"accessModes": ["ReadWriteMany"], "storageClassName": name}
+    volume = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(disk)}}
+    kubernetes.apply("PersistentVolume", name, spec={**space, **volume})
+    wish = {"resources": {"requests": {"storage": "1Gi"}}}
+    kubernetes.apply("PersistentVolumeClaim", "disk", spec={**space, **wish})
+    gpu = json.dumps({"status": {"capacity": {"nvidia.com/gpu": "8"}}})
+    kubernetes.kubectl("patch", "node", "node1", "--subresource=status", "-p", gpu)
+    patch = """
+        metadata: {annotations: {team: vision}}
+        spec:
+          template:
+            spec:
+              securityContext: {runAsUser: 1000}
+              containers: [{env: [{name: PATCHED, value: "yes"}]}]
+    """
+    box.write("patch.yaml", patch)
+    box.script("""
+        import os
+        shm = [line.split()[2] for line in open("/proc/mounts") if " /dev/shm " in line][-1]
+        with open(os.environ["PACELINE_OUTPUT_DIR"] + "/result", "w") as file:
+            print(open("/in/input").read(), os.environ["PATCHED"], os.getuid(), shm, file=file)
+    """)
+    options = ("--gpus", 2, "--mount", "pvc://disk:/in", "--output-dir", "pvc://disk/out")
+    kubernetes.run(*options, "--python", "/usr/bin/python3", "-o", "patch=patch.yaml", "train.py")
+    assert (disk / "out/result").read_text() == "data yes 1000 tmpfs\n"
+    (job,) = kubernetes.items("jobs")
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": "2"}
+    assert job["metadata"]["annotations"]["team"] == "vision"
+    kubernetes.kubectl("delete", "job", job["metadata"]["name"])
+    wait_for(lambda: not kubernetes.leftovers(), "the Job to take all with it", pause=0.5)
+
+
+def test_running_out_of_memory_is_named(box, kubernetes):
+    box.script("hoard = [b'x' * (8 << 20) + bytes(n) for n in range(100)]")
+    kubernetes.run("--memory", "200M", "train.py", code=137)
+    assert box.json("why")["kind"] == "out-of-memory"
+    (pod,) = kubernetes.items("pods")
+    assert "SIGKILL" in pod["status"]["containerStatuses"][0]["state"]["terminated"]["message"]
+
+
+def test_an_image_with_no_such_python(box, kubernetes):
+    box.script("")
+    assert "--python" in kubernetes.run("--python", "snake", "train.py", code=1).err
+    assert box.json("why")["kind"] == "platform"
+
+
+def test_a_refused_submission_leaves_nothing(box, kubernetes):
+    box.script("")
+    box.write("typo.yaml", "spec: {template: {spec: {nodeSelectr: {a: b}}}}")
+
+    def refused(*options):
+        return box.refused("run", *kubernetes.on, "--output-dir", "pvc://x", *options, "train.py")
+
+    assert "nodeSelectr" in refused("-o", "patch=typo.yaml")
+    assert "-o namespace" in refused("-o", "namespace=absent")
+    assert "get-contexts" in refused("-o", "context=absent")
+    kubernetes.apply("ResourceQuota", "none", spec={"hard": {"services": "0"}})
+    wait_for(lambda: kubernetes.items("resourcequotas")[0].get("status"), pause=0.2)
+    assert "exceeded quota" in refused()  # at the last of its objects
+    wait_for(lambda: not kubernetes.leftovers(), pause=0.2)
+
+
+PROXY = """
+import socket, threading
+def carry(source, target):
+    while data := source.recv(65536):
+        target.sendall(data)
+server = socket.create_server(("127.0.0.1", %d))
+print("listening", flush=True)
+while True:
+    ends = server.accept()[0], socket.create_connection(("127.0.0.1", 6443))
+    for pair in (ends, ends[::-1]):
+        threading.Thread(target=carry, args=pair, daemon=True).start()
+"""
+
+
+def test_an_api_outage_loses_no_line(box, kubernetes):
+    def proxy():
+        started = box.background(sys.executable, "-c", PROXY % box.port)
+        started.wait_for("listening")
+        return started
+
+    config = (kubernetes.state / "kubeconfig").read_text().replace(":6443", f":{box.port}")
+    through_it = ["env", f"KUBECONFIG={box.write('kubeconfig', config, box.root)}"]
+    box.script(f"""{AT_HOME}
+for count in range(10**6):
+    print(count)
+    time.sleep(0.002)
+    if count % 500 == 0:
+        helpers.mark(f"at{{count}}")
+    if os.path.exists("done"):
+        sys.exit(print("last", count))
+""")
+    line = proxy()
+    box.enter += through_it
+    launcher = kubernetes.start("train.py")
+    launcher.wait_for("[0] 100\n")
+    line.process.kill()
+    launcher.wait_for("trying again")
+    status = box.json("status")
+    assert status["state"] == "running" and "cannot reach" in status["reason"]
+    box.marked(f"at{(len(launcher.so_far().lines()) // 500 + 2) * 500}")
+    line = proxy()
+    launcher.wait_for("answers again")
+    box.mark("done")
+    *counts, last = launcher.finish().lines()
+    assert counts == list(map(str, range(int(last.split()[1]) + 1)))
+    line.process.kill()
+    line.finish(None)
+    assert box.paceline("logs").lines() == [*counts, last], "a finished run needs no cluster"
+    del box.enter[-2:]
+
+
+def test_the_dry_run_is_ready_for_kubectl_apply(box, kubernetes):
+    box.script("import os; print('world', os.environ['WORLD_SIZE'], os.environ['WORD'])")
+    options = ("--nodes", 2, "--env", "WORD=no", "--name", "on", "--dry-run", "train.py")
+    kubernetes.kubectl("apply", "-f", "-", input=kubernetes.run(*options).stdout)
+    kubernetes.kubectl("wait", "--for=condition=Complete", "job", "--all", "--timeout=120s")
+    assert "[0] world 2 no\n" in kubernetes.kubectl("logs", "-l", "paceline/run", "--tail=-1").out
+
+
+def test_the_documented_rights_are_enough(box, kubernetes):
+    role = re.search(
+        r"```yaml\n([^`]*kind: Role\n[^`]*)", (ROOT / "docs/kubernetes.md").read_text()
+    )
+    kubernetes.kubectl("apply", "-f", "-", input=role[1].encode())
+    box.enter += kubernetes.with_the_role("paceline")
+    assert all(x["state"] != "problem" for x in box.json("doctor", *kubernetes.on)["findings"])
+    box.script(AT_HOME + "helpers.mark('up'); helpers.forever()")
+    assert "Ask for the rights" in kubernetes.run("-o", "namespace=default", "train.py", code=2).err
+    id = kubernetes.detach("--nodes", "1:2", "train.py")
+    box.marked("up")
+    box.paceline("scale", id, 1)
+    assert "groups" in box.json("stacks")
+    box.paceline("rm", "--force", id)
+    del box.enter[-2:]
+    assert kubernetes.leftovers() == []
+
+
+def test_the_jax_example_as_a_jaxjob(box, kubeflow):
+    script = ROOT / "examples/jax_spmd/train.py"
+    result = kubeflow.run("--nodes", 2, "--code", script.parent, script)
+    assert "JAXJob" in result.err and "2 processes, 4 devices" in result.out
+    assert accuracy(result) >= 0.95 and weights(result, 2)
+
+
+def test_a_trainjob_succeeds_and_a_failed_one_is_not_trained_again(box, kubeflow):
+    box.script(AT_HOME + "print('of', os.environ['WORLD_SIZE']); sys.exit(int(sys.argv[1]))")
+    options = ("-o", "kind=trainjob", "train.py")
+    assert kubeflow.run("--nodes", 2, *options, 0).out.count("of 2") == 2
+    kubeflow.run("--name", "fails", *options, 3, code=3)
+
+    def restarted():
+        pods = [
+            pod for pod in kubeflow.items("pods") if pod["metadata"]["name"].startswith("fails")
+        ]
+        status = pods[0]["status"]["containerStatuses"][0]
+        ended = status["restartCount"] and "running" not in status["state"]
+        return ended and pods[0]["metadata"]["name"]
+
+    again = kubeflow.kubectl("logs", wait_for(restarted, pause=0.5)).out
+    assert '"verdict"' in again and "of 1" not in again
+
+
+@pytest.mark.parametrize(
+    ("kind", "nodes"),
+    [("pytorchjob", "1"), ("pytorchjob", "2:4"), ("jaxjob", "2"), ("trainjob", "2")],
+)
+def test_the_server_accepts_every_manifest_strictly(box, kubeflow, kind, nodes):
+    box.script("")
+    box.write(
+        "patch.yaml", "spec: {template: {spec: {containers: [{env: [{name: A, value: b}]}]}}}"
+    )
+    options = (
+        "--nodes",
+        nodes,
+        "--gpus",
+        "A100:8",
+        "--cpus",
+        1.5,
+        "--memory",
+        "1G",
+        "--time",
+        "1h",
+    )
+    options += ("-o", f"kind={kind}", "-o", "queue=team", "-o", "patch=patch.yaml")
+    manifests = kubeflow.run(*options, "--mount", "pvc://a/b:/c", "--dry-run", "train.py").stdout
+    strictly = ("apply", "--server-side", "--dry-run=server", "--validate=strict", "-f", "-")
+    kubeflow.kubectl(*strictly, input=manifests)
+    misspelt = manifests.replace(b"activeDeadlineSeconds", b"activeDeadline")
+    kubeflow.kubectl(*strictly, input=misspelt, code=1)

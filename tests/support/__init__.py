@@ -1,0 +1,1 @@
+"""What the tests share: a sandbox, clusters, and stand-ins for the clouds."""

@@ -1,0 +1,182 @@
+"""`paceline.train.Checkpoint` and `metric`."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+
+import pytest
+import torch
+
+from paceline.train import Checkpoint, metric
+from support.sandbox import BIN, ROOT, wait_for
+
+
+@pytest.fixture(autouse=True)
+def restore_sigterm():
+    before = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, before)
+
+
+class Trainer:
+    """One process, with dropout, a scheduler and a parameter that gets no gradient."""
+
+    def __init__(self, folder, **options):
+        torch.manual_seed(0)
+        self.model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(2, 1))
+        self.model.unused = torch.nn.Parameter(torch.ones(1))
+        self.optimizer = torch.optim.Adam(self.model.parameters())
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
+        parts = {"model": self.model, "optimizer": self.optimizer, "schedule": self.schedule}
+        self.checkpoint = Checkpoint(**parts, folder=folder, **options)
+        self.batches = self.checkpoint.batches(10, 4)
+
+    def train_to(self, steps):
+        while self.checkpoint.steps < steps:
+            batch = torch.tensor(next(iter(self.batches)), dtype=torch.float32)
+            self.optimizer.zero_grad()
+            self.model(batch[:, None].repeat(1, 2)).square().sum().backward()
+            self.optimizer.step()
+            self.schedule.step()
+            self.checkpoint.step()
+        return self.model[1].weight.tolist()
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("pause", [0, 7])
+def test_a_resumed_run_is_the_unbroken_one_and_the_last_few_are_kept(tmp_path, background, pause):
+    expected = Trainer(tmp_path / "whole").train_to(12)
+    first = Trainer(tmp_path / "parts", every=2, keep=2, background=background)
+    first.train_to(pause)
+    first.checkpoint.save()
+    assert not first.checkpoint.resumed
+    assert len(list((tmp_path / "parts").iterdir())) == (2 if pause else 1)
+    second = Trainer(tmp_path / "parts")
+    assert (second.checkpoint.resumed, second.checkpoint.epoch) == (True, pause // 3)
+    assert second.train_to(12) == expected
+
+
+def test_a_checkpoint_stored_in_format_1_opens_whole(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/checkpoint-format-1", tmp_path / "stored")
+    expected = Trainer(tmp_path / "whole").train_to(12)
+    resumed = Trainer(tmp_path / "stored")
+    assert resumed.checkpoint.steps == 7
+    assert resumed.train_to(12)[0] == pytest.approx(expected[0], abs=1e-6)
+
+
+def test_misuse_is_explained(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    with pytest.raises(TypeError, match="evry= is no option"):
+        Checkpoint(model=model, folder=tmp_path, evry=3)
+    with pytest.raises(TypeError, match=r"metric\(loss=...\) needs one number"):
+        metric(loss=torch.ones(2))
+    Checkpoint(model=model, folder=tmp_path).save()
+    with pytest.raises(RuntimeError, match=r"cannot load the checkpoint .*Size mismatch"):
+        Checkpoint(model=torch.nn.Linear(2, 1), folder=tmp_path)
+    (tmp_path / "checkpoint-000001/paceline.json").write_text('{"format": 2}')
+    with pytest.raises(RuntimeError, match="later release"):
+        Checkpoint(model=model, folder=tmp_path)
+
+
+# The weight counts the steps, so a checkpoint that mixes two moments shows.
+COUNTER = """
+    import json, os, sys, time, torch, torch.distributed as dist
+    from paceline.train import Checkpoint
+
+    dist.init_process_group("gloo")
+    model = torch.nn.Linear(1, 1000, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    checkpoint = Checkpoint(model=parallel, optimizer=optimizer, **json.loads(sys.argv[1]))
+    assert (model.weight + checkpoint.steps).abs().max() < 0.01 * (1 + checkpoint.steps)
+    print("from", checkpoint.steps, "at", dist.get_world_size())
+    loader = torch.utils.data.DataLoader(range(203), batch_sampler=checkpoint.batches(203, 6))
+    last = None
+    while checkpoint.epoch != last:
+        for batch in loader:
+            optimizer.zero_grad()
+            parallel(torch.ones(1, 1)).sum().backward()
+            optimizer.step()
+            print("trained", checkpoint.epoch, *batch.tolist())
+            checkpoint.step()
+        done = torch.tensor(int(os.path.exists("done")))
+        dist.all_reduce(done)
+        last = checkpoint.epoch if done else None
+    checkpoint.save()
+    dist.destroy_process_group()
+"""
+
+
+def test_regroups_neither_skip_nor_repeat_a_sample(box):
+    box.script(COUNTER)
+    launcher = box.start("--nodes", "1:3", "--name", "job", "train.py", "{}")
+    for nodes, then in ((3, 2), (2, 1), (1, 2), (2, None)):
+        wait_for(
+            lambda n=nodes: (
+                re.findall(r"at (\d)\n(?:.*\n){9}", launcher.so_far().out)[-1:] == [str(n)]
+            )
+        )
+        if then:
+            box.paceline("scale", "job", then)
+    box.mark("done")
+    result = launcher.finish()
+    epochs = {}
+    for epoch, *samples in map(str.split, re.findall(r"trained (.*)", result.out)):
+        epochs.setdefault(epoch, []).extend(map(int, samples))
+    assert all(sorted(samples) == list(range(203)) for samples in epochs.values())
+    assert len(set(re.findall(r"from (\d+)", result.out))) >= 4 and box.json("why") is None
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(box, background):
+    box.script(COUNTER)
+    options = json.dumps({"every": 1, "keep": 1, "background": background})
+    launcher = box.start("--procs", 2, "--max-restarts", 6, "train.py", options)
+    for kill in range(6):
+        launcher.wait_for("[0] from", kill + 1)
+        launcher.wait_for("[0] trained", launcher.so_far().out.count("[0] trained") + 3)
+        os.kill(box.json("status")["workers"][kill % 2]["pid"], signal.SIGKILL)
+    launcher.wait_for("[0] from", 7)
+    box.mark("done")
+    result = launcher.finish()
+    starts = list(map(int, re.findall(r"\[0\] from (\d+)", result.out)))
+    assert starts == sorted(set(starts)) and result.err.count("killed by SIGKILL") == 6
+    folder = box.json("status")["output_dir"] + "/checkpoints"
+    assert len(os.listdir(folder)) == 1
+
+
+def test_under_torchrun_a_sigterm_saves_at_one_step_and_plain_python_resumes(box):
+    box.script(COUNTER)
+    launcher = box.background(BIN / "torchrun", "--nproc-per-node", 2, "train.py", "{}")
+    launcher.wait_for("trained", 10)
+    os.kill(launcher.pid, signal.SIGTERM)
+    steps = launcher.finish(None).out.count("trained") / 2
+    box.mark("done")
+    alone = {
+        "RANK": "0",
+        "WORLD_SIZE": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(box.port),
+    }
+    assert f"from {steps:g} at 1" in box.execute(sys.executable, "train.py", "{}", env=alone).out
+
+
+def test_a_folder_that_ranks_do_not_share_is_refused(box):
+    box.script(COUNTER.replace("**json.loads(sys.argv[1])", "folder=os.environ['RANK']"))
+    box.run("--procs", 2, "train.py", code=1)
+    assert "rank 1 does not share" in box.json("why")["message"]
+
+
+@pytest.mark.slow
+def test_the_elastic_example(box):
+    script = ROOT / "examples/elastic/train.py"
+    launcher = box.start("--nodes", "1:3", "--name", "job", script, "--epochs", 60)
+    launcher.wait_for("epoch 10/")
+    box.paceline("scale", "job", 2)
+    result = launcher.finish()
+    assert re.search(r"2 workers, from step [1-9]", result.out)
+    assert box.json("status")["metrics"]["accuracy"] >= 0.95
