@@ -10,9 +10,9 @@ from multiprocessing.connection import Connection as Pipe
 import psutil
 
 from harness import spread
-from paceline.agent.decisions.coordinator import JobCounters, Rules
+from paceline.agent.decisions.coordinator import Rules
 from paceline.agent.formats import protocol
-from paceline.agent.system.connection import Connection, Message
+from paceline.agent.system.connection import Connection
 from paceline.agent.system.loop import Loop
 from paceline.agent.transport.server import AdmissionPolicy, Server
 
@@ -33,7 +33,7 @@ class Crowd:
 
     def __init__(self, address: tuple[str, int], size: int) -> None:
         self._loop, self._size = Loop(), size
-        self._starts: dict[int, Message] = {}
+        self._starts: dict[int, protocol.Start] = {}
         self._nodes = [self._connect(address, number) for number in range(size)]
         self._await_the_start()
 
@@ -47,41 +47,44 @@ class Crowd:
     def _await_the_start(self) -> None:
         self._starts.clear()
         self._loop.run()
-        firsts = sorted(start["first_rank"] for start in self._starts.values())
+        firsts = sorted(start.membership.first_rank for start in self._starts.values())
         assert firsts == list(range(0, len(self._nodes) * PROCS, PROCS))
 
     def _connect(self, address: tuple[str, int], number: int) -> Connection:
         round = 0
 
-        def receive(message: Message) -> None:
+        def receive(message: protocol.FromCoordinator) -> None:
             nonlocal round
-            if message["type"] == "challenge":
-                node.send(self._hello(number, message["challenge"]))
-            elif message["type"] in ("welcome", "halt"):
-                node.send({"type": "ready", "round": round, "port": 1, "ports": []})
-            elif message["type"] == "start":
-                round, self._starts[number] = message["round"], message
+            if isinstance(message, protocol.Challenge):
+                node.send(self._hello(number, message.challenge))
+            elif isinstance(message, protocol.Welcome | protocol.Halt):
+                node.send(protocol.InRound(round, protocol.Ready(1, [])))
+            elif isinstance(message, protocol.Start):
+                round, self._starts[number] = message.round, message
                 if len(self._starts) == len(self._nodes):
                     self._loop.stop()
 
-        node = Connection(self._loop, socket.create_connection(address), receive, SystemExit)
+        node = Connection(
+            self._loop,
+            socket.create_connection(address),
+            protocol.parse_from_coordinator,
+            receive,
+            SystemExit,
+        )
         return node
 
-    def _hello(self, number: int, challenge: str) -> Message:
-        return {
-            "type": "hello",
-            "version": protocol.VERSION,
-            "job": "job",
-            "framework": "torch",
-            "proof": protocol.proof(TOKEN, "node", challenge),
-            "challenge": "",
-            "id": str(number),
-            "name": f"host-{number}",
-            "nodes": f"1:{self._size}",
-            "procs": PROCS,
-            "node_rank": None,
-            "past": JobCounters()._asdict(),
-        }
+    def _hello(self, number: int, challenge: str) -> protocol.Hello:
+        return protocol.Hello(
+            job="job",
+            framework="torch",
+            id=str(number),
+            name=f"host-{number}",
+            nodes=f"1:{self._size}",
+            procs=PROCS,
+            node_rank=None,
+            counters=protocol.JobCounters(),
+            proof=protocol.proof(TOKEN, "node", challenge),
+        )
 
 
 def measure(size: int, rounds: int) -> tuple[list[float], float]:

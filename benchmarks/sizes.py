@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import resource
 import shutil
 import statistics
@@ -9,10 +10,15 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 from harness import BIN, WORKLOADS, spread
+from paceline.agent.formats.protocol import Verdict
+from paceline.agent.logs.masking import SecretMask
+from paceline.agent.logs.writer import Log
+from paceline.agent.system.loop import Loop
 
 CAP = 256 << 20
 MEGABYTES, LINE, ATTEMPTS, RUNS, ROUNDS = 1000, 100, 1000, 10_000, 5
@@ -65,7 +71,56 @@ def timed(home: Path, *arguments: object) -> float:
     return time.monotonic() - began
 
 
-def main() -> None:
+def write_days(home: Path, days: int) -> None:
+    """A run of 8 ranks and 20 metrics, through the agent's own writer, on a made-up clock."""
+    start(home, "run", "--no-python", "true").wait()
+    (folder,) = (home / "runs").iterdir()
+    for path in folder.glob("node-0.*"):
+        path.unlink()
+    began = time.time()
+    clock = [began]
+    with mock.patch("time.time", lambda: clock[0]):
+        log = Log(Loop(), str(folder / "node-0"), None, SecretMask([]))
+        log.event("node", name="host", hardware="8 GPUs", recaps=True)
+        log.event("attempt", attempt=0, restarts=0, max_restarts=0, nodes=1, world_size=8)
+        for tick in range(1, days * 8640):
+            clock[0] = began + 10 * tick
+            pace = {"steps": 10 * tick, "first": began, "last": clock[0], "steady": 1, "stalls": []}
+            memory = {str(rank): 9000 for rank in range(8)}
+            log.event("progress", attempt=0, node=0, pace=pace, memory=memory)
+            values = {f"metric_{number}": random.random() for number in range(20)}
+            log.event("metrics", values=values, step=10 * tick)
+        log.close(Verdict("succeeded", 0, ""))
+
+
+def read_with_no_summary(home: Path, *arguments: object) -> tuple[float, float]:
+    """Seconds, and the peak memory in MB. A live run has no summary either."""
+    for path in home.glob("runs/*/summary.json"):
+        path.unlink()
+    began = time.monotonic()
+    _, status, usage = os.wait4(start(home, *arguments).pid, 0)
+    if status:
+        raise RuntimeError(f"paceline {arguments[0]} failed")
+    return time.monotonic() - began, usage.ru_maxrss * 1024 / 1e6
+
+
+def long_runs() -> None:
+    print("| | One day | Ten days | Ratio of the times |\n| --- | --- | --- | --- |")
+    with tempfile.TemporaryDirectory() as folder:
+        homes = [Path(folder, "one"), Path(folder, "ten")]
+        write_days(homes[0], 1)
+        write_days(homes[1], 10)
+        for command in (["status"], ["why"], ["wait"], ["ls"], ["report", "--output=-"]):
+            rounds = [[read_with_no_summary(home, *command) for home in homes] for _ in range(3)]
+            cells, medians = [f"`{' '.join(command)}`"], []
+            for found in zip(*rounds, strict=True):
+                seconds, memory = zip(*found, strict=True)
+                medians.append(statistics.median(seconds))
+                cells.append(f"{spread(list(seconds), ' s')}, {max(memory):.0f} MB")
+            print(f"| {' | '.join(cells)} | {medians[1] / medians[0]:.1f}x |")
+
+
+def large_runs() -> None:
     with tempfile.TemporaryDirectory() as folder:
         homes, peaks = {0.1: Path(folder, "tenth"), 1: Path(folder, "whole")}, []
         for share, home in homes.items():
@@ -87,4 +142,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    long_runs()
+    print()
+    large_runs()

@@ -1,19 +1,22 @@
 """The readers of the wire, of events and of files, fed with damaged input."""
 
 import contextlib
+import enum
 import json
 import shutil
 import socket
 import tempfile
+import typing
 from pathlib import Path
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline import backends
-from paceline.agent.decisions.coordinator import Coordinator, JobCounters, Rules
+from paceline.agent.decisions.coordinator import Coordinator, Rules
 from paceline.agent.decisions.roster import Member
-from paceline.agent.formats import protocol, records
+from paceline.agent.formats import codec, protocol, records
+from paceline.agent.formats.protocol import JobCounters
 from paceline.agent.system import connection
 from paceline.agent.system.loop import Loop
 from paceline.cli.live import standing
@@ -110,29 +113,44 @@ def test_events_that_make_no_sense_break_no_reader(events):
         assert history.over and narration.outcome(history, run.created).text
 
 
-def example(shape):
-    if isinstance(shape, list):
-        return [example(shape[0])] * 2
-    if isinstance(shape, dict):
-        return {"0" if key is str else key: example(inner) for key, inner in shape.items()}
-    return (shape[0] if isinstance(shape, tuple) else shape)()
+def example(annotation):
+    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is list:
+        return [example(inner[0])] * 2
+    if origin is dict:
+        return {"0": example(inner[1])}
+    if origin is typing.Union:
+        return example(inner[0])
+    if issubclass(annotation, enum.Enum):
+        return list(annotation)[1]
+    if issubclass(annotation, tuple):
+        return annotation(*map(example, annotation.__annotations__.values()))
+    return annotation()
 
 
-MESSAGES = [{**example(x), "type": kind, "round": 1} for kind, x in protocol.FROM_NODES.items()]
+SENT = [protocol.InRound(1, example(kind)) for kind in typing.get_args(protocol.NodeNews)]
+MESSAGES = codec.to_json(SENT)
 
 
-@given(mangled(b"".join(map(connection.encode, MESSAGES))), st.integers(1, 300))
+def test_every_message_arrives_as_it_was_sent():
+    received = [protocol.parse_from_node(json.loads(codec.encode(x))) for x in SENT]
+    assert list(map(repr, received)) == list(map(repr, SENT))
+
+
+@given(mangled(b"".join(map(codec.encode, SENT))), st.integers(1, 300))
 def test_a_damaged_stream_is_read_up_to_the_damage_and_closed_with_a_reason(data, size):
     ours, theirs = socket.socketpair()
     heard, reasons = [], []
-    stream = connection.Connection(Loop(), ours, heard.append, reasons.append, limit=1500)
+    stream = connection.Connection(
+        Loop(), ours, protocol.parse_from_node, heard.append, reasons.append, limit=1500
+    )
     with theirs, contextlib.suppress(OSError):
         for piece in pieces(data, size):
             theirs.sendall(piece)
             stream.drain()
     stream.drain()
     assert stream.closed and len(reasons) == 1
-    assert heard == [json.loads(line) for line in data.split(b"\n")[: len(heard)]]
+    assert codec.to_json(heard) == [json.loads(line) for line in data.split(b"\n")[: len(heard)]]
 
 
 @settings(max_examples=400)
@@ -141,15 +159,14 @@ def test_no_message_that_is_let_in_breaks_the_coordinator(messages):
     core = Coordinator("a", Rules(2, 2, 1, hang_timeout=5), 0)
     for id in "ab":
         core.join(0, Member(id, id, 1, None, "127.0.0.1", id == "a"), JobCounters())
-        core.receive(0, id, {"type": "ready", "round": 0, "port": 1, "ports": []})
+        core.receive(0, id, protocol.InRound(0, protocol.Ready(1, [])))
     for now, sent in enumerate(messages, 1):
-        message = connection.decode(connection.encode(sent))
-        if message and protocol.is_valid(message, protocol.FROM_NODES):
-            core.receive(now, "ab"[now % 2], message)
+        with contextlib.suppress(codec.MalformedError):
+            core.receive(now, "ab"[now % 2], protocol.parse_from_node(sent))
     for id in "ba":
         core.lose(10, id, "was lost")
     core.tick(1000)
-    assert core.verdict["state"] in ("succeeded", "failed", "stopped")
+    assert core.verdict.state in ("succeeded", "failed", "stopped")
 
 
 @contextlib.contextmanager

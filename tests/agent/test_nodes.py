@@ -214,7 +214,7 @@ def test_a_wait_for_nodes_says_who_is_missing_and_ends(box, member):
         assert "missing: node ranks 1, 3" in err
 
 
-def test_strangers_are_turned_away_and_training_does_not_notice(box, member):
+def test_outsiders_are_turned_away_and_training_does_not_notice(box, member):
     first, second = pair(box)
     hello = json.dumps({"type": "hello", "version": 99}).encode() + b"\n"
     strangers = {
@@ -222,7 +222,7 @@ def test_strangers_are_turned_away_and_training_does_not_notice(box, member):
         b"GET /healthz HTTP/1.1\r\n\r\n": "it sent something that is no Paceline message",
         b"x" * 100_000: "it sent a message of more than 4096 bytes",
         b'{"type": "stop", "reason": "", "at_once": true, "round": 1}\n': "it is no Paceline agent",
-        hello: "it speaks protocol 99 and the coordinator 1",
+        hello: "it speaks protocol 99 and the coordinator 2",
     }
     for data, said in [*strangers.items()] * 2:
         with (

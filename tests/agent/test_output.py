@@ -45,7 +45,7 @@ def test_broken_bytes_and_unfinished_words_are_shown_and_stored(box):
     assert box.paceline("logs").stdout.replace(b"[0] word\n", b"", 1) == result.stdout
     assert "word" in box.paceline("logs").lines()
     first = json.loads(box.paceline("logs", "--json").out.splitlines()[0])
-    assert first == {"rank": 0, "stream": "stdout", "text": r"\xe2done"}
+    assert first.items() >= {"rank": 0, "stream": "stdout", "text": r"\xe2done"}.items()
 
 
 def test_a_line_stays_whole_when_another_rank_prints_in_its_middle(box):

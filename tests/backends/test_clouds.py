@@ -27,10 +27,14 @@ BROKEN = RefusalError(503, "ServiceUnavailable", "try again")
 
 
 @pytest.fixture(autouse=True)
-def offline(box, need):
-    need(GOLDEN.exists(), f"the vendors' recordings in {GOLDEN}")
+def offline(box):
     box.script(AT_HOME + "print(os.environ['RANK'], os.environ.get('N'), sys.argv[1:])")
     box.env.update(AWS_EC2_METADATA_DISABLED="true", HOME=str(box.root))
+
+
+@pytest.fixture
+def recordings(need):
+    need(GOLDEN.exists(), f"the vendors' recordings in {GOLDEN}")
 
 
 def dry(box, *options):
@@ -48,7 +52,7 @@ def shape(value):
 
 
 @pytest.mark.parametrize(("mode", "recording"), [("auto", "dtv2"), ("classic", "classic")])
-def test_ocis_requests_are_those_of_oracles_library(box, mode, recording):
+def test_ocis_requests_are_those_of_oracles_library(box, recordings, mode, recording):
     options = ("--nodes", 2, "--time", "1h", f"-omode={mode}", "-olog=ocid1.log.oc1..placeholder")
     ours = shape(dry(box, *OCI, *options))
     theirs = shape([x["body"] for x in golden(f"ads_container_{recording}") if x["body"]])
@@ -71,7 +75,7 @@ def test_ocis_mounts_are_spelled_as_its_sdk_does(box):
     assert (bucket["prefix"], share["destinationDirectoryName"]) == ("p/q/", "data")
 
 
-def test_sagemakers_request_keeps_the_model_and_the_recorded_form(box):
+def test_sagemakers_request_keeps_the_model_and_the_recorded_form(box, recordings):
     box.write("job.yaml", f"env: {{N: 2, LONG: {'x' * 600}, A.B: c}}")
     options = (
         "-f",
@@ -135,7 +139,7 @@ def test_a_missing_extra_and_a_dry_run_without_it(box, on, module, extra):
 
 
 @pytest.mark.parametrize("case", ["two_hosts", "awkward_values", "eleven_hosts"])
-def test_the_variables_and_arguments_are_the_toolkits(case, monkeypatch):
+def test_the_variables_and_arguments_are_the_toolkits(recordings, case, monkeypatch):
     recorded = golden("sagemaker_toolkit_cases")[case]
     config, saw = contract.Config(**recorded["input_config"]), recorded["script_saw"]
     monkeypatch.setattr(os, "cpu_count", lambda: 2)

@@ -103,6 +103,22 @@ def test_stored_orders_are_read_with_defaults_for_the_newer_fields():
     assert config.dialect.gives_ranks and not config.dialect.passes_local_rank
 
 
+def test_what_the_first_release_stored_opens_whole(box):
+    stored = ROOT / "tests/fixtures/release-1"
+    shutil.copytree(stored / "home", box.home)
+    shutil.copytree(stored / "work", box.work, dirs_exist_ok=True)
+    for command in ("status", "why", "report"):
+        assert (
+            box.json(command).items()
+            >= json.loads((stored / f"{command}.json").read_text()).items()
+        )
+    logs = box.paceline("logs")
+    assert logs.out + logs.err == (stored / "logs.txt").read_text()
+    assert box.paceline("logs", "--attempt=2", "--rank=1").out == "[1] attempt 2\n"
+    assert AgentConfig.read(next(box.home.glob("runs/*/node-1.json"))).node_rank == 1
+    assert box.json("check", "-f", "job.yaml")["metrics"][0]["baseline"] == 0.9
+
+
 def test_a_stored_baseline_holds(box):
     shutil.copytree(ROOT / "tests/fixtures/baseline-format-1", box.work, dirs_exist_ok=True)
     lines = box.json("check", "-f", "job.yaml")["metrics"]

@@ -2,11 +2,10 @@
 
 import json
 import shutil
-import subprocess
-import textwrap
 
 import pytest
 
+from support.mounts import on_a_small_disk
 from support.sandbox import PACELINE, ROOT
 
 WAITER = "import helpers; print('before'); helpers.until('go'); print('after'); exit(5)"
@@ -85,17 +84,6 @@ def test_a_later_releases_run_is_named_and_the_rest_are_listed(box):
     box.write("runs/ffffffff/run.json", '{"format": 99}', box.home)
     result = box.paceline("ls")
     assert "succeeded" in result.out and "ffffffff was made by a later release" in result.err
-
-
-def on_a_small_disk(box, need, shell):
-    """Run with PACELINE_HOME on a real file system of 256 KiB, in a mount namespace of its own."""
-    unshare = ["unshare", "--map-root-user", "--mount"]
-    works = shutil.which("unshare") and subprocess.run([*unshare, "true"]).returncode == 0
-    need(works, "mount namespaces")
-    box.home.mkdir()
-    mount = f"mount -t tmpfs -o size=256k tmpfs {box.home}"
-    text = f"set -e; {mount}; paceline={PACELINE}\n{textwrap.dedent(shell)}"
-    return box.execute(*unshare, "sh", "-c", text, env={"TMPDIR": str(box.root)})
 
 
 def test_a_disk_that_fills_up_costs_neither_training_nor_output(box, need):

@@ -59,8 +59,9 @@ def test_a_resumed_run_is_the_unbroken_one_and_the_last_few_are_kept(tmp_path, b
     assert second.train_to(12) == expected
 
 
-def test_a_checkpoint_stored_in_format_1_opens_whole(tmp_path):
-    shutil.copytree(ROOT / "tests/fixtures/checkpoint-format-1", tmp_path / "stored")
+@pytest.mark.parametrize("stored", ["checkpoint-format-1", "release-1/checkpoints"])
+def test_a_checkpoint_stored_in_format_1_opens_whole(tmp_path, stored):
+    shutil.copytree(ROOT / "tests/fixtures" / stored, tmp_path / "stored")
     expected = Trainer(tmp_path / "whole").train_to(12)
     resumed = Trainer(tmp_path / "stored")
     assert resumed.checkpoint.steps == 7

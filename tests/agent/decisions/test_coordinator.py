@@ -2,16 +2,18 @@
 
 import itertools
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from paceline.agent.decisions import hangs
-from paceline.agent.decisions.blame import Report
-from paceline.agent.decisions.coordinator import Coordinator, JobCounters, Rules
-from paceline.agent.decisions.hangs import RankSnapshot, Watchdog
+from paceline.agent.decisions import hangs, policy
+from paceline.agent.decisions.coordinator import Coordinator, Rules
+from paceline.agent.decisions.hangs import Watchdog
 from paceline.agent.decisions.roster import Member
-from paceline.agent.formats import protocol
+from paceline.agent.formats import codec, protocol
+from paceline.agent.formats.protocol import JobCounters
+from paceline.agent.formats.reports import Kind, Position, RankSnapshot, Report
 
 
 class FakeNode:
@@ -41,20 +43,19 @@ class Job(RuleBasedStateMachine):
         outbox, self.core.outbox = self.core.outbox, []
         starts = []
         for to, message in outbox:
-            assert protocol.is_valid(message, protocol.FROM_COORDINATOR), message
-            kind = message["type"]
-            if kind == "event":
-                self.events.append(message["event"])
+            assert protocol.parse_from_coordinator(codec.to_json(message)) == message
+            if isinstance(message, protocol.Announcement):
+                self.events.append(message.event)
             for id in list(self.nodes) if to is None else [to]:
                 node = self.nodes[id]
-                if kind == "start":
+                if isinstance(message, protocol.Start):
                     assert node.offered and node.start is None
                     starts.append((node, message))
-                elif kind == "halt":
+                elif isinstance(message, protocol.Halt):
                     node.halted = True
-                elif kind == "inquire" and node.start:
-                    node.stack_request = message["inquiry"]
-                elif kind == "dismissed":
+                elif isinstance(message, protocol.CollectStacks) and node.start:
+                    node.stack_request = message.request
+                elif isinstance(message, protocol.Dismissed):
                     del self.nodes[id]
                     self.core.lose(self.now, id, "left")
         if starts:
@@ -68,17 +69,20 @@ class Job(RuleBasedStateMachine):
         ranks = []
         for node_rank, (node, start) in enumerate(starts):
             node.start, node.halted, node.offered = start, False, False
-            node.unreported = list(range(start["first_rank"], start["first_rank"] + node.procs))
+            place = start.membership
+            node.unreported = list(range(place.first_rank, place.first_rank + node.procs))
             ranks += node.unreported
-            assert (start["node_rank"], start["nodes"]) == (node_rank, len(starts))
-        assert ranks == list(range(starts[0][1]["world_size"])), "ranks are dense"
-        assert len({(s["attempt"], s["round"], s["port"], s["world_size"]) for _, s in starts}) == 1
+            assert (place.node_rank, place.nodes) == (node_rank, len(starts))
+        assert ranks == list(range(place.world_size)), "ranks are dense"
+        shared = {
+            (s.round, s.membership._replace(node_rank=0, first_rank=0)[:-1]) for _, s in starts
+        }
+        assert len(shared) == 1
 
-    def send(self, id, type, **fields):
+    def send(self, id, news):
         start = self.nodes[id].start
-        message = {"type": type, "round": start["round"] if start else 0, **fields}
-        assert protocol.is_valid(message, protocol.FROM_NODES), message
-        self.core.receive(self.now, id, message)
+        sent = codec.to_json(protocol.InRound(start.round if start else 0, news))
+        self.core.receive(self.now, id, protocol.parse_from_node(sent))
 
     def pick(self, data, fits=lambda id, node: True):
         ids = [id for id, node in self.nodes.items() if fits(id, node)]
@@ -86,13 +90,13 @@ class Job(RuleBasedStateMachine):
 
     def offer(self, id):
         node = self.nodes[id]
-        self.send(id, "ready", port=1000 + int(id), ports=[])
+        self.send(id, protocol.Ready(1000 + int(id), []))
         node.start, node.offered, node.stack_request = None, True, None
         self.deliver()
 
     def end_rank(self, id, kind, consequence=False):
         rank = self.nodes[id].unreported.pop()
-        self.send(id, "report", report=Report(rank, None, kind, "", "", 1, consequence)._asdict())
+        self.send(id, Report(Kind(kind), rank=rank, consequence=consequence))
         self.deliver()
 
     @precondition(lambda self: len(self.nodes) < 7)
@@ -125,20 +129,23 @@ class Job(RuleBasedStateMachine):
                 del self.nodes[id]
                 self.core.lose(self.now, id, "was lost")
             else:
-                self.send(id, "leave", preempted=how == "preempted")
+                self.send(id, protocol.Leave(preempted=how == "preempted"))
             self.deliver()
 
-    @rule(data=st.data(), kind=st.sampled_from(["redo", "progress", "stacks", "sightings"]))
+    @rule(
+        data=st.data(),
+        kind=st.sampled_from([protocol.Redo, protocol.Progress, protocol.ShowStacks, None]),
+    )
     def a_node_speaks(self, data, kind):
         if id := self.pick(data, lambda _, node: node.start):
-            answer = {"inquiry": self.nodes[id].stack_request or 0, "ranks": [], "last": True}
-            self.send(id, kind, **(answer if kind == "sightings" else {}))
+            answer = protocol.Snapshots(self.nodes[id].stack_request or 0, [], last=True)
+            self.send(id, kind() if kind else answer)
             self.deliver()
 
     @rule(data=st.data(), stranded=st.booleans())
     def a_nodes_survivors_are_stranded(self, data, stranded):
         if id := self.pick(data, lambda _, node: node.start and node.halted):
-            self.send(id, "stranded", stranded=stranded)
+            self.send(id, protocol.Stranded(stranded))
             self.deliver()
 
     @rule(seconds=st.sampled_from([0.5, 4, 20]))
@@ -154,7 +161,7 @@ class Job(RuleBasedStateMachine):
     @precondition(lambda self: len(self.events) > 8)
     @rule(at_once=st.booleans())
     def stop(self, at_once):
-        self.send("0", "stop", reason="asked", at_once=at_once)
+        self.send("0", protocol.StopJob("asked", at_once))
         self.deliver()
 
     @invariant()
@@ -206,7 +213,7 @@ def test_with_no_timeout_a_stall_is_only_ever_told_of():
 
 
 def test_nobody_is_named_without_evidence():
-    alike = [RankSnapshot(rank, 0, "stack", "load (t.py:3)") for rank in range(2)]
+    alike = [RankSnapshot(rank, 0, Position("stack", "load (t.py:3)")) for rank in range(2)]
     cause = hangs.culprit(alike, [], 9)
     assert (cause.rank, cause.message) == (
         None,
@@ -216,7 +223,37 @@ def test_nobody_is_named_without_evidence():
 
 def test_in_a_chain_of_groups_the_rank_that_waits_for_nobody_is_named():
     def seen(rank, waits, **groups):
-        return RankSnapshot(rank, 0, "", f"f{waits}", 1, waits, groups)
+        return RankSnapshot(rank, 0, Position("", f"f{waits}", 1, waits), groups)
 
     chain = [seen(0, True, a=5), seen(1, True, a=4, b=8), seen(2, False, b=7)]
     assert hangs.culprit(chain, [], 9).rank == 2
+
+
+CRASH, LOSS = Report(Kind.SIGNAL, exit_code=137), Report(Kind.NODE_LOST)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "restarts", "stop", "expected"),
+    [
+        (policy.Outcome(None, halted=False), 0, None, ("succeeded", 0, "")),
+        (policy.Outcome(None), 0, "asked", ("stopped", 143, "asked")),
+        (policy.Outcome(CRASH), 1, None, ("failed", 137, "no restart is left of --max-restarts 1")),
+        (policy.Outcome(CRASH, hopeless=True), 0, None, ("failed", 137, "")),
+        (policy.Outcome(CRASH), 0, None, ("the script failed, and a restart is left", True, False)),
+        (
+            policy.Outcome(LOSS),
+            1,
+            None,
+            ("a node was lost or preempted, which spends no restart", False, False),
+        ),
+        (
+            policy.Outcome(None, redo=True),
+            1,
+            None,
+            ("the warm start differed from a cold one", False, True),
+        ),
+        (policy.Outcome(None), 1, None, ("nodes joined or left", False, False)),
+    ],
+)
+def test_the_policy_says_why(outcome, restarts, stop, expected):
+    assert policy.decide(outcome, restarts, 1, stop) == expected

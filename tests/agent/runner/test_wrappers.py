@@ -6,7 +6,8 @@ import psutil
 import pytest
 
 from paceline.agent.decisions import printed_errors
-from paceline.agent.decisions.blame import Report
+from paceline.agent.formats.records import TRACEBACK_HEADING
+from paceline.agent.formats.reports import Kind, Report
 
 TRAIN = """
 import logging, sys
@@ -100,9 +101,9 @@ def test_sigterm_may_find_the_script_in_an_except_block(box):
 
 
 def test_only_a_fresh_traceback_explains_an_exit():
-    report = Report(0, None, "exit", "exited with 1")
+    report = Report(Kind.EXIT, message="exited with 1")
     error = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer"
-    stderr = f'{printed_errors.HEADING}\n  File "train.py", line 1, in <module>\n{error}\n'
+    stderr = f'{TRACEBACK_HEADING}\n  File "train.py", line 1, in <module>\n{error}\n'
     assert printed_errors.explain(report, stderr, age=0.1).consequence
     assert printed_errors.explain(report, stderr, age=5) == report
 

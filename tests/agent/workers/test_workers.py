@@ -160,7 +160,7 @@ def test_a_secret_reaches_the_script_and_nothing_stored(box):
     box.install("base")
     box.script("""
         import os, sys
-        os.environ["DERIVED"] = "Bearer " + os.environ["WORD"]
+        os.environ["DERIVED"] = " ".join(["Bearer", os.environ["WORD"].strip()])
         import base, helpers
         word = os.environ["WORD"]
         print(word[::-1], word)

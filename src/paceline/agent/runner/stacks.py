@@ -93,7 +93,8 @@ def occupation(main: int) -> Occupation:
 def save_under_way(main: int) -> Save:
     found = Save.NONE
     for thread, innermost in sys._current_frames().items():
-        if not any(_SAVES.fullmatch(name) for _, _, name in of_thread(innermost)):
+        names = (name for file, _, name in of_thread(innermost) if not file.startswith(OURS))
+        if not any(map(_SAVES.fullmatch, names)):
             continue
         file, line = innermost.f_code.co_filename, innermost.f_lineno or 0
         waits_for_storage = _SAVING in file or _ALSO_SAVING.search(file)

@@ -22,7 +22,7 @@ def _command_line(pid: int) -> list[bytes]:
 
 def is_torchs(pid: int) -> bool:
     """It waits 2 s before it cleans up. Its files' names are unique, so no restart need wait."""
-    return _command_line(pid)[0].endswith(b"/torch_shm_manager")
+    return _command_line(pid)[0].endswith(b"torch_shm_manager")
 
 
 def is_cleaner(pid: int) -> bool:

@@ -63,8 +63,7 @@ class SaveDetector:
             return peers_can_answer
         if occupied.save is Save.WRITING:
             return True
-        is_at_work = occupied.occupation is Occupation.AT_WORK and not self._worker.report
-        return is_at_work and self._writes_a_checkpoint()
+        return occupied.occupation is Occupation.AT_WORK and self._writes_a_checkpoint()
 
     def _writes_a_checkpoint(self) -> bool:
         return any(
