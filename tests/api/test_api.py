@@ -26,7 +26,8 @@ def test_a_job_is_submitted_followed_and_removed(box, inside):
     run = paceline.submit(paceline.Job("train.py 'a b'", procs=2, env={"N": 2}, name="mine"))
     with pytest.raises(TimeoutError):
         run.wait(0)
-    assert next(run.logs(follow=True, rank=1)) == {"rank": 1, "stream": "stdout", "text": "['a b']"}
+    line = next(run.logs(follow=True, rank=1))
+    assert line.items() >= {"rank": 1, "stream": "stdout", "text": "['a b']", "attempt": 0}.items()
     box.mark("go")
     assert run.wait()["exit_code"] == 1 and paceline.Run("mine").why()["rank"] == 1
     run.remove()
