@@ -88,8 +88,6 @@ def main() -> None:
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    rank, world = dist.get_rank(), dist.get_world_size()
 
     (pixels, labels), (test_pixels, test_labels) = load_data(args.data)
     pixels, labels = pixels.to(device), labels.to(device)
@@ -108,6 +106,11 @@ def main() -> None:
         optimizer, args.lr, total_steps=args.epochs * steps
     )
     parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+    # Only now: what the optimiser imports would keep the group alive for good, and a thread of
+    # gloo's that is still at work as Python ends aborts the process.
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    rank, world = dist.get_rank(), dist.get_world_size()
 
     checkpoint, first_epoch = args.output / "checkpoint.pt", 0
     if checkpoint.exists():

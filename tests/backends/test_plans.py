@@ -15,7 +15,6 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kubeflow_operator import objections
 from ruamel.yaml import YAML
 
 from paceline.agent import platforms
@@ -25,6 +24,7 @@ from paceline.backends import planning
 from paceline.backends.base import Context
 from paceline.backends.kubernetes import diagnosis
 from paceline.job.spec import Job
+from support.kubeflow_operator import objections
 
 POD = ("--on", "kubernetes", "--image", "x", "--output-dir", "pvc://out")
 FLOW = ("--on", "kubeflow", *POD[2:])

@@ -148,6 +148,14 @@ def attempt(number, time, first=None, last=None, stalls=(), failure=None):
         yield {"type": "failure", "time": failure[1], "kind": failure[0], "rank": 0, **own, **empty}
 
 
+def divided(events, began, ended, state):
+    timeline = Timeline(events, began, ended, queues=True)
+    for event in events:
+        timeline.add_sample(event)
+    timeline.divide(state)
+    return timeline
+
+
 def test_where_each_second_went():
     events = [
         {"type": "node", "time": 100},
@@ -158,13 +166,10 @@ def test_where_each_second_went():
         {"type": "node", "time": 372},
         *attempt(3, 373, 374, 400),
     ]
-    timeline = Timeline(events, 0, 407, queues=True)
-    timeline.divide("succeeded")
+    timeline = divided(events, 0, 407, "succeeded")
     spent = {"queue": 150, "start_up": 5, "training": 208, "stalls": 30, "restarts": 7}
     assert timeline.seconds() == {**spent, "finishing": 7, "running": 0}
-    stopped = Timeline(events, 0, 407, queues=True)
-    stopped.divide("stopped")
-    assert stopped.seconds()["stalls"] == 37
+    assert divided(events, 0, 407, "stopped").seconds()["stalls"] == 37
 
 
 @given(st.lists(st.lists(st.floats(1, 120), min_size=6, max_size=6), max_size=5), st.booleans())
@@ -174,7 +179,6 @@ def test_whatever_the_clocks_say_each_moment_counts_once(times, over):
         for number, (began, first, last, a, b, end) in enumerate(times)
         for event in attempt(number, began, first, last, [[a, b]], ("hang", end))
     ]
-    timeline = Timeline(events, 10, 100, queues=True)
-    timeline.divide("failed" if over else "running")
+    timeline = divided(events, 10, 100, "failed" if over else "running")
     spent = timeline.seconds().values()
     assert min(spent) >= 0 and sum(spent) == pytest.approx(90)

@@ -162,7 +162,9 @@ class Preloaded:
         return None
 
     def _check_patches(self, claimed: list[str], disturbed: Collection[str]) -> Mismatch | None:
-        for fact in disturbed:
+        # A patched class also counts for a package that only exports it, so name that one last.
+        own = process_state.PATCHED + top_level(claimed[0])
+        for fact in sorted(disturbed, key=lambda fact: (fact == own, fact)):
             if fact == process_state.HOOK and claimed[0] in self.packages:
                 return _out_of_order(claimed[0], fact)
             if fact.startswith(process_state.PATCHED):
