@@ -75,8 +75,8 @@ def write_days(home: Path, days: int) -> None:
     """A run of 8 ranks and 20 metrics, through the agent's own writer, on a made-up clock."""
     start(home, "run", "--no-python", "true").wait()
     (folder,) = (home / "runs").iterdir()
-    for path in folder.glob("node-0.*"):
-        path.unlink()
+    for suffix in ("log", "events", "ending"):
+        (folder / f"node-0.{suffix}").unlink()
     began = time.time()
     clock = [began]
     with mock.patch("time.time", lambda: clock[0]):

@@ -122,10 +122,9 @@ def test_a_soak(box, network, seconds, count):
     wait_for(lambda: not box.processes(), "all processes to end", timeout=10)
 
     half = len(soak.vitals) // 2
-    (fds, processes, memory), late = (
-        [statistics.median(column) for column in zip(*part, strict=True)]
-        for part in (soak.vitals[:half], soak.vitals[half:])
-    )
+    # The highest, since an early look may come before a new node has forked its spare worker.
+    fds, processes, memory = map(max, zip(*soak.vitals[:half], strict=True))
+    late = [statistics.median(column) for column in zip(*soak.vitals[half:], strict=True)]
     print(f"\n{time.monotonic() - began:.0f} s:", {x: done.count(x) for x in sorted({*done})})
     print(f"descriptors {fds} -> {late[0]}, processes {processes} -> {late[1]}")
     print(f"the agent's memory {memory / 1e6:.1f} -> {late[2] / 1e6:.1f} MB;", report["seconds"])

@@ -225,7 +225,7 @@ def test_zero_2_is_killed_and_goes_on_from_its_own_checkpoint(box, need):
 
     try:
         resumed = train("--folder killed --kill 25")
-        (failure,) = box.json("why")["failures"]
+        (failure,) = box.json("report")["failures"]
         unbroken = train("--folder whole")
     finally:
         for mark in box.work.glob("port-*"):  # DeepSpeed never removes its buffers
