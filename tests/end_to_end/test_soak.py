@@ -31,7 +31,8 @@ class Soak:
 
     def start(self, n):
         where = ("--coordinator", "10.9.0.1:29400", f"--node-rank={n}")
-        options = {"host": self.hosts[n].enter, "env": {"STEP_LOG": str(self.steps.path)}}
+        env = {"STEP_LOG": str(self.steps.path), "SAVE_EVERY": "100"}
+        options = {"host": self.hosts[n].enter, "env": env}
         return self.box.node(*where, *OPTIONS, WORKLOADS / "resuming.py", **options)
 
     @property

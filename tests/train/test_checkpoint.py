@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from paceline.train import Checkpoint, metric
+from support.mounts import with_a_tmpfs
 from support.sandbox import BIN, ROOT, wait_for
 
 
@@ -66,6 +67,41 @@ def test_a_checkpoint_stored_in_format_1_opens_whole(tmp_path, stored):
     resumed = Trainer(tmp_path / "stored")
     assert resumed.checkpoint.steps == 7
     assert resumed.train_to(12)[0] == pytest.approx(expected[0], abs=1e-6)
+
+
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(b"damage")
+
+
+@pytest.mark.parametrize("harm", [overwrite, os.remove, lambda path: os.truncate(path, 0)])
+def test_a_damaged_checkpoint_is_never_loaded_and_the_one_before_it_is(tmp_path, harm):
+    expected = Trainer(tmp_path / "whole").train_to(4)
+    Trainer(tmp_path / "sound", every=1, keep=2).train_to(3)
+    for name in os.listdir(tmp_path / "sound/checkpoint-000003"):
+        folder = shutil.copytree(tmp_path / "sound", tmp_path / f"damaged-{name}")
+        harm(folder / "checkpoint-000003" / name)
+        with pytest.warns(UserWarning, match=f"checkpoint-000003/{name} is damaged"):
+            resumed = Trainer(folder)
+        assert resumed.checkpoint.steps == 2 and resumed.train_to(4) == expected
+        shutil.rmtree(folder / "checkpoint-000002")
+        with pytest.raises(RuntimeError, match="no earlier checkpoint is left"):
+            Trainer(folder)
+
+
+@pytest.mark.parametrize("launcher", ["$paceline run", sys.executable])
+def test_a_last_save_that_fails_in_the_background_is_an_error_that_names_the_disk(
+    box, need, launcher
+):
+    box.script("""
+        import torch
+        from paceline.train import Checkpoint
+        Checkpoint(model=torch.nn.Linear(512, 512), every=1, folder="small", background=True).step()
+    """)
+    (box.work / "small").mkdir()
+    result = with_a_tmpfs(box, need, "small", "256k", f"{launcher} train.py || echo status $?")
+    assert "status 1" in result.out and f"the disk at {box.work}/small has 0." in result.err
 
 
 def test_misuse_is_explained(tmp_path):

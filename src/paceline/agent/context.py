@@ -9,6 +9,7 @@ from .formats.agent_config import BOOT, AgentConfig
 from .logs.writer import Log
 from .system.loop import Loop
 from .system.processes import Children
+from .system.snapshot_keeper import SnapshotKeeper
 
 
 class AgentContext(NamedTuple):
@@ -23,6 +24,7 @@ class AgentContext(NamedTuple):
     devices: list[str]
     began: float
     """When the agent did, by the wall clock."""
+    snapshots: SnapshotKeeper
 
     def command_line(self, command: list[str]) -> list[str]:
         """Of a cold worker, and of the template too."""

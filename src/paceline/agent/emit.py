@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+import warnings
+from typing import Any, Callable
 
 STRATEGY, COMPILE = "PACELINE_STRATEGY", "PACELINE_COMPILE"
 STRATEGIES = ("ddp", "fast_ddp", "fsdp")
@@ -20,6 +21,26 @@ def _probe() -> Any:
 def metric(values: dict[str, float | None]) -> None:
     if probe := _probe():
         probe.metric(values)
+
+
+def resuming() -> Any:
+    """The runner's `Resuming`, if this very process is one of its workers."""
+    found = getattr(_probe(), "resuming", None)
+    return found if found and found.is_ours else None
+
+
+def warn(text: str) -> None:
+    if found := resuming():
+        found.warn(text)
+    else:
+        warnings.warn(text, stacklevel=2)
+
+
+def check_at_the_end(check: Callable[[], object]) -> bool:
+    """Have the script fail after all if `check` raises. False if no runner is there to do that."""
+    if resuming():
+        _probe().last_checks.append(check)
+    return bool(resuming())
 
 
 def distributed() -> None:

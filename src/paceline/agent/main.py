@@ -35,10 +35,13 @@ from .node import Ending, Left, Node
 from .platforms import MisplacedError
 from .system import cleaners, devices, guard, network, processes
 from .system.loop import Loop
+from .system.snapshot_keeper import SnapshotKeeper
 from .transport.server import AdmissionPolicy, Server
+from .workers import last_state
+from .workers.resume_from import CheckpointFinder
 from .workers.worker_spec import WorkerSpecs
 
-_FDS_PER_WORKER = 14
+_FDS_PER_WORKER = 15
 
 
 def main(arguments: list[str]) -> None:
@@ -66,8 +69,9 @@ def main(arguments: list[str]) -> None:
     log.event("node", name=config.name, hardware=devices.describe(found), recaps=True)
     procs = _count_workers(config, found, log)
     children, framework = processes.Children(loop), catalogue.load(config.framework)
+    keeper = SnapshotKeeper(procs)
     context = AgentContext(
-        loop, log, children, config, procs, env, adopts_orphans, found.ids, time.time()
+        loop, log, children, config, procs, env, adopts_orphans, found.ids, time.time(), keeper
     )
     _settle_variables(context, framework)
     _make_room_for(_descriptors_needed(context))
@@ -86,6 +90,7 @@ def main(arguments: list[str]) -> None:
             control = remote_control.RemoteControl(context, node, platform_config)
             loop.on_signal(signal.SIGTERM, control.on_sigterm)
         ending = _run(context, node)
+        last_state.keep(context, ending.state, node.has_time_to_save)
     if config.epilogue:
         _run_the_epilogue([*config.epilogue, ending.state], log)
     log.close(ending)
@@ -187,7 +192,8 @@ def _make_node(
         return Node(context, framework, id, (config.host, config.port), token, None)
     rules = Rules(*(getattr(config, name) for name in Rules._fields))
     admission = AdmissionPolicy(config.job, token, id, config.node_timeout, config.framework)
-    server = Server(context.loop, listener, rules, admission, context.log.warn)
+    finder = CheckpointFinder(context)
+    server = Server(context.loop, listener, rules, admission, context.log.warn, finder.newest)
     address, port = listener.getsockname()[:2]
     if not network.is_loopback(address):
         address = "127.0.0.1"

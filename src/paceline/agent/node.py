@@ -75,6 +75,8 @@ class Node:
         """`serving`, on the coordinator's node: whether other nodes are still connected."""
         self.ending: Ending | None = None
         self.last_failure: Event | None = None
+        self.has_time_to_save = True
+        """Not after `stop --now`, nor once its launcher has been killed."""
         self.on_start: Callable[[], None] = lambda: None
         self._state = StateMachine(NodeState.PREPARING, _TRANSITIONS)
         self._context = context
@@ -105,6 +107,7 @@ class Node:
     def stop(self, reason: str, at_once: bool = False) -> None:
         """End the whole job."""
         self._stopping = StopJob(reason, at_once)
+        self.has_time_to_save = self.has_time_to_save and not at_once
         self._tell(self._stopping)
         if not (self._client.connected or self._serving):
             mode = StopMode.KILL if at_once else StopMode.SHORT_GRACE
@@ -121,6 +124,7 @@ class Node:
     def abandon(self, reason: str, whole_job: bool) -> None:
         """Whoever started us is gone, so there is no long grace."""
         if self._context.config.independent or not whole_job:  # to the job, a machine has died
+            self.has_time_to_save = False
             self._end(Left("failed", 1, reason), StopMode.KILL)
         else:
             self.stop(reason)
@@ -175,6 +179,7 @@ class Node:
         elif isinstance(command, protocol.Start) and self._state.is_in(NodeState.READY):
             self._start(command)
         elif isinstance(command, protocol.Halt) and self._group:
+            self.has_time_to_save = self.has_time_to_save and command.mode is not StopMode.KILL
             self._group.halt(command.mode)
         elif isinstance(command, protocol.AllDone) and self._group:
             self._group.release_the_store()

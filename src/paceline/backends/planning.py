@@ -74,6 +74,9 @@ def config_for(job: Job, context: Context, choice: Choice, python: str | None) -
         cache_dir="cache",
         log="node",
         columns={},
+        resume=job.resume,
+        resume_from=job.resume_from,
+        resume_args=list(job.resume_args or ()),
     )
 
 

@@ -13,7 +13,7 @@ from paceline.job.errors import UsageError
 SHELLS = ("bash", "zsh", "fish")
 
 _RUNS = 20
-_PATHS = ("file", "python", "output_dir", "code", "mount")
+_PATHS = ("file", "python", "output_dir", "resume_from", "code", "mount")
 
 
 def completion_script(shell: str) -> str:

@@ -84,6 +84,7 @@ def status(reference: str | None, as_json: bool) -> None:
     started, took = _times(facts)
     pids = " ".join(f"{worker['rank']}:{worker['pid']}" for worker in facts["workers"])
     command = facts["command"] if isinstance(facts["command"], list) else []
+    repeated = facts["steps_repeated"]
     rows = {
         "exit status": facts["exit_code"],
         "reason": facts["reason"],
@@ -94,6 +95,8 @@ def status(reference: str | None, as_json: bool) -> None:
         "nodes": facts["nodes"],
         "workers": facts["world_size"],
         "steps": narration.pace(history),
+        "repeated": narration.counted(repeated, "step") if repeated else None,
+        "goodput": None if facts["goodput"] is None else f"{facts['goodput']:.1%}",
         "slow rank": history.slow and narration.slow_rank(history.slow),
         "waiting for": narration.awaited(history),
         "metrics": narration.metrics(history),

@@ -10,7 +10,7 @@ import sys
 import click
 
 from paceline._version import __version__
-from paceline.cli import check, compare, inspect, manage, report, run, setup
+from paceline.cli import check, compare, inspect, manage, report, restart, run, setup
 from paceline.cli.frontends import commands as frontends
 from paceline.cli.options import examples
 from paceline.job.errors import UsageError, quote
@@ -33,7 +33,7 @@ for _command in (
     *(inspect.ls, inspect.status, inspect.logs, inspect.why, inspect.stacks),
     *(report.report, compare.compare, check.check),
     *(setup.doctor, setup.completion, setup.schema),
-    *(manage.wait, manage.stop, manage.scale, manage.rm),
+    *(manage.wait, manage.stop, restart.restart, manage.scale, manage.rm),
 ):
     paceline.add_command(_command)
 

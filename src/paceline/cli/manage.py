@@ -64,7 +64,7 @@ def stop(references: tuple[str, ...], now: bool) -> None:
 @click.argument(
     "references", metavar="RUN...", nargs=-1, required=True, shell_complete=complete_runs
 )
-@click.option("-f", "--force", is_flag=True, help="Kill a run that is still going.")
+@click.option("-f", "--force", is_flag=True, help="Also if it is still going, or continued.")
 def rm(references: tuple[str, ...], force: bool) -> None:
     """Remove runs, with their logs and the outputs kept inside them.
 
@@ -80,6 +80,13 @@ def rm(references: tuple[str, ...], force: bool) -> None:
     for run in runs.values():
         if not force and not run.wait(0):
             raise UsageError(f"run {run.id} is still going. Stop it first, or add --force.")
+    for other in () if force else store.all_runs():
+        holder = next((run for run in runs.values() if run.holds(other.output_dir)), None)
+        if holder and other.id not in runs:
+            raise UsageError(
+                f"run {other.id} continues run {holder.id}, and its outputs are in that run's "
+                "folder. Remove both, or add --force."
+            )
     for run in runs.values():
         run.remove()
         print(f"run {run.id} removed")

@@ -50,6 +50,15 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
         help="torch, jax, tensorflow, horovod or mpi. Default: auto, from the script's imports.",
     ),
     _value("--max-restarts", metavar="K", help="Restarts after a failure. Default: 0."),
+    _switch("--resume", "Have an unchanged Trainer or Lightning script go on from its last step."),
+    _value(
+        "--resume-from", metavar="GLOB", help="The script's own checkpoints, for --resume-args."
+    ),
+    _value(
+        "--resume-args",
+        metavar="ARGS",
+        help="Added once --resume-from matches. {checkpoint} stands for the newest match.",
+    ),
     _value("--grace", metavar="T", help="Time for workers to save on a stop. Default: 30s."),
     _value("--time", metavar="T", help="Stop the job after this long: 90s, 15m, 12:00:00."),
     _value("--hang-timeout", metavar="T", help="Fail an attempt after T with no progress."),

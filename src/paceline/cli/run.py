@@ -54,7 +54,7 @@ def run(file: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
             requests = planned.requests
             print_json(requests if as_json or len(requests) > 1 else requests[0])
     else:
-        _start(job, context, as_json)
+        start(job, context, as_json)
 
 
 @click.command(context_settings=SCRIPT_LAST, epilog=_NODE_EXAMPLES)
@@ -97,7 +97,7 @@ def node(coordinator: str | None, node_rank: int | None, file: str | None, **fla
         raise UsageError("the other nodes cannot know port 0. Name a port.", "--coordinator")
     coordinates = None if node_rank is None else node_rank == 0
     placement = Placement(job.title, host, port, coordinates, node_rank)
-    _start(job, context._replace(placement=placement), as_json=False)
+    start(job, context._replace(placement=placement), as_json=False)
 
 
 def _site() -> NodeLocation | None:
@@ -113,7 +113,7 @@ def _site() -> NodeLocation | None:
         raise UsageError(problem) from None
 
 
-def _start(job: Job, context: Context, as_json: bool) -> None:
+def start(job: Job, context: Context, as_json: bool) -> None:
     from paceline.cli.follow import by_rank
     from paceline.cli.launch import attend, detach
 

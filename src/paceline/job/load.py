@@ -94,6 +94,17 @@ def _validate(settings: Settings) -> Job:
         first = error.errors()[0]
         problem = first["msg"].removeprefix("Value error, ")
         raise UsageError(problem, settings[str(first["loc"][0])].where) from None
+    if job.resume_from and not job.resume_args:
+        remedy = "Add --resume-args, as in: --resume-args '--resume {checkpoint}'"
+        problem = "the script would not learn of a match."
+        raise UsageError(problem, settings["resume_from"].where, remedy=remedy)
+    if job.resume_args and not job.resume_from:
+        remedy = "Add --resume-from, as in: --resume-from 'out/*.pt'"
+        problem = "nothing says when to add them."
+        raise UsageError(problem, settings["resume_args"].where, remedy=remedy)
+    if job.resume and job.no_python:
+        problem = "this works inside a Python script, and --no-python runs a program."
+        raise UsageError(problem, settings["resume"].where, remedy="Use --resume-from.")
     for name in job.secret:
         if name in job.env:
             problem = f"{name} is in env too, where it would be stored. Remove it there."

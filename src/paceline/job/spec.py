@@ -83,6 +83,9 @@ class Job(BaseModel):
     node_timeout: Annotated[float, PlainValidator(_positive_duration)] = 20.0
     join_timeout: Annotated[float, PlainValidator(_positive_duration)] = 900.0
     cold: Switch = False
+    resume: Switch = False
+    resume_from: OptionalText = None
+    resume_args: Annotated[tuple[str, ...] | None, PlainValidator(values.words)] = None
     strategy: Annotated[str | None, PlainValidator(values.one_of(STRATEGIES, "strategy"))] = None
     compile: Switch = False
     env: Annotated[dict[str, str], PlainValidator(values.variables)] = {}

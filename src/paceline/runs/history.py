@@ -9,6 +9,7 @@ from typing import Any
 from paceline.agent.decisions.slow_ranks import SlowRank
 from paceline.agent.formats.events import FINAL_STATES
 from paceline.agent.formats.records import Event
+from paceline.runs.step_account import StepAccount
 
 _RECENT = 20
 _FAILURE_KEYS = ("kind", "rank", "node", "attempt", "message", "traceback", "others")
@@ -87,6 +88,7 @@ class History:
     slow: SlowRank | None = None
     awaited: str = ""
     """What keeps the agents from the next attempt."""
+    account: StepAccount = field(default_factory=StepAccount)
     _pace: Event | None = None
     _left: Event | None = None
 
@@ -98,6 +100,7 @@ class History:
         """Events of different nodes may come in any order."""
         kind = event["type"]
         self.last_heard = max(event["time"], self.last_heard or 0)
+        self.account.add(event)
         if kind == "attempt" and event["attempt"] + 1 >= self.attempts:
             self.state = self.state if self.over else "running"
             self.attempts = event["attempt"] + 1

@@ -105,6 +105,17 @@ def start(event: Event) -> str:
     return "; ".join(parts)
 
 
+def resumed(event: Event) -> str:
+    text = f"resumed at step {event['step']}"
+    if event["source"]:
+        text += f", from {event['source']}"
+    if event["repeated"] is None:
+        return text
+    if not event["repeated"]:
+        return f"{text}; no step is lost"
+    return f"{text}; {counted(event['repeated'], 'step')} to take again"
+
+
 def stacks(event: Event, most: int | None = None) -> str:
     lines = []
     for group in event["groups"][:most]:
@@ -196,6 +207,8 @@ class Narrator:
             return Remark("notable", f"restart {event['restarts']} of {event['max_restarts']}")
         if kind == "workers" and event["attempt"] + 1 >= known:
             return self._tell_start(event)
+        if kind == "resumed" and event["step"]:
+            return Remark("info", resumed(event))
         if kind == "stacks" and event["stall"]:
             return Remark("warning", f"{event['stall']}\n{stacks(event, most=3)}")
         return None

@@ -45,6 +45,7 @@ class Run:
         self.backend_name: str = field("backend", str, "local")
         self.job: dict[str, Any] = field("job", dict, {})
         self.output_dir: str | None = field("output_dir", str, None)
+        self.workdir: str | None = field("folder", str, None)
         self.created: float = field("created", float, 0.0)
         if not 0 < self.created < 1e11:
             self.created = 0.0
@@ -201,6 +202,9 @@ class Run:
                 return False
             time.sleep(min(_POLL + waited / 100, 0.25))
         return True
+
+    def holds(self, path: str | None) -> bool:
+        return path is not None and Path(path).is_relative_to(self.folder)
 
     def remove(self) -> None:
         """Also if it is still going."""

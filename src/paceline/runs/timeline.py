@@ -14,8 +14,10 @@ from paceline.agent.formats.records import Event
 from paceline.runs.history import Failure, rate_since
 from paceline.runs.outline import SAMPLES
 
-KINDS = ("training", "running", "queue", "start_up", "restarts", "stalls", "finishing")
-"""`running` stands for `training` in a run whose steps cannot be seen."""
+KINDS = ("training", "repeated", "running", "queue", "start_up", "restarts", "stalls", "finishing")
+"""`running` stands for `training` in a run whose steps cannot be seen.
+
+`repeated` is the training whose result was lost, so that its steps had to be taken again."""
 
 _COLUMNS = 300
 
@@ -53,6 +55,8 @@ class Attempt:
     failure: Failure | None = None
     slow: SlowRank | None = None
     """The worst that was seen."""
+    lost: float = 0.0
+    """The seconds of earlier attempts' training that this one does not go on from."""
 
 
 class Timeline:
@@ -88,7 +92,7 @@ class Timeline:
                 self.attempts[-1].ended = time
             self.attempts.append(Attempt(event["attempt"], time, event["world_size"]))
             self._by_number[event["attempt"]] = self.attempts[-1]
-        elif kind in ("workers", "failure", "slow") and (
+        elif kind in ("workers", "failure", "slow", "resumed") and (
             attempt := self._by_number.get(event["attempt"])
         ):
             self._add_to(attempt, event)
@@ -100,6 +104,8 @@ class Timeline:
             attempt.nodes[event.get("node", 0)] = event.get("name") or "node"
         elif kind == "failure" and not (attempt.failure and event.get("provisional")):
             attempt.failure, attempt.ended = Failure.of(event), attempt.ended or time
+        elif kind == "resumed":
+            attempt.lost += event["seconds"]
         elif kind == "slow" and event["rank"] is not None:
             worst = attempt.slow.share if attempt.slow else 0
             if event["share"] > worst:
@@ -138,6 +144,7 @@ class Timeline:
         between = "start_up"
         for attempt in self.attempts:
             end, pace = attempt.ended or self.ended, attempt.pace
+            self._take_back(attempt.lost)
             if not stepped and attempt.started:
                 self._wait(between, attempt.started)
                 self._extend("running", end)
@@ -151,6 +158,18 @@ class Timeline:
                     self._extend(tail, end)
             between = "restarts" if self.spans or attempt.failure else between
         self._wait("finishing" if over and self.attempts else between, self.ended)
+
+    def _take_back(self, seconds: float) -> None:
+        """Turn the latest training into `repeated`."""
+        at = len(self.spans)
+        while seconds > 0 and at:
+            at -= 1
+            kind, start, end = self.spans[at]
+            if kind == "training":
+                cut = max(end - seconds, start)
+                parts = [Span("training", start, cut), Span("repeated", cut, end)]
+                self.spans[at : at + 1] = [part for part in parts if part.end > part.start]
+                seconds -= end - start
 
     def _tail(self, attempt: Attempt, length: float, state: str) -> str | None:
         """What the time after its last step was. None: a part of what comes next."""

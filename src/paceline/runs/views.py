@@ -44,6 +44,13 @@ def _split(first: Output, data: bytearray) -> Iterator[dict[str, Any]]:
         }
 
 
+def kept_steps(run: Run, history: History) -> dict[str, Any]:
+    # Of a live run, the last second's steps have not been told yet, so its time is left out too.
+    until = history.ended or history.last_heard or run.created
+    goodput = history.account.goodput(until - run.created)
+    return {"steps_repeated": history.account.steps_repeated(), "goodput": goodput}
+
+
 def full_status(run: Run, history: History) -> dict[str, Any]:
     start = history.start or {}
     running = [] if history.over else sorted(history.workers.items())
@@ -60,6 +67,7 @@ def full_status(run: Run, history: History) -> dict[str, Any]:
         "metrics": history.metrics,
         "steps": history.steps,
         "steps_per_second": history.steps_per_second,
+        **kept_steps(run, history),
         "slow_rank": history.slow and history.slow._asdict(),
         "cause": history.failures[-1].to_json() if history.failures else None,
     }

@@ -1,36 +1,32 @@
 from __future__ import annotations
 
-import json
 import os
-import random
 import sys
 import time
-import warnings
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint import state_dict as states
 
+from paceline.agent import emit
+from paceline.agent.snapshots import random_state, state
 from paceline.train._agreement import NOTHING, SAVE, SAVE_AND_STOP, Agreement, StopRequest
 from paceline.train._folder import Folder
 from paceline.train._position import Batches, Position
+from paceline.train._storage import Extras, Saved, Storage
 
-_FORMAT = 1
 _STOPPED = 143
 _DEFAULT_INTERVAL = 300.0
-
-_dcp: Any = dcp  # its functions are not exported in a way that type checkers accept
+_LARGEST_OWN_BUFFER = 1 << 18
+"""In numbers. A larger one is a constant, such as a mask, and not worth a copy for each rank."""
 
 
 class Checkpoint:
     """Saves training and resumes it, at any world size.
 
     Make it on every rank, after the process group and the model; that resumes from the newest
-    checkpoint, if there is one. Call `step` on every rank after each optimiser step.
+    checkpoint or snapshot, if there is one. Call `step` on every rank after each optimiser step.
 
     Args:
         model: A module, plain or wrapped for DDP or FSDP.
@@ -40,6 +36,7 @@ class Checkpoint:
         every: Save after this many steps. Default: every five minutes.
         keep: How many checkpoints to keep.
         background: Write those saves while training goes on.
+        snapshots: Under Paceline, also keep the latest steps in memory that outlives the worker.
         others: Anything else with `state_dict` and `load_state_dict`, such as a scheduler. Rank
             0's state is taken for all.
     """
@@ -53,35 +50,36 @@ class Checkpoint:
         every: int | None = None,
         keep: int = 3,
         background: bool = False,
+        snapshots: bool = True,
         **others: Any,
     ) -> None:
         if keep < 1 or (every is not None and every < 1):
             raise ValueError("keep and every must be 1 or more")
+        if hasattr(
+            snapshots, "state_dict"
+        ):  # before it was an option, any object could be so named
+            others, snapshots = {**others, "snapshots": snapshots}, True
         for name, other in others.items():
             if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
                 raise TypeError(f"{name}= is no option, and has no state_dict and load_state_dict")
         if folder is None:
             folder = Path(os.environ.get("PACELINE_OUTPUT_DIR", ""), "checkpoints")
         self._model, self._optimizer, self._others = model, optimizer, others
-        self._folder = Folder(Path(folder).absolute(), keep)
         self._every, self._background = every, background
-        self._rank, self._world = 0, 1
-        if dist.is_available() and dist.is_initialized():
-            self._rank, self._world = dist.get_rank(), dist.get_world_size()
-        # Groups of our own: these collectives run beside the script's, and on the CPU.
-        self._group, votes = (
-            dist.new_group(backend="gloo") if self._world > 1 else None for _ in range(2)
-        )
-        self._agreement = Agreement(votes)
+        self._parameters = state.parameter_names(state.unwrap(model))
+        self._storage = Storage(Folder(Path(folder).absolute(), keep), model, optimizer)
+        world = self._storage.world
+        self._agreement = Agreement(dist.new_group(backend="gloo") if world > 1 else None)
         self._position = Position()
         self._batches: Batches | None = None
-        self._writer = ThreadPoolExecutor(1, "paceline-checkpoint")
-        self._writing: Future[None] | None = None
-        self._serial = self._find_newest()
-        self.resumed = self._serial > 0
-        """Whether a checkpoint was loaded."""
-        if self.resumed:
-            self._load(self._folder.whole(self._serial))
+        self._ended_an_epoch = False
+        self._has_stepped = False
+        self._series = self._open_series(Path(folder).absolute(), snapshots)
+        source = self._resume(snapshots)
+        self.resumed = bool(source)
+        """Whether a checkpoint or a snapshot was loaded."""
+        if self._series:
+            self._series.begin(self.steps, source)
         self._saved_at = time.monotonic()
         self._stop = StopRequest()
 
@@ -102,7 +100,8 @@ class Checkpoint:
         counts all ranks together, so the batches are the same at any world size. With
         `seed=None`, the samples are not shuffled.
         """
-        self._batches = Batches(self._position, size, batch_size, seed, (self._rank, self._world))
+        place = (self._storage.rank, self._storage.world)
+        self._batches = Batches(self._position, size, batch_size, seed, place)
         return self._batches
 
     def step(self, batches: int = 1) -> None:
@@ -111,8 +110,12 @@ class Checkpoint:
         After a SIGTERM to any rank, all ranks save at one step and raise `SystemExit(143)`.
         """
         self._position.steps += 1
+        self._position.random_state = None
         if self._batches is not None:
             self._batches.advance(batches)
+        self._note(self._storage.poll())
+        if self._series:
+            self._offer_a_snapshot()
         overdue = self._every is None and time.monotonic() - self._saved_at > _DEFAULT_INTERVAL
         wish = SAVE_AND_STOP if self._stop.received else SAVE if overdue else NOTHING
         decision = self._agreement.vote(wish)
@@ -127,139 +130,100 @@ class Checkpoint:
         self._save(background=False)
 
     def _save(self, background: bool) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
-        self._serial += 1
-        serial, partial = self._serial, self._folder.partial(self._serial)
-        partial.mkdir(exist_ok=True)
-        torch.save(_random_state(), partial / f"random-{self._rank}.pt")
-        if self._rank == 0:
-            others = {name: other.state_dict() for name, other in self._others.items()}
-            torch.save(others, partial / "others.pt")
-            facts = {"format": _FORMAT, "world_size": self._world, **vars(self._position)}
-            (partial / "paceline.json").write_text(json.dumps(facts))
-        state = self._state(for_loading=False)
-        if background:
-            self._writing = self._writer.submit(self._write, _snapshot(state), serial)
-        else:
-            self._write(state, serial)
+        buffers = {
+            name: buffer
+            for name, buffer in state.unwrap(self._model).named_buffers()
+            if type(buffer) is torch.Tensor and buffer.numel() <= _LARGEST_OWN_BUFFER
+        }
+        own = {**random_state.get(), "buffers": buffers}
+        others = self._states_of_others() if self._storage.rank == 0 else {}
+        self._note(self._storage.save(Extras(self._position.counters(), others, own), background))
         self._saved_at = time.monotonic()
 
-    def _write(self, state: dict[str, Any], serial: int) -> None:
-        self._call(_dcp.save, state, self._folder.partial(serial))
-        if self._rank == 0:
-            self._folder.commit(serial)
-        if self._group:
-            dist.barrier(self._group)  # nobody may exit, or go on, before it has its name
+    def _note(self, saved: Saved | None) -> None:
+        if saved and self._series:
+            self._series.saved(saved.steps, saved.serial)
 
-    def _call(self, function: Any, state: dict[str, Any], path: Path) -> None:
-        if self._group is None:
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-        try:
-            function(state, checkpoint_id=path, process_group=self._group, no_dist=not self._group)
-        except _dcp.CheckpointException as error:  # a BaseException, holding each rank's error
-            cause = next(iter(error.failures.values()))[0]
-            raise RuntimeError(
-                f"cannot {function.__name__} the checkpoint {path}: {cause}"
-            ) from None
+    def _states_of_others(self) -> dict[str, Any]:
+        return {name: other.state_dict() for name, other in self._others.items()}
 
-    def _state(self, for_loading: bool) -> dict[str, Any]:
-        state: dict[str, Any] = {"model": states.get_model_state_dict(self._model)}
-        # Asking an unused optimiser for its state makes it take an empty step.
-        if self._optimizer and (for_loading or self._optimizer.state or self.steps):
-            state["optimizer"] = states.get_optimizer_state_dict(self._model, self._optimizer)
-        return state
+    def _open_series(self, folder: Path, snapshots: bool) -> Any:
+        """The runner's `Series`, which also keeps the run's account of steps. None without one."""
+        runner = emit.resuming()
+        if runner is None or runner.world_size != self._storage.world:
+            return None
+        shapes = state.shapes(state.unwrap(self._model))
+        shapes.update(state.optimizer_shapes([self._optimizer] if self._optimizer else []))
+        shapes.update(dict.fromkeys(self._others, "given"))
+        series = runner.open(str(folder / "snapshots"), shapes)
+        series.checkpoint = max(self._storage.serials, default=0)
+        if not snapshots:
+            series.close()
+        elif obstacle := state.obstacle(self._model, self._optimizer):
+            series.turn_off(obstacle)
+        return series
 
-    def _find_newest(self) -> int:
-        """Rank 0 decides, and every rank must see its folder."""
-        found = [(0, "")]
-        if self._rank == 0:
-            self._folder.tidy()
-            marker = f".partial-{os.urandom(4).hex()}"
-            (self._folder.path / marker).mkdir()
-            found = [(max(self._folder.serials(), default=0), marker)]
-        if self._group:
-            dist.broadcast_object_list(found, 0, self._group)
-        serial, marker = found[0]
-        if not _appears(self._folder.path / marker):
-            raise RuntimeError(
-                f"rank {self._rank} does not share {self._folder.path} with rank 0. Give a folder "
-                "on a shared disk with --output-dir or Checkpoint(folder=...)"
-            )
-        if self._group:
-            dist.barrier(self._group)
-        if self._rank == 0:
-            (self._folder.path / marker).rmdir()
-        return serial
+    def _resume(self, snapshots: bool) -> str:
+        """Return what was loaded, in words."""
+        found = None
+        if self._series and snapshots:
+            # Whoever removes checkpoints wants to go back, and not on from a later snapshot.
+            found = self._series.find(lambda header: header.checkpoint <= self._series.checkpoint)
+        if path := self._storage.newest_sound(found.header.step if found else 0):
+            self._take_over(self._storage.load(path), str(path))
+            return str(path)
+        if found is None:
+            return ""
+        model = state.unwrap(self._model)
+        loaded = found.load(model)
+        model.load_state_dict({**loaded.weights, **loaded.own["buffers"]})
+        if self._optimizer:
+            self._optimizer.load_state_dict(loaded.optimizer)
+        own = loaded.own["random"] if found.is_own else None
+        self._take_over(Extras(loaded.own["position"], loaded.own["others"], own), found.source)
+        return str(found.source)
 
-    def _load(self, path: Path) -> None:
-        try:
-            facts = json.loads((path / "paceline.json").read_text())
-        except (OSError, ValueError) as error:
-            raise RuntimeError(
-                f"{path} is damaged ({error}). Move it away to use the one before"
-            ) from None
-        if facts["format"] > _FORMAT:
-            raise RuntimeError(f"{path} was written by a later release. Upgrade Paceline")
-        stored = _dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-        has_optimizer = any(key.startswith("optimizer.") for key in stored)
-        state = self._state(for_loading=has_optimizer)
-        if "optimizer" in state:
-            # A parameter that never had a gradient has no state to load.
-            stateful = {key.rpartition(".")[0] for key in stored}
-            known = state["optimizer"].get("state", {})
-            unused = [name for name in known if f"optimizer.state.{name}" not in stateful]
-            for name in unused:
-                known[name] = {}
-        self._call(_dcp.load, state, path)
-        states.set_model_state_dict(self._model, state["model"])
-        if self._optimizer and "optimizer" in state:
-            states.set_optimizer_state_dict(self._model, self._optimizer, state["optimizer"])
-        # The checkpoint is the user's own, and DCP's metadata is a pickle in any case.
-        others = torch.load(path / "others.pt", map_location="cpu", weights_only=False)
+    def _take_over(self, extras: Extras, source: str) -> None:
         for name, other in self._others.items():
-            if name not in others:
-                raise RuntimeError(f"{path} holds no {name!r}. Use another folder, or drop it")
-            other.load_state_dict(others[name])
-        vars(self._position).update({name: facts[name] for name in vars(self._position)})
-        if facts["world_size"] == self._world:
-            _set_random_state(torch.load(path / f"random-{self._rank}.pt", weights_only=False))
+            if name not in extras.others:
+                raise RuntimeError(f"{source} holds no {name!r}. Use another folder, or drop it")
+            other.load_state_dict(extras.others[name])
+        vars(self._position).update(extras.position)
+        if extras.own is None:
+            return
+        random_state.restore(extras.own)
+        if self._position.samples:
+            self._position.random_state = extras.own
+        for name, buffer in state.unwrap(self._model).named_buffers():
+            stored = extras.own.get("buffers", {}).get(name)
+            if stored is not None and stored.shape == buffer.shape:
+                buffer.detach().copy_(stored)
 
+    def _offer_a_snapshot(self) -> None:
+        if not self._has_stepped:
+            self._has_stepped = True
+            if self._has_loader_processes():
+                self._series.tell_limits(
+                    "after a restart, loader processes draw other random numbers"
+                )
+        # A run that resumed from an epoch's end would miss what the script does between epochs.
+        ends_an_epoch = self._batches is not None and not self._position.samples
+        is_a_bad_moment = ends_an_epoch and not self._ended_an_epoch
+        self._ended_an_epoch = ends_an_epoch
+        self._series.reached(self.steps)
+        self._series.between_steps(self.steps, None if is_a_bad_moment else self._capture)
 
-def _appears(path: Path) -> bool:
-    """A network file system shows another machine's new entry after a moment."""
-    deadline = time.monotonic() + 5
-    while not (path.parent.is_dir() and path.name in os.listdir(path.parent)):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.05)
-    return True
+    @staticmethod
+    def _has_loader_processes() -> bool:
+        loaders = sys.modules.get("multiprocessing")
+        return bool(loaders and any(child.daemon for child in loaders.active_children()))
 
-
-def _snapshot(value: Any) -> Any:
-    """A copy on the CPU, which training cannot change while it is written."""
-    if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
-    if isinstance(value, dict):
-        return {key: _snapshot(item) for key, item in value.items()}
-    return [_snapshot(item) for item in value] if isinstance(value, list) else value
-
-
-def _random_state() -> dict[str, Any]:
-    numpy: Any = sys.modules.get("numpy")
-    return {
-        "python": random.getstate(),
-        "numpy": numpy and numpy.random.get_state(),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,  # type: ignore[no-untyped-call]
-    }
-
-
-def _set_random_state(state: dict[str, Any]) -> None:
-    random.setstate(state["python"])
-    torch.set_rng_state(state["torch"])
-    if state["numpy"] and "numpy" in sys.modules:
-        sys.modules["numpy"].random.set_state(state["numpy"])
-    if state["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+    def _capture(self) -> state.State:
+        model = state.split(state.unwrap(self._model).state_dict(keep_vars=True), self._parameters)
+        own = {
+            "buffers": model.buffers,
+            "others": self._states_of_others(),
+            "position": self._position.counters(),
+            "random": random_state.get(),
+        }
+        return state.State(model.weights, self._optimizer and self._optimizer.state_dict(), own)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
+from paceline.agent.snapshots import random_state
+
 
 class Position:
     def __init__(self) -> None:
@@ -13,6 +15,11 @@ class Position:
         self.epoch = 0
         self.samples = 0
         """Of this epoch's order, those that all ranks together have trained on."""
+        self.random_state: random_state.RandomState | None = None
+        """That of the middle of an epoch, from a resume until the next step."""
+
+    def counters(self) -> dict[str, int]:
+        return {"steps": self.steps, "epoch": self.epoch, "samples": self.samples}
 
 
 class Batches:
@@ -41,6 +48,9 @@ class Batches:
         return len(range(self._position.samples, self._size, self._batch_size))
 
     def __iter__(self) -> Iterator[list[int]]:
+        if self._position.random_state:
+            # A DataLoader has just drawn a seed, which an unbroken epoch does only at its start.
+            random_state.restore(self._position.random_state)
         order = torch.arange(self._size)
         if self._seed is not None:
             shuffle = torch.Generator().manual_seed(self._seed * 1_000_003 + self._position.epoch)

@@ -150,6 +150,9 @@ class AgentConfig(NamedTuple):
     held: bool = False
     """For a measurement: get ready, but start no worker until `RELEASE`."""
     dialect: LauncherBehaviour = LauncherBehaviour()
+    resume: bool = False
+    resume_from: str | None = None
+    resume_args: list[str] = []  # noqa: RUF012
 
     def to_json(self) -> dict[str, object]:
         """With no secret's value: the agent takes those from its environment."""
@@ -177,6 +180,7 @@ class AgentConfig(NamedTuple):
             command=list(map(change, self.command)),
             env={name: change(value) for name, value in self.env.items()},
             setup=self.setup and change(self.setup),
+            resume_args=list(map(change, self.resume_args)),
         )
 
     @classmethod

@@ -31,6 +31,13 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "platform": {"state": str, "text": str},
     "progress": {"attempt": int, "node": int, "memory": {str: int}, "pace": (dict, _NONE)},
     "recap": {"values": dict},
+    "resumed": {
+        **dict.fromkeys(("step", "repeated"), (int, _NONE)),
+        "attempt": int,
+        "source": str,
+        "seconds": float,
+    },
+    "trained": {"attempt": int, "seconds": float},
     "slow": {"attempt": int, "rank": (int, _NONE), "share": float},
     "stacks": {
         "groups": [{"ranks": [int], "stack": str, "trouble": str}],
@@ -88,6 +95,8 @@ def is_sound(event: dict[str, Any]) -> bool:
             return False
         return whole and len(event["ranks"]) == len(event["pids"])
     if kind == "progress" and not all(re.fullmatch("[0-9]{1,9}", x) for x in event["memory"]):
+        return False
+    if kind == "progress" and not fits(event.get("trained", 0), float):
         return False
     if kind == "progress" and (pace := event["pace"]) is not None:
         return _has(pace, _PACE) and all(len(stall) == 2 for stall in pace["stalls"])

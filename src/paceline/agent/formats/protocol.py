@@ -44,6 +44,8 @@ class Membership(NamedTuple):
     port: int = 0
     peers: list[Peer] = []  # noqa: RUF012
     """All nodes, in order, where the framework's `Service` offers ports."""
+    checkpoint: Optional[str] = None
+    """The newest whole match of `--resume-from`, as the first node sees it."""
 
 
 # The handshake.

@@ -19,6 +19,15 @@ class WarmAdvice(NamedTuple):
     varying: list[str]
 
 
+class ResumeOptions(NamedTuple):
+    is_on: bool
+    """`--resume`."""
+    has_a_flag: bool
+    """`--resume-from`."""
+    procs: int
+    output_dir: str
+
+
 class RunScript(NamedTuple):
     variables: dict[str, str]
     command: list[str]
@@ -29,6 +38,7 @@ class RunScript(NamedTuple):
     """Names only."""
     first_attempt_at: float
     """On this node, by the wall clock."""
+    resume: ResumeOptions
 
 
 class BecomeTemplate(NamedTuple):
@@ -120,6 +130,38 @@ class HandlerBegan(NamedTuple):
 
 class WarnUser(NamedTuple):
     text: str
+
+
+class NoteForUser(NamedTuple):
+    """Shown once in a run."""
+
+    text: str
+
+
+class NotFinite(NamedTuple):
+    metric: str
+    step: int
+
+
+class Resumed(NamedTuple):
+    """As it is stored in a `resumed` event. None stands for what cannot be told."""
+
+    step: Optional[int]
+    source: str
+    """Empty if the script has resumed by itself, or not at all."""
+    repeated: Optional[int]
+    seconds: float
+    """What the repeated steps had taken."""
+
+
+class SeriesOpened(NamedTuple):
+    series: int
+    folder: str
+
+
+class SeriesSaved(NamedTuple):
+    series: int
+    step: int
 
 
 class Value(NamedTuple):
@@ -223,6 +265,11 @@ FromWorker = Union[
     HandlerSet,
     HandlerBegan,
     WarnUser,
+    NoteForUser,
+    NotFinite,
+    Resumed,
+    SeriesOpened,
+    SeriesSaved,
     Value,
     ModuleMissing,
     ScriptEnded,

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..formats.agent_config import SHORTEST_SECRET
 
-_MASK = "***"
+MASK = "***"
 # These must survive a secret that happens to be one of them.
 _OUR_WORDS = ("type", "kind", "state", "level", "key", "what", "data", "addresses")
 
@@ -26,7 +26,7 @@ class SecretMask:
 
     def data(self, data: bytes) -> bytes:
         for secret in self._bytes:
-            data = data.replace(secret, _MASK.encode())
+            data = data.replace(secret, MASK.encode())
         return data
 
     def undecided(self, data: bytes) -> int:
@@ -43,7 +43,7 @@ class SecretMask:
 
     def text(self, text: str) -> str:
         for secret in self._texts:
-            text = text.replace(secret, _MASK)
+            text = text.replace(secret, MASK)
         return text
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:

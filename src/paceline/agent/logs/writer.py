@@ -72,6 +72,11 @@ class Log:
             self._warned.add(text)
             self.warn(text)
 
+    def note_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.note(text)
+
     @property
     def congested(self) -> bool:
         return self._needs_the_pipe and len(self._backlog) > _BACKLOG_LIMIT

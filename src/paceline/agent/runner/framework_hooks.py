@@ -13,6 +13,7 @@ from typing import Any, Callable
 from ..formats.worker_messages import Meeting, Tell, WarnUser
 from . import ending, torch_hooks
 from .lone_ranks import LoneRanks
+from .resuming import Resuming
 from .store import StoreKeeper
 from .wrapping import wrap
 
@@ -20,11 +21,12 @@ _LONGEST_WAIT = 20.0
 
 
 class Hooks:
-    def __init__(self, framework: str, tell: Tell, stepped: Callable[[], None]):
+    def __init__(self, framework: str, tell: Tell, stepped: Callable[[], None], resuming: Resuming):
         self.store_keeper = StoreKeeper()
         self._framework = framework
         self._tell = tell
         self._stepped = stepped
+        self._resuming = resuming
         self._size = int(os.environ["WORLD_SIZE"])
         self._lone_ranks = LoneRanks(framework, tell)
         self.by_module: dict[str, Callable[[], None]] = {
@@ -55,10 +57,12 @@ class Hooks:
         self._tell(Meeting(met))
 
     def _torch(self) -> None:
-        def stepped() -> None:
+        def stepped(optimizer: Any) -> None:
+            self._resuming.after_step(optimizer)
             self._stepped()
             self._lone_ranks.stepped()
 
+        torch_hooks.on_optimizer_step(self._resuming.before_step, "pre")
         torch_hooks.on_optimizer_step(stepped)
         torch_hooks.watch_rendezvous(self._meeting, self.store_keeper)
 

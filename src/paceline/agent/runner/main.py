@@ -23,12 +23,13 @@ from . import ending, script, sigterm, spawn_entry, stacks, trainer_logs
 from .framework_hooks import Hooks
 from .probe import Probe
 from .recorder import Recorder
+from .resuming import Resuming
 from .stale_files import EarlierAttempts
 
 if TYPE_CHECKING:
     from ..template.preloaded import Preloaded
 
-LIFELINE_FD, CHANNEL_FD, FAULTS_FD = 3, 4, 5
+LIFELINE_FD, CHANNEL_FD, FAULTS_FD, MEMORY_FD = 3, 4, 5, 6
 
 
 def main(command: list[str]) -> None:
@@ -79,6 +80,7 @@ def _work(
     faulthandler.register(stacks.DUMP_SIGNAL, faults, all_threads=False)
     sigterm.watch(channel, tell)
     probe = vars(sys.modules["_paceline"])["probe"] = Probe(channel, tell)
+    resuming = probe.resuming = Resuming(greeting, move_away(MEMORY_FD), tell)
 
     ending.secrets[:] = greeting.secrets
     earlier = EarlierAttempts(greeting.first_attempt_at, time.time())
@@ -96,7 +98,7 @@ def _work(
             recorder.settle()
             probe.check_for_distribute()
 
-    hooks = Hooks(greeting.framework, tell, stepped)
+    hooks = Hooks(greeting.framework, tell, stepped, resuming)
     has_succeeded = False
 
     def finish() -> None:
@@ -111,6 +113,8 @@ def _work(
     for module, hook in hooks.by_module.items():
         recorder.when_loaded(module, hook)
     recorder.when_loaded(spawn_entry.MODULE, lambda: spawn_entry.install(probe.spawned))
+    for module, hook in resuming.hooks():
+        recorder.when_loaded(module, hook)
     if os.environ.get("RANK", "0") == "0":
         for module, hook in trainer_logs.hooks(probe.logged).items():
             recorder.when_loaded(module, hook)
@@ -120,6 +124,11 @@ def _work(
         script.run(command)
     except BaseException as error:
         failure = error
+    if os.getpid() == pid and not ending.is_failure(failure):
+        try:
+            _call_each(probe.last_checks)
+        except Exception as error:
+            failure = error
     recorder.stop()
     ours = os.getpid() == pid
     if ours and ending.is_failure(failure):

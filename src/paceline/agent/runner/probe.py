@@ -15,6 +15,7 @@ from ..formats.reports import Position
 from ..formats.worker_messages import (
     Ask,
     Metrics,
+    NotFinite,
     Occupied,
     Paced,
     Pulse,
@@ -27,6 +28,7 @@ from ..formats.worker_messages import (
 )
 from . import caught, stacks, torch_hooks
 from .pace import Pace, Phases
+from .resuming import Resuming
 from .spawned import SpawnedProcesses
 
 _MOST_NAMES = 1000
@@ -45,6 +47,11 @@ class Probe:
         self.steps = Pace()
         self.spawned = SpawnedProcesses(tell)
         self.awaits_distribute = STRATEGY in os.environ or COMPILE in os.environ
+        self.resuming: Resuming | None = None
+        """None in a process of `mp.spawn`."""
+        self.last_checks: list[Callable[[], None]] = []
+        """Called once the script has ended well. One that raises makes it fail."""
+        self._has_been_not_finite = False
         self._channel = channel
         self._tell = tell
         self._main = _thread.get_ident()
@@ -82,6 +89,7 @@ class Probe:
                         f"metrics with new names are dropped, since there are {_MOST_NAMES} already"
                     )
                 )
+        self._check_the_loss(values)
         self._own_names.update(values)
         self._metrics.update(values)
         if self._metric_calls.count == 1:
@@ -89,7 +97,18 @@ class Probe:
 
     def logged(self, values: dict[str, float | None]) -> None:
         """By a library. That is no step, and gives way to the script's own `metric` of a name."""
+        self._check_the_loss(values)
         self._metrics.update({name: x for name, x in values.items() if name not in self._own_names})
+
+    def _check_the_loss(self, values: dict[str, float | None]) -> None:
+        if self._has_been_not_finite or None not in values.values():
+            return
+        for name, value in values.items():
+            if value is None and "loss" in name.lower():
+                self._has_been_not_finite = True
+                step = self.resuming and self.resuming.step
+                self._tell(NotFinite(name, step or self.steps.count or self._metric_calls.count))
+                return
 
     def stepped(self) -> None:
         self.steps.tick()

@@ -82,13 +82,13 @@ class Recorder(importlib_bootstrap.Listener):
         self._loading: dict[int, list[_Loading]] = {}
         self._left_out_since = 0.0
         """When the outermost left-out import began, plus the time of the steps inside it."""
-        self._callbacks: dict[str, Callable[[], None]] = {}
+        self._callbacks: dict[str, list[Callable[[], None]]] = {}
         if preloaded:
             preloaded.hide()
         importlib_bootstrap.listen(self)
 
     def when_loaded(self, name: str, callback: Callable[[], None]) -> None:
-        self._callbacks[name] = callback
+        self._callbacks.setdefault(name, []).append(callback)
         self._run_callbacks()
 
     def settle(self) -> None:
@@ -275,4 +275,5 @@ class Recorder(importlib_bootstrap.Listener):
         for name in list(self._callbacks):
             spec = namespace(sys.modules.get(name)).get("__spec__")
             if spec and (name == just_loaded or not getattr(spec, "_initializing", False)):
-                self._callbacks.pop(name, lambda: None)()
+                for callback in self._callbacks.pop(name, []):
+                    callback()

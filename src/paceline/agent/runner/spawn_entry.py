@@ -99,7 +99,7 @@ class _Child:
         self._is_a_rank = False
         parent.send(ChildStarted(process))
         self.probe = vars(sys.modules["_paceline"])["probe"] = Probe(_PulseTimer(), self._on_told)
-        torch_hooks.on_optimizer_step(self.probe.stepped)
+        torch_hooks.on_optimizer_step(lambda _: self.probe.stepped())
 
     def exited(self, request: SystemExit) -> None:
         error = request.__context__

@@ -16,18 +16,19 @@ from .store import StoreKeeper
 _LONGEST_WAIT = 20.0
 
 
-def on_optimizer_step(callback: Callable[[], None]) -> None:
+def on_optimizer_step(callback: Callable[[Any], None], moment: str = "post") -> None:
+    """The callback gets the optimiser. `moment` is `pre` or `post`."""
     torch: Any = sys.modules["torch"]
     register = getattr(
-        sys.modules.get("torch.optim.optimizer"), "register_optimizer_step_post_hook", None
+        sys.modules.get("torch.optim.optimizer"), f"register_optimizer_step_{moment}_hook", None
     )
     is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None)
     if register is None or is_compiling is None:
         return
 
-    def stepped(*_: object) -> None:
+    def stepped(optimizer: Any, *_: object) -> None:
         if not is_compiling():  # tracing into our callback would break the graph
-            callback()
+            callback(optimizer)
 
     register(stepped)
 

@@ -19,7 +19,9 @@ from .wrapping import wrap
 
 Values = dict[str, Optional[float]]
 
-_TRAINER = "transformers.trainer"
+TRAINER_MODULE = "transformers.trainer"
+LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
 _CONNECTOR = "trainer.connectors.logger_connector.logger_connector"
 _MOST_NAMES = 100
 _SHORTEST_PAUSE = 0.2  # the agent stores a value a second at most
@@ -27,8 +29,10 @@ _SHORTEST_PAUSE = 0.2  # the agent stores a value a second at most
 
 def hooks(report: Callable[[Values], None]) -> dict[str, Callable[[], None]]:
     """What to call once each of these modules is loaded."""
-    found: dict[str, Callable[[], None]] = {_TRAINER: functools.partial(_follow_trainer, report)}
-    for package in ("lightning.pytorch", "pytorch_lightning"):
+    found: dict[str, Callable[[], None]] = {
+        TRAINER_MODULE: functools.partial(_follow_trainer, report)
+    }
+    for package in LIGHTNING_PACKAGES:
         module = f"{package}.{_CONNECTOR}"
         found[module] = functools.partial(_Lightning(report).follow, module)
     return found
@@ -54,7 +58,7 @@ def _is_on_the_host(value: object) -> bool:
 
 
 def _follow_trainer(report: Callable[[Values], None]) -> None:
-    module = sys.modules[_TRAINER]
+    module = sys.modules[TRAINER_MODULE]
     base: Any = getattr(module, "TrainerCallback", None)
     if base is None:
         return
@@ -62,7 +66,11 @@ def _follow_trainer(report: Callable[[Values], None]) -> None:
     class PacelineCallback(base):  # type: ignore[misc]
         def on_log(self, *_: object, logs: Any = None, **__: object) -> None:
             with contextlib.suppress(Exception):  # no figure is worth the training
-                report(_numbers(logs))
+                values = _numbers(logs)
+                # The trainer leaves a loss that is not finite out of its mean, which is then 0.
+                if values.get("loss") == 0 and values.get("grad_norm", 0) is None:
+                    values["loss"] = None
+                report(values)
 
         def __reduce__(self) -> tuple[Any, ...]:
             """A trainer may be sent to a process that has nothing of ours."""

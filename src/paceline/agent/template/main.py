@@ -22,7 +22,7 @@ from .prediction import predict
 from .preloaded import Preloaded
 
 _CARRIER_FD = 5
-_FDS_PER_WORKER = 6
+_FDS_PER_WORKER = 7
 _JUST_BUILT = 0.1
 
 

@@ -50,7 +50,10 @@ class Server:
         rules: Rules,
         admission: AdmissionPolicy,
         warn: Callable[[str], None],
+        find_checkpoint: Callable[[], str | None] = lambda: None,
     ) -> None:
+        """`find_checkpoint` is asked once for each attempt, so that all nodes get the same."""
+        self._find_checkpoint = find_checkpoint
         self._loop = loop
         self._listener = listener
         self._rules = rules
@@ -197,7 +200,13 @@ class Server:
 
     def _deliver(self) -> None:
         outbox, self._core.outbox = self._core.outbox, []
+        is_a_start = any(isinstance(send.message, protocol.Start) for send in outbox)
+        checkpoint = self._find_checkpoint() if is_a_start else None
         for to, message in outbox:
+            if checkpoint and isinstance(message, protocol.Start):
+                message = message._replace(
+                    membership=message.membership._replace(checkpoint=checkpoint)
+                )
             data = codec.encode(message)
             for id in self._peers if to is None else self._peers.keys() & {to}:
                 self._peers[id].send_encoded(data)

@@ -8,7 +8,7 @@ from typing import Callable
 
 from ..context import AgentContext
 from ..formats.protocol import Membership, NodeNews, Phases, PhaseSamples
-from ..formats.worker_messages import Paced, PaceReading
+from ..formats.worker_messages import NotFinite, Paced, PaceReading
 from ..system import processes
 from . import trainer_results
 from .worker import Worker
@@ -38,6 +38,8 @@ class MetricsRecorder:
         self._paced_at = 0.0
         self._disturbed_at: float | None = None
         self._stalls: list[list[float]] = []
+        self._stalled = 0.0
+        self._has_been_not_finite = False
         self._metrics: dict[str, float | None] = {}
         self._metrics_step = 0
         self._memory: dict[int, int] = {}
@@ -54,6 +56,7 @@ class MetricsRecorder:
             self._phases[worker.rank] = [a + b for a, b in zip(earlier, message.phases)]
         if worker.local_rank == 0:
             self._pace, self._paced_at = message.pace, time.time()
+            self._stalled += sum(end - start for start, end in message.pace.stalls)
             self._stalls += message.pace.stalls[: _MOST_STALLS - len(self._stalls)]
 
     def note_metrics(self, values: Mapping[str, float | None], step: int) -> None:
@@ -61,6 +64,13 @@ class MetricsRecorder:
         self._metrics_step = step
         if len(self._metrics) > _MOST_METRICS:
             self._flush_metrics()
+
+    def note_not_finite(self, worker: Worker, message: NotFinite) -> None:
+        """The first node alone tells, since the next update takes a NaN to all the others."""
+        if self._place["node"] == 0 and not self._has_been_not_finite:
+            self._has_been_not_finite = True
+            where = f"at step {message.step}, on rank {worker.rank}"
+            self._context.log.warn_once(f"{message.metric} is no longer finite {where}")
 
     def note_success(self) -> None:
         """Of rank 0."""
@@ -80,6 +90,14 @@ class MetricsRecorder:
             if self._paced_at - pace.last < max(2 * step, 0.1):
                 self._pace = pace._replace(last=round(end, 4))
         self._flush()
+        if self._pace and self._place["node"] == 0:  # no sample, so that no reader skips it
+            attempt = self._place["attempt"]
+            self._context.log.event("trained", attempt=attempt, seconds=self._trained())
+
+    def _trained(self) -> float:
+        """The seconds that this attempt has spent on steps."""
+        pace = self._pace
+        return round(max(pace.last - pace.first - self._stalled, 0.0), 4) if pace else 0.0
 
     def _beat(self) -> None:
         self._sample_all_memory()
@@ -102,7 +120,8 @@ class MetricsRecorder:
         if self._pace or self._memory:
             pace = self._pace._replace(stalls=self._stalls)._asdict() if self._pace else None
             memory = {str(rank): size for rank, size in self._memory.items()}
-            self._context.log.event("progress", **self._place, pace=pace, memory=memory)
+            fields = {"pace": pace, "memory": memory, "trained": self._trained()}
+            self._context.log.event("progress", **self._place, **fields)
             self._stalls = []
             for rank, size in self._memory.items():
                 self._peaks[rank] = max(size, self._peaks.get(rank, 0))

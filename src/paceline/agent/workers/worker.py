@@ -37,10 +37,10 @@ _TAIL_LINES = 15
 
 
 class Worker:
-    """`child_fds` become the process's descriptors 0 to 5.
+    """`child_fds` become the process's descriptors 0 to 6.
 
-    They are the three standard streams, the lifeline, and for a Python worker the runner's channel
-    and faulthandler's pipe.
+    They are the three standard streams, the lifeline, and for a Python worker the runner's channel,
+    faulthandler's pipe and the node's shared memory.
     """
 
     def __init__(
@@ -105,7 +105,7 @@ class Worker:
             self._faults, faults_end = os.pipe()
             os.set_blocking(self._faults, False)
             os.set_blocking(faults_end, False)  # a crash must never wait for us
-            self.child_fds += [theirs.detach(), faults_end]
+            self.child_fds += [theirs.detach(), faults_end, os.dup(context.snapshots.fd)]
 
     def add(self, addition: WorkerExtras) -> None:
         variables = dict(addition.variables)

@@ -11,7 +11,7 @@ from ..decisions import blame
 from ..formats import protocol, worker_messages
 from ..formats.protocol import Membership, NodeBroken, NodeNews
 from ..formats.reports import TERMINATED, Kind, Position, RankSnapshot, Report, StopMode
-from ..formats.worker_messages import FromWorker, Mismatch, RunScript
+from ..formats.worker_messages import FromWorker, Mismatch, ResumeOptions, RunScript
 from ..frameworks import RankInfo, Service, WorkerExtras, catalogue
 from ..system import processes
 from ..system.loop import Timer
@@ -138,6 +138,7 @@ class WorkerGroup:
                 advice=start.advice,
                 secrets=self._context.config.secrets,
                 first_attempt_at=self._context.began,
+                resume=self._resume_options(),
             )
             worker.started(pid, greeting)
             if self._shutdown:
@@ -156,6 +157,11 @@ class WorkerGroup:
                 **start.explanation,
             )
         self._check()
+
+    def _resume_options(self) -> ResumeOptions:
+        config = self._context.config
+        has_a_flag = config.resume_from is not None
+        return ResumeOptions(config.resume, has_a_flag, self._context.procs, config.output_dir)
 
     def _cannot_start(self, error: OSError) -> None:
         program = self._context.config.python or self._context.config.command[0]
@@ -203,6 +209,17 @@ class WorkerGroup:
         elif isinstance(message, worker_messages.WarnUser):
             if worker.rank == 0:
                 log.warn_once(message.text)
+        elif isinstance(message, worker_messages.NoteForUser):
+            if worker.rank == 0:
+                log.note_once(message.text)
+        elif isinstance(message, worker_messages.NotFinite):
+            self._metrics.note_not_finite(worker, message)
+        elif isinstance(message, worker_messages.Resumed):
+            log.event("resumed", attempt=self._membership.attempt, **message._asdict())
+        elif isinstance(message, worker_messages.SeriesOpened):
+            self._context.snapshots.folders[message.series] = message.folder
+        elif isinstance(message, worker_messages.SeriesSaved):
+            self._context.snapshots.saved_steps[message.series] = message.step
         elif isinstance(message, worker_messages.ModuleMissing):
             self._on_missing(message.module)
         elif isinstance(message, Mismatch):

@@ -63,7 +63,10 @@ class WorkerSpecs:
             listed = self._context.env.get(_DEVICES)
             device = listed.split(",")[local_rank].strip() if listed else str(local_rank)
             variables.update({"LOCAL_RANK": "0", _DEVICES: device})
-        return WorkerSpec(info.rank, local_rank, variables, _command(config, local_rank), sinks)
+        command = _command(config, local_rank)
+        if checkpoint := info.membership.checkpoint:
+            command += [word.replace("{checkpoint}", checkpoint) for word in config.resume_args]
+        return WorkerSpec(info.rank, local_rank, variables, command, sinks)
 
     def _variables(self, info: RankInfo, error_file: str) -> dict[str, str]:
         variables = {"PACELINE_ATTEMPT": str(info.membership.attempt)}

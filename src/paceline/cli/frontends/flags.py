@@ -19,6 +19,9 @@ T = TypeVar("T")
 # The options of `paceline node` that every front end takes too, unless it has one of that name.
 _OWN = (
     "max_restarts",
+    "resume",
+    "resume_from",
+    "resume_args",
     "hang_timeout",
     "cold",
     "grace",
@@ -119,7 +122,11 @@ class Syntax:
     def parse(self, arguments: list[str]) -> Flags:
         start = self._script_position(arguments)
         parser = self._parser()
-        found, unknown = parser.parse_known_args([x for x in arguments[:start] if x != "--"])
+        words = [word for word in arguments[:start] if word != "--"]
+        for at in reversed(range(len(words) - 1)):  # argparse would take its value for a flag
+            if words[at] in self.options["resume_args"].spellings:
+                words[at : at + 2] = ["=".join(words[at : at + 2])]
+        found, unknown = parser.parse_known_args(words)
         if unknown:
             flag = unknown[0].partition("=")[0]
             nearest = difflib.get_close_matches(flag[:100], self.completions(""), n=1, cutoff=0.8)

@@ -17,8 +17,9 @@ from paceline.runs.report.charts import Scale
 from paceline.runs.report.page import document, facts, moment, section, table, tag
 from paceline.runs.run import Run
 from paceline.runs.timeline import Attempt, Span, Timeline
+from paceline.runs.views import kept_steps
 
-_NAMES = {"start_up": "start-up", "restarts": "restarts and regroups"}
+_NAMES = {"start_up": "start-up", "restarts": "restarts and regroups", "repeated": "repeated steps"}
 _MOST_LANES, _MOST_SPANS, _MOST_CURVES = 32, 400, 60
 _OPEN_FAILURES, _OPEN_ROWS = 3, 12
 
@@ -45,6 +46,7 @@ class Report:
             **self._run.identity(),
             **self._history.summary(),
             "seconds": {kind: round(spent, 3) for kind, spent in timeline.seconds().items()},
+            **kept_steps(self._run, self._history),
             "peak_memory": [{"rank": rank, "mib": size} for rank, size in self._peaks().items()],
             "slow_ranks": [
                 {"attempt": x.number, **x.slow._asdict()} for x in timeline.attempts if x.slow
@@ -59,13 +61,14 @@ class Report:
 
     def _heading(self) -> Element:
         run, history, timeline = self._run, self._history, self._timeline
-        total, training = timeline.ended - timeline.began, timeline.seconds()["training"]
+        total, kept = timeline.ended - timeline.began, kept_steps(run, history)
         command = run.job.get("command")
         about = [f"run {run.id}", moment(run.created), run.backend_name, history.hardware]
         rate = history.steps_per_second
         cards = {
             "Time": duration(total),
-            "Training": f"{training / total:.1%}" if training else "",
+            "Goodput": "" if kept["goodput"] is None else f"{kept['goodput']:.1%}",
+            "Steps repeated": str(kept["steps_repeated"] or ""),
             "Attempts": str(history.attempts),
             "Failures": str(len(history.failures)),
             "Workers": str(history.world_size or ""),
@@ -102,6 +105,8 @@ class Report:
             notes.append(f"The first {_MOST_LANES} of {len(nodes)} nodes.")
         if "running" in spent:
             notes.append("No steps could be seen. Call paceline.train.metric in each to show them.")
+        if "repeated" in spent:
+            notes.append("Repeated steps were lost in a failure, and had to be taken again.")
         if "stalls" in spent:
             notes.append("A stall is a pause in the steps: a hang, a lost node, or a long save.")
         return section(

@@ -1,0 +1,77 @@
+"""How far each attempt got, noted in the node's shared memory, so that no kill can lose it."""
+
+from __future__ import annotations
+
+import mmap
+import struct
+import time
+from typing import NamedTuple
+
+from ..system import shared_memory
+
+PLAIN_LOOP = -1
+"""In place of a series: a script whose steps we know only from its optimiser."""
+
+_MARK = struct.Struct("<?qqdqq")
+_FINGERPRINTS_AT = 1024
+MOST_FINGERPRINTS = 32
+_FINGERPRINTS = struct.Struct(f"<?{MOST_FINGERPRINTS}I")
+
+
+class Mark(NamedTuple):
+    is_set: bool
+    series: int
+    step: int
+    """-1 if it is not known."""
+    step_time: float
+    ended_before_at: int
+    """The step that the attempt before reached."""
+    times_ended_there: int
+
+
+class StepMarks:
+    """For rank 0."""
+
+    def __init__(self, memory: int) -> None:
+        self._page = mmap.mmap(-1, mmap.PAGESIZE)
+        if shared_memory.is_usable(memory):
+            self._page = shared_memory.first_page(memory)
+        self._marks: dict[int, Mark] = {}
+        self._first_steps: dict[int, tuple[int, float]] = {}
+
+    def begin(self, series: int, step: int) -> Mark | None:
+        """Return where the last attempt that came this far ended."""
+        last = Mark(*_MARK.unpack_from(self._page, _offset(series)))
+        if not (last.is_set and last.series == series):
+            self._store(Mark(True, series, step, 0.0, -1, 0))
+            return None
+        times = last.times_ended_there + 1 if last.step == last.ended_before_at else 1
+        last = last._replace(ended_before_at=last.step, times_ended_there=times)
+        self._store(last._replace(step=step))
+        return last
+
+    def reach(self, series: int, step: int) -> None:
+        mark, now = self._marks[series], time.monotonic()
+        first_step, first_at = self._first_steps.setdefault(series, (step, now))
+        step_time = (now - first_at) / (step - first_step) if step > first_step else mark.step_time
+        _MARK.pack_into(self._page, _offset(series), True, series, step, step_time, *mark[4:])
+
+    def first_fingerprints(self, present: list[int]) -> list[int]:
+        """Those of the first attempt. `present` are stored if this is the one."""
+        is_set, *stored = _FINGERPRINTS.unpack_from(self._page, _FINGERPRINTS_AT)
+        if is_set:
+            return stored
+        padding = [0] * (MOST_FINGERPRINTS - len(present))
+        _FINGERPRINTS.pack_into(self._page, _FINGERPRINTS_AT, True, *present, *padding)
+        return present
+
+    def _store(self, mark: Mark) -> None:
+        self._marks[mark.series] = mark
+        _MARK.pack_into(self._page, _offset(mark.series), *mark)
+
+
+def _offset(series: int) -> int:
+    place = (
+        shared_memory.KEPT_SERIES if series == PLAIN_LOOP else series % shared_memory.KEPT_SERIES
+    )
+    return place * _MARK.size

@@ -1,0 +1,1 @@
+"""Snapshots of the training state. This runs inside a worker, once its script has loaded torch."""

@@ -1,0 +1,39 @@
+"""How many steps lie between two snapshots. Pure."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+
+# Of the 2% that snapshots may cost, the rest is left for what a rank cannot time: the thread of
+# its vote, and the caches that a copy has emptied.
+_BUDGET = 0.016
+_MEMORY = 0.98  # how much of the earlier steps' weight is left after one more step
+_CHEAP = 0.05
+
+
+class Cadence:
+    def __init__(self) -> None:
+        self._costs: deque[float] = deque(maxlen=5)
+        self._seconds = self._steps = 0.0
+
+    @property
+    def step_time(self) -> float:
+        return self._seconds / self._steps if self._steps else 0.0
+
+    def note_step(self, seconds: float) -> None:
+        """Without the time of any snapshot."""
+        self._seconds = self._seconds * _MEMORY + seconds
+        self._steps = self._steps * _MEMORY + 1
+
+    def note_cost(self, seconds: float) -> None:
+        self._costs.append(seconds)
+
+    def interval(self) -> int:
+        """This rank's wish. The ranks take the longest."""
+        cost = sorted(self._costs)[(len(self._costs) - 1) // 2]
+        if not self.step_time:
+            return 1
+        if len(self._costs) < 3 and cost < _CHEAP:
+            return 1  # the first are several times slower than the rest, and say little
+        return max(math.ceil(cost / (_BUDGET * self.step_time)), 1)

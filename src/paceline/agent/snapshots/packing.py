@@ -1,0 +1,190 @@
+"""Takes a state apart into a small index and its tensors, and puts it together again.
+
+The index is a pickle of plain types, so that it names none of our classes. In it, a number stands
+for each tensor, and an `Entry` of that number says where the tensor's bytes are.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import pickle
+import sys
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .state import Shapes, State
+
+OWN = -1
+"""In place of a share: the rank's own part holds the tensor."""
+
+_ALIGNMENT = 64
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Entry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    device: str
+    share: int
+    offset: int
+
+
+def stored_tensor(number: int) -> Any:
+    """Stands in the pickle for a tensor. `_Unpickler` puts its own function in its place."""
+    raise TypeError("a snapshot's index must be read by `unpack`")
+
+
+def stored_shard(*_: object) -> Any:
+    """The same for a DTensor."""
+    raise TypeError("a snapshot's index must be read by `unpack`")
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=4)
+        self.tensors: list[torch.Tensor] = []
+        self.has_shards = False
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _PLAIN and value.layout is torch.strided and not value.is_quantized:
+            self.tensors.append(value)
+            return stored_tensor, (len(self.tensors) - 1,)
+        if kind.__name__ == "DTensor":
+            self.has_shards = True
+            mesh, local = _describe(value.device_mesh), value.to_local()
+            return stored_shard, (local, mesh, value.placements, value.shape, value.stride())
+        return NotImplemented
+
+
+class Packed:
+    """Its tensors are the training's own: first the weights, then the optimiser's and the rest."""
+
+    def __init__(self, state: State) -> None:
+        file = io.BytesIO()
+        pickler = _Pickler(file)
+        self.tensors = pickler.tensors
+        pickler.dump(state.weights)
+        self.weights_end = len(self.tensors)
+        pickler.dump(state.optimizer)
+        self.replicated_end = len(self.tensors)
+        self.has_shards = pickler.has_shards
+        pickler.dump(state.own)
+        self.pickles = file.getvalue()
+        self.kinds = [(tensor.shape, tensor.dtype) for tensor in self.tensors]
+
+
+class Span(NamedTuple):
+    """Weights of one type that lie side by side."""
+
+    dtype: torch.dtype
+    offset: int
+    length: int
+
+
+class Layout:
+    """Where each tensor goes. The ranks of a node work out the same shares without a word."""
+
+    def __init__(self, packed: Packed, share: int, shares: int) -> None:
+        self.kinds = packed.kinds
+        self.shares = shares
+        self.mine: list[int] = []
+        """The numbers of the tensors that this rank copies, by offset."""
+        self.weight_spans: list[Span] = []
+        entries: dict[int, Entry] = {}
+        ends = [0] * max(shares, 1)
+        own_share = share if shares else 0
+        by_type = sorted(range(packed.weights_end), key=lambda x: str(packed.tensors[x].dtype))
+        for number in [*by_type, *range(packed.weights_end, len(packed.tensors))]:
+            tensor = packed.tensors[number]
+            is_replicated = bool(shares) and number < packed.replicated_end
+            holder = ends.index(min(ends)) if is_replicated else own_share
+            alignment = tensor.element_size() if number < packed.weights_end else _ALIGNMENT
+            offset = -(-ends[holder] // alignment) * alignment
+            ends[holder] = offset + tensor.numel() * tensor.element_size()
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            where = holder if is_replicated else OWN
+            entries[number] = Entry(dtype, tuple(tensor.shape), tensor.device.type, where, offset)
+            if holder == own_share:
+                self.mine.append(number)
+                if number < packed.weights_end:
+                    self._add_weight(tensor, offset)
+        self.entries = [entries[number] for number in range(len(entries))]
+        self.size = ends[own_share]
+        self.stored_entries = pickle.dumps([tuple(entry) for entry in self.entries])
+        replicated = self.entries[: packed.replicated_end] if shares else []
+        self.checksum = zlib.crc32(repr(replicated).encode())
+
+    def _add_weight(self, tensor: torch.Tensor, offset: int) -> None:
+        spans = self.weight_spans
+        if spans and spans[-1].dtype == tensor.dtype:
+            spans[-1] = spans[-1]._replace(length=spans[-1].length + tensor.numel())
+        elif tensor.dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
+            spans.append(Span(tensor.dtype, offset, tensor.numel()))
+
+
+def index(packed: Packed, layout: Layout, stored_shapes: bytes) -> bytes:
+    return pickle.dumps((stored_shapes, layout.stored_entries, packed.pickles))
+
+
+def shapes_in(index: memoryview) -> Shapes:
+    return dict(pickle.loads(pickle.loads(index)[0]))
+
+
+def view(data: Any, entry: Entry) -> torch.Tensor:
+    dtype, count = getattr(torch, entry.dtype), math.prod(entry.shape)
+    if not count:
+        return torch.empty(entry.shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(data, dtype=dtype, count=count, offset=entry.offset).view(entry.shape)
+
+
+def unpack(index: memoryview, data: Mapping[int, memoryview], model: torch.nn.Module) -> State:
+    """`data`: by share, and under `OWN` that of the part whose index this is."""
+    _, entries, pickles = pickle.loads(index)
+    unpickler = _Unpickler(pickles, [Entry(*x) for x in pickle.loads(entries)], data, model)
+    weights = unpickler.load()
+    unpickler.copies = True
+    optimizer = unpickler.load()  # it moves its state to the parameters' devices by itself
+    unpickler.moves = True
+    return State(weights, optimizer, unpickler.load())
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(
+        self,
+        pickles: bytes,
+        entries: Sequence[Entry],
+        data: Mapping[int, memoryview],
+        model: torch.nn.Module,
+    ) -> None:
+        super().__init__(io.BytesIO(pickles))
+        self.copies = self.moves = False
+        self._entries = entries
+        self._data = data
+        self._model = model
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == stored_tensor.__name__:
+            return self._tensor
+        if name == stored_shard.__name__:
+            return self._shard
+        return super().find_class(module, name)
+
+    def _tensor(self, number: int) -> torch.Tensor:
+        entry = self._entries[number]
+        tensor = view(self._data[entry.share], entry)
+        return tensor.to(entry.device if self.moves else "cpu", copy=self.copies)
+
+    def _shard(self, local: Any, described: str, placements: Any, shape: Any, stride: Any) -> Any:
+        meshes = (getattr(parameter, "device_mesh", None) for parameter in self._model.parameters())
+        mesh = next(x for x in meshes if x is not None and _describe(x) == described)
+        sharded = sys.modules["torch.distributed.tensor"].DTensor
+        return sharded.from_local(local, mesh, placements, shape=shape, stride=stride)
+
+
+def _describe(mesh: Any) -> str:
+    return f"{mesh.mesh_dim_names} {mesh.shape}"

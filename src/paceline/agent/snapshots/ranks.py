@@ -1,0 +1,71 @@
+"""What the ranks tell each other about snapshots, on the CPU, beside the script's collectives."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import datetime
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+_groups: dict[object, Any] = {}
+"""Ours, by the script's default group. A script that trains many times needs only one."""
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+class Ranks:
+    """Make it on every rank."""
+
+    def __init__(self) -> None:
+        self.size = world_size()
+        self.rank = 0
+        self._group = None
+        self._ballot = torch.empty(0, device="cpu")
+        self._work: Any = None
+        if self.size > 1:
+            self.rank = dist.get_rank()
+            default = dist.group.WORLD
+            if default not in _groups:
+                _groups.clear()
+                _groups[default] = dist.new_group(backend="gloo")
+            self._group = _groups[default]
+            atexit.register(self._finish)
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self._group:
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def broadcast(self, data: memoryview, source: int) -> None:
+        if len(data):
+            dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), source, self._group)
+
+    def vote(self, numbers: Sequence[int]) -> None:
+        """It waits for nobody. By the next step the others have voted too."""
+        self._ballot = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        if self._group:
+            self._work = dist.all_reduce(self._ballot, dist.ReduceOp.MAX, self._group, True)
+
+    def count_votes(self) -> list[int]:
+        """The highest of each number."""
+        work, self._work = self._work, None
+        if work:
+            work.wait()
+        return self._ballot.tolist()
+
+    def _finish(self) -> None:
+        """gloo's thread aborts the process if it still holds a tensor as Python ends."""
+        if self._work:
+            with contextlib.suppress(RuntimeError):
+                self._work.wait(datetime.timedelta(seconds=1))
+        self._work = self._group = None
+        _groups.clear()

@@ -1,0 +1,121 @@
+"""The memory that an agent keeps for its workers, and that outlives each of them.
+
+It is one file with no name, so the kernel frees it with its last descriptor, also after SIGKILL,
+and the size of /dev/shm does not limit it. The file is sparse. Each slot has a fixed place in it,
+and takes memory only as far as it is filled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+from typing import NamedTuple
+
+from ..formats import snapshot_header
+from ..formats.snapshot_header import Header
+
+KEPT_SERIES = 4
+"""A script that trains more often than this keeps the snapshots of its latest trainings."""
+
+_MOST_PROCS = 1024
+_SLOT_SIZE = 1 << 40
+_INDEX_ROOM = 1 << 36
+_SIZE = (1 + KEPT_SERIES * 2 * _MOST_PROCS) * _SLOT_SIZE
+_POPULATE = 0x8000  # MAP_POPULATE, which Python 3.9 does not name
+
+
+def create() -> int:
+    """Where the system has no such files, the result is one that `is_usable` refuses."""
+    if not hasattr(os, "memfd_create"):
+        return os.open(os.devnull, os.O_RDWR)
+    fd = os.memfd_create("paceline-snapshots")
+    with contextlib.suppress(OSError):  # `ulimit -f` counts this file too
+        os.ftruncate(fd, _SIZE)
+    return fd
+
+
+def is_usable(fd: int) -> bool:
+    return os.fstat(fd).st_size == _SIZE
+
+
+def bytes_in_use(fd: int) -> int:
+    return os.fstat(fd).st_blocks * 512
+
+
+def first_page(fd: int) -> mmap.mmap:
+    """No slot uses it."""
+    return mmap.mmap(fd, mmap.PAGESIZE)
+
+
+def slots(fd: int, series: int, local_rank: int) -> list[Slot]:
+    """A rank writes its two by turns, so that a kill leaves one of them whole."""
+    first = 1 + ((series % KEPT_SERIES) * _MOST_PROCS + local_rank) * 2
+    return [Slot(fd, number * _SLOT_SIZE) for number in (first, first + 1)]
+
+
+def filled_slots(fd: int, series: int, procs: int) -> list[FilledSlot]:
+    """They may hold another series, which has taken this one's place."""
+    found = []
+    for local_rank in range(procs if is_usable(fd) else 0):
+        for slot in slots(fd, series, local_rank):
+            if header := slot.header():
+                found.append(FilledSlot(header, slot))
+    return found
+
+
+class Slot:
+    """Room for one rank's part of a snapshot. It counts as empty while it has no header."""
+
+    def __init__(self, fd: int, start: int) -> None:
+        self._fd = fd
+        self._start = start
+
+    def header(self) -> Header | None:
+        return snapshot_header.decode(os.pread(self._fd, snapshot_header.SIZE, self._start))
+
+    def set_header(self, header: Header) -> None:
+        os.pwrite(self._fd, snapshot_header.encode(header), self._start)
+
+    def clear(self) -> None:
+        os.pwrite(self._fd, bytes(8), self._start)
+
+    def free(self) -> None:
+        """Give its memory back."""
+        self.clear()
+        with contextlib.suppress(OSError), mmap.mmap(self._fd, _SLOT_SIZE, offset=self._start) as x:
+            x.madvise(mmap.MADV_REMOVE)
+
+    def write_index(self, index: bytes) -> None:
+        written = 0
+        while written < len(index):
+            at = self._start + snapshot_header.SIZE + written
+            written += os.pwrite(self._fd, memoryview(index)[written:], at)
+
+    def allocate(self, size: int) -> mmap.mmap:
+        """A lack of memory is an OSError here, and so no SIGBUS in the middle of a copy."""
+        start = self._start + _INDEX_ROOM
+        os.posix_fallocate(self._fd, start, max(size, 1))
+        return mmap.mmap(self._fd, max(size, 1), flags=mmap.MAP_SHARED | _POPULATE, offset=start)
+
+    def view_index(self, size: int) -> memoryview:
+        return self._view(0, snapshot_header.SIZE + size)[snapshot_header.SIZE :]
+
+    def view_data(self, size: int) -> memoryview:
+        return self._view(_INDEX_ROOM, size)
+
+    def _view(self, offset: int, size: int) -> memoryview:
+        start = self._start + offset
+        mapping = mmap.mmap(self._fd, max(size, 1), access=mmap.ACCESS_COPY, offset=start)
+        return memoryview(mapping)[:size]
+
+
+class FilledSlot(NamedTuple):
+    header: Header
+    slot: Slot
+
+    def view_index(self) -> memoryview:
+        return self.slot.view_index(self.header.index_size)
+
+    def view_data(self) -> memoryview:
+        return self.slot.view_data(self.header.data_size)

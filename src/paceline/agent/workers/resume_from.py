@@ -1,0 +1,67 @@
+"""Finds the checkpoint for `--resume-from`, on the first node."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import re
+import string
+
+from ..context import AgentContext
+from ..system import whole_files
+
+_MARKER = ".paceline-began"
+"""What is older than this file was written neither by this run nor by one that it continues."""
+
+
+class CheckpointFinder:
+    def __init__(self, context: AgentContext) -> None:
+        self._log = context.log
+        self._pattern = context.config.resume_from
+        self._since = 0.0
+        if self._pattern is None:
+            return
+        pattern = string.Template(self._pattern).safe_substitute(context.env)
+        self._pattern = os.path.expanduser(pattern)
+        marker = os.path.join(context.config.output_dir, _MARKER)
+        with contextlib.suppress(OSError):
+            open(marker, "x").close()
+        self._since = _written_at(marker) or context.began
+
+    def newest(self) -> str | None:
+        if self._pattern is None:
+            return None
+        times = {path: _written_at(path) for path in glob.glob(self._pattern, recursive=True)}
+        ours = [path for path, time in times.items() if time >= self._since]
+        ours.sort(key=lambda path: (times[path], _numbers(path)))
+        while ours:
+            path = ours.pop()
+            if whole_files.is_whole(path) and not (ours and _lacks_a_file(path, ours[-1])):
+                self._log.note(f"resuming from {path}")
+                return path
+            self._log.warn_once(f"{path} was not written to its end, so it is passed over")
+        return None
+
+
+def _written_at(path: str) -> float:
+    """0 if it is gone. A folder's own time does not change when a file in it is rewritten."""
+    try:
+        files = [os.path.join(path, name) for name in whole_files.files_in(path)]
+        return max(map(os.path.getmtime, files or [path]))
+    except OSError:
+        return 0.0
+
+
+def _numbers(path: str) -> list[int]:
+    """For files of one moment, on a disk whose times are coarse."""
+    return [int(digits) for digits in re.findall("[0-9]{1,18}", path)]
+
+
+def _lacks_a_file(folder: str, earlier: str) -> bool:
+    """A save that was cut off between two files leaves each of them whole."""
+    return bool(_kinds_of_file(earlier) - _kinds_of_file(folder))
+
+
+def _kinds_of_file(folder: str) -> set[str]:
+    return {re.sub("[0-9]+", "", name) for name in whole_files.files_in(folder)}

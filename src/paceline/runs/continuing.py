@@ -1,0 +1,74 @@
+"""The job of an ended run, for a new run that continues it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+
+from paceline.agent.formats.agent_config import AgentConfig
+from paceline.agent.logs.masking import MASK
+from paceline.backends.base import Placement
+from paceline.job import values
+from paceline.job.errors import UsageError
+from paceline.job.settings import Setting, Settings, field_of
+from paceline.runs import store
+from paceline.runs.run import Run
+
+_WITH_A_FOLDER = ("local", "slurm")
+"""Their default output folder lies inside the run, and outlives it."""
+
+
+def check(run: Run) -> None:
+    if not run.wait(0):
+        raise UsageError(f"run {run.id} is still going.", remedy=f"First: paceline stop {run.id}")
+    if not (run.workdir and isinstance(run.job.get("command"), list)):
+        raise UsageError(f"the record of run {run.id} is damaged.", remedy="Use paceline run.")
+    if run.backend_name not in _WITH_A_FOLDER and "output_dir" not in run.job:
+        problem = f"run {run.id} had no --output-dir, so a new run could not reach what it saved."
+        raise UsageError(problem, remedy="Use paceline run, with --output-dir.")
+    is_one_of_many = placement_of(run) is not None and run.job.get("nodes") != "1"
+    for other in () if is_one_of_many else store.all_runs():
+        shares_it = (other.backend_name, other.output_dir) == (run.backend_name, run.output_dir)
+        if shares_it and other.created > run.created and not other.wait(0):
+            problem = f"run {other.id} is already training into {run.output_dir}."
+            raise UsageError(problem, remedy=f"First: paceline stop {other.id}")
+
+
+def enter_its_folder(run: Run) -> None:
+    assert run.workdir
+    try:
+        os.chdir(run.workdir)
+    except OSError as error:
+        problem = f"run {run.id} was started in {run.workdir}: {error.strerror}."
+        raise UsageError(problem, remedy="Use paceline run, with its --output-dir.") from None
+    os.environ["PWD"] = run.workdir
+
+
+def settings_of(run: Run, arguments: Sequence[str] | None) -> Settings:
+    """`arguments` stand in for the script's own, if they are given."""
+    job = {key: value for key, value in run.job.items() if field_of(key) and value not in ([], {})}
+    if arguments is not None:
+        command = values.words(job["command"])
+        job["command"] = [*command[: 2 if command[0] == "-m" else 1], *arguments]
+    if run.backend_name in _WITH_A_FOLDER:
+        job["output_dir"] = run.output_dir
+    if job.get("secret") and MASK in json.dumps(job):
+        problem = f"run {run.id} was given a secret's value in its job, which is never stored."
+        remedy = f"Use paceline run, with --output-dir {job['output_dir']}"
+        raise UsageError(problem, remedy=remedy)
+    return {key: Setting(value, f"run {run.id}: {key}") for key, value in job.items()}
+
+
+def placement_of(run: Run) -> Placement | None:
+    """For a run of `paceline node` or of a front end, which is one node of its job."""
+    if run.backend_name != "local":
+        return None
+    try:
+        config = AgentConfig.read(str(run.folder / "node-0.json"))
+    except (OSError, ValueError, TypeError, KeyError):
+        problem = f"the config of run {run.id} is damaged."
+        raise UsageError(problem, remedy="Use paceline run.") from None
+    if not config.independent:
+        return None
+    return Placement(*(getattr(config, name) for name in Placement._fields))
