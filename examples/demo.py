@@ -1,4 +1,4 @@
-"""Trains the digits example on four workers, kills one half way, and shows the recovery."""
+"""Trains on four workers, kills one half way, and shows training going on from that step."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 PACELINE = [sys.executable, "-m", "paceline"]
-SCRIPT = os.path.relpath(Path(__file__).parent / "digits" / "train.py")
+SCRIPT = os.path.relpath(Path(__file__).parent / "resuming" / "train.py")
 VICTIM = 2
 
 
@@ -32,15 +32,15 @@ def main() -> int:
         print(line, end="", flush=True)
         if line.startswith("paceline: run "):
             run = line.split()[2]
-        elif " epoch 1/" in line:
+        elif " step 1 " in line:
             status = json.loads(subprocess.check_output([*PACELINE, "status", "--json", run]))
             pid = status["workers"][VICTIM]["pid"]
-        elif " epoch 20/" in line and not killed_at:
+        elif " step 22 " in line and not killed_at:
             say(f"kill -9 {pid}   # rank {VICTIM}")
             os.kill(pid, signal.SIGKILL)
             killed_at = time.monotonic()
-        elif "resumed after" in line:
-            say(f"resumed {time.monotonic() - killed_at:.2f} s after the kill")
+        elif "resumed at step" in line:
+            say(f"resumed {time.monotonic() - killed_at:.2f} s after the kill, with no checkpoint")
     if launcher.wait():
         return launcher.returncode
     say("paceline why")

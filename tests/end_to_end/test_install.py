@@ -1,6 +1,7 @@
 """The package as a user gets it, outside the checkout."""
 
 import ast
+import re
 import shutil
 import sys
 import venv
@@ -42,7 +43,9 @@ def test_installed_apart_from_a_git_url_it_runs_the_example_in_the_active_venv(b
 @pytest.mark.slow
 def test_the_demo(box):
     result = box.execute(sys.executable, ROOT / "examples/demo.py", cwd=ROOT)
-    assert "resumed after epoch" in result.out
+    step = int(re.search(r"resumed at step (\d+), from a snapshot in memory", result.out)[1])
+    assert re.search(r"\[0\] step (\d+)", result.out.partition("attempt 1:")[2])[1] == str(step + 1)
+    assert float(re.search(r"held-out accuracy (.*)", result.out)[1]) > 0.9
     assert result.out.count("rank 2 was killed by SIGKILL") == 2
 
 

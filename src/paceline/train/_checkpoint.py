@@ -55,9 +55,8 @@ class Checkpoint:
     ) -> None:
         if keep < 1 or (every is not None and every < 1):
             raise ValueError("keep and every must be 1 or more")
-        if hasattr(
-            snapshots, "state_dict"
-        ):  # before it was an option, any object could be so named
+        # Before `snapshots` was an option, any object could be given under that name.
+        if hasattr(snapshots, "state_dict"):
             others, snapshots = {**others, "snapshots": snapshots}, True
         for name, other in others.items():
             if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
