@@ -30,6 +30,7 @@ lint: .venv/dev.done
 bench: .venv/engines.done compiled
 	$(BIN)/python benchmarks/one_machine.py
 	$(BIN)/python benchmarks/first_launch.py
+	$(BIN)/python benchmarks/snapshots.py
 	$(BIN)/python benchmarks/elastic.py
 	$(BIN)/python benchmarks/many_nodes.py
 	$(BIN)/python benchmarks/frameworks.py

@@ -26,6 +26,8 @@ class Steps:
         path.write_text("")
         self.path = path
         self.seen: list[tuple[int, int, float]] = []
+        self.numbers: list[int] = []
+        """Of the steps in `seen`, where the workload logs them."""
         self._offset = 0
 
     def refresh(self) -> None:
@@ -34,7 +36,8 @@ class Steps:
             data = file.read()
         whole = data[: data.rfind(b"\n") + 1]
         self._offset += len(whole)
-        for rank, pid, moment in map(bytes.split, whole.splitlines()):
+        for rank, pid, moment, *number in map(bytes.split, whole.splitlines()):
+            self.numbers += map(int, number)
             self.seen.append((int(rank), int(pid), float(moment)))
 
     def first_by_new_workers(self, count: int) -> tuple[float, dict[int, int]]:

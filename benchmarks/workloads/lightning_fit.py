@@ -1,4 +1,4 @@
-"""A small classifier under Lightning's `Trainer`."""
+"""A small classifier under Lightning's `Trainer`. With $SAVE_EVERY, it saves and resumes."""
 
 import os
 import time
@@ -19,7 +19,7 @@ class Classifier(lightning.LightningModule):
 
     def on_train_batch_end(self, *_):
         with open(os.environ["STEP_LOG"], "a") as log:
-            log.write(f"{self.global_rank} {os.getpid()} {time.monotonic()}\n")
+            log.write(f"{self.global_rank} {os.getpid()} {time.monotonic()} {self.global_step}\n")
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
@@ -27,12 +27,19 @@ class Classifier(lightning.LightningModule):
 
 lightning.seed_everything(0)
 data = TensorDataset(torch.randn(16384, 64), torch.randint(10, (16384,)))
+folder, every = os.path.dirname(os.environ["STEP_LOG"]), int(os.environ.get("SAVE_EVERY", 0))
+saver = lightning.pytorch.callbacks.ModelCheckpoint(
+    folder, "newest", every_n_train_steps=every or None, enable_version_counter=False
+)
+saved = f"{folder}/newest.ckpt"
 trainer = lightning.Trainer(
     accelerator="cpu",
     strategy="ddp",
     devices=int(os.environ["LOCAL_WORLD_SIZE"]),
     max_epochs=10**6,
     logger=False,
-    enable_checkpointing=False,
+    enable_checkpointing=bool(every),
+    callbacks=[saver] if every else [],
 )
-trainer.fit(Classifier(), DataLoader(data, batch_size=32))
+loader = DataLoader(data, batch_size=32)
+trainer.fit(Classifier(), loader, ckpt_path=saved if os.path.exists(saved) else None)

@@ -1,6 +1,7 @@
 """DDP that resumes from its checkpoints, logs each step to $STEP_LOG, and takes faults on order.
 
 A file `fault-PID` in its folder holds `raise` or `hang`. A file `done` ends the training.
+$SAVE_EVERY is the number of steps between saves, and $NO_SNAPSHOTS turns snapshots off.
 """
 
 import os
@@ -19,7 +20,10 @@ torch.manual_seed(0)
 model = DistributedDataParallel(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10)))
 optimizer = torch.optim.AdamW(model.parameters())
 inputs, labels = torch.randn(2048, 64), torch.randint(10, (2048,))
-checkpoint = Checkpoint(model=model, optimizer=optimizer, folder="checkpoints", every=100)
+every, snapshots = int(os.environ.get("SAVE_EVERY", 0)) or None, "NO_SNAPSHOTS" not in os.environ
+checkpoint = Checkpoint(
+    model=model, optimizer=optimizer, folder="checkpoints", every=every, snapshots=snapshots
+)
 order, done = Path(f"fault-{os.getpid()}"), torch.zeros(1)
 
 with open(os.environ["STEP_LOG"], "a", buffering=1) as log:
@@ -34,7 +38,7 @@ with open(os.environ["STEP_LOG"], "a", buffering=1) as log:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        log.write(f"{dist.get_rank()} {os.getpid()} {time.monotonic()}\n")
+        log.write(f"{dist.get_rank()} {os.getpid()} {time.monotonic()} {checkpoint.steps + 1}\n")
         metric(loss=loss)
         checkpoint.step()
         if checkpoint.steps % 20 == 0:
