@@ -32,6 +32,8 @@ from .resuming import Resuming
 from .spawned import SpawnedProcesses
 
 _MOST_NAMES = 1000
+_TOLD_AT_ONCE = frozenset({1, 2, 4, 8, 16, 32, 64})
+"""These steps, since an attempt may be over before its first pulse."""
 # Uneven, so that the samples do not fall in step with the script.
 _SAMPLE_PAUSES = (0.031, 0.067, 0.043, 0.059, 0.037, 0.071, 0.047)
 
@@ -115,7 +117,7 @@ class Probe:
         caught.note_progress()
         if not self._alone:
             self._phases.stepped()
-        if self.steps.count == 1:  # an attempt may be over before its first pulse
+        if self.steps.count in _TOLD_AT_ONCE:
             self._send_pace()
 
     def check_for_distribute(self) -> None:
