@@ -88,12 +88,18 @@ def test_the_public_interface_is_the_pinned_one(box):
     assert found == set(PINNED.read_text().splitlines())
 
 
+def without_newer_keys(now, stored):
+    if isinstance(now, dict) and isinstance(stored, dict):
+        return {key: without_newer_keys(now[key], stored[key]) for key in now.keys() & stored}
+    return now
+
+
 def test_a_stored_run_with_progress_and_a_slow_rank_opens_whole(box):
     shutil.copytree(ROOT / "tests/fixtures/format-1", box.home)
     expected = json.loads((ROOT / "tests/fixtures/format-1/expected.json").read_text())
     for reference, commands in expected.items():
         for command, stored in commands.items():
-            assert box.json(command, reference).items() >= stored.items()
+            assert without_newer_keys(box.json(command, reference), stored) == stored
     assert "Slow ranks" in box.paceline("report", "stored", "--output=-").out
     assert "attempt 1" in box.paceline("logs", "stored").lines(1)
 
@@ -108,10 +114,8 @@ def test_what_the_first_release_stored_opens_whole(box):
     shutil.copytree(stored / "home", box.home)
     shutil.copytree(stored / "work", box.work, dirs_exist_ok=True)
     for command in ("status", "why", "report"):
-        assert (
-            box.json(command).items()
-            >= json.loads((stored / f"{command}.json").read_text()).items()
-        )
+        expected = json.loads((stored / f"{command}.json").read_text())
+        assert without_newer_keys(box.json(command), expected) == expected
     logs = box.paceline("logs")
     assert logs.out + logs.err == (stored / "logs.txt").read_text()
     assert box.paceline("logs", "--attempt=2", "--rank=1").out == "[1] attempt 2\n"
