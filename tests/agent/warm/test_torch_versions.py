@@ -67,6 +67,18 @@ def test_a_script_as_people_write_it_restarts_with_all_of_torch_loaded(box, pyth
     assert not list(temporary.glob("tmp*"))
 
 
+def test_a_first_launch_with_distribute_preloads_what_ddp_imports(box):
+    box.script("""
+        import sys
+        import torch
+        from paceline.train import distribute
+        print("torch._dynamo" in sys.modules)
+        torch.optim.AdamW(distribute(torch.nn.Linear(2, 1)).parameters())
+    """)
+    result = box.run("--procs", 2, "train.py")
+    assert "True" in result.lines() and "redoing" not in result.err
+
+
 def test_each_worker_has_its_own_randomness(box, python):
     box.install("lib", "import random; generator = random.Random(); seeded = random.Random(1)")
     script(

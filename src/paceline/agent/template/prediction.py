@@ -36,6 +36,7 @@ _SETS_A_VARIABLE = re.compile(r"environ\[[^\]]*\] *=[^=]|environ\.(?!get)")
 _DISTURBS = re.compile(r"putenv|dotenv|chdir|setaffinity|sys\.(stdout|stderr|argv) *=[^=]")
 # DDP's constructor and every optimiser's import it: 800 modules, as slow as torch itself.
 _LOADS_DYNAMO = re.compile(r"DistributedDataParallel|\boptim\.[A-Z]")
+_MAKES_A_GROUP = re.compile(r"init_process_group|from paceline\.train import .*\bdistribute\b")
 
 
 class _Scope:
@@ -155,7 +156,7 @@ class _Walk:
                 if _DISTURBS.search(line) or (unknown and _SETS_A_VARIABLE.search(line)):
                     return False
         text = "\n".join(line for lines in self._sources.values() for line in lines)
-        return "init_process_group" in text and bool(_LOADS_DYNAMO.search(text))
+        return bool(_MAKES_A_GROUP.search(text) and _LOADS_DYNAMO.search(text))
 
     def _run_file(self, scope: _Scope) -> None:
         text, tree = scan.parse(scope.file)
