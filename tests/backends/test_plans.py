@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
+import paceline
 from paceline.agent import platforms
 from paceline.agent.platforms import NodeLocation
 from paceline.agent.unpack import unpack
@@ -89,6 +90,14 @@ def test_the_archive_unpacks_with_links_and_modes_where_the_job_was_started(box)
     code = box.root / "there/code"
     assert os.access(code / "tools/go.sh", os.X_OK) and os.readlink(code / "loop") == "."
     assert (code / "far").read_text() == "far" and not (code / "far").is_symlink()
+
+
+def test_the_archive_holds_all_of_paceline_that_a_script_imports(box):
+    unpack(archive(requests(box, *POD, "train.py")).fp, str(box.root / "there"))
+    # -S: the installed package is out of sight, as in an image that lacks it.
+    command = [sys.executable, "-S", "-c", "import paceline.train; print(paceline.__version__)"]
+    done = subprocess.run(command, cwd=box.root / "there", capture_output=True, text=True)
+    assert done.stdout.strip() == paceline.__version__, done.stderr
 
 
 def test_a_bundle_that_is_too_large_names_its_biggest_files(box):

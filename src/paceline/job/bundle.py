@@ -224,7 +224,7 @@ def _is_no_code(folder: Path) -> bool:
 
 
 def _our_files() -> list[Entry]:
-    paths = [_PACKAGE / "__init__.py"]
+    paths = [_PACKAGE / "__init__.py", _PACKAGE / "_version.py"]
     paths += sorted(path for part in ("agent", "train") for path in (_PACKAGE / part).rglob("*.py"))
     return [Entry(path.relative_to(_PACKAGE.parent).as_posix(), path, 0) for path in paths]
 
