@@ -26,7 +26,14 @@ def epochs(result):
     return dict(re.findall(r"epoch (\d+) (.*)", result.out))
 
 
-@SCRIPTS
+@pytest.mark.parametrize(
+    "script",
+    [
+        pytest.param(CHECKPOINT, id="checkpoint"),
+        pytest.param(TRAINER, id="trainer", marks=pytest.mark.slow),
+        pytest.param(LIGHTNING, id="lightning", marks=pytest.mark.slow),
+    ],
+)
 def test_after_kills_a_raise_a_torn_snapshot_and_a_stop(box, script):
     expected = resuming.undisturbed(box, script, "--procs", 2)
     faults = f"{kills(2, seed=0)} raise:1:36 tear:0:41 hang:1:60"
