@@ -74,10 +74,8 @@ class Job(RuleBasedStateMachine):
             ranks += node.unreported
             assert (place.node_rank, place.nodes) == (node_rank, len(starts))
         assert ranks == list(range(place.world_size)), "ranks are dense"
-        shared = {
-            (s.round, s.membership._replace(node_rank=0, first_rank=0)[:-1]) for _, s in starts
-        }
-        assert len(shared) == 1
+        shared = [(s.round, s.membership._replace(node_rank=0, first_rank=0)) for _, s in starts]
+        assert all(each == shared[0] for each in shared)
 
     def send(self, id, news):
         start = self.nodes[id].start

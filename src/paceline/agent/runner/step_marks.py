@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import struct
 import time
@@ -33,11 +34,16 @@ class StepMarks:
     """For rank 0."""
 
     def __init__(self, memory: int) -> None:
-        self._page = mmap.mmap(-1, mmap.PAGESIZE)
-        if shared_memory.is_usable(memory):
-            self._page = shared_memory.first_page(memory)
+        self._memory = memory
         self._marks: dict[int, Mark] = {}
         self._first_steps: dict[int, tuple[int, float]] = {}
+
+    @functools.cached_property
+    def _page(self) -> mmap.mmap:
+        """Not before training: a mapping takes a low descriptor, which the script may want."""
+        if shared_memory.is_usable(self._memory):
+            return shared_memory.first_page(self._memory)
+        return mmap.mmap(-1, mmap.PAGESIZE)
 
     def begin(self, series: int, step: int) -> Mark | None:
         """Return where the last attempt that came this far ended."""
