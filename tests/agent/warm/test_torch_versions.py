@@ -79,6 +79,15 @@ def test_a_first_launch_with_distribute_preloads_what_ddp_imports(box):
     assert "True" in result.lines() and "redoing" not in result.err
 
 
+def test_our_own_optimiser_hooks_are_no_change_to_torch(box):
+    box.install("lib", "import torch")
+    box.write("model.py", "import lib")
+    box.script("from torch.optim.optimizer import Optimizer\nimport model")
+    for _ in range(2):
+        assert "redoing" not in box.run("train.py").err
+        assert box.json("status")["left_out"] == {}
+
+
 def test_each_worker_has_its_own_randomness(box, python):
     box.install("lib", "import random; generator = random.Random(); seeded = random.Random(1)")
     script(

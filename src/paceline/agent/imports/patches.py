@@ -15,6 +15,8 @@ from .module_origin import STANDARD, ModuleOrigins, namespace, top_level
 _UNWATCHED = {"sys", "warnings", "__main__", "os.putenv", "os.unsetenv"}
 # ml_dtypes, under JAX and TensorFlow, adds names such as bfloat16, which were errors before.
 _UNWATCHED.add("numpy.sctypeDict")
+# torch counts in it the hooks that are registered, also ours. Many modules export the class.
+_HOOK_COUNTER = "RemovableHandle.next_id"
 _GONE = object()
 _LARGE = 1000
 _DEPTH = 2  # how far to look into the values of a module
@@ -53,7 +55,12 @@ class _Table:
     def record(self) -> None:
         if self._is_class:
             self._live: Any = vars(self._owner)
-            names = [k for k in list(self._live) if k.endswith("__") or not k.startswith("_")]
+            names = [
+                key
+                for key in list(self._live)
+                if (key.endswith("__") or not key.startswith("_"))
+                and not f"{self.label}.{key}".endswith(_HOOK_COUNTER)
+            ]
         else:
             self._live = namespace(self._owner)
             names = [
