@@ -147,6 +147,8 @@ def test_a_listed_signal_is_passed_on_and_then_ends_the_job(box):
         ("--nproc-per-node gpu", {}, "no GPU was found"),
         ("--tee 4", {}, "Give 0 to 3"),
         ("--bogus=1", {}, "unrecognized arguments: --bogus"),
+        ("--bogus 1", {}, "unrecognized arguments: --bogus"),
+        ("--bogus --nnodes 1", {}, "unrecognized arguments: --bogus"),
         ("", {"PET_STANDALONE": "maybe"}, "PET_STANDALONE: got 'maybe'"),
     ],
 )

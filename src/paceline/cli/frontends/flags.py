@@ -182,7 +182,7 @@ class Syntax:
         meant = [option for option in options if word in option.spellings]
         if not meant:
             meant = [x for x in options if any(flag.startswith(word) for flag in x.spellings)]
-        return not any(option.is_switch for option in meant)
+        return bool(meant) and not any(option.is_switch for option in meant)
 
 
 def _own_options() -> Iterator[Option]:
