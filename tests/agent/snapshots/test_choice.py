@@ -63,7 +63,7 @@ def test_snapshots_come_as_often_as_two_percent_of_the_time_allow(step, cost):
         cadence.note_cost(cost)
     interval = cadence.interval()
     assert cost <= 0.02 * step * interval
-    assert interval == 1 or cost > 0.015 * step * (interval - 1)
+    assert interval == 1 or cost > 0.012 * step * (interval - 1)
 
 
 TENSORS = st.builds(

@@ -7,7 +7,7 @@ from collections import deque
 
 # Of the 2% that snapshots may cost, the rest is left for what a rank cannot time: the thread of
 # its vote, and the caches that a copy has emptied.
-_BUDGET = 0.016
+_BUDGET = 0.013
 _MEMORY = 0.98  # how much of the earlier steps' weight is left after one more step
 _CHEAP = 0.05
 

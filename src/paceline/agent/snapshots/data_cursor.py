@@ -29,6 +29,7 @@ class DataCursor:
     def __init__(self) -> None:
         self.batches = 0
         """How many the iterator has given."""
+        self.knows_its_position = True
         self._generators: list[torch.Generator] = []
         self._began = 0.0
         self._reuses_processes = False
@@ -39,14 +40,18 @@ class DataCursor:
         """An epoch's iterator is about to be made, which will pass over `skipped` batches."""
         self._use(loaders)
         self.batches, self._began = skipped, time.monotonic()
+        self.knows_its_position = True
         self._at_first_fetch = b""
         self._reuses_processes = any(getattr(x, "_iterator", None) is not None for x in loaders)
         self._at_start = pickle.dumps(self.random_state())
 
-    def before_fetch(self) -> None:
-        self._at_last_fetch = self.random_state()
+    def before_fetch(self, a_snapshot_may_follow: bool) -> None:
+        """To read the random state at every fetch would cost a small model 3% of its time."""
+        self.knows_its_position = a_snapshot_may_follow
+        if a_snapshot_may_follow:
+            self._at_last_fetch = self.random_state()
         if not self._at_first_fetch:
-            self._at_first_fetch = pickle.dumps(self._at_last_fetch)
+            self._at_first_fetch = pickle.dumps(self.random_state())
         self.batches += 1
 
     def position(self) -> Position:
@@ -94,7 +99,7 @@ class DataCursor:
     def position_after(self, batches: int, loaders: Sequence[Any]) -> Position:
         """For ranks that no snapshot fits: that far into an epoch, from the random state of now."""
         self.before_start(loaders)
-        self.before_fetch()
+        self.before_fetch(a_snapshot_may_follow=True)
         return {**self.position(), "batches": batches, "seconds": _LOADED_AGAIN}
 
     def random_state(self) -> Any:

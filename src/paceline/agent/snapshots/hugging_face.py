@@ -162,12 +162,14 @@ class _Training:
         """In place of `get_batch_samples`."""
         if given is not self._given:  # accelerate's is a generator, and has done nothing yet
             self._given, self._batches = given, self._counted(self._start_the_epoch(given))
-        self._series.between_steps(self._trainer.state.global_step, self._capture)
+        capture = self._capture if self._cursor.knows_its_position else None
+        self._series.between_steps(self._trainer.state.global_step, capture)
         return real(self._batches, *args, **kw)
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         while True:
-            self._cursor.before_fetch()
+            coming_step = self._trainer.state.global_step + 1
+            self._cursor.before_fetch(self._series.may_be_due_after(coming_step))
             try:
                 yield next(batches)
             except StopIteration:

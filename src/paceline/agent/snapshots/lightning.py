@@ -199,8 +199,9 @@ class _Fit:
         done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
         holds_no_gradients = done % trainer.accumulate_grad_batches == 0
         if holds_no_gradients:
-            self._series.between_steps(trainer.global_step, self._capture)
-        self._cursor.before_fetch()
+            capture = self._capture if self._cursor.knows_its_position else None
+            self._series.between_steps(trainer.global_step, capture)
+        self._cursor.before_fetch(self._series.may_be_due_after(trainer.global_step + 1))
         real(fetcher)
         self._metrics.add_what_was_restored()
         self._series.reached(trainer.global_step)

@@ -133,6 +133,9 @@ class Series:
         """As soon as the step is done, which may be long before `between_steps`."""
         self._link.reached(self.number, step)
 
+    def may_be_due_after(self, step: int) -> bool:
+        return self._is_on and step >= self._due
+
     def between_steps(self, step: int, capture: Callable[[], State] | None) -> None:
         """`step` steps are done. With no `capture`, this is a bad moment for a snapshot."""
         if step == self._step or not self._is_on:
