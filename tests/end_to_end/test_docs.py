@@ -70,6 +70,8 @@ def test_a_pages_commands_run(box, page):
             if re.search("--on |--pretrained", line):
                 line = re.sub("paceline (run|doctor)", "paceline run --dry-run", line)
                 line = line.replace(" --all-reduce", " train.py")
+            if "-f examples/" in line:  # minutes of training, which test_check.py does once
+                line = re.sub("paceline (run|check)", "paceline run --dry-run", line)
             env = {"DETACHED": "1"} if "--detach" in line else {}
             box.execute("bash", "-ec", line, env=env, timeout=600)
     for run in box.json("ls"):

@@ -56,12 +56,15 @@ def test_after_kills_a_raise_a_torn_snapshot_and_a_stop(box, script):
 @SCRIPTS
 @pytest.mark.parametrize("procs", [1, 3])
 def test_at_other_sizes_and_after_a_hang(box, script, procs):
-    resuming.undisturbed(box, script, "--procs", procs)
-    env = settings("found", f"{kills(procs, seed=procs)} hang:0:36 tear:0:41", PAUSE=PAUSE)
+    # DDP rebuilds its buckets after a first step, so three terms can be summed in another order.
+    # Adam magnifies float32's rounding by chance, up to where a small loss of state could hide.
+    precision = {"DTYPE": "float64" if procs == 3 else "float32"}
+    resuming.undisturbed(box, script, "--procs", procs, **precision)
+    faults = f"{kills(procs, seed=procs)} hang:0:36 tear:0:41"
+    env = settings("found", faults, PAUSE=PAUSE, **precision)
     result = box.run(*flags(script, procs), "--hang-timeout", 8, script, env=env)
     assert len(resuming.resumed_steps(result)) >= 6 and "no progress" in result.err
-    # DDP rebuilds its buckets after a first step, and three terms can be summed in another order.
-    assert resuming.largest_difference(box) <= (1e-5 if procs == 3 else 0)
+    assert resuming.largest_difference(box) <= (1e-9 if procs == 3 else 0)
 
 
 @pytest.mark.slow
