@@ -66,6 +66,15 @@ def test_snapshots_come_as_often_as_two_percent_of_the_time_allow(step, cost):
     assert interval == 1 or cost > 0.012 * step * (interval - 1)
 
 
+def test_a_slow_first_snapshot_does_not_put_off_the_next():
+    cadence, intervals = Cadence(), []
+    for cost in (0.075, 0.004, 0.003):
+        cadence.note_step(0.1)
+        cadence.note_cost(cost)
+        intervals.append(cadence.interval())
+    assert intervals == [1, 1, 4]
+
+
 TENSORS = st.builds(
     lambda shape, dtype: (
         (torch.rand(shape) * 100).to(dtype).mT

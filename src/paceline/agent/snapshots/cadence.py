@@ -9,7 +9,7 @@ from collections import deque
 # its vote, and the caches that a copy has emptied.
 _BUDGET = 0.013
 _MEMORY = 0.98  # how much of the earlier steps' weight is left after one more step
-_CHEAP = 0.05
+_CHEAP = 0.5  # seconds. However small the state, a first snapshot in a fork can take a tenth.
 
 
 class Cadence:
