@@ -12,7 +12,7 @@ pytestmark = pytest.mark.cluster
 
 
 def start(cluster, nodes):
-    variables = resuming.settings("found", PAUSE="0.2", EPOCHS="1000000")
+    variables = resuming.settings("found", PAUSE="0.4", EPOCHS="1000000")
     options = [f"--env={name}={value}" for name, value in variables.items()]
     options += ["--code", Path(resuming.CHECKPOINT).parent, "--node-timeout", 6]
     return cluster.start("--nodes", nodes, *options, resuming.CHECKPOINT)

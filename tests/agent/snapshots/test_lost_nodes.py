@@ -19,7 +19,7 @@ def steps_so_far(launcher):
 )
 def test_a_lost_node_and_a_new_one(box, script):
     options = {} if script == CHECKPOINT else {"max_steps": 10**6}
-    env = settings("found", PAUSE="0.2", EPOCHS="1000000", OPTIONS=options)
+    env = settings("found", PAUSE="0.4", EPOCHS="1000000", OPTIONS=options)
     arguments = ("--nodes", "2:3", "--resume", "--grace", 5, script)
     first = box.node("--node-rank", 0, *arguments, env=env)
     others = [box.node("--node-rank", rank, *arguments, env=env) for rank in (1, 2)]
