@@ -17,12 +17,17 @@ class Classifier(lightning.LightningModule):
     def training_step(self, batch, index):
         return nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
 
-    def on_train_batch_end(self, *_):
-        with open(os.environ["STEP_LOG"], "a") as log:
-            log.write(f"{self.global_rank} {os.getpid()} {time.monotonic()} {self.global_step}\n")
-
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
+
+
+class StepLog(lightning.Callback):
+    """A callback, so that a step is logged before it is saved, as in the other workloads."""
+
+    def on_train_batch_end(self, trainer, *_):
+        rank, step = trainer.global_rank, trainer.global_step
+        with open(os.environ["STEP_LOG"], "a") as log:
+            log.write(f"{rank} {os.getpid()} {time.monotonic()} {step}\n")
 
 
 lightning.seed_everything(0)
@@ -39,7 +44,7 @@ trainer = lightning.Trainer(
     max_epochs=10**6,
     logger=False,
     enable_checkpointing=bool(every),
-    callbacks=[saver] if every else [],
+    callbacks=[StepLog(), saver] if every else [StepLog()],
 )
 loader = DataLoader(data, batch_size=32)
 trainer.fit(Classifier(), loader, ckpt_path=saved if os.path.exists(saved) else None)
