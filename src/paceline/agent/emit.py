@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from typing import Any, Callable
@@ -41,6 +42,12 @@ def check_at_the_end(check: Callable[[], object]) -> bool:
     if resuming():
         _probe().last_checks.append(check)
     return bool(resuming())
+
+
+def sees_the_nodes_devices() -> bool:
+    """Whether the worker is known to see the same GPUs as the others of its node."""
+    probe = _probe()
+    return bool(probe) and probe.given_devices == os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
 def distributed() -> None:

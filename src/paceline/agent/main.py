@@ -65,7 +65,7 @@ def main(arguments: list[str]) -> None:
         log.note(f"the workers' Python is {config.python}")
     if config.framework_reason and not config.node_rank:
         log.note(f"framework {config.framework}: {config.framework_reason}")
-    found = devices.visible(env)
+    found = devices.assumed(env)
     log.event("node", name=config.name, hardware=devices.describe(found), recaps=True)
     procs = _count_workers(config, found, log)
     children, framework = processes.Children(loop), catalogue.load(config.framework)
@@ -223,6 +223,9 @@ def _make_room_for(descriptors: int) -> None:
 def _count_workers(config: AgentConfig, found: devices.Devices, log: Log) -> int:
     count = len(found.ids)
     if config.procs is None:
+        if count > 1 and not found.has_a_driver:
+            log.warn(f"{found.source}, but no driver is here, so one worker starts. See --procs")
+            return 1
         return max(count, 1)
     if 0 < count < config.procs:
         gpus = "1 GPU" if count == 1 else f"{count} GPUs"

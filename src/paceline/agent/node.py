@@ -5,13 +5,13 @@ from __future__ import annotations
 import ipaddress
 import time
 from enum import Enum, auto
-from typing import Callable, NamedTuple, Union
+from typing import Any, Callable, NamedTuple, Union
 
 from .context import AgentContext
 from .formats import protocol
 from .formats.protocol import JobCounters, NodeBroken, StopJob, Verdict
 from .formats.records import Event
-from .formats.reports import TERMINATED, Kind, Report, StopMode
+from .formats.reports import TERMINATED, Kind, StopMode
 from .frameworks import Framework, Service, ServiceCallbacks
 from .logs.masking import SecretMask
 from .system import network
@@ -23,6 +23,7 @@ from .workers.worker_group import WorkerGroup
 from .workers.worker_spec import WorkerSpecs
 
 _SHARED_EVENTS = ("attempt", "failure", "note", "slow", "stacks")
+_SHOWN = ("message", "traceback", "stack", "brief", "place", "what")
 _SHUTDOWN_TIME = 2.0
 
 
@@ -346,14 +347,13 @@ class Node:
             self._context.loop.stop()
 
 
-def _masked(news: protocol.NodeNews, mask: SecretMask) -> protocol.NodeNews:
+def _masked(value: Any, mask: SecretMask) -> Any:
     """Only what other nodes will show. A command for them to run must arrive as it is."""
-    if isinstance(news, (Report, NodeBroken)):
-        return news._replace(message=mask.text(news.message), traceback=mask.text(news.traceback))
-    if isinstance(news, protocol.Snapshots):
-        ranks = []
-        for seen in news.ranks:
-            stack, place = mask.text(seen.position.stack), mask.text(seen.position.place)
-            ranks.append(seen._replace(position=seen.position._replace(stack=stack, place=place)))
-        return news._replace(ranks=ranks)
-    return news
+    if isinstance(value, list):
+        return [_masked(item, mask) for item in value]
+    if not isinstance(value, tuple):
+        return value
+    fields = zip(value._fields, value)  # type: ignore[attr-defined]
+    return type(value)(
+        *(mask.text(x) if name in _SHOWN else _masked(x, mask) for name, x in fields)
+    )

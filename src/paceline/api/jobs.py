@@ -103,7 +103,11 @@ class JobFailedError(Exception):
         """As `Run.why`. None if it was stopped."""
 
     def __str__(self) -> str:
-        told = narration.block(Failure(**self.cause)) if self.cause else self.args[2]
+        told = (
+            narration.block(Failure.of({"quoted": False, **self.cause}))
+            if self.cause
+            else self.args[2]
+        )
         return narration.plain(f"run {self.run_id}: {told}")
 
 

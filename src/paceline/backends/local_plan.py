@@ -69,7 +69,7 @@ def _check_size(job: Job, context: Context) -> None:
 
 
 def _divide_devices(job: Job, where: str) -> list[dict[str, str]]:
-    found, nodes = devices.visible({**os.environ, **job.env}), job.nodes.max
+    found, nodes = devices.assumed({**os.environ, **job.env}), job.nodes.max
     if not found.ids:
         return [{}] * nodes
     if len(found.ids) < nodes:

@@ -9,6 +9,7 @@ from typing import Any
 from paceline.agent.decisions.slow_ranks import SlowRank
 from paceline.agent.formats.events import FINAL_STATES
 from paceline.agent.formats.records import Event
+from paceline.agent.formats.reports import Suspect
 from paceline.runs.step_account import StepAccount
 
 _RECENT = 20
@@ -24,6 +25,7 @@ class Failure:
     message: str
     traceback: str = ""
     others: str = ""
+    suspects: tuple[Suspect, ...] = ()
     quoted: bool = False
     """The message is the text that the script gave to `sys.exit`."""
     provisional: bool = False
@@ -34,10 +36,12 @@ class Failure:
         # The first release stored no such field.
         quoted = event.get("quoted", not event["message"].startswith("exited with"))
         fields = {name: event[name] for name in _FAILURE_KEYS}
+        fields["suspects"] = tuple(Suspect(**suspect) for suspect in event.get("suspects", ()))
         return cls(**fields, quoted=bool(quoted), provisional=bool(event.get("provisional")))
 
     def to_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _FAILURE_KEYS}
+        fields = {name: getattr(self, name) for name in _FAILURE_KEYS}
+        return {**fields, "suspects": [suspect._asdict() for suspect in self.suspects]}
 
 
 def awaited_by(note: Event) -> str:

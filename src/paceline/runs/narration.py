@@ -18,6 +18,7 @@ _CONTROL = re.compile(
 )
 _TRACEBACK_LINES = 40
 _NAMED_OFFENDERS = 3
+_SUSPECTS_SHOWN = 4
 _LONG_IDLE = 5.0
 
 
@@ -68,10 +69,31 @@ def headline(failure: Failure) -> str:
     return f"{who} exited: {failure.message}" if failure.quoted else f"{who} {failure.message}"
 
 
+def evidence(failure: Failure, whole: bool) -> list[str]:
+    """What follows the headline."""
+    lines = failure.traceback.rstrip("\n").split("\n") if failure.traceback else []
+    if failure.kind in ("hang", "early-exit") or not lines:  # a traceback repeats the message
+        lines = [*failure.message.split("\n")[1:], *lines]
+    alike: dict[tuple[str, str], list[int]] = {}
+    for suspect in failure.suspects:
+        alike.setdefault((suspect.message, suspect.traceback), []).append(suspect.rank)
+    if alike:
+        lines.append("The evidence does not single out one rank. The suspects are:")
+    for (message, stack), ranks in list(alike.items())[: None if whole else _SUSPECTS_SHOWN]:
+        each = ": each" if len(ranks) > 1 else ""
+        lines.append(f"{name_ranks(ranks)}{each} {message}")
+        if whole:
+            lines += stack.split("\n")[1:]
+    if not whole and len(alike) > _SUSPECTS_SHOWN:
+        lines.append("... and more")
+    if not whole and any(stack for _, stack in alike):
+        lines.append("For their stacks, see: paceline why")
+    return lines
+
+
 def block(failure: Failure, whole: bool = False) -> str:
     """The cause, the script's own traceback, and the other ranks in a line."""
-    title, *more = headline(failure).split("\n")
-    lines = failure.traceback.rstrip("\n").split("\n") if failure.traceback else more
+    title, lines = headline(failure).partition("\n")[0], evidence(failure, whole)
     if not whole and len(lines) > _TRACEBACK_LINES:
         left = f"... {len(lines) - _TRACEBACK_LINES} more lines: paceline why"
         lines = [*lines[: _TRACEBACK_LINES // 4], left, *lines[-_TRACEBACK_LINES * 3 // 4 :]]

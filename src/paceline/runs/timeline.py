@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from paceline.agent.decisions.hangs import is_a_stall
 from paceline.agent.decisions.slow_ranks import SlowRank
 from paceline.agent.formats.events import FINAL_STATES
 from paceline.agent.formats.records import Event
+from paceline.agent.runner.pace import is_a_stall
 from paceline.runs.history import Failure, rate_since
 from paceline.runs.outline import SAMPLES
 

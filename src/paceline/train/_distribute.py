@@ -70,10 +70,26 @@ def _device(compiled: bool) -> torch.device:
         importlib.import_module("habana_frameworks.torch.distributed.hccl")
         return torch.device("hpu")
     if torch.cuda.is_available():
-        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        count = torch.cuda.device_count()
+        _refuse_a_shared_gpu(count)
+        device = torch.device("cuda", local_rank % count)
         torch.cuda.set_device(device)
         return device
     return torch.device("cpu")
+
+
+def _refuse_a_shared_gpu(count: int) -> None:
+    """NCCL would refuse it only at the first collective, after the model has been loaded."""
+    workers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if dist.is_initialized() and "nccl" not in dist.get_backend():
+        return
+    # A worker that sees one GPU may have been given its own.
+    has_its_own = count == 1 and not emit.sees_the_nodes_devices()
+    if int(os.environ.get("LOCAL_RANK", 0)) >= count and not has_its_own:
+        raise RuntimeError(
+            f"{workers} workers would share {count} GPU{'s' if count > 1 else ''}, which NCCL "
+            f"refuses. Use --procs {count}"
+        )
 
 
 def _join(device: torch.device) -> None:

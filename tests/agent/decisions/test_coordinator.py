@@ -7,13 +7,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from paceline.agent.decisions import hangs, policy
+from paceline.agent.decisions import policy
 from paceline.agent.decisions.coordinator import Coordinator, Rules
-from paceline.agent.decisions.hangs import Watchdog
+from paceline.agent.decisions.hangs import Purpose, Watchdog
 from paceline.agent.decisions.roster import Member
 from paceline.agent.formats import codec, protocol
 from paceline.agent.formats.protocol import JobCounters
-from paceline.agent.formats.reports import Kind, Position, RankSnapshot, Report
+from paceline.agent.formats.reports import Kind, Report
 
 
 class FakeNode:
@@ -132,12 +132,17 @@ class Job(RuleBasedStateMachine):
 
     @rule(
         data=st.data(),
-        kind=st.sampled_from([protocol.Redo, protocol.Progress, protocol.ShowStacks, None]),
+        news=st.sampled_from(
+            [
+                *(protocol.Redo(), protocol.Progress(), protocol.ShowStacks(), None),
+                *(protocol.BlockedInCleanUp(), protocol.WatchdogFired(0, will_abort=True)),
+            ]
+        ),
     )
-    def a_node_speaks(self, data, kind):
+    def a_node_speaks(self, data, news):
         if id := self.pick(data, lambda _, node: node.start):
             answer = protocol.Snapshots(self.nodes[id].stack_request or 0, [], last=True)
-            self.send(id, kind() if kind else answer)
+            self.send(id, answer if news is None else news)
             self.deliver()
 
     @rule(data=st.data(), stranded=st.booleans())
@@ -198,33 +203,24 @@ TestJob.settings = settings(settings.default, max_examples=300, stateful_step_co
 
 def test_the_hang_clock_starts_at_the_first_progress():
     clock = Watchdog(0, timeout=5)
-    assert [clock.due(59), clock.due(60), clock.due(100)] == [None, hangs.STALL, None]
+    assert [clock.due(59), clock.due(60), clock.due(100)] == [None, Purpose.STALL, None]
     clock.progress(100)
-    assert [clock.due(104.9), clock.due(105)] == [None, hangs.HANG]
+    assert [clock.due(104.9), clock.due(105)] == [None, Purpose.HANG]
+
+
+def test_the_clock_runs_while_ranks_wait_to_meet_and_not_in_the_slow_start_after_it():
+    clock = Watchdog(0, timeout=5)
+    clock.meeting(10, ranks_wait=True)
+    assert [clock.due(14), clock.due(15)] == [None, Purpose.HANG]
+    clock.meeting(20, ranks_wait=False)
+    assert [clock.due(79), clock.due(80)] == [None, Purpose.STALL]
 
 
 def test_with_no_timeout_a_stall_is_only_ever_told_of():
     clock = Watchdog(0, timeout=None)
     clock.progress(0)
     due = {now: purpose for now in range(1000) if (purpose := clock.due(now))}
-    assert due == dict.fromkeys([60, 120, 240, 480, 960], hangs.STALL)
-
-
-def test_nobody_is_named_without_evidence():
-    alike = [RankSnapshot(rank, 0, Position("stack", "load (t.py:3)")) for rank in range(2)]
-    cause = hangs.culprit(alike, [], 9)
-    assert (cause.rank, cause.message) == (
-        None,
-        "no progress for 9s, and all ranks are in load (t.py:3)",
-    )
-
-
-def test_in_a_chain_of_groups_the_rank_that_waits_for_nobody_is_named():
-    def seen(rank, waits, **groups):
-        return RankSnapshot(rank, 0, Position("", f"f{waits}", 1, waits), groups)
-
-    chain = [seen(0, True, a=5), seen(1, True, a=4, b=8), seen(2, False, b=7)]
-    assert hangs.culprit(chain, [], 9).rank == 2
+    assert due == dict.fromkeys([60, 120, 240, 480, 960], Purpose.STALL)
 
 
 CRASH, LOSS = Report(Kind.SIGNAL, exit_code=137), Report(Kind.NODE_LOST)

@@ -44,9 +44,7 @@ TRAINING = """
             id="holds-the-gil",
         ),
         pytest.param("os.kill(os.getpid(), signal.SIGSTOP)", "stopped by a signal", id="stopped"),
-        pytest.param(
-            "pass", "another collective than the rest, in train (train.py:18)", id="skips"
-        ),
+        pytest.param("pass", "Rank 1 calls barrier, at train (train.py:18)", id="skips"),
     ],
 )
 def test_the_rank_that_the_others_wait_for_is_named(box, fault, said):
@@ -54,7 +52,8 @@ def test_the_rank_that_the_others_wait_for_is_named(box, fault, said):
     result = box.run("--procs", 3, "--hang-timeout", 3, "train.py", code=1)
     why = box.json("why")
     assert (why["kind"], why["rank"]) == ("hang", 1)
-    assert said in why["message"] and "ranks 0, 2 wait for it" in result.err
+    assert said in why["message"]
+    assert ("Ranks 0, 2 call all_reduce" if fault == "pass" else "0, 2 wait for it") in result.err
     assert ("train.py" in why["traceback"]) != ("SIGSTOP" in fault)
 
 

@@ -116,7 +116,8 @@ def test_workers_get_torchruns_variables(box):
     [("0,2", 2), ("GPU-aa,GPU-bb", 2), ("", 1), ("MIG-a,MIG-b,MIG-c", 3), ("-1", 1), ("0, 1,7", 2)],
 )
 def test_auto_gives_a_worker_to_each_visible_device(box, visible, workers):
-    listing = "".join(f"echo 'GPU {n}: Fake (UUID: GPU-{n})'\n" for n in range(4))
+    listing = "".join(f"echo 'GPU {n}: Fake (UUID: GPU-{x * 4})'\n" for n, x in enumerate("abcd"))
+    listing += "".join(f"echo '  MIG 1g.5gb Device 0: (UUID: MIG-{x * 4})'\n" for x in "abc")
     box.write("bin/nvidia-smi", f"#!/bin/sh\n{listing}", executable=True)
     box.script(SHOW_VARIABLES)
     env = {"CUDA_VISIBLE_DEVICES": visible, "PATH": f"{box.work}/bin:{os.environ['PATH']}"}

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import signal
+from collections.abc import Iterable
 
-from ..formats.reports import TERMINATED, Kind, Report, StopMode
-from . import blame
+from ..formats.reports import TERMINATED, Clue, Kind, RankSnapshot, Report, StopMode
+from . import blame, diagnosis
+from .code_versions import CodeVersions
+from .diagnosis import Evidence
 from .policy import FREE_KINDS, Outcome
 from .roster import Member
 from .slow_ranks import Lateness, SlowRank
@@ -30,7 +33,8 @@ class Attempt:
         self.busy = set(self.node_ranks)
         self.stranded: set[str] = set()
         """The nodes whose workers, told to end, all sleep in a collective."""
-        self.reports: dict[int | None, Report] = {}
+        self.code = CodeVersions()
+        self.reports: dict[int, Report] = {}
         self.cause: Report | None = None
         self.stop_mode: StopMode | None = None
         """How its workers are being ended, once they are."""
@@ -38,6 +42,10 @@ class Attempt:
         self.explain_by: float | None = None
         """Until when an agent's own SIGTERM may yet explain the cause."""
         self.guess_at: float | None = None
+        self.answers: list[RankSnapshot] | None = None
+        """Where the ranks were when they were asked on account of a consequence."""
+        self._last_seen: dict[int, RankSnapshot] = {}
+        self._has_timed_out = False
         self._guessed = False
         self._done: list[Report] = []
         self._rendezvous = blame.Rendezvous()
@@ -66,15 +74,46 @@ class Attempt:
             return False
         return cause.exit_code == TERMINATED or cause.kind is Kind.EARLY_EXIT
 
+    @property
+    def ranks_wait_to_meet(self) -> bool:
+        return self._rendezvous.is_awaited
+
+    def evidence(self, answers: Iterable[RankSnapshot]) -> Evidence:
+        snapshots = {answer.rank: answer for answer in answers}
+        for rank, last in self._last_seen.items():
+            answer = snapshots.get(rank)
+            # A rank that has failed answers from its exit handlers. An abort loses the record.
+            if answer is None or (last.traffic.waits and not answer.traffic.waits):
+                snapshots[rank] = last
+        return Evidence(self.world_size, snapshots, self.reports)
+
     def report(self, now: float, report: Report) -> None:
+        if report.rank is None:
+            return
         self.reports[report.rank] = report
         if report.kind is Kind.DONE:
             self._done.append(report)
             self._look_for_an_early_exit()
         elif not report.consequence:
             self.settle(report)
-        elif self.guess_at is None and self.stop_mode is None:
-            self.guess_at = now + blame.PATIENCE
+        elif report.clue is Clue.TIMED_OUT:
+            self.timed_out(now, is_fatal=True)
+        else:
+            self._expect_a_cause(now)
+
+    def timed_out(self, now: float, is_fatal: bool) -> None:
+        self._has_timed_out = True
+        if is_fatal:
+            self._expect_a_cause(now)
+
+    def last_seen(self, snapshot: RankSnapshot) -> None:
+        self._last_seen[snapshot.rank] = snapshot
+
+    def wants_answers(self, now: float) -> bool:
+        """After a timeout they are asked at once, while those that waited are still there."""
+        if self.answers is not None or self.stop_mode is not None or self.cause:
+            return False
+        return self._has_timed_out or (self.guess_at is not None and now >= self.guess_at)
 
     def rendezvous(self, rank: int, met: bool) -> None:
         self._rendezvous.note(rank, met)
@@ -108,11 +147,27 @@ class Attempt:
         self.cause = Report(kind, node=node, message=message, exit_code=exit_code)
         self._guessed, self.guess_at = False, None
 
-    def guess_if_due(self, now: float) -> None:
-        nothing_to_come = len(self.reports) >= self.world_size or not self.busy
-        if self.guess_at is not None and (now >= self.guess_at or nothing_to_come):
-            self.cause = blame.best_guess(list(self.reports.values()), self.world_size)
-            self._guessed, self.guess_at = True, None
+    def guess_if_due(self, now: float, silence: float) -> None:
+        """`silence`: for how long no rank has made progress."""
+        if self.guess_at is None:
+            return
+        all_seen = min(len(self.reports), len(self._last_seen)) >= self.world_size
+        has_waited = now >= self.guess_at and self.answers is not None
+        if not (has_waited or all_seen or not self.busy):
+            return
+        self.guess_at = None
+        cause = diagnosis.of_consequences(self.evidence(self.answers or ()))
+        if len(self.reports) > len(self._done):
+            cause = cause or blame.best_guess(list(self.reports.values()), self.world_size)
+        elif cause is None or silence < blame.PATIENCE / 2 or self.all_done:
+            # Only a printed line spoke of a timeout, and the job seems to go on.
+            self.answers, self._has_timed_out = None, False
+            return
+        self.cause, self._guessed = cause, True
+
+    def _expect_a_cause(self, now: float) -> None:
+        if self.guess_at is None and self.stop_mode is None:
+            self.guess_at = now + blame.PATIENCE
 
     def _look_for_an_early_exit(self) -> None:
         if cause := self._rendezvous.rank_that_exited_early(self._done, self.reports):

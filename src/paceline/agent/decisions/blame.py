@@ -6,7 +6,7 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
-from ..formats.reports import Kind, Report
+from ..formats.reports import Clue, Kind, Report
 
 PATIENCE = 3.0
 """How long to wait for the real cause while every report is a consequence."""
@@ -15,14 +15,18 @@ _LIBRARY = re.compile(
     r"gloo(/|::)\w|Gloo connect|NCCL (error|communicator)|ProcessGroup(NCCL|Gloo)|\[c10d\]|c10d::"
     r"|TCPStore|Dist(Network|Store|Backend)Error|Gloo \w|Horovod has been|JAX distributed"
     r"|[cC]oordination ?[sS]ervice|/job:worker/|[cC]ollective ops|MPI_ERR_|MPIDI?_|btl_tcp"
+    r"|monitoredBarrier|ncclRemoteError"
 )
 _LOST_PEER = re.compile(
     r"connection (was likely )?(reset|closed|refused)|broken pipe|socket (closed|unexpectedly)"
     r"|remote (process|peer)|ncclRemoteError|communicator was aborted|failed to (recv|send)"
     r"|connectFullMesh|read error|timed out|timeout|Horovod has been shut down"
-    r"|another task died|failed to connect|ops is aborted|Unavailable|process(es)? fail",
+    r"|another task died|failed to connect|ops is aborted|Unavailable|process(es)? fail"
+    r"|failed to pass monitoredBarrier",
     re.IGNORECASE,
 )
+# NCCL passes on a rank's own CUDA error, whose words can sound like those of a lost peer.
+_OWN_DEVICE = re.compile("CUDA error: |Cuda failure|ncclUnhandledCudaError")
 
 
 def lost_a_peer(text: str) -> bool:
@@ -30,7 +34,7 @@ def lost_a_peer(text: str) -> bool:
 
     The library must be named: a download's "connection reset" is the script's own failure.
     """
-    return bool(_LIBRARY.search(text) and _LOST_PEER.search(text))
+    return bool(_LIBRARY.search(text) and _LOST_PEER.search(text)) and not _OWN_DEVICE.search(text)
 
 
 class Rendezvous:
@@ -45,6 +49,10 @@ class Rendezvous:
             self._waiting.pop(rank, None)
         else:
             self._waiting[rank] = self._entered[rank] = self._entered.get(rank, 0) + 1
+
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self._waiting)
 
     def rank_that_exited_early(
         self, done: Sequence[Report], ended: Container[int | None]
@@ -73,6 +81,14 @@ def early_exit(done: Report) -> Report:
     return done._replace(kind=Kind.EARLY_EXIT, message=message, exit_code=1)
 
 
+def headline(cause: Report) -> str:
+    """With its subject, which most kinds of message leave to the reader."""
+    if cause.rank is None or cause.kind is Kind.HANG:
+        return cause.message
+    verb = "raised " if cause.kind is Kind.EXCEPTION else ""
+    return f"rank {cause.rank} {verb}{cause.message}"
+
+
 def describe(cause: Report, reports: Iterable[Report], world_size: int) -> dict[str, Any]:
     """The fields of a failure event: the cause, and the other ranks folded into a line."""
     fates: dict[str, list[int]] = {}
@@ -82,7 +98,8 @@ def describe(cause: Report, reports: Iterable[Report], world_size: int) -> dict[
         if rank != cause.rank and (cause.rank is not None or rank in reported):
             fates.setdefault(_fate(reported.get(rank), cause), []).append(rank)
     fields = {**cause._asdict(), "kind": cause.kind.value}
-    del fields["consequence"]
+    del fields["consequence"], fields["clue"]
+    fields["suspects"] = [suspect._asdict() for suspect in cause.suspects]
     others = [f"{name_ranks(ranks)} {fate}" for fate, ranks in fates.items()]
     if len(others) > 5:
         others[5:] = ["and more"]
@@ -94,6 +111,10 @@ def _fate(report: Report | None, cause: Report) -> str:
         return "had to be stopped"
     if report.kind is Kind.DONE:
         return "had finished"
+    if report.clue is Clue.TIMED_OUT:
+        return "timed out waiting"
+    if report.clue is Clue.CALLS_DIFFER:
+        return "failed on the difference"
     if report.consequence:
         return "lost the connection"
     if report.message == cause.message:

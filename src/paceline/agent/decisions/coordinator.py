@@ -11,9 +11,9 @@ from ..formats import protocol
 from ..formats.codec import Message
 from ..formats.protocol import InRound, JobCounters, Membership, NodeNews, Peer, Verdict
 from ..formats.reports import TERMINATED, Kind, Report, StopMode
-from . import blame, hangs, policy, slow_ranks
+from . import blame, diagnosis, hangs, policy, slow_ranks
 from .attempt import Attempt
-from .hangs import StackRequest, Watchdog
+from .hangs import Purpose, StackRequest, Watchdog
 from .policy import Finish, Outcome
 from .roster import Member, Roster
 
@@ -69,9 +69,8 @@ class Coordinator:
         if rules.time_limit is not None and not self._stop_reason:
             times.append(self._began + rules.time_limit)
         if attempt:
-            times.append(attempt.guess_at)
-            if self._stack_request:
-                times.append(self._stack_request.deadline)
+            request = self._stack_request
+            times.append(request.deadline if request else attempt.guess_at)
             if attempt.stop_mode is None:
                 times.append(self._watchdog.deadline)
         elif rules.max_nodes > 1:
@@ -120,7 +119,7 @@ class Coordinator:
         elif isinstance(news, protocol.NodeBroken):
             self._broken(member, news)
         elif isinstance(news, protocol.ShowStacks):
-            self._ask_for_stacks(hangs.USER)
+            self._ask_for_stacks(Purpose.USER)
         elif attempt and sender in attempt.busy:
             if message.round == attempt.round:
                 self._hear(attempt, member, news)
@@ -141,12 +140,14 @@ class Coordinator:
             self._gather()
 
     def _supervise(self, attempt: Attempt) -> None:
-        attempt.guess_if_due(self._now)
+        if attempt.wants_answers(self._now):
+            self._ask_for_stacks(Purpose.BLAME)
         if attempt.stop_mode is None and (purpose := self._watchdog.due(self._now)):
             self._ask_for_stacks(purpose)
         stack_request = self._stack_request
         if stack_request and (not stack_request.unanswered or self._now >= stack_request.deadline):
             self._close_stack_request(attempt, stack_request)
+        attempt.guess_if_due(self._now, self._watchdog.silence(self._now))
         if attempt.cause and attempt.stop_mode is None:
             self._halt(attempt, StopMode.SHORT_GRACE)
         if (
@@ -257,14 +258,26 @@ class Coordinator:
             self._judge_lateness(attempt, member, news)
         elif isinstance(news, Report):
             attempt.report(self._now, news._replace(node=node))
-            if attempt.all_done and attempt.nodes[0] in attempt.busy:
-                self.outbox.append(Send(attempt.nodes[0], protocol.AllDone()))
+            if attempt.all_done:
+                self._watchdog.progress(self._now)
+                if attempt.nodes[0] in attempt.busy:
+                    self.outbox.append(Send(attempt.nodes[0], protocol.AllDone()))
+        elif isinstance(news, protocol.LastSeen):
+            attempt.last_seen(news.snapshot._replace(node=node))
+        elif isinstance(news, protocol.WatchdogFired):
+            attempt.timed_out(self._now, news.will_abort)
+        elif isinstance(news, protocol.BlockedInCleanUp) and attempt.stop_mode is None:
+            self._ask_for_stacks(Purpose.CLEAN_UP)
+        elif isinstance(news, protocol.CodeDigests):
+            if warning := attempt.code.add(f"node {node} ({member.name})", news.digests):
+                self._announce("note", level="warning", text=warning)
         elif isinstance(news, protocol.Stranded) and news.stranded:
             attempt.stranded.add(member.id)
         elif isinstance(news, protocol.Stranded):
             attempt.stranded.discard(member.id)
         elif isinstance(news, protocol.Rendezvous):
             attempt.rendezvous(news.rank, news.met)
+            self._watchdog.meeting(self._now, attempt.ranks_wait_to_meet)
         elif isinstance(news, protocol.RunShell) and member.first and attempt.stop_mode is None:
             if 0 <= news.node < len(attempt.nodes):
                 self.outbox.append(Send(attempt.nodes[news.node], InRound(attempt.round, news)))
@@ -293,7 +306,7 @@ class Coordinator:
         if self._stack_request:
             self._stack_request.unanswered.discard(member.id)
 
-    def _ask_for_stacks(self, purpose: str) -> None:
+    def _ask_for_stacks(self, purpose: Purpose) -> None:
         if self._stack_request:
             self._stack_request.purposes.add(purpose)
         elif self._attempt:
@@ -303,28 +316,33 @@ class Coordinator:
         else:
             self._announce("stacks", groups=[], stall=None, silent_nodes=[])
 
-    def _close_stack_request(self, attempt: Attempt, stack_request: StackRequest) -> None:
+    def _close_stack_request(self, attempt: Attempt, request: StackRequest) -> None:
         self._stack_request = None
-        snapshots = sorted(stack_request.snapshots, key=lambda snapshot: snapshot.rank)
-        silence = self._watchdog.silence(self._now)
-        cause = hangs.culprit(snapshots, list(attempt.reports.values()), silence)
-        if stack_request.purposes - {hangs.HANG}:
+        purposes, answers, watchdog = request.purposes, request.snapshots, self._watchdog
+        evidence, silence = attempt.evidence(answers), watchdog.silence(self._now)
+        if Purpose.BLAME in purposes:
+            attempt.answers = answers
+        if purposes & {Purpose.USER, Purpose.STALL}:
+            is_a_stall = Purpose.STALL in purposes
             self._announce(
                 "stacks",
-                groups=hangs.grouped(snapshots),
-                stall=cause.message if hangs.STALL in stack_request.purposes else None,
-                silent_nodes=sorted(attempt.node_ranks[id] for id in stack_request.unanswered),
+                groups=hangs.grouped(answers),
+                stall=blame.headline(diagnosis.of_a_hang(evidence, silence))
+                if is_a_stall
+                else None,
+                silent_nodes=sorted(attempt.node_ranks[id] for id in request.unanswered),
             )
-        # A node that does not answer is about to be lost, which is no fault of the script's.
-        timeout = self._rules.hang_timeout or 0
-        if attempt.all_done:  # TensorFlow alone can take seconds to exit
-            timeout = max(timeout, hangs.TIME_TO_EXIT)
-        if (
-            hangs.HANG in stack_request.purposes
-            and not stack_request.unanswered
-            and silence >= timeout
-        ):
+        if request.unanswered:  # that node is about to be lost, which is no fault of the script's
+            return
+        if Purpose.CLEAN_UP in purposes and (cause := diagnosis.exception_in_clean_up(evidence)):
             attempt.settle(cause)
+        if Purpose.HANG not in purposes or watchdog.limit is None:
+            return
+        if not watchdog.has_seen_progress and any(x.position.is_importing for x in answers):
+            watchdog.meeting(self._now, attempt.ranks_wait_to_meet)
+        # TensorFlow alone can take seconds to exit.
+        elif silence >= max(watchdog.limit, hangs.TIME_TO_EXIT if attempt.all_done else 0):
+            attempt.settle(diagnosis.of_a_hang(evidence, silence))
 
     def _leave(self, member: Member, preempted: bool) -> None:
         if member.leaving:

@@ -49,6 +49,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "workers": {"attempt": int, "ranks": [int], "pids": [int], "warm": bool},
 }
 _WARM = {"preloaded": int, "left_out": {str: str}}
+_SUSPECT = {"rank": int, "message": str, "traceback": str}
 _DELAY = {**dict.fromkeys(("module", "offender", "reason", "move_to"), str), "seconds": float}
 
 
@@ -82,6 +83,8 @@ def is_sound(event: dict[str, Any]) -> bool:
         return False
     if kind in ("left", "verdict", "platform"):
         return event["state"] in (_LIVE_STATES if kind == "platform" else FINAL_STATES)
+    if kind == "failure":
+        return fits(event.get("suspects", []), [_SUSPECT])
     if kind == "note":
         return event["level"] in _LEVELS and isinstance(event.get("awaited", ""), str)
     if kind in ("metrics", "recap"):

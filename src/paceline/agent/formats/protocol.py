@@ -10,7 +10,7 @@ from typing import Any, Callable, NamedTuple, Optional, Union
 from . import codec
 from .reports import RankSnapshot, Report, StopMode
 
-VERSION = 2
+VERSION = 3
 
 
 class JobCounters(NamedTuple):
@@ -157,6 +157,29 @@ class Snapshots(NamedTuple):
     last: bool
 
 
+class LastSeen(NamedTuple):
+    """Where a rank was when its script ended."""
+
+    snapshot: RankSnapshot
+
+
+class WatchdogFired(NamedTuple):
+    """NCCL's watchdog has given up on one of this rank's calls."""
+
+    rank: int
+    will_abort: bool
+
+
+class BlockedInCleanUp(NamedTuple):
+    """A rank waits for the others while an exception is on its way out."""
+
+
+class CodeDigests(NamedTuple):
+    """Of the user's own modules on this node, by name."""
+
+    digests: dict[str, str]
+
+
 NodeNews = Union[
     Ready,
     Leave,
@@ -170,6 +193,10 @@ NodeNews = Union[
     Redo,
     Stranded,
     Snapshots,
+    LastSeen,
+    WatchdogFired,
+    BlockedInCleanUp,
+    CodeDigests,
     RunShell,
 ]
 

@@ -3,6 +3,8 @@
 from enum import Enum
 from typing import NamedTuple, Optional
 
+from .traffic import Traffic
+
 TERMINATED = 143
 """The exit code of what SIGTERM has ended, and so of a job that was stopped."""
 
@@ -17,8 +19,28 @@ class Kind(Enum):
     OUT_OF_MEMORY = "out-of-memory"
     EARLY_EXIT = "early-exit"
     HANG = "hang"
+    HARDWARE = "hardware"
     NODE_LOST = "node-lost"
     PREEMPTED = "preempted"
+
+
+class Clue(Enum):
+    """What the words of an error say about its cause, beyond its kind."""
+
+    NONE = "none"
+    TIMED_OUT = "timed-out"
+    """The rank gave up waiting for others."""
+    CALLS_DIFFER = "calls-differ"
+    """It has noticed that the ranks disagree, which does not say who is wrong."""
+    DEVICE = "device"
+    """A CUDA error that either the script or a broken GPU can cause."""
+    LOADER_KILLED = "loader-killed"
+
+
+class Suspect(NamedTuple):
+    rank: int
+    message: str
+    traceback: str
 
 
 class Report(NamedTuple):
@@ -34,6 +56,9 @@ class Report(NamedTuple):
     """It only lost a peer."""
     quoted: bool = False
     """The message is the text that the script gave to `sys.exit`."""
+    clue: Clue = Clue.NONE
+    suspects: list[Suspect] = []  # noqa: RUF012
+    """Where the evidence does not single out one rank."""
 
 
 class StopMode(Enum):
@@ -50,6 +75,15 @@ class StopMode(Enum):
         return modes.index(self) > modes.index(other)
 
 
+class Awaited(NamedTuple):
+    """A thread or a process of its own that a rank waits for."""
+
+    what: str
+    pid: int = 0
+    place: str = ""
+    brief: str = ""
+
+
 class Position(NamedTuple):
     """Where a script's main thread is."""
 
@@ -58,6 +92,16 @@ class Position(NamedTuple):
     """The innermost frame of the user's own code."""
     line: int = 0
     in_collective: bool = False
+    brief: str = ""
+    """The stack, with most frames of libraries folded."""
+    counters: dict[str, int] = {}  # noqa: RUF012
+    """The script's own variables that are named like a step or an epoch."""
+    awaited: Optional[Awaited] = None
+    error: Optional[Report] = None
+    """A failure that the rank has met, and has not yet died of."""
+    may_recover: bool = False
+    """An `except` block has caught that error."""
+    is_importing: bool = False
 
 
 class RankState(Enum):
@@ -65,6 +109,10 @@ class RankState(Enum):
     SILENT = "silent"
     STOPPED = "stopped"
     NO_RUNNER = "no-runner"
+    FINISHED = "finished"
+    """Its script has run to its end, and so has not asked to exit."""
+    ENDED = "ended"
+    """In any other way."""
 
 
 class RankSnapshot(NamedTuple):
@@ -75,3 +123,4 @@ class RankSnapshot(NamedTuple):
     """How many it has begun in each process group."""
     steps: int = 0
     state: RankState = RankState.ANSWERS
+    traffic: Traffic = Traffic()

@@ -4,7 +4,8 @@ from enum import Enum
 from typing import Callable, NamedTuple, Optional, Union
 
 from . import codec
-from .reports import Position, Report
+from .reports import Position, RankSnapshot, Report
+from .traffic import Traffic
 
 # From the agent.
 
@@ -68,7 +69,10 @@ class Pulse(NamedTuple):
     metric_calls: int = 0
     spawned: int = 0
     """How often a process of `mp.spawn` has shown progress."""
+    other_work: int = 0
+    """Sends, receives, replays of CUDA graphs, and calls that only a flight recorder counts."""
     importing: bool = False
+    is_blocked_in_clean_up: bool = False
 
 
 class Occupation(Enum):
@@ -179,6 +183,14 @@ class ModuleMissing(NamedTuple):
 
 class ScriptEnded(NamedTuple):
     report: Report
+    origin: str = ""
+    """The message of the exception that began it."""
+
+
+class OwnFiles(NamedTuple):
+    """The paths of the user's own modules, by name."""
+
+    paths: dict[str, str]
 
 
 class TracebackPrinted(NamedTuple):
@@ -258,6 +270,9 @@ ImportNews = Union[
 FromWorker = Union[
     Pulse,
     Position,
+    Traffic,
+    RankSnapshot,
+    OwnFiles,
     Occupied,
     Paced,
     Metrics,

@@ -9,7 +9,7 @@ from . import Framework, RankInfo
 
 SIGNALS_TO_HANDLE = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 
-_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
 def job_variables(config: AgentConfig, procs: int, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -18,6 +18,8 @@ def job_variables(config: AgentConfig, procs: int, inherited: Mapping[str, str])
     if not config.dialect.gives_ranks:
         return {**ours, "WORLD_SIZE": "1"}  # the runner reads this one
     defaults = {}
+    if inherited.keys().isdisjoint(_RECORDER_SIZES):  # older versions of torch leave it off
+        defaults[_RECORDER_SIZES[0]] = "2000"
     if config.dialect.gives_defaults:
         defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
         if procs > 1:
@@ -52,8 +54,9 @@ def worker_variables(rank_info: RankInfo, error_file: str) -> dict[str, str]:
         "MASTER_PORT": str(membership.port),
         "TORCHELASTIC_RESTART_COUNT": str(membership.restarts),
         "TORCHELASTIC_ERROR_FILE": error_file,
-        # Without these, gloo resolves the host's name, which often gives 127.0.1.1 or nothing.
-        **rank_info.unless_set(dict.fromkeys(_INTERFACES, rank_info.interface)),
+        # Without it, gloo resolves the host's name, which often gives 127.0.1.1 or nothing. NCCL
+        # does not, and its own variable would override the site's /etc/nccl.conf.
+        **rank_info.unless_set({"GLOO_SOCKET_IFNAME": rank_info.interface}),
     }
 
 

@@ -6,10 +6,10 @@ import itertools
 import operator
 import sys
 from collections.abc import Sequence
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from .module_origin import STANDARD, ModuleOrigins, namespace, top_level
+from .module_origin import OURS, STANDARD, ModuleOrigins, namespace, top_level
 
 # Their state is followed in detail elsewhere.
 _UNWATCHED = {"sys", "warnings", "__main__", "os.putenv", "os.unsetenv"}
@@ -38,6 +38,11 @@ def _members(value: object) -> list[object] | None:
 
 def _same(now: Sequence[object] | None, before: Sequence[object]) -> bool:
     return now is not None and len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _is_our_wrapper(value: object) -> bool:
+    """The runner puts it there in every worker, warm or cold, and it changes no result."""
+    return type(value) is FunctionType and value.__code__.co_filename.startswith(OURS + "runner/")
 
 
 class _Table:
@@ -100,7 +105,7 @@ class _Table:
         now = list(map(self._live.get, self.values, itertools.repeat(_GONE)))
         if not all(map(operator.is_, now, self.values.values())):
             for (name, before), after in zip(self.values.items(), now):
-                if after is not before:
+                if after is not before and not _is_our_wrapper(after):
                     found.append(Patch(self, name, before, after))
         for name, value, held in self._contents:
             if not _same(_members(value), held):

@@ -53,6 +53,8 @@ class Stream:
         """When it last carried one."""
         self.sink: Callable[[bytes], None] | None = None
         """Gets a copy."""
+        self.watcher: Callable[[bytes], None] | None = None
+        """Gets one too, also while the stream is muted."""
         self.muted = False
         self._loop = loop
         self._log = log
@@ -119,9 +121,11 @@ class Stream:
         data, self._held = self._held[:length], self._held[length:]
         if not self.more_than_warnings and data.strip() and not _WARNING.search(data):
             self.more_than_warnings = True
+        data = self._log.mask.data(data)
+        if self.watcher:
+            self.watcher(data)
         if data and not self.muted:
             self._mid_line = not data.endswith(b"\n")
-            data = self._log.mask.data(data)
             self._log.output(self._source, self._stream, data)
             if self.sink:
                 self.sink(data)

@@ -18,6 +18,10 @@ def note_progress() -> None:
         vars(error)[_SURVIVED] = True
 
 
+def survived(error: BaseException) -> bool:
+    return _SURVIVED in vars(error)
+
+
 def behind(request: SystemExit) -> BaseException | None:
     """The exception that the script was handling when it asked to exit, if that is the reason."""
     error: BaseException | None = request
@@ -27,7 +31,7 @@ def behind(request: SystemExit) -> BaseException | None:
             return None
         seen.add(id(error))
         error = _held_by_click(error) or error.__cause__ or error.__context__
-    if error is None or _SURVIVED in vars(error):
+    if error is None or survived(error):
         return None
     return error
 

@@ -13,12 +13,12 @@ from types import TracebackType
 from typing import NamedTuple
 
 from ..decisions.blame import lost_a_peer
-from ..formats.reports import Kind, Report
+from ..formats.reports import Clue, Kind, Report
 from ..formats.worker_messages import ModuleMissing, ScriptEnded, TracebackPrinted
 from ..imports.module_origin import OURS
 from ..logs.masking import SecretMask
 from ..system.channel import Channel
-from . import caught, stale_files, torch_hooks
+from . import caught, loaders, stale_files, torch_hooks
 from .spawned import HINT, SpawnedProcesses
 from .stale_files import EarlierAttempts
 
@@ -35,6 +35,7 @@ class Description(NamedTuple):
     traceback: str
     origin: str
     """The message of the exception that began it."""
+    clue: Clue = Clue.NONE
 
 
 def describe(error: BaseException, limit: int = _TRACEBACK_LIMIT) -> Description:
@@ -43,16 +44,31 @@ def describe(error: BaseException, limit: int = _TRACEBACK_LIMIT) -> Description
     return Description(
         _shorten(_summary(error), _MESSAGE_LIMIT),
         _shorten(text, limit),
-        _shorten(_summary(_origin(error)), _MESSAGE_LIMIT),
+        _shorten(_summary(origin(error)), _MESSAGE_LIMIT),
+    )
+
+
+def describe_while_it_runs(error: BaseException) -> Description:
+    """From another thread, which must leave the traceback as it is."""
+    parts = traceback.format_exception(type(error), error, error.__traceback__)
+    text = "".join(part for part in parts if not part.startswith(f'  File "{OURS}'))
+    return Description(
+        _shorten(_summary(error), _MESSAGE_LIMIT),
+        _shorten(text, _TRACEBACK_LIMIT),
+        _shorten(_summary(origin(error)), _MESSAGE_LIMIT),
     )
 
 
 def done(channel: Channel) -> None:
-    _send(channel, Report(Kind.DONE, exit_code=0), origin="")
+    _send(channel, Report(Kind.DONE, exit_code=0), began_with="")
 
 
 def is_failure(error: BaseException | None) -> bool:
     return error.code not in (0, None) if isinstance(error, SystemExit) else error is not None
+
+
+def is_a_lost_peer(error: BaseException) -> bool:
+    return lost_a_peer(_summary(origin(error))[:_MESSAGE_LIMIT])
 
 
 def exited(
@@ -73,13 +89,13 @@ def exited(
         cause = _cause(error, spawned, earlier)
         text = f"{cause.traceback}It was caught, and the script called sys.exit({_text(code)}).\n"
         report = Report(Kind.EXCEPTION, message=cause.message, traceback=text, exit_code=status)
-        _send(channel, report, cause.origin)
+        _send(channel, report._replace(clue=cause.clue), cause.origin)
         return
     frames = "".join(traceback.format_tb(request.__traceback__))
     stack = f"Stack (most recent call last):\n{frames}" if frames else ""
-    origin = _summary(_origin(request)) if request.__context__ else ""
+    began_with = _summary(origin(request)) if request.__context__ else ""
     report = Report(Kind.EXIT, message=message, traceback=stack, exit_code=status)
-    _send(channel, report._replace(quoted=not isinstance(code, int)), origin)
+    _send(channel, report._replace(quoted=not isinstance(code, int)), began_with)
 
 
 def raised(
@@ -98,7 +114,7 @@ def raised(
         if isinstance(error, ModuleNotFoundError):
             channel.send(ModuleMissing(_text(error.name)))
         report = Report(Kind.EXCEPTION, message=cause.message, traceback=cause.traceback)
-        _send(channel, report._replace(exit_code=status), cause.origin)
+        _send(channel, report._replace(exit_code=status, clue=cause.clue), cause.origin)
     hook = sys.excepthook
     plain = hook is sys.__excepthook__ or getattr(hook, "__module__", "").startswith("torch.")
     stderr = sys.stderr
@@ -131,6 +147,9 @@ def _cause(
     child = spawned.cause_of(error)
     if child is None:
         found = describe(error)
+        if loader := loaders.explain(error, _summary(error)):
+            clue = Clue.LOADER_KILLED if loader.was_killed else Clue.NONE
+            found = found._replace(message=loader.message, origin=loader.message, clue=clue)
         hint = stale_files.hint(error, found.message, earlier)
         return found._replace(message=_with_hint(found.message, hint))
     message = _with_hint(child.message, HINT if spawned.needs_hint else "")
@@ -143,14 +162,15 @@ def _with_hint(message: str, hint: str) -> str:
     return f"{headline} ({hint}){newline}{rest}" if hint else message
 
 
-def _send(channel: Channel, report: Report, origin: str) -> None:
-    """`origin`: the message of the exception that began it."""
+def _send(channel: Channel, report: Report, began_with: str) -> None:
+    """`began_with`: the message of the exception that began it."""
+    began_with = _shorten(began_with, _MESSAGE_LIMIT)
     report = report._replace(
         message=_shorten(report.message, _MESSAGE_LIMIT),
         traceback=_shorten(report.traceback, _TRACEBACK_LIMIT),
-        consequence=lost_a_peer(_shorten(origin, _MESSAGE_LIMIT)),
+        consequence=lost_a_peer(began_with),
     )
-    channel.send(ScriptEnded(report))
+    channel.send(ScriptEnded(report, began_with))
     if report.consequence:
         torch_hooks.leave_operators_registered()
     elif report.exit_code:
@@ -186,7 +206,7 @@ def _chain(error: BaseException) -> list[BaseException]:
     return chain
 
 
-def _origin(error: BaseException) -> BaseException:
+def origin(error: BaseException) -> BaseException:
     """The exception that began it: a wrapped connection error is still a connection error."""
     return _chain(error)[-1]
 

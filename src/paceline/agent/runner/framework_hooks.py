@@ -11,8 +11,9 @@ import sys
 from typing import Any, Callable
 
 from ..formats.worker_messages import Meeting, Tell, WarnUser
-from . import ending, torch_hooks
+from . import ending, flight_recorder, torch_hooks
 from .lone_ranks import LoneRanks
+from .probe import Probe
 from .resuming import Resuming
 from .store import StoreKeeper
 from .wrapping import wrap
@@ -21,12 +22,20 @@ _LONGEST_WAIT = 20.0
 
 
 class Hooks:
-    def __init__(self, framework: str, tell: Tell, stepped: Callable[[], None], resuming: Resuming):
+    def __init__(
+        self,
+        framework: str,
+        tell: Tell,
+        stepped: Callable[[], None],
+        resuming: Resuming,
+        probe: Probe,
+    ) -> None:
         self.store_keeper = StoreKeeper()
         self._framework = framework
         self._tell = tell
         self._stepped = stepped
         self._resuming = resuming
+        self._probe = probe
         self._size = int(os.environ["WORLD_SIZE"])
         self._lone_ranks = LoneRanks(framework, tell)
         self.by_module: dict[str, Callable[[], None]] = {
@@ -64,7 +73,11 @@ class Hooks:
 
         torch_hooks.on_optimizer_step(self._resuming.before_step, "pre")
         torch_hooks.on_optimizer_step(stepped)
-        torch_hooks.watch_rendezvous(self._meeting, self.store_keeper)
+        traffic = self._probe.whereabouts.traffic
+        torch_hooks.watch_rendezvous(self._meeting, traffic.note_endpoint, self.store_keeper)
+        torch_hooks.on_graph_replay(self._probe.replayed_a_graph)
+        traffic.transfers.watch()
+        flight_recorder.turn_on(str(getattr(sys.modules["torch"], "__version__", "")))
 
     def _jax(self) -> None:
         if self._framework != "jax":

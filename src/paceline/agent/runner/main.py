@@ -19,7 +19,7 @@ from ..formats.worker_messages import (
 )
 from ..imports.module_origin import ModuleOrigins, OwnPackage
 from ..system.channel import Channel, move_away
-from . import ending, script, sigterm, spawn_entry, stacks, trainer_logs
+from . import awaited, ending, own_files, script, sigterm, spawn_entry, stacks, trainer_logs
 from .framework_hooks import Hooks
 from .probe import Probe
 from .recorder import Recorder
@@ -92,13 +92,20 @@ def _work(
     # Only `paceline torchrun` gives ranks their own. Set now, so that it counts as a change.
     sys.argv[1:] = greeting.command[2 if command[0] == "-m" else 1 :]
 
+    compares_code = greeting.local_rank == 0 and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+
+    def tell_own_files() -> None:
+        if compares_code:
+            tell(own_files.loaded())
+
     def stepped() -> None:
         probe.stepped()
         if probe.steps.count == 1:
             recorder.settle()
+            tell_own_files()
             probe.check_for_distribute()
 
-    hooks = Hooks(greeting.framework, tell, stepped, resuming)
+    hooks = Hooks(greeting.framework, tell, stepped, resuming, probe)
     has_succeeded = False
 
     def finish() -> None:
@@ -113,12 +120,16 @@ def _work(
     for module, hook in hooks.by_module.items():
         recorder.when_loaded(module, hook)
     recorder.when_loaded(spawn_entry.MODULE, lambda: spawn_entry.install(probe.spawned))
+    recorder.when_loaded(
+        "multiprocessing.spawn", lambda: awaited.let_children_show_their_stacks(faults)
+    )
     for module, hook in resuming.hooks():
         recorder.when_loaded(module, hook)
     if os.environ.get("RANK", "0") == "0":
         for module, hook in trainer_logs.hooks(probe.logged).items():
             recorder.when_loaded(module, hook)
 
+    tell_own_files()
     failure: BaseException | None = None
     try:
         script.run(command)
@@ -136,14 +147,25 @@ def _work(
     elif ours:
         has_succeeded = True
         hooks.succeeded()
+        tell_own_files()
+        tell(probe.whereabouts.after_success(asked_to_exit=failure is not None))
+
+    def tell_where_it_waited(error: BaseException) -> None:
+        """After the report: reading the recorder takes a moment, which a restart need not wait."""
+        if ours and ending.is_a_lost_peer(error):
+            tell(probe.whereabouts.after_a_lost_peer(error))
+
     if isinstance(failure, SystemExit):
         code = failure.code
         if ours:
             ending.exited(channel, failure, probe.spawned, earlier)
+            tell_where_it_waited(failure)
         del failure  # its frames hold the script's objects, whose finalisers must run
         sys.exit(code)
     if failure is not None:
-        sys.exit(ending.raised(channel if ours else None, failure, probe.spawned, earlier))
+        status = ending.raised(channel if ours else None, failure, probe.spawned, earlier)
+        tell_where_it_waited(failure)
+        sys.exit(status)
     if ours:
         probe.check_for_distribute()
         ending.done(channel)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from time import time
 
-from ..decisions.hangs import is_a_stall
 from ..formats.worker_messages import PaceReading
 from . import torch_hooks
 
@@ -13,11 +12,18 @@ PHASES = 8
 _MOST_STALLS = 100
 
 
+def is_a_stall(pause: float, usual: float) -> bool:
+    """Whether a pause between steps stands out from the usual time of a step."""
+    return pause > max(3.0, 5 * usual)
+
+
 class Pace:
     """The script's thread ticks, and the probe's reads."""
 
     def __init__(self) -> None:
         self.count = 0
+        self.last_step = (0.0, 0.0)
+        """When the last whole step began and ended."""
         self._last = (0, 0.0)
         self._marks: list[tuple[int, float]] = []
         """Steps 1, 2, 4, 8 and so on, of which one ends the warm-up."""
@@ -30,6 +36,7 @@ class Pace:
             if is_a_stall(now - before, usual):
                 self._stalls.append([round(before, 3), round(now, 3)])
         self.count += 1
+        self.last_step = (before or now, now)
         if not self.count & (self.count - 1):
             self._marks.append((self.count, now))
         self._last = (self.count, now)

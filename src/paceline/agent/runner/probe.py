@@ -11,7 +11,6 @@ import sys
 from typing import Callable, Protocol
 
 from ..emit import COMPILE, STRATEGY
-from ..formats.reports import Position
 from ..formats.worker_messages import (
     Ask,
     Metrics,
@@ -26,10 +25,11 @@ from ..formats.worker_messages import (
     WarnUser,
     parse_request,
 )
-from . import caught, stacks, torch_hooks
+from . import caught, flight_recorder, stacks, torch_hooks
 from .pace import Pace, Phases
 from .resuming import Resuming
 from .spawned import SpawnedProcesses
+from .whereabouts import Whereabouts
 
 _MOST_NAMES = 1000
 _TOLD_AT_ONCE = frozenset({1, 2, 4, 8, 16, 32, 64})
@@ -49,6 +49,7 @@ class Probe:
         self.steps = Pace()
         self.spawned = SpawnedProcesses(tell)
         self.awaits_distribute = STRATEGY in os.environ or COMPILE in os.environ
+        self.given_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
         self.resuming: Resuming | None = None
         """None in a process of `mp.spawn`."""
         self.last_checks: list[Callable[[], None]] = []
@@ -57,6 +58,8 @@ class Probe:
         self._channel = channel
         self._tell = tell
         self._main = _thread.get_ident()
+        self.whereabouts = Whereabouts(self._main, self.steps)
+        self._graph_replays = 0
         self._metrics: dict[str, float | None] = {}
         self._own_names: set[str] = set()
         self._metric_calls = Pace()
@@ -120,6 +123,9 @@ class Probe:
         if self.steps.count in _TOLD_AT_ONCE:
             self._send_pace()
 
+    def replayed_a_graph(self) -> None:
+        self._graph_replays += 1
+
     def check_for_distribute(self) -> None:
         """At the first step, or else at the end."""
         if self.awaits_distribute:
@@ -167,13 +173,21 @@ class Probe:
             collectives=torch_hooks.collectives(),
             metric_calls=self._metric_calls.count,
             spawned=self.spawned.advances,
+            other_work=self._other_work(),
             importing=self._has_been_importing(),
+            is_blocked_in_clean_up=self.whereabouts.is_blocked_in_clean_up(),
         )
         self._tell(pulse)
         self._send_pace()
         self._flush_metrics()
         if question is Question.POSITION:
-            self._tell(self._position())
+            self._tell(self.whereabouts.position()._replace(is_importing=pulse.importing))
+            self._tell(self.whereabouts.current_traffic())  # last, since CUDA may block it
+
+    def _other_work(self) -> int:
+        transfers = self.whereabouts.traffic.transfers.count
+        recorded = flight_recorder.activity() if torch_hooks.has_process_group() else 0
+        return transfers + recorded + self._graph_replays
 
     def _next_request(self) -> Request | None:
         while self._phases.known and not self._channel.has_word(next(self._pauses)):
@@ -201,6 +215,3 @@ class Probe:
         values, self._metrics = self._metrics, {}
         if values:
             self._tell(Metrics(values, self.steps.count))
-
-    def _position(self) -> Position:
-        return stacks.describe(stacks.of_thread(sys._current_frames().get(self._main)))

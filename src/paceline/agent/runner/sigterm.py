@@ -1,19 +1,23 @@
-"""Tells the agent when the script's own SIGTERM handler begins, since that earns it --grace."""
+"""Tells the agent when the script's own SIGTERM handler begins, since that earns it --grace.
+
+The same place keeps a SIGCHLD handler from raising once the script is over.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
+from signal import SIGCHLD
 from types import FrameType
 from typing import Any, Callable
 
 from ..emit import COOPERATIVE
 from ..formats.worker_messages import HandlerBegan, HandlerSet, Tell
 from ..system.channel import Channel
-from . import stacks
+from . import loaders, script, stacks
 
 _SIGTERM = 15
-_DATA_LOADER = "/torch/utils/data/dataloader.py"
 
 
 class _Announced:
@@ -32,11 +36,25 @@ class _Announced:
 
 def _is_in_a_loader(frame: FrameType | None) -> bool:
     """A loader's process that has only just been forked still has the script's handler."""
-    return any(file.endswith(_DATA_LOADER) for file, _, _ in stacks.of_thread(frame))
+    return any(file.endswith(loaders.SOURCE) for file, _, _ in stacks.of_thread(frame))
+
+
+class _WhileTheScriptRuns:
+    """torch's SIGCHLD handler raises wherever a loader's death finds us, also in our own report."""
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if any(file == script.__file__ for file, _, _ in stacks.of_thread(frame)):
+            self.handler(number, frame)
+        else:
+            with contextlib.suppress(RuntimeError):
+                self.handler(number, frame)
 
 
 def _plain(handler: Any) -> Any:
-    return handler.handler if isinstance(handler, _Announced) else handler
+    return handler.handler if isinstance(handler, (_Announced, _WhileTheScriptRuns)) else handler
 
 
 def watch(channel: Channel, tell: Tell) -> None:
@@ -49,6 +67,8 @@ def watch(channel: Channel, tell: Tell) -> None:
             tell(HandlerSet(cooperative=getattr(handler, COOPERATIVE, False) is True))
             if callable(handler):
                 handler = _Announced(handler, channel, tell)
+        elif number == SIGCHLD and callable(handler):
+            handler = _WhileTheScriptRuns(handler)
         return _plain(set_handler(number, handler))
 
     module.signal = signal

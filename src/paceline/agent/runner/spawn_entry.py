@@ -100,6 +100,7 @@ class _Child:
         parent.send(ChildStarted(process))
         self.probe = vars(sys.modules["_paceline"])["probe"] = Probe(_PulseTimer(), self._on_told)
         torch_hooks.on_optimizer_step(lambda _: self.probe.stepped())
+        torch_hooks.on_graph_replay(self.probe.replayed_a_graph)
 
     def exited(self, request: SystemExit) -> None:
         error = request.__context__
@@ -116,7 +117,11 @@ class _Child:
         if not self._is_a_rank and torch_hooks.has_process_group():
             self._is_a_rank = True
             self._parent.send(ChildIsARank())
-        counts = (pulse.steps, pulse.metric_calls, sum(pulse.collectives.values()))
+        counts = (
+            pulse.steps,
+            pulse.metric_calls,
+            sum(pulse.collectives.values()) + pulse.other_work,
+        )
         if counts != self._counts:
             self._counts = counts
             self._parent.send(ChildAdvanced())

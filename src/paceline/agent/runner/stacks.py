@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..formats.reports import Position
 from ..formats.worker_messages import Occupation, Save
@@ -20,6 +20,8 @@ DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF + 1) - 1
 Frame = tuple[str, int, str]
 
 _DEEPEST = 60
+_BRIEF_OWN, _BRIEF_INNERMOST, _BRIEF_NAMES = 4, 2, 10
+_HEADING = "Stack (most recent call last):"
 _COLLECTIVE_CODE = re.compile(
     r"-packages/(torch/(distributed|nn/parallel|autograd)|horovod|jax|tensorflow/python)/"
     r"|/torch/distributed/"
@@ -36,30 +38,103 @@ _LIBRARIES = ("-packages/", "<frozen ", os.path.dirname(os.__file__) + os.sep)
 _DUMPED = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
+class LiveFrame(NamedTuple):
+    frame: FrameType
+    line: int
+    """For a frame of a traceback, where the error passed, not where it has got to since."""
+
+
 def parse_dump(dump: str) -> list[Frame]:
-    """The frames of the thread that got the signal, outermost first."""
-    blocks = reversed(dump.split("\n\n"))
-    current = next((b for b in blocks if "Current thread" in b or "Stack (" in b), "")
+    """The frames of the thread that got the signal, outermost first.
+
+    If that was a library's own thread, they are the main thread's, which is printed last.
+    """
+    blocks = [block for block in dump.split("\n\n") if _DUMPED.search(block)][::-1]
+    marked = (block for block in blocks if "Current thread" in block or "Stack (" in block)
+    current = next(marked, blocks[0] if blocks else "")
     return [(file, int(line), name) for file, line, name in _DUMPED.findall(current)][::-1]
+
+
+def since_the_fork(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """A child of multiprocessing still has its parent's frames below its own."""
+    starts = [at for at, x in enumerate(frames) if x[0].endswith("/multiprocessing/process.py")]
+    return frames[starts[-1] + 1 :] if starts else frames
 
 
 def describe(frames: Sequence[Frame]) -> Position:
     """`frames` are outermost first."""
-    frames = [frame for frame in frames if not frame[0].startswith((OURS, "<frozen "))][-_DEEPEST:]
-    lines = ["Stack (most recent call last):"] if frames else []
-    for file, line, name in frames:
-        lines.append(f'  File "{file}", line {line}, in {name}')
-        if source := linecache.getline(file, line).strip():
-            lines.append(f"    {source[:200]}")
-    own = [frame for frame in frames if not any(mark in frame[0] for mark in _LIBRARIES)]
-    innermost = frames[-1] if frames else ("", 0, "")
-    file, line, name = (own or frames or [("", 0, "")])[-1]
+    frames = [frame for frame in frames if not frame[0].startswith((OURS, "<frozen "))]
+    if not frames:
+        return Position()
+    own = [frame for frame in frames if is_the_users(frame[0])]
     return Position(
-        stack="\n".join(lines),
-        place=f"{name} ({os.path.basename(file)}:{line})" if file else "",
-        line=line,
-        in_collective=_in_collective_code(*innermost[:2]),
+        stack="\n".join([_HEADING, *map(_in_full, frames[-_DEEPEST:])]),
+        place=_place((own or frames)[-1]),
+        line=(own or frames)[-1][1],
+        in_collective=_in_collective_code(*frames[-1][:2]),
+        brief=_brief(frames),
     )
+
+
+def is_the_users(file: str) -> bool:
+    return not file.startswith(OURS) and not any(mark in file for mark in _LIBRARIES)
+
+
+def own_place(frames: Sequence[Frame]) -> str:
+    own = [frame for frame in frames if is_the_users(frame[0])]
+    return _place(own[-1]) if own else ""
+
+
+def _place(frame: Frame) -> str:
+    file, line, name = frame
+    return f"{name} ({os.path.basename(file)}:{line})"
+
+
+def _in_full(frame: Frame) -> str:
+    file, line, name = frame
+    source = linecache.getline(file, line).strip()[:200]
+    return f'  File "{file}", line {line}, in {name}' + (f"\n    {source}" if source else "")
+
+
+def _brief(frames: Sequence[Frame]) -> str:
+    """The user's innermost frames and the very last ones. Of all others, only the functions."""
+    own = [at for at, frame in enumerate(frames) if is_the_users(frame[0])][-_BRIEF_OWN:]
+    shown = {*own, *range(len(frames))[-_BRIEF_INNERMOST:]}
+    lines, skipped = [_HEADING], []
+    for at, frame in enumerate(frames):
+        if at not in shown:
+            skipped.append(frame[2])
+            continue
+        if names := list(dict.fromkeys(skipped)):
+            if len(names) > _BRIEF_NAMES:
+                names[_BRIEF_NAMES // 2 : -_BRIEF_NAMES // 2] = ["..."]
+            lines.append(f"  ... through {' > '.join(names)}")
+        lines.append(_in_full(frame))
+        skipped = []
+    return "\n".join(lines)
+
+
+def live(frame: FrameType | None) -> list[LiveFrame]:
+    """From a thread's innermost frame; outermost first, and without ours."""
+    frames = []
+    while frame:
+        if not frame.f_code.co_filename.startswith(OURS):
+            frames.append(LiveFrame(frame, frame.f_lineno or 0))
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def of_error(error: BaseException) -> list[LiveFrame]:
+    frames, entry = [], error.__traceback__
+    while entry:
+        if not entry.tb_frame.f_code.co_filename.startswith(OURS):
+            frames.append(LiveFrame(entry.tb_frame, entry.tb_lineno))
+        entry = entry.tb_next
+    return frames
+
+
+def plain(frames: Sequence[LiveFrame]) -> list[Frame]:
+    return [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
 
 
 def of_thread(frame: FrameType | None) -> list[Frame]:

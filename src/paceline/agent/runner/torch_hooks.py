@@ -11,7 +11,9 @@ import sys
 import time
 from typing import Any, Callable
 
+from ..formats.traffic import Endpoint
 from .store import StoreKeeper
+from .wrapping import wrap
 
 _LONGEST_WAIT = 20.0
 
@@ -31,6 +33,16 @@ def on_optimizer_step(callback: Callable[[Any], None], moment: str = "post") -> 
             callback(optimizer)
 
     register(stepped)
+
+
+def on_graph_replay(callback: Callable[[], None]) -> None:
+    """A CUDA graph can hold a whole step, and its replay runs no hook and moves no counter."""
+
+    def replay(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        callback()
+        return real(*args, **kwargs)
+
+    wrap(getattr(sys.modules.get("torch.cuda.graphs"), "CUDAGraph", None), replay)
 
 
 def has_process_group() -> bool:
@@ -66,7 +78,9 @@ def leave_operators_registered() -> None:
             entry.atexit = False
 
 
-def watch_rendezvous(tell: Callable[[bool], None], keeper: StoreKeeper) -> None:
+def watch_rendezvous(
+    tell: Callable[[bool], None], note: Callable[[Endpoint], None], keeper: StoreKeeper
+) -> None:
     """Call `tell(False)` when the rank begins to wait for the others, `tell(True)` once all met.
 
     Also connect as soon as rank 0 listens. torch's client sleeps for about half a second after a
@@ -77,19 +91,22 @@ def watch_rendezvous(tell: Callable[[bool], None], keeper: StoreKeeper) -> None:
     if create is None:
         return
     ours = (os.environ.get("MASTER_PORT"), os.environ.get("WORLD_SIZE"))
+    world_size = int(os.environ["WORLD_SIZE"])
 
     def _create_c10d_store(
         hostname: str, port: int, rank: int, size: int, *args: Any, **kwargs: Any
     ) -> Any:
-        if (str(port), str(size)) != ours:
+        note(Endpoint(str(hostname), int(port), int(rank), int(size)))
+        if size < world_size:
             return create(hostname, port, rank, size, *args, **kwargs)
         tell(False)
+        is_ours = (str(port), str(size)) == ours
         keeper.store = None  # a second group must not meet the keys of the first
-        if rank != 0:
+        if is_ours and rank != 0:
             timeout = args[0].total_seconds() if args else _LONGEST_WAIT
             await_listener(hostname, port, min(timeout, _LONGEST_WAIT))
         store = create(hostname, port, rank, size, *args, **kwargs)
-        if rank == 0 and size > 1:
+        if is_ours and rank == 0 and size > 1:
             keeper.store = store
         tell(True)
         return store

@@ -11,9 +11,10 @@ import time
 from typing import Callable
 
 from ..context import AgentContext, null_input
-from ..decisions import blame, printed_errors
+from ..decisions import error_lines, printed_errors
 from ..formats import records
-from ..formats.reports import Kind, Position, Report
+from ..formats.reports import Kind, Position, RankSnapshot, RankState, Report
+from ..formats.traffic import Traffic
 from ..formats.worker_messages import (
     Ask,
     FromWorker,
@@ -30,6 +31,7 @@ from ..logs.output import standard_streams
 from ..runner import stacks
 from ..system import cleaners, processes
 from ..system.connection import Connection
+from .error_watch import ErrorWatch
 from .worker_spec import WorkerSpec
 
 _FAULT_LIMIT = 1 << 16
@@ -48,7 +50,9 @@ class Worker:
         context: AgentContext,
         spec: WorkerSpec,
         on_message: Callable[[Worker, FromWorker], None],
+        on_timeout: Callable[[Worker], None],
     ) -> None:
+        """`on_timeout`: NCCL's watchdog has printed that a call has timed out."""
         self.spec = spec
         self.rank = rank = spec.rank
         self.local_rank = spec.local_rank
@@ -73,6 +77,10 @@ class Worker:
         """How many of its pulses have shown progress."""
         self.pulse = Pulse()
         self.position: Position | None = None
+        self.traffic: Traffic | None = None
+        self.last_seen: RankSnapshot | None = None
+        """Once its script is over."""
+        self.blocked_in_clean_up_since: float | None = None
         self.occupied: Occupied | None = None
         """Once it has been asked."""
         self.owed_answers = 0
@@ -88,6 +96,9 @@ class Worker:
             context.loop, context.log, str(rank), context.config.columns
         )
         self._out.sink, self._err.sink = spec.sinks
+        self._errors = ErrorWatch(lambda: on_timeout(self))
+        self._err.watcher = self._errors.feed
+        self._crash_position = Position()
         self._lifeline_end, self._lifeline = os.pipe()
         stdin = os.dup(0) if spec.local_rank == 0 else null_input()
         self.child_fds = [stdin, self._out.child_end, self._err.child_end, self._lifeline_end]
@@ -166,10 +177,17 @@ class Worker:
             self._err.more_than_warnings = False  # libraries warn in words of their own as well
         elif self._err.more_than_warnings:
             self._logs_progress = True
-        pulse = pulse._replace(importing=False)
-        counts = (pulse.steps, pulse.metric_calls, pulse.spawned, *pulse.collectives.values())
-        if any(counts) and pulse != self.pulse:
+        is_blocked = pulse.is_blocked_in_clean_up
+        pulse = pulse._replace(importing=False, is_blocked_in_clean_up=False)
+        counts = (pulse.steps, pulse.metric_calls, pulse.spawned, pulse.other_work)
+        has_advanced = any((*counts, *pulse.collectives.values())) and pulse != self.pulse
+        if has_advanced:
             self.advances += 1
+        if has_advanced or not is_blocked:
+            self.blocked_in_clean_up_since = None
+        elif self.blocked_in_clean_up_since is None:
+            self.blocked_in_clean_up_since = time.monotonic()
+        self._errors.note_pulse(has_advanced)
         self.pulse = pulse
 
     @property
@@ -222,11 +240,30 @@ class Worker:
         if self._err.sink:
             self._err.sink(data)
 
-    def explain(self, report: Report) -> Report:
-        """Add the traceback that the script printed on its way out, if there is one."""
+    def explain(self, report: Report, origin: str) -> Report:
+        """Add what the worker printed on its way out."""
         self._err.drain()
         age = time.monotonic() - self._err.traceback_at
-        return printed_errors.explain(report, self._err.tail.decode(errors="replace"), age)
+        report = printed_errors.explain(report, self._err.tail.decode(errors="replace"), age)
+        if report.kind is Kind.DONE:
+            return report
+        return error_lines.explain_exception(report, origin, self._errors.lines, self._device)
+
+    def printed_error(self) -> Report | None:
+        return error_lines.of_a_live_worker(self._errors.lines, self._device)
+
+    def snapshot_after_exit(self) -> RankSnapshot:
+        """Where the runner could not give one."""
+        position, steps = self._crash_position, self.pulse.steps
+        return RankSnapshot(self.rank, position=position, steps=steps, state=RankState.ENDED)
+
+    @property
+    def _device(self) -> str:
+        """Scripts take the device of their local rank."""
+        ids, host = self._context.devices, self._context.config.name
+        if self.local_rank < len(ids):
+            return f"GPU {ids[self.local_rank]} of {host}"
+        return f"the GPU of local rank {self.local_rank} of {host}"
 
     def exited(self, code: int, out_of_memory: bool) -> Report | None:
         """Return what the exit status adds to the worker's own last words, if anything."""
@@ -242,18 +279,21 @@ class Worker:
         if code == 0:
             return Report(Kind.DONE, rank=self.rank, exit_code=0)
         lines = self._err.tail.decode(errors="replace").replace("\r", "\n").splitlines()
-        tail = "\n".join(lines[-_TAIL_LINES:])
         # A library that loses a peer may abort, and a plain program can only say so in words.
-        consequence = (code > 0 or code == -signal.SIGABRT) and blame.lost_a_peer(tail)
+        may_be_a_consequence = code > 0 or code == -signal.SIGABRT
+        consequence = may_be_a_consequence and error_lines.only_lost_a_peer(lines[-_TAIL_LINES:])
         report = Report(Kind.EXIT, rank=self.rank, consequence=consequence)
         if code > 0:
-            return report._replace(message=f"exited with {code}", exit_code=code)
-        return report._replace(
-            kind=Kind.OUT_OF_MEMORY if out_of_memory else Kind.SIGNAL,
-            message=processes.signal_name(-code),
-            traceback=stacks.describe(stacks.parse_dump(fault)).stack,
-            exit_code=128 - code,
-        )
+            report = report._replace(message=f"exited with {code}", exit_code=code)
+        else:
+            self._crash_position = stacks.describe(stacks.parse_dump(fault))
+            report = report._replace(
+                kind=Kind.OUT_OF_MEMORY if out_of_memory else Kind.SIGNAL,
+                message=processes.signal_name(-code),
+                traceback=self._crash_position.stack,
+                exit_code=128 - code,
+            )
+        return error_lines.explain_death(report, self._errors.lines, self._device)
 
     def close(self) -> None:
         self._close_child_fds()

@@ -10,23 +10,28 @@ from ..context import AgentContext
 from ..decisions import blame
 from ..formats import protocol, worker_messages
 from ..formats.protocol import Membership, NodeBroken, NodeNews
-from ..formats.reports import TERMINATED, Kind, Position, RankSnapshot, Report, StopMode
+from ..formats.reports import TERMINATED, Clue, Kind, Position, RankSnapshot, Report, StopMode
+from ..formats.traffic import Traffic
 from ..formats.worker_messages import FromWorker, Mismatch, ResumeOptions, RunScript
 from ..frameworks import RankInfo, Service, WorkerExtras, catalogue
 from ..system import processes
 from ..system.loop import Timer
 from ..system.oom import OomCounter
 from ..warm.manager import Start, WarmStartManager
+from . import code_digests
 from .leftovers import Leftovers
 from .metrics import MetricsRecorder
-from .polling import ProgressPoller, StackCollector
+from .polling import ProgressPoller
 from .shutdown import SHORT_GRACE_TIME, Shutdown
+from .stack_collector import StackCollector
 from .worker import Worker
 from .worker_spec import WorkerSpec
 
 _UNKILLABLE = 30.0
 _POLL = 0.05
-_SNAPSHOTS_PER_MESSAGE = 16
+_SNAPSHOTS_PER_MESSAGE = 4
+_CLEAN_UP_TIME = 3.0
+_OWN_FAULTS = (Kind.EXCEPTION, Kind.HARDWARE)
 _IN_A_LOADER = "in DataLoader worker process"
 
 
@@ -52,13 +57,14 @@ class WorkerGroup:
         self._metrics = MetricsRecorder(context, membership, self._workers, tell)
         self._helpers: list[ProgressPoller | StackCollector | MetricsRecorder] = [self._metrics]
         self._starting = True
+        self._clean_up_patience = _CLEAN_UP_TIME
         self._shutdown: Shutdown | None = None
         self._swept_at: float | None = None
         self._timer = Timer()
 
     def start(self, specs: list[WorkerSpec], first: RankInfo) -> None:
         context, workers = self._context, self._workers
-        workers += [Worker(context, spec, self._on_message) for spec in specs]
+        workers += [Worker(context, spec, self._on_message, self._on_timeout) for spec in specs]
         period = min(1.0, (context.config.hang_timeout or 8) / 8)
         poller = ProgressPoller(context.loop, workers, period, self._on_progress)
         self._helpers.append(poller)
@@ -177,7 +183,7 @@ class WorkerGroup:
         log = self._context.log
         if isinstance(message, worker_messages.ScriptEnded):
             self._metrics.sample_memory(worker)
-            self._on_ended(worker, message.report._replace(rank=worker.rank))
+            self._on_ended(worker, message.report._replace(rank=worker.rank), message.origin)
         elif isinstance(message, worker_messages.TracebackPrinted):
             worker.log_traceback(message.text)
         elif isinstance(message, worker_messages.HandlerBegan):
@@ -186,6 +192,7 @@ class WorkerGroup:
             worker.cooperative = message.cooperative
         elif isinstance(message, worker_messages.Pulse):
             worker.note_pulse(message)
+            self._look_at_its_clean_up(worker)
         elif isinstance(message, worker_messages.Occupied):
             is_first_answer = worker.occupied is None
             worker.note_occupation(message)
@@ -193,6 +200,12 @@ class WorkerGroup:
                 self._check_soon()
         elif isinstance(message, Position):
             worker.position = message
+        elif isinstance(message, Traffic):
+            worker.traffic = message
+        elif isinstance(message, RankSnapshot):
+            self._last_seen(worker, message._replace(rank=worker.rank))
+        elif isinstance(message, worker_messages.OwnFiles):
+            self._tell(protocol.CodeDigests(code_digests.of(message.paths)))
         elif isinstance(message, worker_messages.Metrics):
             if worker.rank == 0:
                 self._metrics.note_metrics(message.values, message.step)
@@ -227,23 +240,42 @@ class WorkerGroup:
         else:
             self._warm_start.learn(worker.local_rank, message)
 
+    def _on_timeout(self, worker: Worker) -> None:
+        if not self._shutdown:
+            # In the other modes the script is meant to live on.
+            mode = self._context.env.get("TORCH_NCCL_ASYNC_ERROR_HANDLING")
+            self._tell(protocol.WatchdogFired(worker.rank, will_abort=mode not in ("0", "2")))
+
+    def _look_at_its_clean_up(self, worker: Worker) -> None:
+        since = worker.blocked_in_clean_up_since
+        if since is not None and time.monotonic() - since >= self._clean_up_patience:
+            self._clean_up_patience *= 2
+            self._tell(protocol.BlockedInCleanUp())
+
+    def _last_seen(self, worker: Worker, snapshot: RankSnapshot) -> None:
+        if worker.last_seen is None and not self._shutdown:
+            worker.last_seen = snapshot
+            self._tell(protocol.LastSeen(snapshot))
+
     def _on_missing(self, module: str) -> None:
         if module in catalogue.REMEDIES and not self._shutdown:
             self._tell(NodeBroken(catalogue.missing(module, self._context.config.python or "")))
 
-    def _on_ended(self, worker: Worker, report: Report) -> None:
+    def _on_ended(self, worker: Worker, report: Report, origin: str) -> None:
         in_a_loader = _IN_A_LOADER in report.traceback  # which the script itself has forked
         if not in_a_loader and self._warm_start.blames_the_fork(report.message):
             self._redo(worker, Mismatch("", f"a warm worker failed with {report.message}"))
             return
-        report = worker.explain(report)
+        report = worker.explain(report, origin)
+        if report.clue is Clue.LOADER_KILLED and self._oom.rose():
+            report = report._replace(message=f"{report.message} (the machine ran out of memory)")
         if report.kind is Kind.DONE and worker.was_told_to_end:
             # Someone else's SIGTERM, as under Slurm. To save and exit with 0 is no success then.
             words = "exited with 0 on a SIGTERM from outside"
             report = report._replace(kind=Kind.EXIT, message=words, exit_code=TERMINATED)
         if report.kind is Kind.DONE:
             self._warm_start.learn(worker.local_rank, worker_messages.Settled())
-        if worker.signalled and not report.consequence and report.kind is not Kind.EXCEPTION:
+        if worker.signalled and not report.consequence and report.kind not in _OWN_FAULTS:
             worker.report = report  # it did as we asked, which is no news
         else:
             self._report(worker, report)
@@ -259,6 +291,7 @@ class WorkerGroup:
             code = worker.aborted_with or code
             if report := worker.exited(code, code == -signal.SIGKILL and self._oom.rose()):
                 self._report(worker, report)
+            self._last_seen(worker, worker.snapshot_after_exit())
             if code == 0 and not self._shutdown:
                 self._service.finished(worker.local_rank)
                 if worker.rank == 0:

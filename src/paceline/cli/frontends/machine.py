@@ -12,7 +12,7 @@ _GAUDI = "HABANA_VISIBLE_MODULES"
 
 def device_variable() -> str:
     """The one that these launchers narrow devices with. On AMD's GPUs too it is CUDA's."""
-    return _GAUDI if devices.visible(os.environ).variable == _GAUDI else "CUDA_VISIBLE_DEVICES"
+    return _GAUDI if devices.assumed(os.environ).variable == _GAUDI else "CUDA_VISIBLE_DEVICES"
 
 
 def physical_cores() -> int:

@@ -101,7 +101,7 @@ def _this_machine(job: Job, context: Context, found: list[Finding]) -> list[str]
         found.append(Finding("problem", "interpreter", detail, "Try: python -c 'import torch'"))
         return []
     facts = json.loads(answer.partition("\n")[0])
-    found += machine.findings(facts, job.framework, devices.describe(devices.visible(env)))
+    found += machine.findings(facts, job.framework, devices.describe(devices.assumed(env)))
     return list(facts["frameworks"])
 
 

@@ -239,8 +239,8 @@ class Report:
 
 
 def _failure(failure: Failure, unfolded: bool) -> Element:
-    title, _, more = narration.headline(failure).partition("\n")
-    text = failure.traceback.rstrip("\n") or more
+    title = narration.headline(failure).partition("\n")[0]
+    text = "\n".join(narration.evidence(failure, whole=True))
     return tag(
         "details",
         tag("summary", tag("b", f"Attempt {failure.attempt}: "), title),
