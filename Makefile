@@ -33,6 +33,7 @@ bench: .venv/engines.done compiled
 	$(BIN)/python benchmarks/snapshots.py
 	$(BIN)/python benchmarks/elastic.py
 	$(BIN)/python benchmarks/many_nodes.py
+	$(BIN)/python benchmarks/hangs.py
 	$(BIN)/python benchmarks/frameworks.py
 	$(BIN)/python benchmarks/strategies.py
 	$(BIN)/python benchmarks/choices.py

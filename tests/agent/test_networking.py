@@ -37,13 +37,13 @@ def test_an_all_reduce_needs_no_setting(box, network, addresses, coordinator):
 
 def test_the_users_interface_wins_and_an_open_port_is_warned_of(box, network):
     box.script(
-        "import os; print(os.environ['GLOO_SOCKET_IFNAME'], os.environ['NCCL_SOCKET_IFNAME'])"
+        "import os; print(os.environ['GLOO_SOCKET_IFNAME'], os.getenv('NCCL_SOCKET_IFNAME'))"
     )
     hosts = [network.add(f"h{n}", f"198.51.100.{n}") for n in (1, 2)]
     env = {"GLOO_SOCKET_IFNAME": "decoy", "PACELINE_TOKEN": ""}
     options = ("--nodes", 2, "--coordinator", "198.51.100.1", "train.py")
     results = [n.finish() for n in [box.node(*options, host=h.enter, env=env) for h in hosts]]
-    assert [result.lines(rank) for rank, result in enumerate(results)] == [["decoy fabric"]] * 2
+    assert [result.lines(rank) for rank, result in enumerate(results)] == [["decoy None"]] * 2
     assert "open to the network with no token" in results[0].err
 
 

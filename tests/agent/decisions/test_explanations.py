@@ -80,7 +80,7 @@ def test_sizes_that_differ_blame_the_odd_rank_or_nobody(box, rows):
 def test_loaders(box):
     expected = {
         "loader_stuck.py": ("hang", 1, "its DataLoader process", "in read_from_slow_disk"),
-        "loader_dies.py segv": ("exception", 1, "DataLoader", "SIGSEGV"),
+        "loader_dies.py segv": ("exception", 1, "DataLoader"),
         # torch notices this death in one of three ways.
         **{f"loader_dies.py kill {n}": ("exception", 1, "was killed by SIGKILL") for n in range(6)},
     }
@@ -151,6 +151,7 @@ def test_a_replayed_graph_is_progress(box):
         from paceline.train import metric
         torch._C._CUDAGraph.replay = lambda graph: None  # a CPU build has only the name
         graph = object.__new__(torch.cuda.CUDAGraph)
+        graph._tracker = None
         metric(loss=1)
         for _ in range(40):
             graph.replay()

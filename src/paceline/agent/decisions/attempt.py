@@ -45,7 +45,7 @@ class Attempt:
         self.answers: list[RankSnapshot] | None = None
         """Where the ranks were when they were asked on account of a consequence."""
         self._last_seen: dict[int, RankSnapshot] = {}
-        self._has_timed_out = False
+        self._timed_out: set[int] = set()
         self._guessed = False
         self._done: list[Report] = []
         self._rendezvous = blame.Rendezvous()
@@ -97,12 +97,12 @@ class Attempt:
         elif not report.consequence:
             self.settle(report)
         elif report.clue is Clue.TIMED_OUT:
-            self.timed_out(now, is_fatal=True)
+            self.timed_out(now, report.rank, is_fatal=True)
         else:
             self._expect_a_cause(now)
 
-    def timed_out(self, now: float, is_fatal: bool) -> None:
-        self._has_timed_out = True
+    def timed_out(self, now: float, rank: int, is_fatal: bool) -> None:
+        self._timed_out.add(rank)
         if is_fatal:
             self._expect_a_cause(now)
 
@@ -113,7 +113,7 @@ class Attempt:
         """After a timeout they are asked at once, while those that waited are still there."""
         if self.answers is not None or self.stop_mode is not None or self.cause:
             return False
-        return self._has_timed_out or (self.guess_at is not None and now >= self.guess_at)
+        return bool(self._timed_out) or (self.guess_at is not None and now >= self.guess_at)
 
     def rendezvous(self, rank: int, met: bool) -> None:
         self._rendezvous.note(rank, met)
@@ -156,14 +156,21 @@ class Attempt:
         if not (has_waited or all_seen or not self.busy):
             return
         self.guess_at = None
-        cause = diagnosis.of_consequences(self.evidence(self.answers or ()))
+        evidence = self.evidence(self.answers or ())
         if len(self.reports) > len(self._done):
-            cause = cause or blame.best_guess(list(self.reports.values()), self.world_size)
-        elif cause is None or silence < blame.PATIENCE / 2 or self.all_done:
-            # Only a printed line spoke of a timeout, and the job seems to go on.
-            self.answers, self._has_timed_out = None, False
+            guess = blame.best_guess(list(self.reports.values()), self.world_size)
+            self.cause, self._guessed = diagnosis.of_consequences(evidence) or guess, True
             return
-        self.cause, self._guessed = cause, True
+        # So far only a printed line speaks of a timeout, and the script may have printed it.
+        fired = (evidence.snapshots.get(rank) for rank in self._timed_out)
+        still_waits = any(seen and seen.traffic.waits for seen in fired)
+        if still_waits and silence >= blame.PATIENCE / 2:
+            self.cause, self._guessed = diagnosis.of_consequences(evidence), True
+        elif still_waits and self.busy:  # news of the last progress can come late
+            self.answers, self.guess_at = None, now + blame.PATIENCE
+        else:
+            self.answers = None
+            self._timed_out.clear()
 
     def _expect_a_cause(self, now: float) -> None:
         if self.guess_at is None and self.stop_mode is None:

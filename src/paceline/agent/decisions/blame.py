@@ -11,6 +11,7 @@ from ..formats.reports import Clue, Kind, Report
 PATIENCE = 3.0
 """How long to wait for the real cause while every report is a consequence."""
 
+_LONGEST_LIST = 40
 _LIBRARY = re.compile(
     r"gloo(/|::)\w|Gloo connect|NCCL (error|communicator)|ProcessGroup(NCCL|Gloo)|\[c10d\]|c10d::"
     r"|TCPStore|Dist(Network|Store|Backend)Error|Gloo \w|Horovod has been|JAX distributed"
@@ -131,5 +132,7 @@ def name_ranks(ranks: Sequence[int], noun: str = "rank") -> str:
         else:
             spans.append([rank, rank])
     words = [str(low) if low == high else f"{low}-{high}" for low, high in spans]
-    listed = ", ".join(words[:12]) + (", ..." if len(words) > 12 else "")
+    listed = ", ".join(words)
+    if len(listed) > _LONGEST_LIST:
+        listed = f"{', '.join(words[:3])} and {sum(high - low + 1 for low, high in spans[3:])} more"
     return f"{noun}{'s' if len(ranks) > 1 else ''} {listed}"

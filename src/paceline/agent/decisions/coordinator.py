@@ -265,7 +265,7 @@ class Coordinator:
         elif isinstance(news, protocol.LastSeen):
             attempt.last_seen(news.snapshot._replace(node=node))
         elif isinstance(news, protocol.WatchdogFired):
-            attempt.timed_out(self._now, news.will_abort)
+            attempt.timed_out(self._now, news.rank, news.will_abort)
         elif isinstance(news, protocol.BlockedInCleanUp) and attempt.stop_mode is None:
             self._ask_for_stacks(Purpose.CLEAN_UP)
         elif isinstance(news, protocol.CodeDigests):

@@ -101,9 +101,11 @@ class _Analysis:
 
     def difference_that_was_noticed(self) -> Finding:
         noticed = [rank for rank, x in self._reports.items() if x.clue is Clue.CALLS_DIFFER]
-        finding = disagreements.in_any_recent_call(self._seen, noticed, self._size)
+        finding = disagreements.in_any_recent_call(self._seen, self._size)
         if finding is None:
-            finding = Finding("the ranks' sizes differ in one call", sorted(self.failed))
+            details = wording.waits(self._graph.waits_for(noticed), self._size)
+            suspects = [rank for rank in range(self._size) if rank not in self._done]
+            finding = Finding("the ranks' sizes differ in one call", suspects, details)
         said = self._reports[noticed[0]].message.partition("\n")[0]
         return finding._replace(details=[*finding.details, f"Rank {noticed[0]} failed with {said}"])
 
@@ -225,7 +227,8 @@ class _Analysis:
             return None
         ranks = sorted(rank for rank, _ in cycle)
         suspects = self._graph.in_every_cycle(ranks) or ranks
-        details = wording.waits([wait for _, wait in cycle], self._size)
+        first = [rank for rank, _ in cycle].index(suspects[0])
+        details = wording.waits([wait for _, wait in cycle[first:] + cycle[:first]], self._size)
         if len(suspects) == 1:
             summary = f"rank {suspects[0]} makes its calls in another order than the rest"
             return Finding(f"{summary}, so they wait for each other", suspects, details)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Callable, TypeVar
 
 from ..formats.reports import RankSnapshot
@@ -96,27 +96,17 @@ def in_a_call(graph: WaitGraph, snapshots: Mapping[int, RankSnapshot]) -> Findin
     return None
 
 
-def in_any_recent_call(
-    snapshots: Mapping[int, RankSnapshot], noticed: Collection[int], world_size: int
-) -> Finding | None:
-    """`noticed`: the ranks that have failed on a difference, and may have lost their records."""
+def in_any_recent_call(snapshots: Mapping[int, RankSnapshot], world_size: int) -> Finding | None:
+    """When a library has noticed a difference. The rank that died of it has lost its record."""
     recent = _recent_calls(snapshots)
-    by_elimination = None
     for made in recent.values():
         rank, call = next(iter(made.items()))
-        if call.is_a_transfer:
-            continue
         members = members_of(call, rank, world_size)
-        made = _of_members(recent, call, members)
-        if finding := _compare(made, snapshots):
-            return finding
-        unknown = [rank for rank in members if rank not in made]
-        has_failed = any(call.number == x.number for x in snapshots[rank].traffic.waits)
-        if has_failed and len(made) > 1 and len(unknown) == 1 and unknown[0] in noticed:
-            summary = f"the ranks' sizes differ in one {call.name}: rank {unknown[0]} has another"
-            detail = f"{wording.subject(made, 'calls', 'call')} {wording.call(call)}"
-            by_elimination = Finding(summary, unknown, [wording.sentence(detail)])
-    return by_elimination
+        if not call.is_a_transfer and (
+            found := _compare(_of_members(recent, call, members), snapshots)
+        ):
+            return found
+    return None
 
 
 def in_a_transfer(wait: Wait, snapshots: Mapping[int, RankSnapshot]) -> Finding | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import time
 import traceback
@@ -48,8 +49,12 @@ def explain(error: BaseException, message: str) -> LoaderFailure | None:
         if code > 0:
             return LoaderFailure(f"{lead} exited with {code}")
         return LoaderFailure(f"{lead} was killed by {signal.Signals(-code).name}", code == -9)
-    if "DataLoader worker" in headline and "signal: Killed" in headline:
-        return LoaderFailure(headline, was_killed=True)
+    if killed := re.search(
+        r"DataLoader worker \(pid (\d+)\) is killed by signal: Killed", headline
+    ):
+        return LoaderFailure(
+            f"RuntimeError: DataLoader process {killed[1]} was killed by SIGKILL", True
+        )
     return None
 
 

@@ -53,13 +53,13 @@ class TrafficReader:
         blocking = _blocking_call(frames, groups)
         if blocking is None:
             if made and frames and _NATIVE_WAIT.search(_source(frames[-1])):
-                waits, are_guessed = [*waits, *made], not waits
+                waits, are_guessed = [*waits, *made], not (waits or has_failed)
         elif blocking.is_a_transfer:
             waits += [call for call in made if call.series == blocking.series]
         # gloo takes a collective that has failed for finished.
         is_recorded = blocking is None or blocking.name not in _NEVER_RECORDED
-        if has_failed and is_recorded and not waits:
-            waits = record.recent[-1:]
+        if has_failed and is_recorded and not unfinished and not (blocking and waits):
+            waits = [*record.recent[-1:], *waits]
         if blocking and not waits:
             waits = [blocking]
         elif blocking and blocking.name == waits[0].name == "broadcast":
