@@ -11,6 +11,7 @@ import sys
 import psutil
 import pytest
 
+from paceline.agent.formats import protocol
 from support.sandbox import ROOT, is_alive, wait_for
 
 # Says where it stands, and runs until the file `done` exists.
@@ -39,7 +40,9 @@ def pair(box, *options, nodes="2"):
 def test_local_nodes_divide_the_gpus_and_get_env_byte_for_byte(box):
     box.script(SHOW)
     options = ("--env", "A=64(x2)", "--env", 'B={"k": "v"}', "--env", "CUDA_VISIBLE_DEVICES=4,5,6")
-    result = box.run("--nodes", 2, *options, "train.py")
+    box.write("bin/nvidia-smi", "#!/bin/sh\n" + "echo GPU 0: a\n" * 8, executable=True)
+    env = {"PATH": f"{box.work}/bin:{os.environ['PATH']}"}
+    result = box.run("--nodes", 2, *options, "train.py", env=env)
     names = ("GROUP_RANK", "LOCAL_RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "A", "B")
     seen = [[json.loads(result.lines(rank)[0])[name] for name in names] for rank in range(3)]
     places = [["0", "0", "3", "4"], ["1", "0", "3", "5,6"], ["1", "1", "3", "5,6"]]
@@ -222,7 +225,7 @@ def test_outsiders_are_turned_away_and_training_does_not_notice(box, member):
         b"GET /healthz HTTP/1.1\r\n\r\n": "it sent something that is no Paceline message",
         b"x" * 100_000: "it sent a message of more than 4096 bytes",
         b'{"type": "stop", "reason": "", "at_once": true, "round": 1}\n': "it is no Paceline agent",
-        hello: "it speaks protocol 99 and the coordinator 2",
+        hello: f"it speaks protocol 99 and the coordinator {protocol.VERSION}",
     }
     for data, said in [*strangers.items()] * 2:
         with (

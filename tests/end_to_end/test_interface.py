@@ -91,6 +91,8 @@ def test_the_public_interface_is_the_pinned_one(box):
 def without_newer_keys(now, stored):
     if isinstance(now, dict) and isinstance(stored, dict):
         return {key: without_newer_keys(now[key], stored[key]) for key in now.keys() & stored}
+    if isinstance(now, list) and isinstance(stored, list) and len(now) == len(stored):
+        return list(map(without_newer_keys, now, stored))
     return now
 
 

@@ -11,7 +11,9 @@ RECORD = """
         json.dump({"argv": sys.argv[1:], "module": bool(__spec__), **os.environ}, file)
 """
 # The deliberate differences: see docs/torchrun.md.
-OUR_OWN = re.compile(r"PACELINE_|(GLOO|NCCL)_SOCKET_IFNAME|TORCHELASTIC_USE_AGENT_STORE")
+OUR_OWN = re.compile(
+    r"PACELINE_|GLOO_SOCKET_IFNAME|TORCH_FR_BUFFER_SIZE|TORCHELASTIC_USE_AGENT_STORE"
+)
 CHOSEN = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
 
 

@@ -135,6 +135,30 @@ def test_stacks_of_a_live_run(box):
     assert "has ended" in box.paceline("stacks", code=2).err
 
 
+def test_a_look_at_the_stacks_keeps_none_of_the_scripts_objects_alive(box):
+    box.script("""
+        import helpers, weakref
+        class Batch: pass
+        def train():
+            batch, step = Batch(), 1
+            alive = weakref.ref(batch)
+            helpers.mark("up")
+            helpers.until("go")
+            del batch
+            assert alive() is None
+        def main(option):
+            options = locals()
+            train()
+            assert options["option"] == option
+        main(7)
+    """)
+    launcher = box.start("train.py")
+    box.marked("up")
+    assert "in train" in box.paceline("stacks").out
+    box.mark("go")
+    launcher.finish()
+
+
 @pytest.mark.slow
 def test_with_no_timeout_a_long_evaluation_is_told_of_and_lives(box):
     box.script(EVALUATION)

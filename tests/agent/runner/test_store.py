@@ -26,4 +26,5 @@ def test_a_rank_that_still_needs_rank_0_gets_an_error(box):
             dist.barrier()
     """)
     box.run("--procs", 2, "train.py", code=1)
-    assert box.json("why").items() >= {"kind": "early-exit", "rank": 0}.items()
+    why = box.json("why")  # rank 0 may lack a call, or rank 1 make one too many
+    assert (why["kind"], [suspect["rank"] for suspect in why["suspects"]]) == ("early-exit", [0, 1])

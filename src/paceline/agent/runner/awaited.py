@@ -44,18 +44,20 @@ def find(frames: Sequence[stacks.LiveFrame]) -> Awaited | None:
         file, name = frame.f_code.co_filename, frame.f_code.co_name
         with contextlib.suppress(KeyError, AttributeError, IndexError, StopIteration, ValueError):
             if file.endswith("/threading.py") and name in ("join", "_shutdown"):
-                return _thread(frame.f_locals["self"] if name == "join" else _not_a_daemon())
+                return _thread(
+                    stacks.variables(frame)["self"] if name == "join" else _not_a_daemon()
+                )
             if file.endswith("/multiprocessing/process.py") and name == "join":
-                return _process("its child process", frame.f_locals["self"].pid)
+                return _process("its child process", stacks.variables(frame)["self"].pid)
             if file.endswith("/subprocess.py") and name in ("wait", "communicate"):
-                return _process("its child process", frame.f_locals["self"].pid)
+                return _process("its child process", stacks.variables(frame)["self"].pid)
             if file.endswith("/torch/multiprocessing/spawn.py") and name == "join":
-                children = frame.f_locals["self"]
+                children = stacks.variables(frame)["self"]
                 first = children.processes[min(children.sentinels.values())]
                 return _process("its mp.spawn process", first.pid)
             if file.endswith(loaders.SOURCE) and name == "_next_data":
                 return _process(
-                    "its DataLoader process", loaders.awaited_pid(frame.f_locals["self"])
+                    "its DataLoader process", loaders.awaited_pid(stacks.variables(frame)["self"])
                 )
     return None
 

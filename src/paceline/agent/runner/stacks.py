@@ -20,6 +20,7 @@ DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF + 1) - 1
 Frame = tuple[str, int, str]
 
 _DEEPEST = 60
+_IS_A_FUNCTION = 1  # CO_OPTIMIZED
 _BRIEF_OWN, _BRIEF_INNERMOST, _BRIEF_NAMES = 4, 2, 10
 _HEADING = "Stack (most recent call last):"
 _COLLECTIVE_CODE = re.compile(
@@ -131,6 +132,17 @@ def of_error(error: BaseException) -> list[LiveFrame]:
             frames.append(LiveFrame(entry.tb_frame, entry.tb_lineno))
         entry = entry.tb_next
     return frames
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a frame keeps the copy that it is asked for, and so a step's tensors."""
+    kept = frame.f_locals
+    found = dict(kept)
+    is_only_the_frames = sys.getrefcount(kept) == 3  # besides ours and the call's
+    is_a_copy = type(kept) is dict and frame.f_code.co_flags & _IS_A_FUNCTION
+    if is_a_copy and is_only_the_frames and frame.f_trace is None:  # a debugger writes it back
+        kept.clear()
+    return found
 
 
 def plain(frames: Sequence[LiveFrame]) -> list[Frame]:

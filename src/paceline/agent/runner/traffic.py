@@ -133,7 +133,7 @@ def _blocking_call(
     if JOINING in names:
         return Call(JOINING, group=JOINING)
     frame = inside[-1] if inside else frames[-1].frame
-    name, local = frame.f_code.co_name, frame.f_locals
+    name, local = frame.f_code.co_name, stacks.variables(frame)
     with contextlib.suppress(KeyError, AttributeError, RuntimeError, TypeError, IndexError):
         if name == "_new_process_group_helper":
             members = to_spans(local["global_ranks_in_group"])

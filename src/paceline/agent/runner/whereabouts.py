@@ -82,7 +82,7 @@ def _describe(frames: Sequence[stacks.LiveFrame]) -> Position:
     counters = {}
     for frame, _ in frames:
         if stacks.is_the_users(frame.f_code.co_filename):
-            for name, value in list(frame.f_locals.items()):
+            for name, value in stacks.variables(frame).items():
                 if type(value) is int and abs(value) < 2**53 and _COUNTER.fullmatch(str(name)):
                     counters[name] = value
     return stacks.describe(stacks.plain(frames))._replace(counters=counters)
