@@ -11,10 +11,12 @@ import psutil
 
 from harness import spread
 from paceline.agent.decisions.coordinator import Rules
+from paceline.agent.decisions.policy import Limits
 from paceline.agent.formats import protocol
+from paceline.agent.formats.electors import Views
 from paceline.agent.system.connection import Connection
 from paceline.agent.system.loop import Loop
-from paceline.agent.transport.server import AdmissionPolicy, Server
+from paceline.agent.transport.server import AdmissionPolicy, Server, ServerCallbacks
 
 TOKEN = "benchmark"
 PROCS = 8
@@ -22,8 +24,9 @@ PROCS = 8
 
 def coordinate(size: int, pipe: Pipe) -> None:
     loop, listener = Loop(), socket.create_server(("127.0.0.1", 0), backlog=4096)
-    rules = Rules(1, size, last_call=60)
-    Server(loop, listener, rules, AdmissionPolicy("job", TOKEN, "0", 600, "torch"), print)
+    rules = Rules(1, size, Limits(0, restart_delay=0), last_call=60)
+    admission = AdmissionPolicy("job", TOKEN, "0", 600, "torch")
+    Server(loop, listener, rules, admission, ServerCallbacks(print)).lead(Views(), ())
     pipe.send(listener.getsockname())
     loop.run()
 
@@ -57,7 +60,11 @@ class Crowd:
             nonlocal round
             if isinstance(message, protocol.Challenge):
                 node.send(self._hello(number, message.challenge))
+            elif isinstance(message, protocol.Propose):
+                node.send(protocol.InRound(0, protocol.Accept(message.serial, message.views, [])))
             elif isinstance(message, protocol.Welcome | protocol.Halt):
+                if isinstance(message, protocol.Welcome):
+                    node.send(protocol.InRound(0, protocol.Accept(0, Views(), [])))
                 node.send(protocol.InRound(round, protocol.Ready(1, [])))
             elif isinstance(message, protocol.Start):
                 round, self._starts[number] = message.round, message
@@ -103,7 +110,7 @@ def measure(size: int, rounds: int) -> tuple[list[float], float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", type=int, nargs="*", default=[100, 300, 1000])
+    parser.add_argument("sizes", type=int, nargs="*", default=[100, 1000, 10_000])
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

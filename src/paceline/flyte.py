@@ -35,7 +35,7 @@ class Distributed:
     nodes: int | str = 1
     procs: int | str = "auto"
     framework: str | None = None
-    max_restarts: int = 0
+    max_restarts: int | str = 0
     hang_timeout: float | str | None = None
     grace: float | str | None = None
     node_timeout: float | str | None = None
@@ -69,7 +69,7 @@ class _Task(PythonFunctionTask):  # type: ignore[misc]
             elastic = task.elastic_config
             elastic.rdzv_backend, elastic.min_replicas, elastic.max_replicas = "c10d", least, most
             elastic.nproc_per_node = 1 if self._spec.procs == "auto" else self._spec.procs
-            elastic.max_restarts = self._spec.max_restarts
+            elastic.max_restarts = self._spec.platform_restarts
         else:
             task.master_replicas.replicas = 1
         return dict(MessageToDict(task))

@@ -22,20 +22,45 @@ def training(box, slurm, *options):
     return launcher
 
 
-def test_a_range_survives_a_killed_node_and_is_requeued_for_its_first(box, slurm):
+def test_a_range_survives_its_first_node_and_then_another(box, slurm):
     launcher = training(box, slurm, "--nodes", "1:3", "--node-timeout", 4)
     size = int(re.search(r"of (\d) began", launcher.so_far().out)[1])
     launcher.wait_for(f"of 3 {'began' if size == 3 else 'resumed'}")
-    slurm.power("kill", "node3")
+    slurm.power("kill", "node1")
     wait_for(lambda: launcher.so_far().out.endswith("of 2 resumed\n"))
     assert box.json("why")["kind"] == "node-lost" and slurm.queue("%T") == ["RUNNING"]
-    attempts = box.json("status")["attempts"]
-    slurm.power("kill", "node1")
-    slurm.hurry()
-    launcher.wait_for(f"attempt {attempts} of 1 resumed")
+    assert len(box.json("stacks")["groups"][0]["ranks"]) >= 1
+    slurm.power("kill", "node3")
+    wait_for(lambda: launcher.so_far().out.endswith("of 1 resumed\n"))
     box.mark("done")
-    assert "node 0 was lost" in launcher.finish().err
+    assert "takes over as the coordinator" in launcher.finish().err
+    assert box.json("status")["restarts"] == 0 and slurm.queue() == []
+
+
+ECC_ON = """
+    import os, time
+    if os.uname().nodename == "{}":
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+    if os.environ["PACELINE_ATTEMPT"] == "0" or os.environ["WORLD_SIZE"] != "2":
+        time.sleep(600)
+    print("trained on", os.uname().nodename)
+"""
+
+
+@pytest.mark.parametrize("bad", ["node1", "node2"])
+def test_a_range_drops_a_node_with_a_hardware_fault(box, slurm, bad):
+    box.script(ECC_ON.format(bad))
+    result = slurm.run("--nodes", "2:3", "train.py")
+    assert f"{bad} is dropped" in result.err and result.out.count("trained on") == 2
     assert box.json("status")["restarts"] == 0
+
+
+def test_a_fixed_size_is_requeued_without_a_node_with_a_hardware_fault(box, slurm):
+    box.script(ECC_ON.format("node2"))
+    launcher = slurm.start("--nodes", 2, "--max-restarts", 1, "train.py")
+    launcher.wait_for("node2 is dropped")
+    slurm.hurry()
+    assert sorted(re.findall(r"trained on (\w+)", launcher.finish().out)) == ["node1", "node3"]
 
 
 @pytest.mark.parametrize("node", ["node1", "node2"])

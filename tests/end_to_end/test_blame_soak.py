@@ -66,7 +66,7 @@ def test_no_fault_is_blamed_on_the_wrong_rank(box, count, launches):
             for attempt, plan in enumerate(share):
                 box.write(f"{n}/{attempt}.json", json.dumps(plan))
             options = ("--hang-timeout", 5) if n < launches - 1 else ()
-            options += ("--procs", 6, "--max-restarts", len(share) - 1)
+            options += ("--procs", 6, "--max-restarts", len(share) - 1, "--restart-delay", 0)
             launchers.append(box.start(*options, INPUTS / "soak.py", n))
         for launcher in launchers:
             launcher.process.wait()

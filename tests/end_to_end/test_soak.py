@@ -1,4 +1,4 @@
-"""Three hosts train under seeded random faults. The first stays, since the others wait for it."""
+"""Three hosts train under seeded random faults, which spare no node."""
 
 import os
 import random
@@ -24,7 +24,7 @@ class Soak:
         self.steps = Steps(box.root / "steps")
         self.nodes = {n: self.start(n) for n in range(3)}
         self.cut = None
-        self.expected = []
+        self.first_nodes_lost = 0
         self.vitals = []
         self.workers = {}
         self.await_training()
@@ -52,8 +52,13 @@ class Soak:
         self.workers = wait_for(under_way, "new workers to train", pause=0.05)
 
     def strike(self, fault):
-        rank = self.chance.randrange(fault not in BLAME, len(self.members))
-        host, pid = self.members[rank], self.workers[rank]
+        rank = self.chance.randrange(len(self.members))
+        pid = self.workers[rank]
+        launchers = {parent.pid for parent in psutil.Process(pid).parents()}
+        host = next(n for n, node in self.nodes.items() if node.pid in launchers)
+        witness = self.nodes[next(n for n in self.members if n != host)].run_id
+        known = len(self.box.json("report", witness)["failures"])
+        self.first_nodes_lost += rank == 0 and fault not in BLAME
         if fault == "kill a worker":
             os.kill(pid, signal.SIGKILL)
         elif fault in BLAME:
@@ -63,10 +68,10 @@ class Soak:
         else:
             self.cut = host
             self.hosts[host].cut_off()
-        self.expected.append(
-            (BLAME.get(fault, "node-lost"), rank if fault in BLAME else None, rank)
-        )
         self.await_training()
+        failures = self.box.json("report", witness)["failures"][known:]
+        expected = (BLAME.get(fault, "node-lost"), rank if fault in BLAME else None, rank)
+        assert [(x["kind"], x["rank"], x["node"]) for x in failures] == [expected]
 
     def join(self):
         if self.cut is None:
@@ -78,7 +83,7 @@ class Soak:
         self.await_training()
 
     def examine(self):
-        """The first agent, while the job has all its nodes. The lowest of several looks."""
+        """The coordinating agent, while the job has all its nodes. The lowest of several looks."""
         agent, looks = psutil.Process(self.workers[0]).parent(), []
         for _ in range(5):
             self.steps.refresh()
@@ -102,7 +107,7 @@ def test_a_soak(box, network, seconds, count):
     def train_until(moment):
         time.sleep(max(began + moment - time.monotonic(), 0))
 
-    while schedule or {*FAULTS} - {*done} or len(soak.members) < 3:
+    while schedule or {*FAULTS} - {*done} or not soak.first_nodes_lost or len(soak.members) < 3:
         train_until(schedule.pop(0) if schedule else 0)
         deck = deck or chance.sample(FAULTS, len(FAULTS))
         if len(soak.members) < 3 and (deck[-1] not in BLAME or chance.random() < 0.5):
@@ -118,7 +123,6 @@ def test_a_soak(box, network, seconds, count):
     for node in soak.nodes.values():
         assert "finished after" in node.finish().out
     report = box.json("report", soak.nodes[0].run_id)
-    assert [(x["kind"], x["rank"], x["node"]) for x in report["failures"]] == soak.expected
     assert report["restarts"] == sum(fault in BLAME for fault in done)
     wait_for(lambda: not box.processes(), "all processes to end", timeout=10)
 
@@ -127,6 +131,7 @@ def test_a_soak(box, network, seconds, count):
     fds, processes, memory = map(max, zip(*soak.vitals[:half], strict=True))
     late = [statistics.median(column) for column in zip(*soak.vitals[half:], strict=True)]
     print(f"\n{time.monotonic() - began:.0f} s:", {x: done.count(x) for x in sorted({*done})})
+    print(f"the coordinator was lost {soak.first_nodes_lost} times")
     print(f"descriptors {fds} -> {late[0]}, processes {processes} -> {late[1]}")
     print(f"the agent's memory {memory / 1e6:.1f} -> {late[2] / 1e6:.1f} MB;", report["seconds"])
     assert late[0] <= fds and late[1] <= processes and late[2] < memory + 2e6

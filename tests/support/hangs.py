@@ -10,7 +10,15 @@ INPUTS = ROOT / "tests/fixtures/hangs"
 def play(box, ranks, expected, *options, healthy=None):
     """`expected`: for each command, its kind, its culprit or a list of suspects, and some words."""
     commands = [*expected, *filter(None, [healthy])]
-    options = ("--procs", ranks, "--max-restarts", len(commands) - 1, *options)
+    options = (
+        "--procs",
+        ranks,
+        "--max-restarts",
+        len(commands) - 1,
+        "--restart-delay",
+        0,
+        *options,
+    )
     result = box.run(
         *options, INPUTS / "play.py", json.dumps(commands), code=0 if healthy else None
     )

@@ -11,9 +11,11 @@ import socket
 import sys
 import time
 
-from . import remote_control
+from . import platforms, remote_control
 from .context import AgentContext, null_input
 from .decisions.coordinator import Rules
+from .decisions.hangs import Timeouts
+from .decisions.policy import Limits
 from .emit import COMPILE
 from .formats.agent_config import (
     FAILED,
@@ -27,6 +29,7 @@ from .formats.agent_config import (
     TOKEN_VARIABLE,
     AgentConfig,
 )
+from .formats.electors import Address
 from .formats.numbered_lines import LineNumberer
 from .frameworks import Framework, catalogue, foreign, torch
 from .logs.masking import SecretMask
@@ -36,7 +39,8 @@ from .platforms import MisplacedError
 from .system import cleaners, devices, guard, network, processes
 from .system.loop import Loop
 from .system.snapshot_keeper import SnapshotKeeper
-from .transport.server import AdmissionPolicy, Server
+from .transport.link import LinkConfig
+from .transport.server import AdmissionPolicy
 from .workers import last_state
 from .workers.resume_from import CheckpointFinder
 from .workers.worker_spec import WorkerSpecs
@@ -187,22 +191,53 @@ def _claim_the_address(config: AgentConfig) -> socket.socket | None:
 def _make_node(
     context: AgentContext, framework: Framework, listener: socket.socket | None, token: str | None
 ) -> Node:
-    config, id = context.config, os.urandom(6).hex()
-    if listener is None:
-        return Node(context, framework, id, (config.host, config.port), token, None)
-    rules = Rules(*(getattr(config, name) for name in Rules._fields))
-    admission = AdmissionPolicy(config.job, token, id, config.node_timeout, config.framework)
-    finder = CheckpointFinder(context)
-    server = Server(context.loop, listener, rules, admission, context.log.warn, finder.newest)
-    address, port = listener.getsockname()[:2]
-    if not network.is_loopback(address):
-        address = "127.0.0.1"
-        if token is None:
-            context.log.warn(
-                f"port {port} is open to the network with no token. Set one {TOKEN_VARIABLE} on "
-                "all nodes, so that nobody else can join or stop the job"
-            )
-    return Node(context, framework, id, (address, port), token, lambda: server.others_connected)
+    config, is_first = context.config, listener is not None
+    if is_first and token is None and not network.is_loopback(config.host):
+        context.log.warn(
+            f"port {config.port} is open to the network with no token. Set one {TOKEN_VARIABLE} on "
+            "all nodes, so that nobody else can join or stop the job"
+        )
+    others = platforms.other_nodes(config)
+    if listener is None and config.allows_takeover:
+        listener = _listen_as_a_successor(config, on_the_jobs_port=bool(others))
+    link = LinkConfig(
+        home=Address(config.host, config.port),
+        rules=_rules(config),
+        admission=AdmissionPolicy(
+            config.job, token, os.urandom(6).hex(), config.node_timeout, config.framework
+        ),
+        listener=listener,
+        is_first=is_first,
+        others=others if is_first else [],
+        warn=context.log.warn,
+        find_checkpoint=CheckpointFinder(context).newest,
+    )
+    return Node(context, framework, link)
+
+
+def _listen_as_a_successor(config: AgentConfig, on_the_jobs_port: bool) -> socket.socket:
+    """A pod has the job's port to itself. On a machine, another agent may need it."""
+    if on_the_jobs_port:
+        with contextlib.suppress(OSError):
+            return network.listen(config.host, config.port)
+    return network.listen(config.host, 0)
+
+
+def _rules(config: AgentConfig) -> Rules:
+    platform = config.platform_config
+    return Rules(
+        config.min_nodes,
+        config.max_nodes,
+        Limits(None if config.restarts_by_progress else config.max_restarts, config.restart_delay),
+        Timeouts(config.hang_timeout, config.start_timeout, config.learns_hang_timeout),
+        time_limit=config.time_limit,
+        join_timeout=config.join_timeout,
+        last_call=config.last_call,
+        checks_health=config.health_check is not None,
+        allows_takeover=config.allows_takeover,
+        expects_newcomers=config.independent and platform is None,
+        is_requeued=platform is not None and platform.requeues,
+    )
 
 
 def _keep_descriptors_to_ourselves() -> None:

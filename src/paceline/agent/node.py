@@ -9,22 +9,26 @@ from typing import Any, Callable, NamedTuple, Union
 
 from .context import AgentContext
 from .formats import protocol
+from .formats.agent_config import MACHINE_VARIABLE
+from .formats.memory import Work
 from .formats.protocol import JobCounters, NodeBroken, StopJob, Verdict
 from .formats.records import Event
 from .formats.reports import TERMINATED, Kind, StopMode
 from .frameworks import Framework, Service, ServiceCallbacks
 from .logs.masking import SecretMask
 from .system import network
+from .system.loop import Timer
 from .system.states import StateMachine
-from .transport.client import Client
+from .transport import pulse
+from .transport.link import Link, LinkConfig
 from .warm.manager import WarmStartManager
-from .workers import setup_command
+from .workers import node_commands
 from .workers.worker_group import WorkerGroup
 from .workers.worker_spec import WorkerSpecs
 
-_SHARED_EVENTS = ("attempt", "failure", "note", "slow", "stacks")
+_SHARED_EVENTS = ("attempt", "delay", "dropped", "failure", "note", "slow", "stacks")
 _SHOWN = ("message", "traceback", "stack", "brief", "place", "what")
-_SHUTDOWN_TIME = 2.0
+_SHUTDOWN_TIME, _LONGEST_FAREWELL = 2.0, 5.0
 
 
 class Left(NamedTuple):
@@ -40,7 +44,9 @@ Ending = Union[Verdict, Left]
 
 class NodeState(Enum):
     PREPARING = auto()
-    """It runs `--setup`, and builds its first template."""
+    """It runs `--setup` and `--health-check`, and builds its first template."""
+    CHECKING = auto()
+    """It runs `--health-check` after a failure."""
     BROKEN = auto()
     HELD = auto()
     """It waits for its turn in a measurement."""
@@ -56,7 +62,8 @@ _TRANSITIONS = {
     NodeState.PREPARING: {NodeState.BROKEN, NodeState.HELD, NodeState.READY, NodeState.ENDED},
     NodeState.BROKEN: {NodeState.ENDED},
     NodeState.HELD: {NodeState.READY, NodeState.ENDED},
-    NodeState.READY: {NodeState.RUNNING, NodeState.ENDED},
+    NodeState.CHECKING: {NodeState.BROKEN, NodeState.READY, NodeState.ENDED},
+    NodeState.READY: {NodeState.RUNNING, NodeState.CHECKING, NodeState.BROKEN, NodeState.ENDED},
     NodeState.RUNNING: {NodeState.READY, NodeState.ENDING},
     NodeState.ENDING: {NodeState.ENDED},
     NodeState.ENDED: set(),
@@ -64,30 +71,22 @@ _TRANSITIONS = {
 
 
 class Node:
-    def __init__(
-        self,
-        context: AgentContext,
-        framework: Framework,
-        id: str,
-        coordinator: tuple[str, int],
-        token: str | None,
-        serving: Callable[[], bool] | None,
-    ) -> None:
-        """`serving`, on the coordinator's node: whether other nodes are still connected."""
+    def __init__(self, context: AgentContext, framework: Framework, link: LinkConfig) -> None:
         self.ending: Ending | None = None
+        self.ended_as_the_coordinator = False
         self.last_failure: Event | None = None
         self.has_time_to_save = True
         """Not after `stop --now`, nor once its launcher has been killed."""
-        self.on_start: Callable[[], None] = lambda: None
+        self.on_new_counters: Callable[[], None] = lambda: None
+        self.dropped: protocol.Dropped | None = None
         self._state = StateMachine(NodeState.PREPARING, _TRANSITIONS)
         self._context = context
         self._framework = framework
-        self._id = id
-        self._serving = serving
+        self._id = link.admission.own_id
         self._specs = WorkerSpecs(context, framework)
         self._warm_start = WarmStartManager(context, self._specs.varying())
         self._group: WorkerGroup | None = None
-        self._trusted = token is not None
+        self._trusted = link.admission.token is not None
         self._service: Service | None = None
         """Of the last attempt, which other nodes may still be in."""
         self._next_service: Service | None = None
@@ -97,20 +96,17 @@ class Node:
         self._coordinator = ""
         self._counters, self._counted_at = JobCounters(), 0.0
         self._round = 0
-        config = context.config
-        timeouts = (float("inf") if serving else config.node_timeout, config.join_timeout)
-        self._client = Client(context.loop, coordinator, token, timeouts, self)
-        if config.setup:
-            setup_command.run(context, config.setup, self._prepare)
-        else:
-            self._prepare(None)
+        self._last_work = Work()
+        self._warm_up_timer = Timer()
+        self.link = Link(context.loop, link, self)
+        node_commands.set_up(context, self._after_the_setup)
 
     def stop(self, reason: str, at_once: bool = False) -> None:
         """End the whole job."""
         self._stopping = StopJob(reason, at_once)
         self.has_time_to_save = self.has_time_to_save and not at_once
         self._tell(self._stopping)
-        if not (self._client.connected or self._serving):
+        if not (self.link.connected or self.link.leads):
             mode = StopMode.KILL if at_once else StopMode.SHORT_GRACE
             self._end(Left("stopped", TERMINATED, reason), mode)
 
@@ -119,7 +115,7 @@ class Node:
         reason = "this node got SIGTERM" if preempted else reason
         self._leaving = Left("stopped", TERMINATED, reason)
         self._tell(protocol.Leave(preempted))
-        if not self._client.connected:
+        if not self.link.connected:
             self._end(self._leaving)
 
     def abandon(self, reason: str, whole_job: bool) -> None:
@@ -152,7 +148,7 @@ class Node:
 
     def alone_for(self) -> float:
         """Since a coordinator that it once had was last heard."""
-        return self._client.silence() if self._coordinator and not self._client.connected else 0.0
+        return self.link.silence() if self._coordinator and not self.link.connected else 0.0
 
     def hello(self) -> protocol.Hello:
         config = self._context.config
@@ -165,12 +161,15 @@ class Node:
             procs=self._context.procs,
             node_rank=config.node_rank,
             counters=self.counters(),
+            machine=self._context.env.get(MACHINE_VARIABLE, ""),
         )
 
     def on_connected(self, coordinator: str) -> None:
         self._coordinator = coordinator
         if unsent := self._stopping or self._broken:
             self._tell(unsent)
+        if self._last_work != Work():
+            self._tell(self._last_work)
         if self._state.is_in(NodeState.READY):
             self._offer()
 
@@ -179,6 +178,16 @@ class Node:
             self._log_announcement(command.event)
         elif isinstance(command, protocol.Start) and self._state.is_in(NodeState.READY):
             self._start(command)
+        elif isinstance(command, protocol.Remember):
+            self.resume(command.counters)
+            self.on_new_counters()
+        elif isinstance(command, protocol.CheckHealth) and self._state.is_in(NodeState.READY):
+            self._state.go_to(NodeState.CHECKING)
+            node_commands.check_health(self._context, self._after_a_later_check)
+        elif isinstance(command, protocol.Dropped):
+            self._on_dropped(command)
+        elif isinstance(command, protocol.Requeue):
+            self._end(Left("stopped", TERMINATED, "too few nodes are left, so the job is requeued"))
         elif isinstance(command, protocol.Halt) and self._group:
             self.has_time_to_save = self.has_time_to_save and command.mode is not StopMode.KILL
             self._group.halt(command.mode)
@@ -209,6 +218,11 @@ class Node:
             if self._group:
                 self._group.halt(StopMode.SHORT_GRACE)
 
+    def on_new_role(self, text: str) -> None:
+        self._context.log.note(f"{self._context.config.name} {text}")
+        if self._state.is_in(NodeState.READY):
+            self._renew_the_service()
+
     def on_unreachable(self, problem: str, final: bool) -> None:
         if self.ending:
             return
@@ -222,11 +236,16 @@ class Node:
 
     def _explain_the_loss(self, reason: str) -> None:
         log, frozen = self._context.log, self._context.loop.recent_freeze()
-        if frozen > self._context.config.node_timeout / 2:
+        if self._coordinator == self._id:  # it has stepped down
+            return
+        timeout = self._context.config.node_timeout
+        if frozen > min(timeout / 2, pulse.patience(timeout)):
             log.warn(f"this node was frozen for {frozen:.0f}s; dialling the coordinator again")
             return
-        log.warn(f"lost the coordinator, which {reason}; dialling it again")
-        if self._group and self._group.undisturbed:
+        log.warn(f"lost the coordinator, which {reason}; looking for it, or for another")
+        counters, last = self._counters, self.last_failure
+        has_its_cause = last is not None and last["attempt"] == counters.attempt
+        if counters.coordinator == self._coordinator and not (counters.is_decided or has_its_cause):
             self._report_the_first_node(f"node 0 was lost: it {reason}", provisional=True)
 
     def _log_announcement(self, event: Event) -> None:
@@ -244,17 +263,51 @@ class Node:
         key = f"{occasion}.lost.{attempt}"
         self._context.log.event("failure", key=key, provisional=provisional, **self.last_failure)
 
-    def _prepare(self, broken: NodeBroken | None) -> None:
-        if not self._state.is_in(NodeState.PREPARING):
-            return
+    def _on_dropped(self, dropped: protocol.Dropped) -> None:
+        platform = self._context.config.platform_config
+        self.dropped = dropped
+        if not dropped.is_the_nodes_fault:
+            self._report_the_first_node(dropped.reason, provisional=True)
+            self._end(Left("failed", 1, ""))
+        elif platform and platform.keeps_dropped_nodes:
+            self._broken = NodeBroken(dropped.reason, is_known=True)
+            if self._state.is_in(NodeState.PREPARING, NodeState.READY, NodeState.CHECKING):
+                self._state.go_to(NodeState.BROKEN)
+            self._warm_start.close()
+            self.link.stay_out()
+        else:
+            self._end(Left("failed", 1, f"this node was dropped, since {dropped.reason}"))
+
+    def _is_fit(self, broken: NodeBroken | None) -> bool:
+        """After a step on the way to being ready."""
+        if not self._state.is_in(NodeState.PREPARING, NodeState.CHECKING):
+            return False
         if broken:
             self._state.go_to(NodeState.BROKEN)
             self._broken = broken
             self._tell(broken)
-        else:
-            self._warm_start.prepare(self._on_prepared)
+        return broken is None
 
-    def _on_prepared(self) -> None:
+    def _after_the_setup(self, broken: NodeBroken | None) -> None:
+        if self._is_fit(broken):
+            node_commands.check_health(self._context, self._after_the_first_check)
+
+    def _after_the_first_check(self, broken: NodeBroken | None) -> None:
+        if not self._is_fit(broken):
+            return
+        if limit := self._context.config.start_timeout:
+            late = f"the script's imports did not end within --start-timeout ({limit:g}s)"
+            self._warm_up_timer = self._context.loop.after(limit, lambda: self._on_prepared(late))
+        self._warm_start.prepare(self._on_prepared)
+
+    def _after_a_later_check(self, broken: NodeBroken | None) -> None:
+        if self._is_fit(broken):
+            self._become_ready()
+
+    def _on_prepared(self, problem: str = "") -> None:
+        self._warm_up_timer.cancel()
+        if not self._is_fit(NodeBroken(problem, has_workers=False) if problem else None):
+            return
         if self._context.config.held:
             self._state.go_to(NodeState.HELD)
             self._context.log.event("held")
@@ -263,10 +316,15 @@ class Node:
 
     def _become_ready(self) -> None:
         self._state.go_to(NodeState.READY)
-        callbacks = ServiceCallbacks(self._tell, self._abort)
-        is_first = self._serving is not None
-        self._next_service = self._framework.service(self._context, callbacks, is_first)
+        self._renew_the_service()
         self._offer()
+
+    def _renew_the_service(self) -> None:
+        """The coordinator's node is the first of every attempt."""
+        if self._next_service:
+            self._next_service.close()
+        callbacks = ServiceCallbacks(self._tell, self._abort)
+        self._next_service = self._framework.service(self._context, callbacks, self.link.leads)
 
     def _offer(self) -> None:
         assert self._next_service
@@ -279,7 +337,7 @@ class Node:
 
     def _tell(self, news: protocol.NodeNews) -> None:
         # Masked here, since other nodes log it and may not know our secrets.
-        self._client.send(protocol.InRound(self._round, _masked(news, self._context.log.mask)))
+        self.link.send(protocol.InRound(self._round, _masked(news, self._context.log.mask)))
 
     def _start(self, start: protocol.Start) -> None:
         membership = start.membership
@@ -291,17 +349,8 @@ class Node:
             return
         self._state.go_to(NodeState.RUNNING)
         self._round = start.round
-        self.resume(
-            JobCounters(
-                coordinator=self._coordinator,
-                attempt=membership.attempt,
-                round=start.round,
-                restarts=membership.restarts,
-                elapsed=start.elapsed,
-            )
-        )
-        self.on_start()
-        own = self._client.own_address
+        self._last_work = Work()
+        own = self.link.own_address
         interface = network.interface_of(membership.address if network.is_loopback(own) else own)
         if self._service:
             self._service.close()
@@ -313,8 +362,10 @@ class Node:
         specs = self._specs.for_attempt(membership, interface)
         self._group.start(specs, self._specs.rank_info(membership, interface))
 
-    def _on_gone(self) -> None:
-        self._group = None
+    def _on_gone(self, work: Work) -> None:
+        self._group, self._last_work = None, work
+        if work != Work():
+            self._tell(work)
         self._warm_start.attempt_over()
         if self._state.is_in(NodeState.ENDING):
             self._shut_down()
@@ -322,7 +373,9 @@ class Node:
             self._become_ready()
 
     def _end(self, ending: Ending, mode: StopMode = StopMode.SHORT_GRACE) -> None:
-        self.ending = self.ending or ending
+        if self.ending is None:
+            self.ending, self.ended_as_the_coordinator = ending, self.link.speaks_for_the_job
+        self.link.stop_seeking()
         if self._state.is_in(NodeState.RUNNING):
             self._state.go_to(NodeState.ENDING)
         if self._group:
@@ -336,14 +389,18 @@ class Node:
         for service in filter(None, (self._service, self._next_service)):
             service.close()
         self._service = self._next_service = None
-        self._exit_after_the_others(time.monotonic() + _SHUTDOWN_TIME)
+        self._exit_after_the_others(time.monotonic() + _LONGEST_FAREWELL)
 
     def _exit_after_the_others(self, deadline: float) -> None:
         """Closing on unread data resets a connection, which could cost others the verdict."""
-        others_listen = isinstance(self.ending, Verdict) and self._serving and self._serving()
-        if others_listen and time.monotonic() < deadline:
+        config = self._context.config
+        # Nodes that were started with this one, and are only slower, must hear it too.
+        is_early = not (config.independent or self._round) and self.link.joined < config.max_nodes
+        others_listen = self.link.others_connected or (is_early and self.link.leads)
+        if isinstance(self.ending, Verdict) and others_listen and time.monotonic() < deadline:
             self._context.loop.after(0.01, lambda: self._exit_after_the_others(deadline))
         else:
+            self.link.close()
             self._context.loop.stop()
 
 

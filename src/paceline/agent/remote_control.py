@@ -11,21 +11,27 @@ from typing import Any
 
 from . import platforms
 from .context import AgentContext
+from .decisions.succession import MARGIN
 from .formats import codec
 from .formats.agent_config import (
     DISPLACED,
+    DROPPED,
     FAILED,
     ORPHANED,
     PASSED_ON,
     AgentConfig,
     PlatformConfig,
 )
+from .formats.memory import Memory
 from .formats.protocol import JobCounters, Verdict
 from .node import Ending, Left, Node
 from .system import network
 
 _SAVE_EVERY = 30.0
 _VERDICT_LIMIT = 1000
+_TIME_TO_TAKE_OVER = MARGIN + 5
+_STORED_COUNTERS = ("coordinator", "attempt", "round", "restarts", "elapsed", "is_decided")
+_parse_memory = codec.parser(Memory)
 
 
 def resolve_on_node(config: AgentConfig, folder: str) -> AgentConfig:
@@ -97,14 +103,16 @@ class RemoteControl:
         self._retiring = platform_config.retiring
         self._save_at = time.monotonic() + _SAVE_EVERY
         self._taken = 0
+        stored = _stored(platform_config)
         with contextlib.suppress(TypeError, KeyError):
-            node.resume(JobCounters(**_stored(platform_config)["past"]))
+            node.resume(JobCounters(**stored["past"]))
+        with contextlib.suppress(KeyError, codec.MalformedError):
+            node.resume(node.counters()._replace(memory=_parse_memory(stored["memory"])))
         if self._first and platform_config.announces:
             context.log.event(
                 "address", addresses=network.own_addresses(), port=context.config.port
             )
-        if self._first:
-            node.on_start = lambda: self._save(None)
+        node.on_new_counters = self._on_new_counters
         # Of what an earlier life was told, only a stop still holds.
         self._carry_out([line for line in self._new_commands() if line.startswith("stop")])
         self._poll()
@@ -116,8 +124,11 @@ class RemoteControl:
     def close(self, ending: Ending) -> int:
         """Return the exit status."""
         verdict = ending if isinstance(ending, Verdict) else None
-        if self._first or not self._platform_config.shares_counters:
+        has_led = self._node.ended_as_the_coordinator
+        if has_led or not self._platform_config.shares_counters:
             self._save(verdict)
+        if self._platform_config.requeues:
+            self._tell_the_batch_script(ending if verdict and has_led and not self._first else None)
         if self._platform_config.verdict_file and ending.state != "succeeded":
             self._tell_the_platform(self._platform_config.verdict_file, ending)
         # The first node's log matters most. It ends last after a success, else first.
@@ -126,7 +137,26 @@ class RemoteControl:
             time.sleep(self._platform_config.linger)
         if not verdict and self._is_orphaned():
             return ORPHANED
+        if not verdict and self._node.dropped and ending.state == "failed":
+            return DROPPED
         return exit_status(ending)
+
+    def _on_new_counters(self) -> None:
+        if self._node.link.speaks_for_the_job:
+            self._save(None)
+            # A successor may not have read yet that the job is to stop.
+            self._carry_out(self._new_commands())
+
+    def _tell_the_batch_script(self, verdict: Ending | None) -> None:
+        """`verdict`: a successor's. The script knows only the first node's exit status."""
+        folder = os.path.dirname(self._platform_config.control)
+        with contextlib.suppress(OSError):
+            if self._node.dropped and self._node.dropped.is_the_nodes_fault:
+                with open(f"{folder}/excluded", "a") as file:
+                    print(os.environ.get("SLURMD_NODENAME", self._context.config.name), file=file)
+            if verdict:
+                with open(f"{folder}/status", "w") as file:
+                    print(exit_status(verdict), file=file)
 
     def _tell_the_platform(self, path: str, ending: Ending) -> None:
         cause, words = self._node.last_failure, [ending.state, ending.reason]
@@ -140,17 +170,18 @@ class RemoteControl:
                 file.write(text.encode(errors="replace")[:_VERDICT_LIMIT])
 
     def _is_orphaned(self) -> bool:
-        limit = self._context.config.node_timeout
+        limit = self._context.config.node_timeout + _TIME_TO_TAKE_OVER
         return self._platform_config.abandons and self._node.alone_for() > limit
 
     def _poll(self) -> None:
         self._carry_out(self._new_commands())
-        if self._first and time.monotonic() > self._save_at:
+        leads = self._node.link.speaks_for_the_job
+        if leads and time.monotonic() > self._save_at:
             self._save(None)
         if self._is_orphaned():
             self._node.leave(preempted=False, reason="the first node was lost")
         # The file may lie on a shared disk, which thousands of nodes must not hammer.
-        self._context.loop.after(0.25 if self._first else 2.0, self._poll)
+        self._context.loop.after(0.25 if leads or self._first else 2.0, self._poll)
 
     def _new_commands(self) -> list[str]:
         try:
@@ -162,30 +193,31 @@ class RemoteControl:
         return new
 
     def _carry_out(self, lines: list[str]) -> None:
+        leads = self._node.link.leads
         for line in lines:
             if line == "retiring":
                 self._retiring = True
             elif line in (signals := {number.name: number for number in PASSED_ON}):
                 self._node.pass_on(signals[line])
-            elif not self._first:
-                continue
             elif line in ("stop", "stop now"):
                 self._node.stop("asked by the user", at_once=line == "stop now")
-            elif line == "stacks":
-                self._node.ask_for_stacks()
+            elif line == "stacks" and (leads or not self._platform_config.requeues):
+                self._node.ask_for_stacks()  # under Slurm, all nodes read the one file
             elif line == "time is up":
-                self._context.log.note(
-                    "the allocation's time is nearly up: saving, to go on in a new one"
-                )
+                if leads:
+                    text = "the allocation's time is nearly up: saving, to go on in a new one"
+                    self._context.log.note(text)
                 self._node.leave(preempted=False, reason="the allocation's time was up")
 
     def _save(self, verdict: Verdict | None) -> None:
         counters, path = self._node.counters(), self._platform_config.counters
         self._save_at = time.monotonic() + _SAVE_EVERY
         partial = f"{path}.{os.getpid()}"
+        past = {name: getattr(counters, name) for name in _STORED_COUNTERS}
+        more = {"memory": codec.to_json(counters.memory), "verdict": codec.to_json(verdict)}
         with contextlib.suppress(OSError):
             with open(partial, "w") as file:
-                json.dump({"past": counters._asdict(), "verdict": codec.to_json(verdict)}, file)
+                json.dump({"past": past, **more}, file)
             os.replace(partial, path)
 
 

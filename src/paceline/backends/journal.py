@@ -41,6 +41,7 @@ class Journal:
         self._decoders: dict[Path, tuple[records.Decoder, int]] = {}
         self._verdict: Event | None = None
         self._attempt = 0
+        self._dropped: set[str] = set()
 
     @property
     def verdict(self) -> Event | None:
@@ -51,6 +52,11 @@ class Journal:
     def attempt(self) -> int:
         self._catch_up()
         return self._attempt
+
+    @property
+    def dropped_machines(self) -> set[str]:
+        self._catch_up()
+        return self._dropped
 
     def add(self, type: str, **fields: Any) -> None:
         """Unless it repeats the last of its type, or the key of any."""
@@ -77,4 +83,6 @@ class Journal:
                         self._verdict = self._verdict or event
                     elif isinstance(event, dict) and event["type"] == "attempt":
                         self._attempt = max(self._attempt, event["attempt"])
+                    elif isinstance(event, dict) and event["type"] == "dropped":
+                        self._dropped.add(event["machine"])
                 self._decoders[path] = (decoder, file.tell())

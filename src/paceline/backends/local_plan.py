@@ -42,6 +42,8 @@ def plan(job: Job, context: Context, folder: Path) -> list[AgentConfig]:
         log=str(folder / "node-0"),
         columns=context.columns,
         held=context.held,
+        # A Flyte task's outputs must come from its first pod.
+        allows_takeover=not (context.placement and context.attachment),
     )
     if first.independent:
         return [first]

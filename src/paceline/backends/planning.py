@@ -13,7 +13,12 @@ from typing import TYPE_CHECKING, Any
 import platformdirs
 
 from paceline.agent.emit import COMPILE, STRATEGY
-from paceline.agent.formats.agent_config import TOKEN_VARIABLE, AgentConfig, PlatformConfig
+from paceline.agent.formats.agent_config import (
+    TOKEN_VARIABLE,
+    UNLIMITED,
+    AgentConfig,
+    PlatformConfig,
+)
 from paceline.backends.base import Context
 from paceline.job.errors import UsageError, quote, suggest
 from paceline.job.files import nearest_existing
@@ -62,10 +67,10 @@ def config_for(job: Job, context: Context, choice: Choice, python: str | None) -
         setup=job.setup,
         epilogue=[],
         cold=job.cold,
-        max_restarts=job.max_restarts,
+        max_restarts=UNLIMITED if job.max_restarts == "auto" else job.max_restarts,
         grace=job.grace,
         time_limit=job.time,
-        hang_timeout=job.hang_timeout,
+        hang_timeout=None if job.hang_timeout == "auto" else job.hang_timeout,
         node_timeout=job.node_timeout,
         join_timeout=job.join_timeout,
         last_call=1.0,
@@ -77,6 +82,12 @@ def config_for(job: Job, context: Context, choice: Choice, python: str | None) -
         resume=job.resume,
         resume_from=job.resume_from,
         resume_args=list(job.resume_args or ()),
+        restarts_by_progress=job.max_restarts == "auto",
+        restart_delay=None if job.restart_delay == "auto" else job.restart_delay,
+        learns_hang_timeout=job.hang_timeout == "auto",
+        start_timeout=job.start_timeout,
+        must_join_in_time="join_timeout" in context.origins and job.nodes.max > 1,
+        health_check=job.health_check,
     )
 
 

@@ -170,7 +170,10 @@ def why(reference: str | None, as_json: bool) -> None:
     if as_json:
         print_json(history.failures[-1].to_json() if history.failures else None)
         return
-    for failure in history.failures:
+    for at, failure in enumerate(history.failures):
+        if failure.repeats and at:
+            print(colour(narration.plain(narration.again(failure)), "error"))
+            continue
         first, newline, rest = narration.plain(narration.block(failure, whole=True)).partition("\n")
         print(colour(first, "error") + newline + rest + "\n")
     ending = narration.outcome(history, run.created).text if history.over else f"is {history.state}"

@@ -49,7 +49,16 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
         metavar="NAME",
         help="torch, jax, tensorflow, horovod or mpi. Default: auto, from the script's imports.",
     ),
-    _value("--max-restarts", metavar="K", help="Restarts after a failure. Default: 0."),
+    _value(
+        "--max-restarts",
+        metavar="K|auto",
+        help="Restarts after a failure; auto: while attempts make new progress. Default: 0.",
+    ),
+    _value(
+        "--restart-delay",
+        metavar="T|auto",
+        help="The wait before a restart. Default: auto, which grows while there is no progress.",
+    ),
     _switch("--resume", "Have an unchanged Trainer or Lightning script go on from its last step."),
     _value(
         "--resume-from", metavar="GLOB", help="The script's own checkpoints, for --resume-args."
@@ -61,7 +70,12 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
     ),
     _value("--grace", metavar="T", help="Time for workers to save on a stop. Default: 30s."),
     _value("--time", metavar="T", help="Stop the job after this long: 90s, 15m, 12:00:00."),
-    _value("--hang-timeout", metavar="T", help="Fail an attempt after T with no progress."),
+    _value(
+        "--hang-timeout",
+        metavar="T|auto",
+        help="Fail an attempt after T with no progress; auto learns T from the job's pauses.",
+    ),
+    _value("--start-timeout", metavar="T", help="The limit for --setup, and for a first progress."),
     _value("--node-timeout", metavar="T", help="Silence after which a node is lost. Default: 20s."),
     _value("--join-timeout", metavar="T", help="The wait for enough nodes. Default: 15m."),
     _switch("--cold", "No warm start: each worker imports everything itself."),
@@ -71,6 +85,11 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
     _value("--secret", metavar="K", help="Pass a variable on, and never store it.", multiple=True),
     _value("--python", metavar="PATH", help="The workers' interpreter."),
     _value("--setup", metavar="COMMAND", help="A shell command to run once, before any worker."),
+    _value(
+        "--health-check",
+        metavar="COMMAND",
+        help="A shell command that a node must pass to join, and again after its failure.",
+    ),
     _value("--output-dir", metavar="SOURCE", help="PACELINE_OUTPUT_DIR. Default: inside the run."),
     _value("--show-ranks", metavar="0,3", help="Whose output to show. All of it is stored."),
     _switch("--detach", "Print the run's id and return."),

@@ -20,7 +20,8 @@ from paceline.cli.options import (
 )
 
 _LEVELS = {"ok": "good", "note": "info", "warning": "warning", "problem": "error"}
-_OF_A_SCRIPT = "command module no_python detach show_ranks strategy compile max_restarts name code"
+_OF_A_SCRIPT = "command module no_python detach show_ranks strategy compile name code"
+_OF_A_SCRIPT += " max_restarts restart_delay"
 
 
 @without(*_OF_A_SCRIPT.split())

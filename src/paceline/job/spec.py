@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, PlainValidator
 
 from paceline.agent.emit import STRATEGIES
+from paceline.agent.formats.agent_config import UNLIMITED
 from paceline.agent.frameworks.catalogue import NAMES as FRAMEWORKS
 from paceline.job import limits, resources, values
 from paceline.job.errors import quote
@@ -16,13 +17,12 @@ from paceline.job.resources import Gpus, Mount
 from paceline.job.values import NodeRange
 
 _MOST_PROCS = 1024
+_RESTARTS_FOR_AUTO = 100
 _INTERPRETER = re.compile(r"python(3(\.\d+)?)?")
 
 
 def _procs(value: object) -> int | Literal["auto"]:
-    if values.text(value).strip().lower() == "auto":
-        return "auto"
-    return values.count(value, 1, _MOST_PROCS, ", or auto")
+    return "auto" if _is_auto(value) else values.count(value, 1, _MOST_PROCS, ", or auto")
 
 
 def _positive_duration(value: object) -> float:
@@ -33,6 +33,22 @@ def _positive_duration(value: object) -> float:
 
 def _timeout_or_off(value: object) -> float | None:
     return None if values.text(value).lower() == "off" else _positive_duration(value)
+
+
+def _is_auto(value: object) -> bool:
+    return values.text(value).strip().lower() == "auto"
+
+
+def _max_restarts(value: object) -> int | Literal["auto"]:
+    return "auto" if _is_auto(value) else values.count(value, 0, UNLIMITED, ", or auto")
+
+
+def _restart_delay(value: object) -> float | Literal["auto"]:
+    return "auto" if _is_auto(value) else values.duration(value)
+
+
+def _hang_timeout(value: object) -> float | Literal["auto"] | None:
+    return "auto" if _is_auto(value) else _timeout_or_off(value)
 
 
 def _name(value: object) -> str:
@@ -76,10 +92,12 @@ class Job(BaseModel):
     framework: Annotated[str, PlainValidator(values.one_of(("auto", *FRAMEWORKS), "framework"))] = (
         "auto"
     )
-    max_restarts: Annotated[int, PlainValidator(lambda v: values.count(v, 0, 10**8))] = 0
+    max_restarts: Annotated[int | Literal["auto"], PlainValidator(_max_restarts)] = 0
+    restart_delay: Annotated[float | Literal["auto"], PlainValidator(_restart_delay)] = "auto"
     grace: Duration = 30.0
     time: Limit = None
-    hang_timeout: Annotated[float | None, PlainValidator(_timeout_or_off)] = None
+    hang_timeout: Annotated[float | Literal["auto"] | None, PlainValidator(_hang_timeout)] = None
+    start_timeout: Annotated[float | None, PlainValidator(_timeout_or_off)] = None
     node_timeout: Annotated[float, PlainValidator(_positive_duration)] = 20.0
     join_timeout: Annotated[float, PlainValidator(_positive_duration)] = 900.0
     cold: Switch = False
@@ -101,6 +119,7 @@ class Job(BaseModel):
     mount: Annotated[tuple[Mount, ...], PlainValidator(resources.mounts)] = ()
     python: OptionalText = None
     setup: OptionalText = None
+    health_check: OptionalText = None
     output_dir: OptionalText = None
     show_ranks: Annotated[tuple[int, ...] | None, PlainValidator(values.ranks)] = None
     name: Annotated[str | None, PlainValidator(_name)] = None
@@ -115,6 +134,11 @@ class Job(BaseModel):
         if self.command[0] == "-m":
             return self.command[1]
         return os.path.basename(self.command[0]).removesuffix(".py")
+
+    @property
+    def platform_restarts(self) -> int:
+        """For a platform that wants a number."""
+        return _RESTARTS_FOR_AUTO if self.max_restarts == "auto" else self.max_restarts
 
     def to_json(self) -> dict[str, Any]:
         spelled = {

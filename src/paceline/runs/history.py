@@ -30,6 +30,8 @@ class Failure:
     """The message is the text that the script gave to `sys.exit`."""
     provisional: bool = False
     """A node that had lost the coordinator gave it."""
+    repeats: bool = False
+    """It is like the failure before it, and there was no progress between them."""
 
     @classmethod
     def of(cls, event: Event) -> Failure:
@@ -37,7 +39,8 @@ class Failure:
         quoted = event.get("quoted", not event["message"].startswith("exited with"))
         fields = {name: event[name] for name in _FAILURE_KEYS}
         fields["suspects"] = tuple(Suspect(**suspect) for suspect in event.get("suspects", ()))
-        return cls(**fields, quoted=bool(quoted), provisional=bool(event.get("provisional")))
+        fields |= {name: bool(event.get(name)) for name in ("provisional", "repeats")}
+        return cls(**fields, quoted=bool(quoted))
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in _FAILURE_KEYS}
@@ -120,6 +123,8 @@ class History:
                 self.workers.update(zip(event["ranks"], event["pids"], strict=True))
         elif kind == "failure":
             self._add_failure(Failure.of(event))
+        elif kind == "delay":
+            self.awaited = f"the next attempt, for {event['seconds']:g}s, since {event['reason']}"
         elif kind == "node":
             self.hardware = self.hardware or event["hardware"]
         elif kind == "note" and (awaited := awaited_by(event)):

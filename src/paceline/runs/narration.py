@@ -19,6 +19,7 @@ _CONTROL = re.compile(
 _TRACEBACK_LINES = 40
 _NAMED_OFFENDERS = 3
 _SUSPECTS_SHOWN = 4
+_LONGEST_REPEAT = 200
 _LONG_IDLE = 5.0
 
 
@@ -100,6 +101,17 @@ def block(failure: Failure, whole: bool = False) -> str:
     if failure.others:
         lines.append(f"Then {failure.others}.")
     return "\n".join([f"attempt {failure.attempt} failed: {title}", *(f"  {x}" for x in lines)])
+
+
+def again(failure: Failure) -> str:
+    """For a failure that is like the one before."""
+    title = headline(failure).partition("\n")[0]
+    return f"attempt {failure.attempt} failed in the same way: {title[:_LONGEST_REPEAT]}"
+
+
+def dropped(event: Event) -> str:
+    where = f" (on {event['machine']})" if event["machine"] != event["name"] else ""
+    return f"{event['name']}{where} is dropped from the job, since {event['reason']}"
 
 
 def start(event: Event) -> str:
@@ -210,6 +222,8 @@ class Narrator:
     def __init__(self) -> None:
         self.history = History()
         self._last_start = (-1, "")
+        self._is_folding = False
+        """The last failure was like the one before, so the restart gets no lines of its own."""
 
     def tell(self, event: Event) -> Remark | None:
         restarts, known = self.history.restarts, self.history.attempts
@@ -224,11 +238,18 @@ class Narrator:
         if kind == "note":
             return Remark(event["level"], event["text"], is_a_wait=bool(awaited_by(event)))
         if kind == "failure" and self.history.failures[-1] == Failure.of(event):
-            return Remark("error", block(Failure.of(event)))
-        if kind == "attempt" and event["restarts"] > restarts:
-            return Remark("notable", f"restart {event['restarts']} of {event['max_restarts']}")
+            failure = Failure.of(event)
+            self._is_folding = failure.repeats and len(self.history.failures) > 1
+            return Remark("error", again(failure) if self._is_folding else block(failure))
+        if kind == "delay":
+            return Remark("info", f"waiting {event['seconds']:g}s, since {event['reason']}", True)
+        if kind == "dropped":
+            return Remark("warning", dropped(event))
+        if kind == "attempt" and event["restarts"] > restarts and not self._is_folding:
+            limit = "" if event.get("auto") else f" of {event['max_restarts']}"
+            return Remark("notable", f"restart {event['restarts']}{limit}")
         if kind == "workers" and event["attempt"] + 1 >= known:
-            return self._tell_start(event)
+            return None if self._is_folding and event["warm"] else self._tell_start(event)
         if kind == "resumed" and event["step"]:
             return Remark("info", resumed(event))
         if kind == "stacks" and event["stall"]:

@@ -2,14 +2,13 @@
 
 import itertools
 
-import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from paceline.agent.decisions import policy
 from paceline.agent.decisions.coordinator import Coordinator, Rules
-from paceline.agent.decisions.hangs import Purpose, Watchdog
+from paceline.agent.decisions.hangs import Purpose, Timeouts, Watchdog
+from paceline.agent.decisions.policy import Limits
 from paceline.agent.decisions.roster import Member
 from paceline.agent.formats import codec, protocol
 from paceline.agent.formats.protocol import JobCounters
@@ -30,7 +29,8 @@ class Job(RuleBasedStateMachine):
 
     @initialize(least=st.integers(1, 3), more=st.integers(0, 2), budget=st.integers(0, 3))
     def begin(self, least, more, budget):
-        self.rules = Rules(least, least + more, budget, join_timeout=50, hang_timeout=10)
+        self.rules = Rules(least, least + more, Limits(budget), Timeouts(hang=10), join_timeout=50)
+        self.rules = self.rules._replace(allows_takeover=False)  # see test_takeover
         self.now, self.nodes, self.events = 0.0, {}, []
         self.ids = map(str, itertools.count())
         self.core = Coordinator("0", self.rules, self.now)
@@ -40,13 +40,13 @@ class Job(RuleBasedStateMachine):
             self.offer(id)
 
     def deliver(self):
-        outbox, self.core.outbox = self.core.outbox, []
+        outbox = self.core.outbox.take()
         starts = []
         for to, message in outbox:
             assert protocol.parse_from_coordinator(codec.to_json(message)) == message
             if isinstance(message, protocol.Announcement):
                 self.events.append(message.event)
-            for id in list(self.nodes) if to is None else [to]:
+            for id in list(self.nodes) if to is None else self.nodes.keys() & {to}:
                 node = self.nodes[id]
                 if isinstance(message, protocol.Start):
                     assert node.offered and node.start is None
@@ -55,12 +55,12 @@ class Job(RuleBasedStateMachine):
                     node.halted = True
                 elif isinstance(message, protocol.CollectStacks) and node.start:
                     node.stack_request = message.request
-                elif isinstance(message, protocol.Dismissed):
+                elif isinstance(message, protocol.Dismissed | protocol.Dropped) and id != "0":
                     del self.nodes[id]
                     self.core.lose(self.now, id, "left")
         if starts:
             self.check_and_begin(starts)
-        if self.core.outbox:
+        if outbox:
             self.deliver()
 
     def check_and_begin(self, starts):
@@ -174,8 +174,10 @@ class Job(RuleBasedStateMachine):
             if event["type"] == "failure":
                 spent += event["kind"] not in ("node-lost", "preempted")
                 last = event["attempt"]
+            elif event["type"] == "dropped":
+                spent -= 1
             elif event["type"] == "attempt":
-                assert event["restarts"] == spent <= self.rules.max_restarts
+                assert event["restarts"] == spent <= self.rules.limits.max_restarts
                 assert event["attempt"] > last
 
     def teardown(self):
@@ -202,14 +204,14 @@ TestJob.settings = settings(settings.default, max_examples=300, stateful_step_co
 
 
 def test_the_hang_clock_starts_at_the_first_progress():
-    clock = Watchdog(0, timeout=5)
+    clock = Watchdog(0, Timeouts(hang=5))
     assert [clock.due(59), clock.due(60), clock.due(100)] == [None, Purpose.STALL, None]
     clock.progress(100)
     assert [clock.due(104.9), clock.due(105)] == [None, Purpose.HANG]
 
 
 def test_the_clock_runs_while_ranks_wait_to_meet_and_not_in_the_slow_start_after_it():
-    clock = Watchdog(0, timeout=5)
+    clock = Watchdog(0, Timeouts(hang=5))
     clock.meeting(10, ranks_wait=True)
     assert [clock.due(14), clock.due(15)] == [None, Purpose.HANG]
     clock.meeting(20, ranks_wait=False)
@@ -217,37 +219,7 @@ def test_the_clock_runs_while_ranks_wait_to_meet_and_not_in_the_slow_start_after
 
 
 def test_with_no_timeout_a_stall_is_only_ever_told_of():
-    clock = Watchdog(0, timeout=None)
+    clock = Watchdog(0, Timeouts())
     clock.progress(0)
     due = {now: purpose for now in range(1000) if (purpose := clock.due(now))}
     assert due == dict.fromkeys([60, 120, 240, 480, 960], Purpose.STALL)
-
-
-CRASH, LOSS = Report(Kind.SIGNAL, exit_code=137), Report(Kind.NODE_LOST)
-
-
-@pytest.mark.parametrize(
-    ("outcome", "restarts", "stop", "expected"),
-    [
-        (policy.Outcome(None, halted=False), 0, None, ("succeeded", 0, "")),
-        (policy.Outcome(None), 0, "asked", ("stopped", 143, "asked")),
-        (policy.Outcome(CRASH), 1, None, ("failed", 137, "no restart is left of --max-restarts 1")),
-        (policy.Outcome(CRASH, hopeless=True), 0, None, ("failed", 137, "")),
-        (policy.Outcome(CRASH), 0, None, ("the script failed, and a restart is left", True, False)),
-        (
-            policy.Outcome(LOSS),
-            1,
-            None,
-            ("a node was lost or preempted, which spends no restart", False, False),
-        ),
-        (
-            policy.Outcome(None, redo=True),
-            1,
-            None,
-            ("the warm start differed from a cold one", False, True),
-        ),
-        (policy.Outcome(None), 1, None, ("nodes joined or left", False, False)),
-    ],
-)
-def test_the_policy_says_why(outcome, restarts, stop, expected):
-    assert policy.decide(outcome, restarts, 1, stop) == expected

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from ..formats.memory import Work
+from ..formats.protocol import Membership, Peer
 from ..formats.reports import TERMINATED, Clue, Kind, RankSnapshot, Report, StopMode
 from . import blame, diagnosis
 from .code_versions import CodeVersions
 from .diagnosis import Evidence
-from .policy import FREE_KINDS, Outcome
+from .policy import FREE_KINDS, signature
 from .roster import Member
 from .slow_ranks import Lateness, SlowRank
 
@@ -41,6 +43,12 @@ class Attempt:
         self.redo = False
         self.explain_by: float | None = None
         """Until when an agent's own SIGTERM may yet explain the cause."""
+        self.compare_by: float | None = None
+        """Until when other nodes may yet fail in the same way."""
+        self.work = Work()
+        self.unfit_nodes: dict[str, Report] = {}
+        self.is_checked = False
+        """The blamed node has been asked to check its health."""
         self.guess_at: float | None = None
         self.answers: list[RankSnapshot] | None = None
         """Where the ranks were when they were asked on account of a consequence."""
@@ -56,8 +64,52 @@ class Attempt:
         return self.stop_mode is None or self._guessed
 
     @property
-    def outcome(self) -> Outcome:
-        return Outcome(self.cause, halted=self.stop_mode is not None, redo=self.redo)
+    def blamed(self) -> str | None:
+        """The member that the failure was on, if it may be that node's fault."""
+        cause = self.cause
+        if cause is None or cause.node is None or cause.kind in FREE_KINDS:
+            return None
+        return self.nodes[cause.node]
+
+    @property
+    def unfit(self) -> Report | None:
+        """Why the blamed node cannot run workers, if it has said so."""
+        return self.unfit_nodes.get(self.blamed or "")
+
+    @property
+    def others_failed_alike(self) -> bool:
+        cause = self.cause
+        if cause is None or cause.kind in FREE_KINDS:
+            return False
+        same = signature(cause)
+        failed = (x for x in self.reports.values() if x.kind is cause.kind and x.node != cause.node)
+        return any(signature(report) == same for report in failed)
+
+    def is_unfit(self, member: Member, report: Report) -> None:
+        self.unfit_nodes.setdefault(member.id, report)
+        self.settle(report)
+
+    def memberships(self, members: list[Member], restarts: int) -> Iterator[Membership]:
+        # A node that reached us over loopback must still use an address that the others can reach.
+        public = next((member.via for member in members if member.remote), members[0].via)
+        for node_rank, member in enumerate(members):
+            address = member.via if member.remote else public
+            peers = []
+            if member.ports:
+                peers = [
+                    Peer(m.address if m.remote else address, m.procs, m.ports) for m in members
+                ]
+            yield Membership(
+                attempt=self.number,
+                restarts=restarts,
+                node_rank=node_rank,
+                nodes=len(members),
+                first_rank=self.ranks[member.id].start,
+                world_size=self.world_size,
+                address=address,
+                port=members[0].port,
+                peers=peers,
+            )
 
     @property
     def all_done(self) -> bool:

@@ -5,96 +5,113 @@ Pure: messages and the time come in, messages go out. `transport.server` owns th
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..formats import protocol
-from ..formats.codec import Message
-from ..formats.protocol import InRound, JobCounters, Membership, NodeNews, Peer, Verdict
+from ..formats.memory import Memory, Work
+from ..formats.protocol import InRound, JobCounters, NodeNews, Verdict
 from ..formats.reports import TERMINATED, Kind, Report, StopMode
-from . import blame, diagnosis, hangs, policy, slow_ranks
+from . import blame, policy, progress, slow_ranks
 from .attempt import Attempt
-from .hangs import Purpose, StackRequest, Watchdog
-from .policy import Finish, Outcome
+from .hangs import Purpose, Timeouts
+from .monitor import Monitor
+from .outbox import Outbox
+from .policy import BlamedNode, Finish, Limits, Outcome
+from .quorum import Quorum, electors
 from .roster import Member, Roster
 
 # A regroup costs the steps since the last checkpoint, so wait a little for nodes that are warming.
 _FIRST_PATIENCE, _LATER_PATIENCE = 30.0, 5.0
 _SIGNAL_LAG = 1.0
+_FAILURE_LAG = 0.3  # for other nodes to fail in the same way, before one is dropped for it
+_WAIT_FOR_A_FIT_NODE = 10.0
 _FIRST_REMINDER, _LONGEST_REMINDER = 3.0, 60.0
 
 
 class Rules(NamedTuple):
     min_nodes: int
     max_nodes: int
-    max_restarts: int = 0
+    limits: Limits = Limits(0)
+    timeouts: Timeouts = Timeouts()
     time_limit: float | None = None
     join_timeout: float = 900.0
-    hang_timeout: float | None = None
     last_call: float = 1.0
     """How long the first attempt waits for one more node, short of the maximum."""
-
-
-class Send(NamedTuple):
-    to: str | None
-    """A member's id; None for every member."""
-    message: Message
+    checks_health: bool = False
+    allows_takeover: bool = True
+    expects_newcomers: bool = True
+    """Someone may start further nodes by hand."""
+    is_requeued: bool = False
+    """With too few nodes, the platform starts the job again on others."""
 
 
 class Coordinator:
-    def __init__(self, id: str, rules: Rules, now: float) -> None:
-        self.outbox: list[Send] = []
+    def __init__(self, id: str, rules: Rules, now: float, key: str = "") -> None:
+        """`id`: its own node's. `key`: for its events, if that node has coordinated before."""
+        self.outbox = Outbox(key or id)
         self.verdict: Verdict | None = None
         self.roster = Roster(rules.min_nodes, rules.max_nodes)
+        self.quorum = Quorum(self.outbox)
+        self.has_resigned = False
         self._id = id
         self._rules = rules
         self._began = self._now = self._last_join = now
         self._attempt: Attempt | None = None
-        self._watchdog = Watchdog(now, None)
-        self._stack_request: StackRequest | None = None
-        self._next_attempt = self._rounds = self._restarts = self._serial = 0
-        self._has_started = False
+        self._monitor: Monitor | None = None
+        self._next_attempt = self._rounds = self._restarts = 0
+        self._memory = Memory()
+        self._expected = rules.max_nodes
+        """With this many ready, the first attempt waits for no more."""
+        self._has_started = self._has_a_past = False
+        self._interrupted: Work | None = None
+        """Of an attempt that ended with its coordinator."""
         self._stop_reason: str | None = None
         self._restart_reason = ""
+        self._not_before = now
         self._leavers: list[Member] = []
+        self._unfit: Report | None = None
+        """Why the last node that was turned away cannot run workers."""
         self._hold_until: float | None = None
         self._could_start_at: float | None = None
         self._short_since: float | None = now
         self._waiting_since, self._reminder = now, _FIRST_REMINDER
 
     @property
+    def has_quorum(self) -> bool:
+        return self.quorum.holds(self.roster.voters)
+
+    @property
     def deadline(self) -> float | None:
         """When `tick` is next due."""
-        rules, attempt = self._rules, self._attempt
-        times = [self._hold_until]
+        rules, times = self._rules, [self._hold_until, self.quorum.deadline]
         if rules.time_limit is not None and not self._stop_reason:
             times.append(self._began + rules.time_limit)
-        if attempt:
-            request = self._stack_request
-            times.append(request.deadline if request else attempt.guess_at)
-            if attempt.stop_mode is None:
-                times.append(self._watchdog.deadline)
+        if self._monitor:
+            times += self._monitor.deadlines
         elif rules.max_nodes > 1:
             times.append(self._waiting_since + self._reminder)
             if self._short_since is not None:
-                times.append(self._short_since + rules.join_timeout)
-        return None if self.verdict else min((t for t in times if t is not None), default=None)
+                times.append(self._short_since + self._join_timeout)
+        return None if self._is_over else min((t for t in times if t is not None), default=None)
 
     def join(self, now: float, member: Member, counters: JobCounters) -> None:
         self._now = self._last_join = now
         if holder := self.roster.holder(member.node_rank):
             reason = f"another agent has taken node rank {member.node_rank}"
-            self.outbox.append(Send(holder.id, protocol.Refused(reason)))
+            self.outbox.send(holder.id, protocol.Refused(reason))
             self._remove(holder, "was replaced by another agent")
         self.roster.add(member)
-        if counters.coordinator not in ("", self._id):
+        if counters.coordinator and not self._has_started:
+            self._inherit(counters)
+        elif counters.coordinator not in ("", self._id):
             self._next_attempt = max(self._next_attempt, counters.attempt + 1)
             self._rounds = max(self._rounds, counters.round)
-            self._restarts = max(self._restarts, counters.restarts)
-            self._began = min(self._began, now - counters.elapsed)
         if self.verdict:
-            self.outbox.append(Send(member.id, self.verdict))
+            self.outbox.send(member.id, self.verdict)
         elif self._attempt and self.roster.present > self._rules.max_nodes:
-            self._note(f"{member.name} stands by, since the job has all its nodes")
+            self.outbox.note(f"{member.name} stands by, since the job has all its nodes")
+        if self.quorum.views.agreed:
+            self.outbox.send(member.id, protocol.Agreed(self.quorum.views))
         self.tick(now)
 
     def lose(self, now: float, id: str, how: str, own_freeze: float = 0.0) -> None:
@@ -107,10 +124,15 @@ class Coordinator:
             self._remove(self.roster.members[id], how)
             self.tick(now)
 
+    def is_dead(self, now: float, id: str) -> None:
+        """That node's agent has ended, so it cannot be on the other side of a partition."""
+        self.quorum.dead.add(id)
+        self.tick(now)
+
     def receive(self, now: float, sender: str, message: InRound) -> None:
         self._now = now
         member, attempt, news = self.roster.members.get(sender), self._attempt, message.news
-        if self.verdict or member is None:
+        if self._is_over or member is None:
             return
         if isinstance(news, protocol.StopJob):
             self._stop(news.reason, StopMode.KILL if news.at_once else StopMode.FULL_GRACE)
@@ -118,59 +140,123 @@ class Coordinator:
             self._leave(member, news.preempted)
         elif isinstance(news, protocol.NodeBroken):
             self._broken(member, news)
+        elif isinstance(news, protocol.Accept):
+            self.roster.voters.add(sender)
+            self.quorum.answered(now, sender, news)
+            self.quorum.dead.update(self.roster.replaced(electors(self.quorum.views)))
+        elif isinstance(news, protocol.ShowStacks) and self._monitor:
+            self._monitor.ask(now, Purpose.USER)
         elif isinstance(news, protocol.ShowStacks):
-            self._ask_for_stacks(Purpose.USER)
-        elif attempt and sender in attempt.busy:
+            self.outbox.announce("stacks", groups=[], stall=None, silent_nodes=[])
+        elif attempt and self._monitor and sender in attempt.busy:
             if message.round == attempt.round:
-                self._hear(attempt, member, news)
+                self._hear(attempt, self._monitor, member, news)
         elif isinstance(news, protocol.Ready):
             self.roster.offer(member, news.port, news.ports)
+            if (
+                attempt
+                and len(attempt.nodes) == self._rules.max_nodes
+                and member.id not in attempt.ranks
+            ):
+                self.outbox.note(f"{member.name} is ready to take a node's place")
+        elif isinstance(news, Work) and self._interrupted is not None:
+            self._interrupted = progress.of_all(self._interrupted, news)
         self.tick(now)
 
     def tick(self, now: float) -> None:
         self._now, self._hold_until = now, None
         limit = self._rules.time_limit
-        if self.verdict:
+        if self._is_over:
             return
         if limit is not None and now >= self._began + limit and not self._stop_reason:
             self._stop("the time limit (--time) was reached", StopMode.FULL_GRACE)
-        if self._attempt:
-            self._supervise(self._attempt)
-        if not self._attempt and not self.verdict:
+        if self._attempt and self._monitor:
+            self._supervise(self._attempt, self._monitor)
+        if not self._attempt and not self._is_over:
             self._gather()
+        if not self._is_over:
+            self._ask_the_electors(to_start=False)
 
-    def _supervise(self, attempt: Attempt) -> None:
-        if attempt.wants_answers(self._now):
-            self._ask_for_stacks(Purpose.BLAME)
-        if attempt.stop_mode is None and (purpose := self._watchdog.due(self._now)):
-            self._ask_for_stacks(purpose)
-        stack_request = self._stack_request
-        if stack_request and (not stack_request.unanswered or self._now >= stack_request.deadline):
-            self._close_stack_request(attempt, stack_request)
-        attempt.guess_if_due(self._now, self._watchdog.silence(self._now))
-        if attempt.cause and attempt.stop_mode is None:
-            self._halt(attempt, StopMode.SHORT_GRACE)
-        if (
-            attempt.stop_mode == StopMode.SHORT_GRACE
-            and attempt.busy
-            and attempt.busy <= attempt.stranded
+    @property
+    def _is_over(self) -> bool:
+        return self.verdict is not None or self.has_resigned
+
+    def _inherit(self, counters: JobCounters) -> None:
+        """From a node that has known another coordinator."""
+        if (counters.round, counters.attempt + 1) > (self._rounds, self._next_attempt) or (
+            counters.round == self._rounds and counters.is_decided
         ):
+            self._memory = counters.memory
+            self._interrupted = None if counters.is_decided else Work()
+            self._expected = max(counters.nodes - 1, self._rules.min_nodes)
+        self._has_a_past = True
+        self._next_attempt = max(self._next_attempt, counters.attempt + 1)
+        self._rounds = max(self._rounds, counters.round)
+        self._restarts = max(self._restarts, counters.restarts)
+        self._began = min(self._began, self._now - counters.elapsed)
+
+    def _ask_the_electors(self, to_start: bool) -> None:
+        """There are none until the job has a node more than it needs."""
+        roster, quorum = self.roster, self.quorum
+        is_worth_it = (
+            self._rules.allows_takeover and roster.fit + roster.first_is_out > roster.least
+        )
+        if (quorum.views.views or is_worth_it) and self._id in roster.voters:
+            quorum.count(self._now)
+            wanted = roster.choose_electors(electors(quorum.views))
+            quorum.ask(self._now, wanted, roster.voters, to_start)
+
+    def _supervise(self, attempt: Attempt, monitor: Monitor) -> None:
+        monitor.tick(self._now)
+        if attempt.stop_mode is None and not self.has_quorum:
+            self.outbox.note("regrouping: too many nodes are out of reach")
+            self._halt(attempt, StopMode.SHORT_GRACE)
+        if attempt.cause and attempt.stop_mode is None and not self._awaits_like_failures(attempt):
+            self._halt(attempt, StopMode.SHORT_GRACE)
+        is_stranded = attempt.busy and attempt.busy <= attempt.stranded
+        if attempt.stop_mode == StopMode.SHORT_GRACE and is_stranded:
             self._halt(attempt, StopMode.BREAK_DEADLOCK)
         # Not once a rank has ended: the job is then about to finish or to restart.
         room = self._rules.max_nodes - len(attempt.node_ranks)
-        if attempt.stop_mode is None and room and self.roster.ready and not attempt.reports:
+        is_undisturbed = attempt.stop_mode is None and not attempt.reports and not attempt.cause
+        if is_undisturbed and room and self.roster.ready:
             warming = self.roster.present - len(attempt.node_ranks) - len(self.roster.ready)
             if not self._hold(len(self.roster.ready) < room and warming > 0, _LATER_PATIENCE):
                 names = [self.roster.members[id].name for id in sorted(self.roster.ready)[:3]]
-                self._note(f"regrouping: {', '.join(names)} joined")
+                self.outbox.note(f"regrouping: {', '.join(names)} joined")
                 self._halt(attempt, StopMode.FULL_GRACE)
-        if not attempt.busy and attempt.may_be_a_preemption and not self._stop_reason:
+        if attempt.busy:
+            return
+        if attempt.may_be_a_preemption and not self._stop_reason:
             attempt.explain_by = attempt.explain_by or self._now + _SIGNAL_LAG
             if self._now < attempt.explain_by:
                 self._hold_until = attempt.explain_by
                 return
-        if not attempt.busy:
-            self._conclude(attempt)
+        if not self._begins_a_health_check(attempt):
+            self._conclude(attempt, monitor)
+
+    def _awaits_like_failures(self, attempt: Attempt) -> bool:
+        """Stopping the others at once would make a fault of all nodes look like one node's."""
+        cause = attempt.cause
+        if cause is None or not policy.may_drop_at_once(cause) or attempt.others_failed_alike:
+            return False
+        attempt.compare_by = attempt.compare_by or self._now + _FAILURE_LAG
+        is_open = len(attempt.nodes) > 1 and len(attempt.reports) < attempt.world_size
+        if is_open and attempt.busy and self._now < attempt.compare_by:
+            self._hold_until = attempt.compare_by
+        return self._hold_until is not None
+
+    def _begins_a_health_check(self, attempt: Attempt) -> bool:
+        member = self.roster.members.get(attempt.blamed or "")
+        if not (self._rules.checks_health and member) or attempt.is_checked or self._stop_reason:
+            return False
+        if member.id not in self.roster.ready:
+            return False
+        attempt.is_checked = True
+        attempt.busy.add(member.id)
+        self.roster.ready.discard(member.id)
+        self.outbox.send(member.id, protocol.CheckHealth())
+        return True
 
     def _hold(self, worth_it: bool, patience: float) -> bool:
         if self._could_start_at is None:
@@ -179,115 +265,152 @@ class Coordinator:
             self._hold_until = self._could_start_at + patience
         return self._hold_until is not None
 
+    @property
+    def _join_timeout(self) -> float:
+        """Once every node that came has been unfit, the next is not likely to be better."""
+        has_nobody = self._unfit is not None and not self.roster.present
+        return (
+            min(_WAIT_FOR_A_FIT_NODE, self._rules.join_timeout)
+            if has_nobody
+            else self._rules.join_timeout
+        )
+
     def _gather(self) -> None:
         roster, rules, now = self.roster, self._rules, self._now
         while self._leavers:
-            self.outbox.append(Send(self._leavers.pop().id, protocol.Dismissed()))
-        if roster.present >= rules.min_nodes:
+            self._dismiss(self._leavers.pop())
+        if self._is_over or self._hands_over():
+            return
+        if roster.present >= rules.min_nodes and self.has_quorum:
             self._short_since = None
         elif self._short_since is None:
             self._short_since = now
-        if roster.can_start:
-            if not self._has_started and len(roster.ready) < rules.max_nodes:
-                if now < self._last_join + rules.last_call:
-                    self._hold_until = self._last_join + rules.last_call
-                else:
-                    self._hold(roster.present > len(roster.ready), _FIRST_PATIENCE)
-            if self._hold_until is None:
+        if roster.can_start and self.has_quorum and self._is_time_to_start():
+            self._ask_the_electors(to_start=True)
+            if self.quorum.is_confirmed(now):
                 self._start()
                 return
-        if rules.max_nodes == 1:
+        if rules.max_nodes == 1 or self._is_over:
             return
-        if self._short_since is not None and now >= self._short_since + rules.join_timeout:
-            message = (
-                f"no quorum after --join-timeout ({rules.join_timeout:g}s): {roster.shortfall()}"
-            )
-            self._fail_outright(Report(Kind.NODE_LOST, message=message))
+        if self._short_since is not None and now >= self._short_since + self._join_timeout:
+            self._give_up_waiting()
         elif now >= self._waiting_since + self._reminder:
             self._reminder = now - self._waiting_since + min(self._reminder * 2, _LONGEST_REMINDER)
-            if not roster.can_start and (self._short_since is not None or roster.ready):
-                self._note(f"waiting: {roster.shortfall()}", awaited=roster.shortfall())
+            if self._short_since is not None or (roster.ready and not roster.can_start):
+                self.outbox.note(f"waiting: {self._shortfall()}", awaited=self._shortfall())
+
+    def _is_time_to_start(self) -> bool:
+        roster, last_call = self.roster, self._last_join + self._rules.last_call
+        if self._interrupted is not None:
+            work, self._interrupted = self._interrupted, None
+            made, self._memory = progress.judge(work, 0, self._memory)
+            cause = Report(Kind.NODE_LOST, message="the coordinator was lost")
+            self._decide(Outcome(cause, progress=made), self._next_attempt - 1)
+        if self._now < self._not_before:
+            self._hold_until = self._not_before
+        elif not self._has_started and len(roster.ready) < max(self._expected, roster.present):
+            if self._now < last_call and len(roster.ready) < self._expected:
+                self._hold_until = last_call
+            elif len(roster.ready) < self._rules.max_nodes:
+                self._hold(roster.present > len(roster.ready), _FIRST_PATIENCE)
+        return self._hold_until is None and not self._is_over
+
+    def _shortfall(self) -> str:
+        if self.has_quorum:
+            return self.roster.shortfall()
+        known = electors(self.quorum.views)
+        away = [x.name for x in known if x.id not in self.roster.voters | self.quorum.dead]
+        return f"no word from {', '.join(away)}, which may be training on without this node"
+
+    def _give_up_waiting(self) -> None:
+        message = (
+            f"no quorum after --join-timeout ({self._rules.join_timeout:g}s): {self._shortfall()}"
+        )
+        if not self.has_quorum:  # the job may be going on elsewhere, so this is no verdict
+            self.outbox.send(None, protocol.Dropped(message, is_the_nodes_fault=False))
+            self.has_resigned = True
+        elif self._unfit and not self.roster.present:
+            self._fail_outright(self._unfit)
+        else:
+            turned_away = f"; not admitted: {self._unfit.message}" if self._unfit else ""
+            self._fail_outright(Report(Kind.NODE_LOST, message=message + turned_away))
 
     def _start(self) -> None:
         members = self.roster.take()
         self._rounds += 1
         self._attempt = attempt = Attempt(self._next_attempt, self._rounds, members)
-        self._watchdog = Watchdog(self._now, self._rules.hang_timeout)
+        timeouts = self._rules.timeouts._replace(longest_pause=self._memory.longest_pause)
+        self._monitor = Monitor(self._now, attempt, timeouts, self.outbox)
         self._has_started, self._could_start_at = True, None
-        self._announce(
+        budget = self._rules.limits.max_restarts
+        self.outbox.announce(
             "attempt",
             round=attempt.round,
             attempt=attempt.number,
             restarts=self._restarts,
-            max_restarts=self._rules.max_restarts,
+            max_restarts=self._restarts if budget is None else budget,
+            auto=budget is None,
             nodes=len(members),
             world_size=attempt.world_size,
             reason=self._restart_reason,
         )
-        # A node that reached us over loopback must still use an address that the others can reach.
-        public = next((member.via for member in members if member.remote), members[0].via)
-        for node_rank, member in enumerate(members):
-            address = member.via if member.remote else public
-            peers = []
-            if member.ports:
-                peers = [
-                    Peer(m.address if m.remote else address, m.procs, m.ports) for m in members
-                ]
-            membership = Membership(
-                attempt=attempt.number,
-                restarts=self._restarts,
-                node_rank=node_rank,
-                nodes=len(members),
-                first_rank=attempt.ranks[member.id].start,
-                world_size=attempt.world_size,
-                address=address,
-                port=members[0].port,
-                peers=peers,
-            )
-            start = protocol.Start(attempt.round, self._now - self._began, membership)
-            self.outbox.append(Send(member.id, start))
+        self.outbox.send(None, protocol.Remember(self._counters(attempt.number, is_decided=False)))
+        for member, membership in zip(members, attempt.memberships(members, self._restarts)):
+            self.outbox.send(member.id, protocol.Start(attempt.round, membership))
 
-    def _hear(self, attempt: Attempt, member: Member, news: NodeNews) -> None:
-        node, request = attempt.node_ranks[member.id], self._stack_request
+    def _counters(self, attempt: int, is_decided: bool) -> JobCounters:
+        return JobCounters(
+            coordinator=self._id,
+            attempt=attempt,
+            round=self._rounds,
+            restarts=self._restarts,
+            elapsed=self._now - self._began,
+            nodes=self.roster.present + self.roster.first_is_out,
+            is_decided=is_decided,
+            memory=self._memory,
+        )
+
+    def _hear(self, attempt: Attempt, monitor: Monitor, member: Member, news: NodeNews) -> None:
+        node, now = attempt.node_ranks[member.id], self._now
         if isinstance(news, protocol.Ready):
             self.roster.offer(member, news.port, news.ports)
             self._no_longer_busy(attempt, member)
         elif isinstance(news, protocol.Progress):
-            self._watchdog.progress(self._now)
+            monitor.watchdog.progress(now)
+        elif isinstance(news, Work):
+            attempt.work = progress.of_all(attempt.work, news)
         elif isinstance(news, protocol.Phases):
             self._judge_lateness(attempt, member, news)
         elif isinstance(news, Report):
-            attempt.report(self._now, news._replace(node=node))
+            attempt.report(now, news._replace(node=node))
             if attempt.all_done:
-                self._watchdog.progress(self._now)
+                monitor.watchdog.progress(now)
                 if attempt.nodes[0] in attempt.busy:
-                    self.outbox.append(Send(attempt.nodes[0], protocol.AllDone()))
+                    self.outbox.send(attempt.nodes[0], protocol.AllDone())
         elif isinstance(news, protocol.LastSeen):
             attempt.last_seen(news.snapshot._replace(node=node))
         elif isinstance(news, protocol.WatchdogFired):
-            attempt.timed_out(self._now, news.rank, news.will_abort)
+            attempt.timed_out(now, news.rank, news.will_abort)
         elif isinstance(news, protocol.BlockedInCleanUp) and attempt.stop_mode is None:
-            self._ask_for_stacks(Purpose.CLEAN_UP)
+            monitor.ask(now, Purpose.CLEAN_UP)
         elif isinstance(news, protocol.CodeDigests):
             if warning := attempt.code.add(f"node {node} ({member.name})", news.digests):
-                self._announce("note", level="warning", text=warning)
+                self.outbox.announce("note", level="warning", text=warning)
         elif isinstance(news, protocol.Stranded) and news.stranded:
             attempt.stranded.add(member.id)
         elif isinstance(news, protocol.Stranded):
             attempt.stranded.discard(member.id)
         elif isinstance(news, protocol.Rendezvous):
             attempt.rendezvous(news.rank, news.met)
-            self._watchdog.meeting(self._now, attempt.ranks_wait_to_meet)
+            monitor.watchdog.meeting(now, attempt.ranks_wait_to_meet)
         elif isinstance(news, protocol.RunShell) and member.first and attempt.stop_mode is None:
             if 0 <= news.node < len(attempt.nodes):
-                self.outbox.append(Send(attempt.nodes[news.node], InRound(attempt.round, news)))
+                self.outbox.send(attempt.nodes[news.node], InRound(attempt.round, news))
         elif isinstance(news, protocol.Redo) and attempt.stop_mode is None:
             attempt.redo = True
             self._halt(attempt, StopMode.SHORT_GRACE)
-        elif isinstance(news, protocol.Snapshots) and request and news.request == request.number:
-            request.snapshots += [snapshot._replace(node=node) for snapshot in news.ranks]
-            if news.last:
-                request.unanswered.discard(member.id)
+        elif isinstance(news, protocol.Snapshots):
+            monitor.answered(member.id, news)
 
     def _judge_lateness(self, attempt: Attempt, member: Member, phases: protocol.Phases) -> None:
         for samples in phases.ranks:
@@ -299,70 +422,69 @@ class Coordinator:
             if slow_ranks.is_news(attempt.slow_rank, found):
                 attempt.slow_rank = found
                 fields = found._asdict() if found else {"rank": None, "share": 0.0}
-                self._announce("slow", attempt=attempt.number, **fields)
+                self.outbox.announce("slow", attempt=attempt.number, **fields)
 
     def _no_longer_busy(self, attempt: Attempt, member: Member) -> None:
         attempt.busy.discard(member.id)
-        if self._stack_request:
-            self._stack_request.unanswered.discard(member.id)
-
-    def _ask_for_stacks(self, purpose: Purpose) -> None:
-        if self._stack_request:
-            self._stack_request.purposes.add(purpose)
-        elif self._attempt:
-            self._serial += 1
-            self._stack_request = StackRequest(self._serial, self._now, purpose, self._attempt.busy)
-            self.outbox.append(Send(None, protocol.CollectStacks(self._serial)))
-        else:
-            self._announce("stacks", groups=[], stall=None, silent_nodes=[])
-
-    def _close_stack_request(self, attempt: Attempt, request: StackRequest) -> None:
-        self._stack_request = None
-        purposes, answers, watchdog = request.purposes, request.snapshots, self._watchdog
-        evidence, silence = attempt.evidence(answers), watchdog.silence(self._now)
-        if Purpose.BLAME in purposes:
-            attempt.answers = answers
-        if purposes & {Purpose.USER, Purpose.STALL}:
-            is_a_stall = Purpose.STALL in purposes
-            self._announce(
-                "stacks",
-                groups=hangs.grouped(answers),
-                stall=blame.headline(diagnosis.of_a_hang(evidence, silence))
-                if is_a_stall
-                else None,
-                silent_nodes=sorted(attempt.node_ranks[id] for id in request.unanswered),
-            )
-        if request.unanswered:  # that node is about to be lost, which is no fault of the script's
-            return
-        if Purpose.CLEAN_UP in purposes and (cause := diagnosis.exception_in_clean_up(evidence)):
-            attempt.settle(cause)
-        if Purpose.HANG not in purposes or watchdog.limit is None:
-            return
-        if not watchdog.has_seen_progress and any(x.position.is_importing for x in answers):
-            watchdog.meeting(self._now, attempt.ranks_wait_to_meet)
-        # TensorFlow alone can take seconds to exit.
-        elif silence >= max(watchdog.limit, hangs.TIME_TO_EXIT if attempt.all_done else 0):
-            attempt.settle(diagnosis.of_a_hang(evidence, silence))
+        if self._monitor:
+            self._monitor.has_no_workers(member.id)
 
     def _leave(self, member: Member, preempted: bool) -> None:
-        if member.leaving:
-            return
-        self.roster.mark_leaving(member)
         attempt = self._attempt
-        if attempt and attempt.may_be_a_preemption and member.id in attempt.node_ranks:
-            attempt.displaced(member)
-        if not (attempt and member.id in attempt.busy):
-            self.outbox.append(Send(member.id, protocol.Dismissed()))
+        if member in self._leavers:
             return
-        self._leavers.append(member)
+        was_out = member.leaving
+        self.roster.mark_leaving(member)
+        if (
+            attempt
+            and attempt.may_be_a_preemption
+            and member.id in attempt.node_ranks
+            and not was_out
+        ):
+            attempt.displaced(member)
+        if attempt and member.first:  # it must see the attempt to its end
+            self._leavers.append(member)
+        if not (attempt and member.id in attempt.busy):
+            if member not in self._leavers:
+                self._dismiss(member)
+            return
+        if not member.first:
+            self._leavers.append(member)
         if not preempted:
-            self._note(f"regrouping: {member.name} leaves")
+            self.outbox.note(f"regrouping: {member.name} leaves")
         elif not self._stop_reason and not attempt.node_gone(
             member, Kind.PREEMPTED, "got SIGTERM", TERMINATED
         ):
             return
         if attempt.stop_mode is None:
             self._halt(attempt, StopMode.FULL_GRACE)
+
+    def _dismiss(self, member: Member) -> None:
+        if member.first:
+            self._resign()
+        self._lose_its_vote(member)
+        self.outbox.send(member.id, protocol.Dismissed())
+
+    def _lose_its_vote(self, member: Member) -> None:
+        """It has been told to go, and will support no other coordinator."""
+        self.roster.voters.discard(member.id)
+        self.quorum.dead.add(member.id)
+
+    def _resign(self) -> None:
+        self.has_resigned = True
+        if self._has_started or self._has_a_past:
+            counters = self._counters(self._next_attempt - 1, is_decided=True)
+            self.outbox.send(None, protocol.Remember(counters))
+        self.outbox.send(None, protocol.Resigned())
+
+    def _hands_over(self) -> bool:
+        """A coordinator whose own node is out stays until another can take its place."""
+        own, views = self.roster.members.get(self._id), self.quorum.views
+        has_an_heir = views.agreed and any(x.id in self.roster.ready for x in electors(views))
+        if own and own.out and has_an_heir and self.roster.fit >= self._rules.min_nodes:
+            self._resign()
+            self.outbox.send(own.id, own.out)
+        return self.has_resigned
 
     def _remove(self, member: Member, how: str) -> None:
         self.roster.remove(member)
@@ -372,44 +494,101 @@ class Coordinator:
         if attempt and member.id in attempt.busy:
             self._no_longer_busy(attempt, member)
             if not self._stop_reason and attempt.node_gone(member, Kind.NODE_LOST, how, 1):
-                self._halt(
-                    attempt, StopMode.SHORT_GRACE
-                )  # with a node gone, no joint save can finish
+                # With a node gone, no joint save can finish.
+                self._halt(attempt, StopMode.SHORT_GRACE)
 
     def _halt(self, attempt: Attempt, mode: StopMode) -> None:
         if attempt.stop_mode is None or mode.is_quicker_than(attempt.stop_mode):
             attempt.stop_mode, attempt.guess_at = mode, None
-            self.outbox.append(Send(None, protocol.Halt(mode)))
+            self.outbox.send(None, protocol.Halt(mode))
 
-    def _conclude(self, attempt: Attempt) -> None:
-        if self._stack_request:
-            self._close_stack_request(attempt, self._stack_request)
-        self._attempt = self._could_start_at = None
+    def _conclude(self, attempt: Attempt, monitor: Monitor) -> None:
+        monitor.close(self._now)
+        self._attempt = self._monitor = self._could_start_at = None
         self._waiting_since, self._reminder = self._now, _FIRST_REMINDER
-        cause = attempt.cause
-        if cause:
-            fields = blame.describe(cause, attempt.reports.values(), attempt.world_size)
-            self._announce("failure", attempt=attempt.number, **fields)
-        self._decide(attempt.outcome, attempt.number)
+        made, memory = progress.judge(attempt.work, monitor.watchdog.active_for, self._memory)
+        is_stuck_again = (
+            bool(attempt.cause and attempt.cause.kind is Kind.HANG)
+            and made is not progress.Progress.NEW
+        )
+        self._memory = memory._replace(longest_pause=monitor.watchdog.longest_pause(is_stuck_again))
+        member = self.roster.members.get(attempt.blamed or "")
+        is_hopeless = attempt.unfit is not None and not self._can_do_without(member)
+        outcome = Outcome(
+            attempt.cause,
+            halted=attempt.stop_mode is not None or attempt.cause is not None,
+            redo=attempt.redo,
+            hopeless=is_hopeless,
+            progress=made,
+            node=self._blamed_node(attempt, member) if member else None,
+        )
+        if attempt.cause:
+            fields = blame.describe(attempt.cause, attempt.reports.values(), attempt.world_size)
+            repeats = policy.repeats(attempt.cause, made, self._memory)
+            self.outbox.announce("failure", attempt=attempt.number, repeats=repeats, **fields)
+        if attempt.unfit and attempt.unfit is not attempt.cause:
+            self.outbox.announce("note", level="warning", text=attempt.unfit.message)
+        drop = self._decide(outcome, attempt.number)
+        self._has_a_past = True
+        if member and drop:
+            self._unfit = attempt.unfit or self._unfit
+            self._drop(member, drop)
+        # They may have said so after another node's failure had become the cause.
+        for other, report in attempt.unfit_nodes.items():
+            if other in self.roster.members and not self._is_over:
+                self._turn_away(self.roster.members[other], report)
 
-    def _decide(self, outcome: Outcome, number: int) -> None:
-        """Carry out what the policy says of the attempt with that number."""
-        budget = self._rules.max_restarts
-        decision = policy.decide(outcome, self._restarts, budget, self._stop_reason)
+    def _blamed_node(self, attempt: Attempt, member: Member) -> BlamedNode:
+        rules = self._rules
+        can_go = rules.allows_takeover or not member.first
+        return BlamedNode(
+            member.id,
+            attempt.others_failed_alike,
+            is_dispensable=can_go and self.roster.present - (not member.leaving) >= rules.min_nodes,
+            is_replaceable=rules.is_requeued,
+            is_unfit=attempt.unfit is not None,
+        )
+
+    def _can_do_without(self, member: Member | None) -> bool:
+        """Now, or once more nodes have come."""
+        roster, rules = self.roster, self._rules
+        if member is None or member.leaving:
+            return True
+        if (rules.max_nodes == 1 and roster.present == 1) or (
+            member.first and not rules.allows_takeover
+        ):
+            return False
+        if roster.present > rules.min_nodes or rules.max_nodes - roster.out - 1 >= rules.min_nodes:
+            return True
+        return rules.expects_newcomers and self._has_a_past and roster.present > 1
+
+    def _decide(self, outcome: Outcome, number: int) -> str:
+        """Carry out what the policy says of that attempt. Return why its blamed node must go."""
+        limits, stop_reason = self._rules.limits, self._stop_reason
+        decision, self._memory = policy.decide(
+            outcome, limits, self._restarts, self._memory, stop_reason
+        )
         if isinstance(decision, Finish):
-            self._attempt = self._stack_request = None
+            self._attempt = self._monitor = None
             self.verdict = Verdict(decision.state, decision.exit_code, decision.reason)
-            self.outbox.append(Send(None, self.verdict))
-            return
-        self._restart_reason = decision.reason
+            self.outbox.send(None, self.verdict)
+            return ""
+        self._restart_reason, self._not_before = decision.reason, self._now + decision.wait
+        if decision.wait:
+            self.outbox.announce(
+                "delay", attempt=number, seconds=decision.wait, reason=decision.reason
+            )
         if decision.spends_a_restart:
             self._restarts += 1
         if not decision.keeps_its_number:
             self._next_attempt = max(self._next_attempt, number + 1)
+        if decision.wait:
+            self.outbox.send(None, protocol.Remember(self._counters(self._next_attempt - 1, True)))
+        return decision.drop
 
     def _stop(self, reason: str, mode: StopMode) -> None:
         if self._attempt and not self._stop_reason:
-            self._note(f"stopping: {reason}")
+            self.outbox.note(f"stopping: {reason}")
         self._stop_reason = self._stop_reason or reason
         if self._attempt:
             self._halt(self._attempt, mode)
@@ -417,31 +596,48 @@ class Coordinator:
             self._decide(Outcome(cause=None), self._next_attempt)
 
     def _broken(self, member: Member, broken: protocol.NodeBroken) -> None:
-        text = (f"{member.name}: " if self._rules.max_nodes > 1 else "") + broken.message
         attempt = self._attempt
-        if attempt and member.id not in attempt.node_ranks:  # a newcomer must not end the job
-            self._note(f"not admitted: {text}")
-            self.roster.mark_leaving(member)
-            self.outbox.append(Send(member.id, protocol.Refused(text)))
-            return
-        cause = Report(
+        is_in_the_attempt = attempt is not None and member.id in attempt.busy
+        report = Report(
             Kind.EXIT,
-            node=member.node_rank,
-            message=text,
+            node=attempt.node_ranks[member.id]
+            if attempt and is_in_the_attempt
+            else member.node_rank,
+            message=(f"{member.name}: " if self._rules.max_nodes > 1 else "") + broken.message,
             traceback=broken.traceback,
             exit_code=broken.exit_code,
         )
-        self._fail_outright(cause)
+        if attempt and is_in_the_attempt:
+            attempt.is_unfit(member, report)
+            if not broken.has_workers:
+                self._no_longer_busy(attempt, member)
+        elif broken.is_known:
+            self.roster.mark_out(member, protocol.Dropped(report.message))
+            self._lose_its_vote(member)
+        else:
+            self._turn_away(member, report)
+
+    def _turn_away(self, member: Member, report: Report) -> None:
+        if member.leaving:
+            return
+        self._unfit = report
+        if self._attempt or self._can_do_without(member):
+            self._drop(member, report.message.removeprefix(f"{member.name}: "))
+        else:
+            self._fail_outright(report)
+
+    def _drop(self, member: Member, reason: str) -> None:
+        is_short = self.roster.present - 1 < self._rules.min_nodes
+        self.outbox.announce("dropped", name=member.name, machine=member.machine, reason=reason)
+        self.roster.mark_out(member, protocol.Dropped(reason))
+        if is_short and self._rules.is_requeued:
+            self._resign()
+            self.outbox.send(member.id, protocol.Dropped(reason))
+            self.outbox.send(None, protocol.Requeue())
+        elif not member.first:
+            self._lose_its_vote(member)
+            self.outbox.send(member.id, protocol.Dropped(reason))
 
     def _fail_outright(self, cause: Report) -> None:
-        self._announce("failure", attempt=self._next_attempt, **blame.describe(cause, (), 0))
+        self.outbox.announce("failure", attempt=self._next_attempt, **blame.describe(cause, (), 0))
         self._decide(Outcome(cause, hopeless=True), self._next_attempt)
-
-    def _note(self, text: str, awaited: str = "") -> None:
-        self._announce("note", level="info", text=text, awaited=awaited)
-
-    def _announce(self, type: str, **fields: Any) -> None:
-        """Every node logs the event. Readers know the copies by their key."""
-        self._serial += 1
-        event = {"type": type, "key": f"{self._id}.{self._serial}", **fields}
-        self.outbox.append(Send(None, protocol.Announcement(event)))

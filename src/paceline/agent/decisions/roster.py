@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import ipaddress
+from collections.abc import Iterator, Sequence
 
+from ..formats.electors import Address, Elector
+from ..formats.protocol import Dropped
 from .blame import name_ranks
+from .quorum import MOST_ELECTORS
 
 
 class Member:
@@ -26,7 +30,11 @@ class Member:
         self.port = 0
         self.ports: list[int] = []
         """For its framework."""
+        self.own_port = 0
+        """Where it would coordinate."""
+        self.machine = name
         self.leaving = False
+        self.out: Dropped | None = None
 
 
 class Roster:
@@ -35,6 +43,15 @@ class Roster:
         self.members: dict[str, Member] = {}
         self.ready: set[str] = set()
         """Those that are warm and have no workers."""
+        self.voters: set[str] = set()
+        """Those that have told us what they know of the electors."""
+        self.out = 0
+        """How many have been dropped."""
+        self._fit: dict[str, Member] = {}
+        """Those that have been ready at least once, and stay."""
+        self._newcomers: list[Member] = []
+        self._public = ""
+        """Our own address, as other machines reach it."""
         self._staying = 0
         self._first: Member | None = None
         self._by_rank: dict[int, Member] = {}
@@ -46,6 +63,9 @@ class Roster:
     def add(self, member: Member) -> None:
         self.members[member.id] = member
         self._staying += 1
+        self._newcomers.append(member)
+        if member.remote:
+            self._public = self._public or member.via
         if member.first:
             self._first = member
         if member.node_rank is not None:
@@ -57,6 +77,7 @@ class Roster:
         member.port, member.ports = port, ports
         if not member.leaving:
             self.ready.add(member.id)
+            self._fit[member.id] = member
 
     def mark_leaving(self, member: Member) -> None:
         """It takes part in no further attempt."""
@@ -64,9 +85,16 @@ class Roster:
             member.leaving = True
             self._staying -= 1
             self.ready.discard(member.id)
+            self._fit.pop(member.id, None)
             self._gone = [*self._gone[-4:], member.name]
 
+    def mark_out(self, member: Member, why: Dropped) -> None:
+        self.mark_leaving(member)
+        member.out = why
+        self.out += 1
+
     def remove(self, member: Member) -> None:
+        self.voters.discard(member.id)
         self.mark_leaving(member)
         del self.members[member.id]
         if member.node_rank is not None:
@@ -77,6 +105,48 @@ class Roster:
         return self._staying
 
     @property
+    def fit(self) -> int:
+        return len(self._fit)
+
+    @property
+    def first_is_out(self) -> bool:
+        return bool(self._first and self._first.leaving)
+
+    def choose_electors(self, present: Sequence[Elector]) -> list[Elector]:
+        """The coordinator, those that already are, and then those that came first."""
+        assert self._first
+        chosen = {self._first.id: self._first}
+        known = (self.members[x.id] for x in present if x.id in self.members)
+        chosen.update({member.id: member for member in known if not member.leaving})
+        for member in self._fit.values():
+            if len(chosen) >= MOST_ELECTORS:
+                break
+            chosen[member.id] = member
+        members = sorted(list(chosen.values())[:MOST_ELECTORS], key=_order)
+        return [Elector(x.id, x.name, x.node_rank, self._address_of(x)) for x in members]
+
+    def replaced(self, electors: Sequence[Elector]) -> Iterator[str]:
+        """The absent electors in whose place, or on whose machine, a new agent has been started."""
+        known = {elector.id for elector in electors}
+        absent = [elector for elector in electors if elector.id not in self.members]
+        # They are kept until there are electors to compare them with.
+        while electors and self._newcomers:
+            new = self._newcomers.pop()
+            for old in absent if new.id not in known else ():
+                if old.node_rank is not None or new.node_rank is not None:
+                    is_replaced = old.node_rank == new.node_rank
+                else:
+                    is_replaced = old.address.host == self._address_of(new).host
+                if is_replaced:
+                    absent.remove(old)
+                    yield old.id
+                    break
+
+    def _address_of(self, member: Member) -> Address:
+        host = member.address if member.remote else self._public or member.via
+        return Address(host, member.own_port)
+
+    @property
     def can_start(self) -> bool:
         return len(self.ready) >= self.least and bool(self._first and self._first.id in self.ready)
 
@@ -84,7 +154,7 @@ class Roster:
         """The next attempt's nodes, in rank order. Those that came first are preferred."""
         ready = [member for member in self.members.values() if member.id in self.ready]
         chosen = sorted(ready, key=lambda member: not member.first)[: self.most]
-        chosen.sort(key=lambda m: (not m.first, m.node_rank is None, m.node_rank or 0))
+        chosen.sort(key=_order)
         self.ready.difference_update(member.id for member in chosen)
         return chosen
 
@@ -99,6 +169,10 @@ class Roster:
             absent = sorted(set(range(self.most)) - {member.node_rank for member in here})
             return f"{text}; missing: {name_ranks(absent, 'node rank')}"
         return f"{text}; gone: {_some(self._gone)}" if self._gone else text
+
+
+def _order(member: Member) -> tuple[bool, bool, int]:
+    return not member.first, member.node_rank is None, member.node_rank or 0
 
 
 def _some(names: list[str]) -> str:

@@ -12,6 +12,8 @@ from typing import Callable, NamedTuple, TypedDict
 FORMAT = 1
 BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot.py")
 TOKEN_VARIABLE = "PACELINE_TOKEN"
+MACHINE_VARIABLE = "_PACELINE_MACHINE"
+"""The platform's name for the host that a pod runs on."""
 
 # Format 1's keys for `platform_config` and `numbered`.
 _PLATFORM_KEY, _NUMBERED_KEY = "posting", "sealed"
@@ -36,7 +38,10 @@ SIGNALS = (STOP, STOP_AT_ONCE, signal.SIGTERM, RETIRE, STACKS, RELEASE, READER_L
 
 
 # Exit statuses of an agent that a back end started, besides 0.
-FAILED, ORPHANED, DISPLACED = 70, 75, 143
+FAILED, ORPHANED, DROPPED, DISPLACED = 70, 75, 76, 143
+
+UNLIMITED = 10**8
+"""As `max_restarts`, where they depend on progress."""
 
 
 class PlatformConfig(NamedTuple):
@@ -66,6 +71,10 @@ class PlatformConfig(NamedTuple):
     """For a platform that deletes the nodes that still run, logs and all, once the job is over."""
     abandons: bool = False
     """Exit with `ORPHANED` once the first node is lost, since nothing will bring it back."""
+    requeues: bool = False
+    """Once all agents have exited, the job is started again, but not on those that were dropped."""
+    keeps_dropped_nodes: bool = False
+    """One that exited would end the job, or be started again on the same machine."""
 
 
 class TorchrunOptions(TypedDict):
@@ -153,6 +162,17 @@ class AgentConfig(NamedTuple):
     resume: bool = False
     resume_from: str | None = None
     resume_args: list[str] = []  # noqa: RUF012
+    restarts_by_progress: bool = False
+    """`--max-restarts auto`."""
+    restart_delay: float | None = None
+    """None: `auto`."""
+    learns_hang_timeout: bool = False
+    start_timeout: float | None = None
+    must_join_in_time: bool = False
+    """The user has chosen `join_timeout`, so it also limits `setup`."""
+    health_check: str | None = None
+    allows_takeover: bool = False
+    """The job can outlive its first node."""
 
     def to_json(self) -> dict[str, object]:
         """With no secret's value: the agent takes those from its environment."""
@@ -180,6 +200,7 @@ class AgentConfig(NamedTuple):
             command=list(map(change, self.command)),
             env={name: change(value) for name, value in self.env.items()},
             setup=self.setup and change(self.setup),
+            health_check=self.health_check and change(self.health_check),
             resume_args=list(map(change, self.resume_args)),
         )
 

@@ -19,6 +19,8 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "address": {"addresses": [str], "port": int},
     "attempt": dict.fromkeys(("attempt", "restarts", "max_restarts", "nodes", "world_size"), int),
     "contact": {"problem": str},
+    "delay": {"attempt": int, "seconds": float, "reason": str},
+    "dropped": {"name": str, "machine": str, "reason": str},
     "failure": {
         **dict.fromkeys(("kind", "message", "traceback", "others"), str),
         **dict.fromkeys(("rank", "node"), (int, _NONE)),

@@ -8,6 +8,8 @@ import hmac
 from typing import Any, Callable, NamedTuple, Optional, Union
 
 from . import codec
+from .electors import Address, Standing, Views
+from .memory import Memory, Work
 from .reports import RankSnapshot, Report, StopMode
 
 VERSION = 3
@@ -21,6 +23,10 @@ class JobCounters(NamedTuple):
     round: int = 0
     restarts: int = 0
     elapsed: float = 0.0
+    nodes: int = 0
+    is_decided: bool = False
+    """That attempt has ended, and the rest already tells what followed from it."""
+    memory: Memory = Memory()
 
 
 class Peer(NamedTuple):
@@ -64,6 +70,11 @@ class Hello(NamedTuple):
     procs: int
     node_rank: Optional[int]
     counters: JobCounters
+    port: int = 0
+    """Where it would coordinate."""
+    pulse_port: int = 0
+    machine: str = ""
+    """The platform's name for the host, if that is another."""
     proof: Optional[str] = None
     challenge: str = ""
     version: int = VERSION
@@ -71,6 +82,29 @@ class Hello(NamedTuple):
 
 class Welcome(NamedTuple):
     coordinator: str
+    proof: Optional[str]
+    pulse_port: int = 0
+
+
+class NotCoordinating(NamedTuple):
+    """In place of `Welcome`."""
+
+    proof: Optional[str]
+    leader: Optional[Address]
+
+
+class Inquiry(NamedTuple):
+    """In place of `Hello`: who coordinates? Each side tells the other how it stands."""
+
+    job: str
+    standing: Standing
+    proof: Optional[str]
+    challenge: str
+    version: int = VERSION
+
+
+class Answer(NamedTuple):
+    standing: Standing
     proof: Optional[str]
 
 
@@ -117,6 +151,18 @@ class NodeBroken(NamedTuple):
     message: str
     traceback: str = ""
     exit_code: int = 1
+    has_workers: bool = True
+    """If it is in an attempt, it will still say that it is ready once they are gone."""
+    is_known: bool = False
+    """An earlier coordinator has dropped it."""
+
+
+class Accept(NamedTuple):
+    """The answer to `Propose`. With the serial 0, it is what a node says first."""
+
+    serial: int
+    views: Views
+    dead: list[str]
 
 
 class ShowStacks(NamedTuple):
@@ -185,6 +231,8 @@ NodeNews = Union[
     Leave,
     StopJob,
     NodeBroken,
+    Accept,
+    Work,
     ShowStacks,
     Progress,
     Phases,
@@ -213,8 +261,39 @@ class InRound(NamedTuple):
 
 class Start(NamedTuple):
     round: int
-    elapsed: float
     membership: Membership
+
+
+class Remember(NamedTuple):
+    """For whoever may coordinate next."""
+
+    counters: JobCounters
+
+
+class Propose(NamedTuple):
+    serial: int
+    views: Views
+
+
+class Agreed(NamedTuple):
+    views: Views
+
+
+class Resigned(NamedTuple):
+    """The coordinator's node is leaving for good."""
+
+
+class CheckHealth(NamedTuple):
+    """The answer is `Ready` or `NodeBroken`."""
+
+
+class Dropped(NamedTuple):
+    reason: str
+    is_the_nodes_fault: bool = True
+
+
+class Requeue(NamedTuple):
+    """Too few nodes are left, so the platform is to start the job again."""
 
 
 class Halt(NamedTuple):
@@ -246,12 +325,27 @@ class Verdict(NamedTuple):
 
 
 Command = Union[
-    Start, Halt, AllDone, CollectStacks, Announcement, Dismissed, Verdict, Refused, InRound
+    Start,
+    Remember,
+    Propose,
+    Agreed,
+    Resigned,
+    CheckHealth,
+    Dropped,
+    Requeue,
+    Halt,
+    AllDone,
+    CollectStacks,
+    Announcement,
+    Dismissed,
+    Verdict,
+    Refused,
+    InRound,
 ]
 FromNode = Union[Heartbeat, InRound]
-FromCoordinator = Union[Challenge, Welcome, Heartbeat, Command]
+FromCoordinator = Union[Challenge, Welcome, NotCoordinating, Answer, Heartbeat, Command]
 
-parse_hello: Callable[[object], Hello] = codec.parser(Hello)
+parse_greeting: Callable[[object], Union[Hello, Inquiry]] = codec.parser(Union[Hello, Inquiry])
 parse_from_node: Callable[[object], FromNode] = codec.parser(FromNode)
 parse_from_coordinator: Callable[[object], FromCoordinator] = codec.parser(FromCoordinator)
 

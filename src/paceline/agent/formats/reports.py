@@ -7,6 +7,7 @@ from .traffic import Traffic
 
 TERMINATED = 143
 """The exit code of what SIGTERM has ended, and so of a job that was stopped."""
+KILLED = 137
 
 
 class Kind(Enum):
@@ -35,6 +36,9 @@ class Clue(Enum):
     DEVICE = "device"
     """A CUDA error that either the script or a broken GPU can cause."""
     LOADER_KILLED = "loader-killed"
+    IMPORT = "import"
+    OUTAGE = "outage"
+    """An error of storage or of the network, which may pass."""
 
 
 class Suspect(NamedTuple):
@@ -124,3 +128,5 @@ class RankSnapshot(NamedTuple):
     steps: int = 0
     state: RankState = RankState.ANSWERS
     traffic: Traffic = Traffic()
+    is_computing: bool = False
+    """It has lately used the CPU."""

@@ -113,6 +113,15 @@ class Paced(NamedTuple):
     phases: list[int]
 
 
+class Reached(NamedTuple):
+    step: Optional[int]
+    """Over all attempts, if that is known."""
+    counters: dict[str, int] = {}  # noqa: RUF012
+    """The script's own variables that are named like a step or an epoch."""
+    fingerprint: str = ""
+    """Of all its whole numbers."""
+
+
 class Metrics(NamedTuple):
     values: dict[str, Optional[float]]
     step: int
@@ -275,6 +284,7 @@ FromWorker = Union[
     OwnFiles,
     Occupied,
     Paced,
+    Reached,
     Metrics,
     Meeting,
     HandlerSet,

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import NamedTuple
 
+from ..formats.agent_config import AgentConfig
+from ..formats.electors import Address
+
 PORT = 29400
+_MOST_OTHERS = 8
 
 # Where `paceline node` looks. An operator's pod is a Kubernetes pod too, so it comes first.
 _RECOGNISED = ("slurm", "kubeflow", "kubernetes")
@@ -39,6 +44,16 @@ def expected_variables(
     """Those that scripts on this platform count on, and that only its own launcher would set."""
     make = getattr(import_module(f"{__package__}.{platform}"), "expected_variables", None)
     return dict(make(command, env)) if make else {}
+
+
+def other_nodes(config: AgentConfig) -> list[Address]:
+    """Pods are named by their index, so a replacement of the first can find the others."""
+    platform = config.platform_config.platform if config.platform_config else ""
+    first = re.fullmatch(r"([^.]*-)0(\..*)?", config.host)
+    if platform not in ("kubernetes", "kubeflow") or not first:
+        return []
+    indices = range(1, min(config.max_nodes, _MOST_OTHERS))
+    return [Address(f"{first[1]}{index}{first[2] or ''}", config.port) for index in indices]
 
 
 def recognise(env: Mapping[str, str]) -> NodeLocation | None:

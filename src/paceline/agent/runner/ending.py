@@ -23,6 +23,10 @@ from .spawned import HINT, SpawnedProcesses
 from .stale_files import EarlierAttempts
 
 _MACHINERY = ("<frozen importlib.", "<frozen runpy>")
+_WRONG_PATHS = (
+    *(FileNotFoundError, FileExistsError, PermissionError),
+    *(IsADirectoryError, NotADirectoryError),
+)
 _MESSAGE_LIMIT = 2000
 _TRACEBACK_LIMIT = 30_000
 
@@ -146,7 +150,7 @@ def _cause(
     """`mp.spawn`'s exception only passes on a child's."""
     child = spawned.cause_of(error)
     if child is None:
-        found = describe(error)
+        found = describe(error)._replace(clue=_clue(origin(error)))
         if loader := loaders.explain(error, _summary(error)):
             clue = Clue.LOADER_KILLED if loader.was_killed else Clue.NONE
             found = found._replace(message=loader.message, origin=loader.message, clue=clue)
@@ -155,6 +159,13 @@ def _cause(
     message = _with_hint(child.message, HINT if spawned.needs_hint else "")
     text = f"{child.traceback}That was in process {child.process} of the script's mp.spawn.\n"
     return Description(message, text, child.origin)
+
+
+def _clue(error: BaseException) -> Clue:
+    if isinstance(error, ImportError):
+        return Clue.IMPORT
+    is_a_wrong_path = isinstance(error, _WRONG_PATHS)
+    return Clue.OUTAGE if isinstance(error, OSError) and not is_a_wrong_path else Clue.NONE
 
 
 def _with_hint(message: str, hint: str) -> str:

@@ -142,7 +142,8 @@ def _work(
             failure = error
     recorder.stop()
     ours = os.getpid() == pid
-    if ours and ending.is_failure(failure):
+    if ours and failure and ending.is_failure(failure):
+        probe.tell_how_far(stacks.of_error(failure))
         hooks.failed()
     elif ours:
         has_succeeded = True

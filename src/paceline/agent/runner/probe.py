@@ -8,6 +8,7 @@ import itertools
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from typing import Callable, Protocol
 
 from ..emit import COMPILE, STRATEGY
@@ -19,13 +20,14 @@ from ..formats.worker_messages import (
     Paced,
     Pulse,
     Question,
+    Reached,
     Request,
     Tell,
     Value,
     WarnUser,
     parse_request,
 )
-from . import caught, flight_recorder, stacks, torch_hooks
+from . import caught, counters, flight_recorder, stacks, torch_hooks
 from .pace import Pace, Phases
 from .resuming import Resuming
 from .spawned import SpawnedProcesses
@@ -99,6 +101,8 @@ class Probe:
         self._metrics.update(values)
         if self._metric_calls.count == 1:
             self._send_pace()
+        if self._metric_calls.count in _TOLD_AT_ONCE and not self.steps.begun:
+            self.tell_how_far(stacks.live(sys._getframe()))
 
     def logged(self, values: dict[str, float | None]) -> None:
         """By a library. That is no step, and gives way to the script's own `metric` of a name."""
@@ -122,6 +126,11 @@ class Probe:
             self._phases.stepped()
         if self.steps.count in _TOLD_AT_ONCE:
             self._send_pace()
+            self.tell_how_far(stacks.live(sys._getframe()))
+
+    def tell_how_far(self, frames: Sequence[stacks.LiveFrame]) -> None:
+        step = self.resuming.step if self.resuming else None
+        self._tell(counters.read(frames)._replace(step=step))
 
     def replayed_a_graph(self) -> None:
         self._graph_replays += 1
@@ -210,6 +219,8 @@ class Probe:
         pace = self.steps if self.steps.begun else self._metric_calls
         if pace.begun:
             self._tell(Paced(pace.reading(), self._phases.take()))
+        if self.resuming and self.resuming.step is not None:
+            self._tell(Reached(self.resuming.step))
 
     def _flush_metrics(self) -> None:
         values, self._metrics = self._metrics, {}

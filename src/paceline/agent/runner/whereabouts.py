@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import sys
 from collections.abc import Sequence
 
 from ..decisions.blame import lost_a_peer
 from ..formats.reports import Kind, Position, RankSnapshot, RankState, Report
 from ..formats.traffic import Traffic
-from . import awaited, clean_up, ending, stacks
+from . import awaited, clean_up, counters, ending, stacks
 from .pace import Pace
 from .traffic import TrafficReader
-
-_COUNTER = re.compile(
-    r"(global_|cur_|current_|train_)?(step|epoch|iter|iteration)(_num|_idx)?|batch_idx"
-)
 
 
 class Whereabouts:
@@ -79,10 +74,4 @@ class Whereabouts:
 
 
 def _describe(frames: Sequence[stacks.LiveFrame]) -> Position:
-    counters = {}
-    for frame, _ in frames:
-        if stacks.is_the_users(frame.f_code.co_filename):
-            for name, value in stacks.variables(frame).items():
-                if type(value) is int and abs(value) < 2**53 and _COUNTER.fullmatch(str(name)):
-                    counters[name] = value
-    return stacks.describe(stacks.plain(frames))._replace(counters=counters)
+    return stacks.describe(stacks.plain(frames))._replace(counters=counters.read(frames).counters)

@@ -11,6 +11,7 @@ from ..formats.codec import Message, encode
 from .loop import Loop
 
 MESSAGE_LIMIT = 1 << 20
+CLOSED = "closed the connection"
 
 Received = TypeVar("Received")
 
@@ -72,7 +73,7 @@ class Connection(Generic[Received]):
         except OSError:
             data = b""
         if not data:
-            self._fail("closed the connection")
+            self._fail(CLOSED)
             return False
         *lines, self._received = (self._received + data).split(b"\n")
         for line in lines:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import errno
+import functools
 import os
-import socket
-import threading
 import time
-from typing import Callable, Protocol
+from typing import Protocol
 
 from ..formats import protocol
+from ..formats.electors import Address
 from ..system import network
 from ..system.connection import Connection
 from ..system.loop import Loop
+from . import pulse
+from .dialling import Dialled, dial
 
 _CONNECT_TIMEOUT = 3.0
 _LONGEST_PAUSE = 0.25
@@ -25,9 +26,15 @@ class ClientListener(Protocol):
 
     def on_connected(self, coordinator: str) -> None: ...
 
+    def on_heard(self) -> None: ...
+
     def on_command(self, command: protocol.Command) -> None: ...
 
-    def on_disconnected(self, reason: str) -> None: ...
+    def on_disconnected(self, reason: str, was_closed: bool) -> None: ...
+
+    def on_not_coordinating(self, leader: Address | None) -> None: ...
+
+    def on_frozen(self) -> None: ...
 
     def on_unreachable(self, problem: str, final: bool) -> None: ...
 
@@ -36,26 +43,38 @@ class Client:
     def __init__(
         self,
         loop: Loop,
-        address: tuple[str, int],
         token: str | None,
-        timeouts: tuple[float, float],
+        node_timeout: float,
+        join_timeout: float,
         listener: ClientListener,
     ) -> None:
-        """`timeouts`: for silence once connected, and for getting connected."""
         self.connected = False
         self.own_address = ""
+        self.target = Address("", 0)
         self._loop = loop
-        self._host, self._port = address
         self._token = token
-        self._silence, self._patience = timeouts
+        self._node_timeout, self._join_timeout = node_timeout, join_timeout
+        self._is_own = False
         self._listener = listener
         self._connection: Connection[protocol.FromCoordinator] | None = None
         self._challenge = ""
+        self._pulse: Address | None = None
+        self._is_taking_a_pulse = False
+        self._turn = 0
+        """Grows with each new target, so that a slow dial of an earlier one is thrown away."""
         self._heard = self._since = self._last_connected = time.monotonic()
         self._reminder = _FIRST_REMINDER
         self._problem = "no answer"
-        self._dial(0)
-        self._beat()
+        loop.after(0, self._beat)
+
+    def connect_to(self, target: Address, is_own: bool = False) -> None:
+        """`is_own`: the coordinator is in this very process, so its silence means nothing."""
+        if (target, is_own) == (self.target, self._is_own):
+            return
+        self.target, self._is_own = target, is_own
+        self._turn += 1
+        self._hang_up("has stepped down", was_closed=False)
+        self._dial(self._turn)
 
     def send(self, message: protocol.FromNode) -> None:
         if self.connected and self._connection:
@@ -64,65 +83,40 @@ class Client:
     def silence(self) -> float:
         return time.monotonic() - self._last_connected
 
-    def _dial(self, pause: float) -> None:
-        self._loop.after(pause, lambda: self._in_a_thread(self._connect, self._on_dialled))
+    def _dial(self, turn: int) -> None:
+        if turn == self._turn:
+            then = functools.partial(self._on_dialled, turn)
+            dial(self._loop, self.target, _CONNECT_TIMEOUT, then)
 
-    def _in_a_thread(
-        self,
-        work: Callable[[], socket.socket | None],
-        then: Callable[[socket.socket | None], None],
-    ) -> None:
-        """A name server or a black hole can take seconds, and the workers need us meanwhile."""
-        read_end, write_end = os.pipe()
-        result: list[socket.socket | None] = []
-
-        def run() -> None:
-            try:
-                result.append(work())
-            finally:
-                os.close(write_end)
-
-        def done() -> None:
-            self._loop.on_readable(read_end, None)
-            os.close(read_end)
-            then(result[0] if result else None)
-
-        self._loop.on_readable(read_end, done)
-        threading.Thread(target=run, daemon=True).start()
-
-    def _connect(self) -> socket.socket | None:
-        try:
-            sock = socket.create_connection((self._host, self._port), _CONNECT_TIMEOUT)
-            if sock.getsockname() != sock.getpeername():  # a free local port can answer itself
-                return sock
+    def _on_dialled(self, turn: int, sock: Dialled) -> None:
+        if isinstance(sock, OSError):
+            if turn == self._turn:
+                self._problem = sock.strerror or str(sock)
+                self._redial()
+        elif turn != self._turn:
             sock.close()
-            self._problem = os.strerror(errno.ECONNREFUSED)
-        except (OSError, UnicodeError) as error:
-            self._problem = getattr(error, "strerror", None) or str(error)
-        return None
-
-    def _on_dialled(self, sock: socket.socket | None) -> None:
-        if sock is None:
-            self._redial()
-            return
-        self.own_address = network.plain(sock.getsockname()[0])
-        self._heard = time.monotonic()
-        self._connection = Connection(
-            self._loop, sock, protocol.parse_from_coordinator, self._receive, self._lose
-        )
+        else:
+            self.own_address = network.plain(sock.getsockname()[0])
+            self._heard = time.monotonic()
+            parse, closed = protocol.parse_from_coordinator, self._on_closed
+            self._connection = Connection(self._loop, sock, parse, self._receive, closed)
 
     def _redial(self) -> None:
-        self._dial(min(0.01 + (time.monotonic() - self._since) / 10, _LONGEST_PAUSE))
+        pause = min(0.01 + (time.monotonic() - self._since) / 10, _LONGEST_PAUSE)
+        self._loop.after(pause, functools.partial(self._dial, self._turn))
 
     def _receive(self, message: protocol.FromCoordinator) -> None:
         self._heard = time.monotonic()
         if self.connected:
             self._last_connected = self._heard
+            self._listener.on_heard()
         if isinstance(message, protocol.Challenge):
             self._introduce(message.challenge)
-        elif isinstance(message, protocol.Welcome):
-            self._on_welcome(message)
-        elif not (self.connected or isinstance(message, protocol.Refused)):
+        elif isinstance(message, (protocol.Welcome, protocol.NotCoordinating)):
+            self._on_reply(message)
+        elif isinstance(message, protocol.Answer) or not (
+            self.connected or isinstance(message, protocol.Refused)
+        ):
             self._lose(_UNPROVEN)
         elif not isinstance(message, protocol.Heartbeat):
             self._listener.on_command(message)
@@ -134,33 +128,65 @@ class Client:
         hello = self._listener.hello()
         self._connection.send(hello._replace(proof=proof, challenge=self._challenge))
 
-    def _on_welcome(self, welcome: protocol.Welcome) -> None:
-        if protocol.proves(welcome.proof, self._token, "coordinator", self._challenge):
-            self.connected = True
-            self._listener.on_connected(welcome.coordinator)
-        else:
+    def _on_reply(self, reply: protocol.Welcome | protocol.NotCoordinating) -> None:
+        if not protocol.proves(reply.proof, self._token, "coordinator", self._challenge):
             self._lose(_UNPROVEN)
+        elif isinstance(reply, protocol.NotCoordinating):
+            self._lose("does not coordinate")
+            self._listener.on_not_coordinating(reply.leader)
+        else:
+            self.connected, self._last_connected = True, self._heard
+            self._pulse = Address(self.target.host, reply.pulse_port) if reply.pulse_port else None
+            self._listener.on_connected(reply.coordinator)
 
-    def _lose(self, reason: str) -> None:
+    def _on_closed(self, reason: str) -> None:
+        self._lose(reason, was_closed=True)
+
+    def _lose(self, reason: str, was_closed: bool = False) -> None:
+        turn = self._turn
+        self._hang_up(reason, was_closed)
+        if turn == self._turn:
+            self._redial()
+
+    def _hang_up(self, reason: str, was_closed: bool) -> None:
         if self._connection:
             self._connection.close()
-        self._connection, self._problem = None, f"it {reason}"
+            self._problem = f"it {reason}"
+        self._connection = None
         if self.connected:
             self.connected = False
             self._since, self._reminder = time.monotonic(), _FIRST_REMINDER
-            self._listener.on_disconnected(reason)
-        self._redial()
+            self._listener.on_disconnected(reason, was_closed)
 
     def _beat(self) -> None:
-        now = time.monotonic()
-        if self._connection and now - self._heard > self._silence:
-            self._connection.drain()  # we may have been the one who slept
-        if self._connection and now - self._heard > self._silence:
-            self._lose(f"was silent for {self._silence:g}s")
+        if not self._is_own:
+            self._mind_the_silence()
         self.send(protocol.Heartbeat())
         waited = time.monotonic() - self._since
-        if not self.connected and waited >= min(self._reminder, self._patience):
+        if not self.connected and waited >= min(self._reminder, self._join_timeout):
             self._reminder = waited + min(self._reminder * 2, _LONGEST_REMINDER)
-            where = f"the coordinator at {network.endpoint(self._host, self._port)}"
-            self._listener.on_unreachable(f"{where} ({self._problem})", waited >= self._patience)
-        self._loop.after(min(1.0, self._silence / 4), self._beat)
+            where = f"the coordinator at {network.endpoint(*self.target)} ({self._problem})"
+            self._listener.on_unreachable(where, waited >= self._join_timeout)
+        self._loop.after(min(1.0, self._node_timeout / 4), self._beat)
+
+    def _mind_the_silence(self) -> None:
+        now, patience = time.monotonic(), pulse.patience(self._node_timeout)
+        if self._connection and now - self._heard > min(self._node_timeout, patience):
+            self._connection.drain()  # we may have been the one who slept
+        if self._connection and now - self._heard > self._node_timeout:
+            self._lose(f"was silent for {self._node_timeout:g}s")
+        elif self.connected and self._pulse and now - self._heard > patience:
+            self._take_its_pulse(self._pulse, patience)
+
+    def _take_its_pulse(self, address: Address, seconds: float) -> None:
+        heard = self._heard
+
+        def then(is_frozen: bool) -> None:
+            self._is_taking_a_pulse = False
+            if is_frozen and self.connected and self._heard == heard:
+                self._lose(f"was frozen for {time.monotonic() - heard:.0f}s")
+                self._listener.on_frozen()
+
+        if not self._is_taking_a_pulse:
+            self._is_taking_a_pulse = True
+            pulse.take(self._loop, address, seconds, then)

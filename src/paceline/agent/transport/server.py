@@ -1,25 +1,30 @@
-"""The coordinator's sockets: admits the job's nodes, turns all else away, and notices silence."""
+"""A node's port. While it coordinates, this admits the job's nodes and notices their silence."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 import time
+from collections.abc import Iterable
 from typing import Any, Callable, NamedTuple
 
 from ..decisions.coordinator import Coordinator, Rules
+from ..decisions.quorum import LEASE
 from ..decisions.roster import Member
 from ..formats import codec, protocol
+from ..formats.electors import Address, Role, Standing, Views
 from ..system import connection, network
 from ..system.connection import Connection
 from ..system.loop import Loop, Timer
+from . import pulse
 
 _HANDSHAKE_LIMIT = 4096
 _HANDSHAKE_TIMEOUT = 10.0
 _MOST_UNAUTHENTICATED = 2048
 _MOST_COMPLAINTS = 50
 _MOST_PROCS = 1024
+_MOST_PULSES_AT_ONCE = 8
+_HUNG_UP = f"it {connection.CLOSED}"
 
 
 class AdmissionPolicy(NamedTuple):
@@ -31,6 +36,16 @@ class AdmissionPolicy(NamedTuple):
     """Of the node that runs this coordinator."""
     node_timeout: float
     framework: str
+
+
+class ServerCallbacks(NamedTuple):
+    warn: Callable[[str], None]
+    find_checkpoint: Callable[[], str | None] = lambda: None
+    """It is asked once for each attempt, so that all nodes get the same."""
+    standing: Callable[[], Standing] = lambda: Standing("", 0, Role.LEADS)
+    on_inquiry: Callable[[Address, Standing], None] = lambda *_: None
+    on_closed: Callable[[str], None] = lambda _: None
+    """That node has hung up, or has died."""
 
 
 def _wrong_version(version: object) -> str | None:
@@ -49,29 +64,58 @@ class Server:
         listener: socket.socket,
         rules: Rules,
         admission: AdmissionPolicy,
-        warn: Callable[[str], None],
-        find_checkpoint: Callable[[], str | None] = lambda: None,
+        callbacks: ServerCallbacks,
+        pulse_port: int = 0,
     ) -> None:
-        """`find_checkpoint` is asked once for each attempt, so that all nodes get the same."""
-        self._find_checkpoint = find_checkpoint
+        self.core: Coordinator | None = None
+        self.joined = 0
+        """How often a node has been admitted."""
         self._loop = loop
         self._listener = listener
         self._rules = rules
         self._admission = admission
-        self._warn = warn
-        self._core = Coordinator(admission.own_id, rules, time.monotonic())
+        self._callbacks = callbacks
+        self._pulse_port = pulse_port
+        self._times_led = 0
         self._peers: dict[str, Connection[protocol.FromNode]] = {}
         self._heard: dict[str, float] = {}
+        self._pulses: dict[str, Address] = {}
+        """Of the nodes whose pulse is not being taken."""
         self._unauthenticated: dict[Connection[Any], tuple[float, str]] = {}
         self._complaints: set[tuple[str, str]] = set()
         self._timer, self._due = Timer(), 0.0
+        self._sweeper = Timer()
         listener.setblocking(False)
         self._sweep()
-        self._deliver()
 
     @property
     def others_connected(self) -> bool:
         return any(id != self._admission.own_id for id in self._peers)
+
+    def lead(self, views: Views, dead: Iterable[str]) -> None:
+        own_id = self._admission.own_id
+        key = f"{own_id}-{self._times_led}" if self._times_led else own_id
+        self._times_led += 1
+        self.core = Coordinator(own_id, self._rules, time.monotonic(), key)
+        self.core.quorum.learn(views, dead)
+        self._deliver()
+
+    def step_down(self) -> None:
+        self.core = None
+        self._timer.cancel()
+        for id in list(self._peers):
+            self._drop(id, "")
+
+    def close(self) -> None:
+        self._sweeper.cancel()
+        self._loop.on_readable(self._listener.fileno(), None)
+        self._listener.close()
+        self.step_down()
+
+    def is_dead(self, id: str) -> None:
+        if self.core and id not in self._peers:
+            self.core.is_dead(time.monotonic(), id)
+            self._deliver()
 
     def _accept(self) -> None:
         for _ in range(64):
@@ -119,38 +163,71 @@ class Server:
             )
         if not 1 <= hello.procs <= _MOST_PROCS:
             return f"it offers {hello.procs} workers"
-        holder = self._core.roster.holder(hello.node_rank)
+        holder = self.core.roster.holder(hello.node_rank) if self.core else None
         if holder and holder.first and holder.id != hello.id:
             return f"node rank {hello.node_rank} is the coordinator's. Give each node its own"
         return None
 
     def _admit(self, peer: Connection[Any], challenge: str, data: object) -> None:
         try:
-            hello = protocol.parse_hello(data)
+            hello = protocol.parse_greeting(data)
         except codec.MalformedError:
             version = data.get("version") if isinstance(data, dict) else None
             self._refuse(peer, _wrong_version(version) or "it is no Paceline agent")
             return
+        if isinstance(hello, protocol.Inquiry):
+            self._answer(peer, challenge, hello)
+            return
         if reason := _wrong_version(hello.version) or self._reason_to_reject(challenge, hello):
             self._refuse(peer, reason)
             return
-        del self._unauthenticated[peer]
+        origin = self._unauthenticated.pop(peer)[1]
+        proof = protocol.proof(self._admission.token, "coordinator", hello.challenge)
+        if self.core is None or self.core.has_resigned:
+            peer.send(protocol.NotCoordinating(proof, self._callbacks.standing().leader))
+            peer.close()
+        else:
+            peer.send(protocol.Welcome(self._admission.own_id, proof, self._pulse_port))
+            self._join(self.core, peer, hello, origin)
+
+    def _answer(self, peer: Connection[Any], challenge: str, inquiry: protocol.Inquiry) -> None:
+        token = self._admission.token
+        is_proven = protocol.proves(inquiry.proof, token, "inquirer", challenge)
+        if not is_proven or inquiry.job != self._admission.job:
+            self._refuse(peer, "it is of another job, or lacks this one's token")
+            return
+        origin = self._unauthenticated.pop(peer)[1]
+        proof = protocol.proof(token, "answer", inquiry.challenge)
+        peer.send(protocol.Answer(self._callbacks.standing(), proof))
+        peer.close()
+        self._callbacks.on_inquiry(Address(origin, inquiry.standing.port), inquiry.standing)
+
+    def _join(
+        self, core: Coordinator, peer: Connection[Any], hello: protocol.Hello, origin: str
+    ) -> None:
         id, now = hello.id, time.monotonic()
+        self.joined += 1
         self._drop(id, "lost its connection")  # it may be back before we have missed it
         self._peers[id], self._heard[id] = peer, now
         peer.limit = connection.MESSAGE_LIMIT
         peer.parse = protocol.parse_from_node
         peer.on_message = lambda message: self._receive(id, message)
-        peer.on_close = lambda reason: self._drop(id, f"was lost: it {reason}")
-        proof = protocol.proof(self._admission.token, "coordinator", hello.challenge)
-        peer.send(protocol.Welcome(self._admission.own_id, proof))
+        peer.on_close = lambda reason: self._on_closed(id, reason)
         via = network.plain(peer.socket.getsockname()[0])
         first = id == self._admission.own_id
         member = Member(id, hello.name[:100], hello.procs, hello.node_rank, via, first)
-        with contextlib.suppress(OSError):  # gone again already
-            member.address = network.plain(peer.socket.getpeername()[0])
-        self._core.join(now, member, hello.counters)
+        member.address, member.own_port = origin, hello.port
+        member.machine = hello.machine[:253] or member.name
+        if hello.pulse_port and not first:
+            self._pulses[id] = Address(origin, hello.pulse_port)
+        core.join(now, member, hello.counters)
         self._deliver()
+
+    def _on_closed(self, id: str, reason: str) -> None:
+        # After a sleep of our own, it may have followed another coordinator before it ended.
+        if self._loop.recent_freeze() < LEASE:
+            self._callbacks.on_closed(id)
+        self._drop(id, f"was lost: it {reason}")
 
     def _refuse(self, peer: Connection[Any], reason: str) -> None:
         peer.send(protocol.Refused(reason))
@@ -160,48 +237,75 @@ class Server:
         peer.close()
         complaint = (self._unauthenticated.pop(peer)[1], reason)
         # A health probe comes every few seconds, and is worth one line.
-        if complaint not in self._complaints and len(self._complaints) < _MOST_COMPLAINTS:
+        is_news = complaint not in self._complaints and len(self._complaints) < _MOST_COMPLAINTS
+        # Our own nodes hang up too, when they have found another coordinator meanwhile.
+        may_be_ours = self.core is None or bool(self.core.quorum.views.views)
+        if is_news and not (may_be_ours and reason == _HUNG_UP):
             self._complaints.add(complaint)
-            self._warn(f"turned away a connection from {complaint[0]}: {reason}")
+            self._callbacks.warn(f"turned away a connection from {complaint[0]}: {reason}")
 
     def _receive(self, id: str, message: protocol.FromNode) -> None:
         self._heard[id] = now = time.monotonic()
         if isinstance(message, protocol.Heartbeat):
             self._peers[id].send(message)
-        else:
-            self._core.receive(now, id, message)
+        elif self.core:
+            self.core.receive(now, id, message)
             self._deliver()
 
     def _drop(self, id: str, how: str) -> None:
-        if id in self._peers:
-            self._peers.pop(id).close()
-            del self._heard[id]
+        if id not in self._peers:
+            return
+        self._peers.pop(id).close()
+        del self._heard[id]
+        self._pulses.pop(id, None)
+        if self.core:
             frozen = self._loop.recent_freeze()
-            own_freeze = frozen if frozen > self._admission.node_timeout / 2 else 0.0
-            self._core.lose(time.monotonic(), id, how, own_freeze)
+            timeout = self._admission.node_timeout
+            is_why = frozen > min(timeout / 2, pulse.patience(timeout))
+            self.core.lose(time.monotonic(), id, how, own_freeze=frozen if is_why else 0.0)
             self._deliver()
+
+    def _take_its_pulse(self, id: str, heard: float) -> None:
+        address = self._pulses.pop(id)
+
+        def then(is_frozen: bool) -> None:
+            if is_frozen and self._heard.get(id) == heard:
+                self._drop(id, f"was frozen for {time.monotonic() - heard:.0f}s")
+            elif id in self._peers:
+                self._pulses[id] = address
+
+        pulse.take(self._loop, address, pulse.patience(self._admission.node_timeout), then)
 
     def _sweep(self) -> None:
         now, timeout = time.monotonic(), self._admission.node_timeout
+        patience, pulses_left = pulse.patience(timeout), _MOST_PULSES_AT_ONCE
         self._loop.on_readable(self._listener.fileno(), self._accept)
         for id, heard in list(self._heard.items()):
-            if now - heard > timeout and id != self._admission.own_id:
+            if now - heard <= min(timeout, patience) or id == self._admission.own_id:
+                continue
+            if id in self._peers:
                 self._peers[id].drain()  # we may have been the one who slept
-                if self._heard.get(id) == heard:
-                    self._drop(id, f"was lost: it was silent for {timeout:g}s")
+            if self._heard.get(id) == heard and now - heard > timeout:
+                self._drop(id, f"was lost: it was silent for {timeout:g}s")
+            elif self._heard.get(id) == heard and id in self._pulses and pulses_left:
+                pulses_left -= 1
+                self._take_its_pulse(id, heard)
         for peer, (since, _) in list(self._unauthenticated.items()):
             if now - since > _HANDSHAKE_TIMEOUT:
                 self._reject(peer, "it said nothing")
-        self._loop.after(min(1.0, timeout / 4), self._sweep)
+        self._sweeper = self._loop.after(min(0.5, timeout / 4), self._sweep)
 
     def _tick(self) -> None:
-        self._core.tick(time.monotonic())
-        self._deliver()
+        if self.core:
+            self.core.tick(time.monotonic())
+            self._deliver()
 
     def _deliver(self) -> None:
-        outbox, self._core.outbox = self._core.outbox, []
+        if self.core is None:
+            return
+        outbox = self.core.outbox.take()
         is_a_start = any(isinstance(send.message, protocol.Start) for send in outbox)
-        checkpoint = self._find_checkpoint() if is_a_start else None
+        checkpoint = self._callbacks.find_checkpoint() if is_a_start else None
         for to, message in outbox:
             if checkpoint and isinstance(message, protocol.Start):
                 message = message._replace(
@@ -210,7 +314,7 @@ class Server:
             data = codec.encode(message)
             for id in self._peers if to is None else self._peers.keys() & {to}:
                 self._peers[id].send_encoded(data)
-        due = self._core.deadline
+        due = self.core.deadline
         # A timer that fires early is harmless, and spares a new one for every message.
         if due is not None and (not self._timer.pending or due < self._due):
             self._timer.cancel()

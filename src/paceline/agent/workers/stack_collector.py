@@ -94,6 +94,7 @@ def _snapshot(worker: Worker) -> RankSnapshot:
         steps=worker.pulse.steps,
         state=state,
         traffic=worker.traffic or Traffic(),
+        is_computing=worker.is_computing,
     )
 
 

@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import time
+from collections import deque
 from typing import Callable
 
 from ..context import AgentContext, null_input
@@ -36,6 +37,7 @@ from .worker_spec import WorkerSpec
 
 _FAULT_LIMIT = 1 << 16
 _TAIL_LINES = 15
+_PULSES_OF_CPU_TIME, _IDLE_LOAD = 20, 0.05
 
 
 class Worker:
@@ -99,6 +101,7 @@ class Worker:
         self._errors = ErrorWatch(lambda: on_timeout(self))
         self._err.watcher = self._errors.feed
         self._crash_position = Position()
+        self._cpu_times: deque[tuple[float, float]] = deque(maxlen=_PULSES_OF_CPU_TIME)
         self._lifeline_end, self._lifeline = os.pipe()
         stdin = os.dup(0) if spec.local_rank == 0 else null_input()
         self.child_fds = [stdin, self._out.child_end, self._err.child_end, self._lifeline_end]
@@ -188,7 +191,19 @@ class Worker:
         elif self.blocked_in_clean_up_since is None:
             self.blocked_in_clean_up_since = time.monotonic()
         self._errors.note_pulse(has_advanced)
+        self._cpu_times.append((time.monotonic(), processes.cpu_seconds(self.pid)))
         self.pulse = pulse
+
+    @property
+    def is_computing(self) -> bool:
+        if not self._cpu_times:
+            return False
+        then, used = self._cpu_times[0]
+        return processes.cpu_seconds(self.pid) - used > _IDLE_LOAD * (time.monotonic() - then)
+
+    def last_output(self) -> list[bytes]:
+        self._out.drain()
+        return [self._err.tail, self._out.tail]
 
     @property
     def written(self) -> int:

@@ -9,6 +9,7 @@ from typing import Callable
 from ..context import AgentContext
 from ..decisions import blame
 from ..formats import protocol, worker_messages
+from ..formats.memory import Work
 from ..formats.protocol import Membership, NodeBroken, NodeNews
 from ..formats.reports import TERMINATED, Clue, Kind, Position, RankSnapshot, Report, StopMode
 from ..formats.traffic import Traffic
@@ -24,6 +25,7 @@ from .metrics import MetricsRecorder
 from .polling import ProgressPoller
 from .shutdown import SHORT_GRACE_TIME, Shutdown
 from .stack_collector import StackCollector
+from .work import WorkLedger
 from .worker import Worker
 from .worker_spec import WorkerSpec
 
@@ -43,7 +45,7 @@ class WorkerGroup:
         warm_start: WarmStartManager,
         service: Service,
         tell: Callable[[NodeNews], None],
-        on_gone: Callable[[], None],
+        on_gone: Callable[[Work], None],
     ) -> None:
         self._context = context
         self._membership = membership
@@ -56,6 +58,7 @@ class WorkerGroup:
         self._leftovers = Leftovers(context.children, self._workers)
         self._metrics = MetricsRecorder(context, membership, self._workers, tell)
         self._helpers: list[ProgressPoller | StackCollector | MetricsRecorder] = [self._metrics]
+        self._work = WorkLedger()
         self._starting = True
         self._clean_up_patience = _CLEAN_UP_TIME
         self._shutdown: Shutdown | None = None
@@ -75,10 +78,6 @@ class WorkerGroup:
             self._warm_start.fork([worker.child_fds for worker in workers], self._launch)
 
         self._service.begin(first, fork)
-
-    @property
-    def undisturbed(self) -> bool:
-        return self._shutdown is None
 
     def halt(self, stop_mode: StopMode) -> None:
         if self._shutdown is None:
@@ -209,8 +208,12 @@ class WorkerGroup:
         elif isinstance(message, worker_messages.Metrics):
             if worker.rank == 0:
                 self._metrics.note_metrics(message.values, message.step)
+                self._work.note_metrics(message.values)
+        elif isinstance(message, worker_messages.Reached):
+            self._work.note_reached(message, is_the_first_rank=worker.local_rank == 0)
         elif isinstance(message, worker_messages.Paced):
             self._metrics.note_pace(worker, message)
+            self._work.note_steps(message.pace.steps)
         elif isinstance(message, worker_messages.Value):
             attempt = self._membership.attempt
             log.event("value", **message._asdict(), rank=worker.rank, attempt=attempt)
@@ -345,6 +348,8 @@ class WorkerGroup:
         self._context.children.on_reaped = None
         for helper in self._helpers:
             helper.close()
+        for tail in self._workers[0].last_output():
+            self._work.note_output(tail)
         while self._workers:
             self._workers.pop(0).close()
-        self._on_gone()
+        self._on_gone(self._work.total())

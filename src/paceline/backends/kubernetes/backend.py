@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING
 from paceline.backends.base import Context, Finding, Plan
 from paceline.backends.kubernetes import diagnosis, rights
 from paceline.backends.kubernetes.api import Api, RefusedError
-from paceline.backends.kubernetes.kinds import KINDS, RUN_LABEL, Kind, Manifest, node_index
+from paceline.backends.kubernetes.kinds import (
+    KINDS,
+    RUN_LABEL,
+    Kind,
+    Manifest,
+    avoiding,
+    node_index,
+)
 from paceline.backends.kubernetes.pod_logs import PodLogs, Source
 from paceline.backends.remote import Observation, Remote, UnreachableError
 from paceline.job.errors import UsageError
@@ -28,6 +35,7 @@ _REMEDIES = {
 _CHECK_THE_PATCH = "Check the options and the patch file; --dry-run shows the manifests."
 _TRIES = 3
 _NO_OPERATOR = 10.0
+_TIME_TO_END = 20.0
 
 
 class Kubernetes(Remote):
@@ -91,6 +99,12 @@ class Kubernetes(Remote):
         verdict = self.journal.verdict
         if verdict and not running and self.handle["kind"] == "trainjob":
             ended = ended or Observation(verdict["state"])  # its pods would only say so again
+        if verdict and not ended and self._has_a_new_first_pod(pods, verdict["time"]):
+            self._logs.finish()
+            self.cancel()  # the Job waits for that pod, which would begin the training anew
+            return Observation(verdict["state"])
+        if main and not verdict:
+            self._move_dropped_pods(pods)
         if ended and not running:
             self._logs.finish()
             return ended
@@ -100,8 +114,9 @@ class Kubernetes(Remote):
         return Observation("running" if running else "pending", self._obstacle(main, pods, enough))
 
     def send_command(self, line: str, everyone: bool = False) -> None:
-        if not self._tell(line, range(100_000 if everyone else 1)):
-            raise UsageError("the first pod is not running.", remedy="See: paceline status")
+        # Any pod passes it on to the coordinator.
+        if not self._tell(line, range(100_000), most=None if everyone else 1):
+            raise UsageError("no pod is running.", remedy="See: paceline status")
 
     def stop(self, at_once: bool = False) -> None:
         super().stop(at_once)
@@ -194,6 +209,28 @@ class Kubernetes(Remote):
             found.append(Source(f"{base}-{life}", metadata["name"], "terminated" in state))
         return found
 
+    def _has_a_new_first_pod(self, pods: list[Manifest], ended_at: float) -> bool:
+        """One that has missed the job's end, since another had taken over."""
+        if (
+            time.time() < ended_at + _TIME_TO_END
+            or self.handle["nodes"][0] == self.handle["nodes"][1]
+        ):
+            return False
+        container = self._kind.container
+        return not any(diagnosis.is_running(x, container) for x in pods if self._index(x))
+
+    def _move_dropped_pods(self, pods: list[Manifest]) -> None:
+        """A Job's pod template cannot be changed, so there such a pod stays, and does nothing."""
+        machines = self.journal.dropped_machines
+        stuck = [pod for pod in pods if pod["spec"].get("nodeName") in machines]
+        if self.handle["kind"] != "pytorchjob" or not stuck:
+            return
+        with contextlib.suppress(RefusedError):
+            self._api.patch(self._path, {"spec": avoiding(stuck[0], sorted(machines))})
+            for pod in stuck:
+                selector = f"metadata.name={pod['metadata']['name']}"
+                self._api.delete(self._api.path("v1", "pod"), fieldSelector=selector)
+
     def _report_memory(self, pods: list[Manifest]) -> None:
         """With cgroup v2, the kernel kills the agent along with the worker."""
         for pod in pods:
@@ -213,10 +250,10 @@ class Kubernetes(Remote):
             return f"no controller has taken up the {self._kind.name}. Is its operator running?"
         return found
 
-    def _tell(self, line: str, indices: range) -> bool:
+    def _tell(self, line: str, indices: range, most: int | None = None) -> bool:
         container = self._kind.container
         pods = [pod for pod in self._pods() if diagnosis.is_running(pod, container)]
-        names = [pod["metadata"]["name"] for pod in pods if self._index(pod) in indices]
+        names = [pod["metadata"]["name"] for pod in pods if self._index(pod) in indices][:most]
         for name in names:
             self._api.execute(name, container, [self.handle["python"], "-I", "-c", _APPEND, line])
         return bool(names)

@@ -117,6 +117,20 @@ KINDS = {
 }
 
 
+def avoiding(pod: Manifest, machines: list[str]) -> Manifest:
+    """The patch that keeps an elastic PyTorchJob's new pods off these machines."""
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    earlier = pod["spec"].get("affinity", {}).get("nodeAffinity", {}).get(required, {})
+    # The scheduler takes only one name in each of these.
+    away = [{"key": "metadata.name", "operator": "NotIn", "values": [name]} for name in machines]
+    terms = []
+    for term in earlier.get("nodeSelectorTerms") or [{}]:
+        kept = [field for field in term.get("matchFields", []) if field not in away]
+        terms.append({**term, "matchFields": [*kept, *away]})
+    affinity = {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}
+    return {"pytorchReplicaSpecs": {"Worker": {"template": {"spec": {"affinity": affinity}}}}}
+
+
 def node_index(pod: Manifest, has_master: bool) -> int:
     marks = {**pod["metadata"].get("annotations", {}), **pod["metadata"].get("labels", {})}
     if f"{_REPLICA}-index" in marks:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ruamel.yaml import YAML
 
-from paceline.agent.formats.agent_config import PlatformConfig
+from paceline.agent.formats.agent_config import MACHINE_VARIABLE, PlatformConfig
 from paceline.backends import planning
 from paceline.backends.base import Context, Plan
 from paceline.backends.kubernetes import patches
@@ -109,7 +109,7 @@ def plan(job: Job, context: Context) -> Plan:
     pod["metadata"]["labels"].update(labels)  # by these we find the pods
     deadline = job.time and math.ceil(job.time + job.grace + job.join_timeout)
     runtime = job.option.get("runtime", "torch-distributed")
-    shape = Shape(name, *job.nodes, job.max_restarts, int(deadline or 0), runtime)
+    shape = Shape(name, *job.nodes, job.platform_restarts, int(deadline or 0), runtime)
     main = {**made(kind.name, name, spec=kind.spec(shape, pod)), "apiVersion": kind.api_version}
     if "queue" in job.option:
         main["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = job.option["queue"]
@@ -136,11 +136,13 @@ def _archive(job: Job, context: Context, kind: str, storage: _Storage) -> bytes:
         verdict_file="/dev/termination-log",
         to_stdout=True,
         linger=2.0 * first_decides,
+        keeps_dropped_nodes=True,
     )
     if job.output_dir and not context.dry:  # every dry run has the same id
         counters = posixpath.join(storage.outputs, f".paceline-{context.run_id}.json")
         platform_config = platform_config._replace(counters=counters, shares_counters=True)
     config = planning.config_in_image(job, context, platform_config, storage.outputs)
+    config = config._replace(allows_takeover=job.nodes.min < job.nodes.max)
     return planning.archive(job, context, config, {}, (_UNPACKED_LIMIT, CODE_LIMIT))
 
 
@@ -202,6 +204,9 @@ def _pod(job: Job, kind: Kind, storage: _Storage, labels: dict[str, str]) -> Man
         "command": [python, "-I", "-c", _START],
         "volumeMounts": storage.mounts,
     }
+    if job.nodes.min < job.nodes.max:  # so that a node that is dropped can be named
+        machine = {"fieldRef": {"fieldPath": "spec.nodeName"}}
+        container["env"] = [{"name": MACHINE_VARIABLE, "valueFrom": machine}]
     spec: Manifest = {
         "containers": [container],
         "volumes": storage.volumes,

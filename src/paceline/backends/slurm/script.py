@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING
 from paceline.agent.formats.agent_config import (
     BOOT,
     DISPLACED,
+    DROPPED,
+    FAILED,
     ORPHANED,
     AgentConfig,
     PlatformConfig,
@@ -48,6 +50,11 @@ random() {{ od -An -N"$1" -t"$2" /dev/urandom | tr -d ' \\n'; }}
   (umask 077; echo "{{\\"PACELINE_TOKEN\\": \\"$(random 16 x1)\\"}}" > "$run/private.json")
 export {coordinator}="$SLURMD_NODENAME:$((10000 + $(random 2 u2) % 10000))"
 
+rm -f "$run/status"
+
+# Nodes that were dropped stay out of the job's later allocations.
+exclude='[ ! -s "$run/excluded" ] || scontrol update JobId="$SLURM_JOB_ID" ExcNodeList="$(
+  {{ squeue -h -j "$SLURM_JOB_ID" -o %x; cat "$run/excluded"; }} | grep . | paste -sd, -)"'
 # A cancelled job must not be brought back.
 requeue='[ "$(squeue -h -j "$SLURM_JOB_ID" -o %T)" = RUNNING ] && scontrol requeue "$SLURM_JOB_ID"'
 agents() {{
@@ -62,16 +69,29 @@ others=$((SLURM_JOB_NUM_NODES - 1))
 if [ "$others" -gt 0 ]; then
   {first_rank}=1 agents --nodes="$others" --ntasks="$others" \\
     --exclude="$SLURMD_NODENAME"{no_kill} &
+  rest=$!
 fi
 {first_rank}=0 agents --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" &
 first=$!
 # A signal ends a wait too.
 while wait "$first"; status=$?; kill -0 "$first" 2> /dev/null; do :; done
-[ "$status" = {displaced} ] && eval "$requeue"
+if [ "$status" != 0 ] && [ "$status" != {failed} ]; then
+  # Another node may have taken over, and then it has the last word.
+  while {outlives} && kill -0 "$rest" 2> /dev/null && [ ! -s "$run/status" ]; do sleep 1; done
+  [ -s "$run/status" ] && sleep 2 && exit "$(cat "$run/status")"
+fi
+case "$status" in {displaced} | {dropped})
+  eval "$exclude" && eval "$requeue"
+esac
 exit "$status"
 """
 # With --no-kill, a job whose first node is lost would stay RUNNING with no script.
-_SURVIVOR = f'trap : TERM; "$@"; s=$?; [ $s = {ORPHANED} ] && eval "$0"; exit $s'
+_SURVIVOR = f"""\
+run=$0 exclude=$1 requeue=$2; shift 2; trap : TERM; "$@"; s=$?
+[ $s = {DROPPED} ] && eval "$exclude"
+[ $s = {ORPHANED} ] && eval "$requeue"
+[ -s "$run/status" ] && sleep 10 && scancel "$SLURM_JOB_ID"
+exit $s"""
 
 
 def plan(job: Job, context: Context, folder: Path) -> Plan:
@@ -94,7 +114,8 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
     snapshot = None if context.dry else code.workdir
     platform_config = PlatformConfig("slurm", snapshot or os.getcwd(), abandons=survives)
     config = planning.config_for(job, context, choice, None if job.no_python else python)._replace(
-        platform_config=platform_config._replace(shares_counters=True),
+        platform_config=platform_config._replace(shares_counters=True, requeues=True),
+        allows_takeover=survives,
         command=code.command if snapshot else list(job.command),
         cache_dir=planning.cache_dir(),
     )
@@ -108,7 +129,7 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
     agent = shlex.join([python, "-I", "-S", "-X", "utf8", boot, "agent"])
     container = _container(job, context, runtime, config)
     if survives:
-        container = f'sh -c {shlex.quote(_SURVIVOR)} "$requeue" {container}'
+        container = f'sh -c {shlex.quote(_SURVIVOR)} "$run" "$exclude" "$requeue" {container}'
     directives = _directives(job, context, folder, survives)
     body = _BODY.format(
         run='"$PWD/paceline-$SLURM_JOB_ID"' if context.dry else shlex.quote(str(folder)),
@@ -117,7 +138,10 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
         first_rank=FIRST_RANK,
         agent=container + agent,
         no_kill=" --no-kill" if survives else "",
+        outlives="true" if survives else "false",
+        failed=FAILED,
         displaced=DISPLACED,
+        dropped=DROPPED,
     )
     lines = (f"#SBATCH --{name}{_spelled(value)}\n" for name, value in directives.items())
     script = f"#!/bin/sh\n{''.join(lines)}\n{body}"

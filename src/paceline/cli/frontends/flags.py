@@ -19,6 +19,9 @@ T = TypeVar("T")
 # The options of `paceline node` that every front end takes too, unless it has one of that name.
 _OWN = (
     "max_restarts",
+    "restart_delay",
+    "health_check",
+    "start_timeout",
     "resume",
     "resume_from",
     "resume_args",

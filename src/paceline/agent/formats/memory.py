@@ -1,0 +1,34 @@
+"""What the restart policy knows of an attempt's work, and keeps from earlier attempts."""
+
+from typing import NamedTuple
+
+
+class Work(NamedTuple):
+    """Of one node, or of all, in one attempt."""
+
+    steps: int = 0
+    """Optimiser steps, or else calls of `metric`."""
+    marks: dict[str, float] = {}  # noqa: RUF012
+    """Numbers that say how far training has come, such as the script's own `step`, by name."""
+    fingerprint: str = ""
+    """Of its last metrics and variables. An attempt that only repeats another has the same."""
+
+
+class Memory(NamedTuple):
+    best: dict[str, float] = {}  # noqa: RUF012
+    """The highest marks so far."""
+    fingerprints: list[str] = []  # noqa: RUF012
+    fruitless: int = 0
+    """Failures of the script since the last new progress."""
+    idle: int = 0
+    """Failures in a row with no progress at all, or at one and the same place."""
+    nodes_lost: int = 0
+    """Failures in a row that spent no restart, with no progress."""
+    last_failure: str = ""
+    """A digest, which is the same for like failures."""
+    last_node: str = ""
+    times_on_that_node: int = 0
+    dropped_for: str = ""
+    """The failure for which a node was last dropped, if there has been no progress since."""
+    longest_pause: float = 0.0
+    """Between two signs of progress."""
