@@ -123,6 +123,16 @@ def test_a_caught_exception_of_a_rank_that_only_waits_is_no_cause():
     assert (cause.kind, cause.rank) == (Kind.HANG, 0)
 
 
+def test_a_rank_that_aborted_has_no_step_count_and_a_trainers_own_frames_tell_suspects_apart():
+    call = Call("all_reduce", "0", number=9)
+    ranks = {n: waiting(n, call, steps=16, position=Position(place="fit")) for n in (1, 2)}
+    ranks[0] = RankSnapshot(0, position=Position(place="fit", within="log > sync"))
+    aborted = Report(Kind.SIGNAL, 0, message="SIGABRT", consequence=True, clue=Clue.CALLS_DIFFER)
+    cause = diagnosis.of_consequences(Evidence(3, ranks, {0: aborted}))
+    assert "steps" not in cause.message and "Rank 0 waits" not in cause.message
+    assert cause.suspects[0].message == "is in fit, within log > sync"
+
+
 def test_a_finished_job_names_what_holds_it():
     held = Position(place="_shutdown (threading.py:1)", awaited=Awaited("its thread 'uploader'"))
     cause = diagnose(RankSnapshot(0, position=held), reports=[Report(Kind.DONE, 0)])

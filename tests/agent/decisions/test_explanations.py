@@ -145,6 +145,18 @@ def test_what_keeps_a_finished_script_from_exiting_shows_its_stack(box, holder, 
     launcher.finish()
 
 
+def test_a_crash_of_faulthandler_does_not_hide_an_abort(box):
+    box.script("""
+        import faulthandler, os, signal, sys
+        print("  what():  the real reason", file=sys.stderr)
+        faults = next(x for x in range(100, 110) if os.readlink(f"/proc/self/fd/{x}")[:4] == "pipe"
+                      and open(f"/proc/self/fdinfo/{x}").read().split()[3][-1] == "1")
+        os.write(faults, b"Fatal Python error: Aborted\\n\\n")
+        os.kill(os.getpid(), signal.SIGSEGV)
+    """)
+    assert "SIGABRT: the real reason" in box.run("train.py", code=134).err
+
+
 def test_a_replayed_graph_is_progress(box):
     box.script("""
         import time, torch

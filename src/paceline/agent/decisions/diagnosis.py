@@ -172,7 +172,7 @@ class _Analysis:
             seen = seen._replace(position=seen.position._replace(in_collective=True))
         elif seen.traffic.has_recorder or seen.state in _ENDED or not seen.position.in_collective:
             return seen
-        if seen.traffic.waits:
+        if seen.traffic.waits or self._clue_of(seen.rank) is Clue.CALLS_DIFFER:
             return seen
         unknown = Call("a collective", place=seen.position.place)
         return seen._replace(traffic=seen.traffic._replace(waits=[unknown]))
@@ -184,11 +184,11 @@ class _Analysis:
         held_up = [wait for wait in self._graph.waits if not self._done.isdisjoint(wait.absent)]
         waiters = sorted({rank for wait in held_up for rank in wait.arrived})
         details = wording.waits(held_up, self._size)
-        if held_up[0].call.is_in_every_step and gone[0] in self._seen:
-            taken, begun = self._seen[gone[0]].steps, self._seen[waiters[0]].steps + 1
+        taken, waited_after = self._steps_of(gone[0]), self._steps_of(waiters[0])
+        if held_up[0].call.is_in_every_step and taken is not None and waited_after is not None:
             details.append(
-                f"The ranks take different numbers of steps: rank {gone[0]} ended after {taken} "
-                f"steps, and rank {waiters[0]} is in step {begun}."
+                f"The ranks seem to take different numbers of steps: rank {gone[0]} ended after "
+                f"{taken} steps, and rank {waiters[0]} is in step {waited_after + 1}."
             )
         asked_to = len(gone) == 1 and self._state_of(gone[0]) is not RankState.FINISHED
         if asked_to or len(gone) == 1 < len(waiters):
@@ -277,10 +277,14 @@ class _Analysis:
         seen = self._seen.get(rank)
         if rank in self._done and (seen is None or seen.state in _ENDED):
             return "has exited with 0"
-        return wording.doing(seen)
+        within = seen.position.within if seen else ""
+        return wording.doing(seen) + (f", within {within}" if within else "")
 
     def _state_of(self, rank: int) -> RankState:
         return self._seen[rank].state if rank in self._seen else RankState.ENDED
+
+    def _steps_of(self, rank: int) -> int | None:
+        return self._seen[rank].steps if rank in self._seen else None
 
     def _clue_of(self, rank: int) -> Clue:
         return self._reports[rank].clue if rank in self._reports else Clue.NONE

@@ -155,10 +155,12 @@ def _uneven_steps(made: Mapping[int, Call], snapshots: Mapping[int, RankSnapshot
     if any(made[rank].place == made[training[0]].place for rank in others):
         return ""
     steps, left_after = snapshots[training[0]].steps, snapshots[others[0]].steps
+    if steps is None or left_after is None:
+        return ""
     return (
         f"the ranks take different numbers of steps, or only some make a call: "
         f"{wording.subject(others, 'is', 'are')} in {made[others[0]].name} after {left_after} "
-        f"steps, while {wording.subject(training, 'is', 'are')} in step {steps + 1}"
+        f"steps, while {wording.subject(training, 'seems', 'seem')} to be in step {steps + 1}"
     )
 
 

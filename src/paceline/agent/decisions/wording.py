@@ -96,7 +96,8 @@ def counts_that_differ(snapshots: Mapping[int, RankSnapshot]) -> list[str]:
     for rank, snapshot in sorted(snapshots.items()):
         own = {f"The script's `{name}`": x for name, x in snapshot.position.counters.items()}
         for name, value in {"Optimiser steps in this attempt": snapshot.steps, **own}.items():
-            counts.setdefault(name, {}).setdefault(value, []).append(rank)
+            if value is not None:
+                counts.setdefault(name, {}).setdefault(value, []).append(rank)
     lines = []
     for name, by_value in counts.items():
         if len(by_value) > 1:

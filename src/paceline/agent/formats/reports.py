@@ -98,6 +98,8 @@ class Position(NamedTuple):
     in_collective: bool = False
     brief: str = ""
     """The stack, with most frames of libraries folded."""
+    within: str = ""
+    """The last few functions of a library, such as a trainer, between `place` and torch."""
     counters: dict[str, int] = {}  # noqa: RUF012
     """The script's own variables that are named like a step or an epoch."""
     awaited: Optional[Awaited] = None
@@ -125,7 +127,8 @@ class RankSnapshot(NamedTuple):
     position: Position = Position()
     collectives: dict[str, int] = {}  # noqa: RUF012
     """How many it has begun in each process group."""
-    steps: int = 0
+    steps: Optional[int] = None
+    """Unless the rank could not tell."""
     state: RankState = RankState.ANSWERS
     traffic: Traffic = Traffic()
     is_computing: bool = False

@@ -103,16 +103,15 @@ def interpret(
         if not is_over:
             unfinished.append((call, entry))
         if last_step[0] < entry["time_created_ns"] / 1e9 <= last_step[1]:
-            of_the_last_step.add(_signature(call))
+            of_the_last_step.add(_signature(call, entry))
 
     spans = {name: to_spans(members) for name, members in groups.items()}
 
     def in_full(call: Call, entry: Mapping[str, Any]) -> Call:
-        frames = [(x["filename"], x["line"], x["name"]) for x in entry.get("frames", ())]
         return call._replace(
             members=spans.get(call.group, []),
-            place=stacks.own_place(frames[::-1]) or _thread_of(entry),
-            is_in_every_step=_signature(call) in of_the_last_step,
+            place=_place_of(entry) or _thread_of(entry),
+            is_in_every_step=_signature(call, entry) in of_the_last_step,
         )
 
     pending = [
@@ -168,5 +167,10 @@ def _thread_of(entry: Mapping[str, Any]) -> str:
     )
 
 
-def _signature(call: Call) -> tuple[object, ...]:
-    return (call.series, call.name, *call.shape, call.dtype)
+def _place_of(entry: Mapping[str, Any]) -> str:
+    frames = [(x["filename"], x["line"], x["name"]) for x in entry.get("frames", ())]
+    return stacks.own_place(frames[::-1])
+
+
+def _signature(call: Call, entry: Mapping[str, Any]) -> tuple[object, ...]:
+    return (call.series, call.name, *call.shape, call.dtype, _place_of(entry))

@@ -35,7 +35,7 @@ _SAVES = re.compile(r"_*(async_)?(save|dump)(z|_(?!for_).*)?|_*(write|store)_che
 _MPI_CALL = re.compile(
     r"(?i)\.(barrier|bcast|(all)?(reduce|gather)v?|alltoall[vw]?|(reduce_)?scatterv?|(send)?recv)\("
 )
-_LIBRARIES = ("-packages/", "<frozen ", os.path.dirname(os.__file__) + os.sep)
+_LIBRARIES = ("-packages/", "<frozen ", "<string>", os.path.dirname(os.__file__) + os.sep)
 _DUMPED = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
@@ -74,7 +74,18 @@ def describe(frames: Sequence[Frame]) -> Position:
         line=(own or frames)[-1][1],
         in_collective=_in_collective_code(*frames[-1][:2]),
         brief=_brief(frames),
+        within=_within(frames),
     )
+
+
+def _within(frames: Sequence[Frame]) -> str:
+    names: list[str] = []
+    for file, _, name in frames:
+        if is_the_users(file):
+            names = []
+        elif "-packages/" in file and "/torch/" not in file:
+            names.append(name)
+    return " > ".join(list(dict.fromkeys(names))[-3:])
 
 
 def is_the_users(file: str) -> bool:

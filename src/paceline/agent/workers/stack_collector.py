@@ -91,7 +91,7 @@ def _snapshot(worker: Worker) -> RankSnapshot:
         rank=worker.rank,
         position=position,
         collectives=worker.pulse.collectives,
-        steps=worker.pulse.steps,
+        steps=worker.pulse.steps if worker.position else None,
         state=state,
         traffic=worker.traffic or Traffic(),
         is_computing=worker.is_computing,

@@ -269,8 +269,7 @@ class Worker:
 
     def snapshot_after_exit(self) -> RankSnapshot:
         """Where the runner could not give one."""
-        position, steps = self._crash_position, self.pulse.steps
-        return RankSnapshot(self.rank, position=position, steps=steps, state=RankState.ENDED)
+        return RankSnapshot(self.rank, position=self._crash_position, state=RankState.ENDED)
 
     @property
     def _device(self) -> str:
@@ -289,6 +288,9 @@ class Worker:
         self._context.log.mask.file(self.spec.variables.get("TORCHELASTIC_ERROR_FILE", ""))
         if fault := self.read_fault():
             self.log_traceback(fault)
+        # faulthandler can crash in turn, as it reads the stack of a thread that still runs.
+        if code == -signal.SIGSEGV and fault.startswith("Fatal Python error: Aborted"):
+            code = -signal.SIGABRT
         if self.signalled or (self.report and (code == 0 or self.report.kind is not Kind.DONE)):
             return None
         if code == 0:

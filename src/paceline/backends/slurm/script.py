@@ -52,11 +52,12 @@ export {coordinator}="$SLURMD_NODENAME:$((10000 + $(random 2 u2) % 10000))"
 
 rm -f "$run/status"
 
-# Nodes that were dropped stay out of the job's later allocations.
-exclude='[ ! -s "$run/excluded" ] || scontrol update JobId="$SLURM_JOB_ID" ExcNodeList="$(
+# A cancelled job must not be brought back. Only a pending one can be told which nodes to avoid,
+# so the SIGTERM of the requeue must not end this.
+requeue='trap "" TERM
+[ "$(squeue -h -j "$SLURM_JOB_ID" -o %T)" = RUNNING ] && scontrol requeue "$SLURM_JOB_ID"
+[ -s "$run/excluded" ] && scontrol update JobId="$SLURM_JOB_ID" ExcNodeList="$(
   {{ squeue -h -j "$SLURM_JOB_ID" -o %x; cat "$run/excluded"; }} | grep . | paste -sd, -)"'
-# A cancelled job must not be brought back.
-requeue='[ "$(squeue -h -j "$SLURM_JOB_ID" -o %T)" = RUNNING ] && scontrol requeue "$SLURM_JOB_ID"'
 agents() {{
   srun --ntasks-per-node=1 --whole --cpu-bind=none --export=ALL --kill-on-bad-exit=0 --wait=0 \\
     ${{SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"}} "$@" \\
@@ -81,14 +82,13 @@ if [ "$status" != 0 ] && [ "$status" != {failed} ]; then
   [ -s "$run/status" ] && sleep 2 && exit "$(cat "$run/status")"
 fi
 case "$status" in {displaced} | {dropped})
-  eval "$exclude" && eval "$requeue"
+  eval "$requeue"
 esac
 exit "$status"
 """
 # With --no-kill, a job whose first node is lost would stay RUNNING with no script.
 _SURVIVOR = f"""\
-run=$0 exclude=$1 requeue=$2; shift 2; trap : TERM; "$@"; s=$?
-[ $s = {DROPPED} ] && eval "$exclude"
+run=$0 requeue=$1; shift; trap : TERM; "$@"; s=$?
 [ $s = {ORPHANED} ] && eval "$requeue"
 [ -s "$run/status" ] && sleep 10 && scancel "$SLURM_JOB_ID"
 exit $s"""
@@ -129,7 +129,7 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
     agent = shlex.join([python, "-I", "-S", "-X", "utf8", boot, "agent"])
     container = _container(job, context, runtime, config)
     if survives:
-        container = f'sh -c {shlex.quote(_SURVIVOR)} "$run" "$exclude" "$requeue" {container}'
+        container = f'sh -c {shlex.quote(_SURVIVOR)} "$run" "$requeue" {container}'
     directives = _directives(job, context, folder, survives)
     body = _BODY.format(
         run='"$PWD/paceline-$SLURM_JOB_ID"' if context.dry else shlex.quote(str(folder)),
