@@ -32,6 +32,7 @@ bench: .venv/engines.done compiled
 	$(BIN)/python benchmarks/first_launch.py
 	$(BIN)/python benchmarks/snapshots.py
 	$(BIN)/python benchmarks/elastic.py
+	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/many_nodes.py
 	$(BIN)/python benchmarks/hangs.py
 	$(BIN)/python benchmarks/frameworks.py

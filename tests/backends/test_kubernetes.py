@@ -50,6 +50,47 @@ def test_it_survives_the_deletion_of_any_pod(box, kubernetes):
     assert (box.json("status")["attempts"], box.json("status")["restarts"]) == (3, 0)
 
 
+@pytest.mark.parametrize("backend", ["kubernetes", "kubeflow"])
+def test_another_pod_takes_over_and_the_first_ones_replacement_joins(box, request, backend):
+    cluster = request.getfixturevalue(backend)
+    box.script(STEPS)
+    launcher = cluster.start("--nodes", "1:2", "train.py")
+    attempt = resumes(launcher, 2, -1)
+    cluster.kubectl("delete", "pod", cluster.pods()[0], "--wait=false")
+    launcher.wait_for("takes over as the coordinator")
+    resumes(launcher, 2, attempt)
+    assert sum(len(group["ranks"]) for group in box.json("stacks")["groups"]) == 2
+    box.mark("done")
+    assert launcher.finish().out.count("began") == 1
+
+
+ECC = """
+if os.uname().nodename.endswith("-1"):
+    raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+if os.environ["WORLD_SIZE"] == "2":
+    helpers.forever()
+helpers.until("done")
+"""
+
+
+def test_a_dropped_pod_of_a_job_stays_out(box, kubernetes):
+    box.script(AT_HOME + ECC)
+    launcher = kubernetes.start("--nodes", "1:2", "train.py")
+    launcher.wait_for("(on node1) is dropped")
+    box.mark("done")
+    assert launcher.finish().err.count("is dropped") == 1
+
+
+def test_a_dropped_pod_of_a_pytorchjob_is_replaced_on_another_machine(box, kubeflow):
+    box.script(AT_HOME + ECC)
+    launcher = kubeflow.start("--nodes", "1:2", "train.py")
+    launcher.wait_for("(on node1) is dropped")
+    # The test cluster has no other machine.
+    wait_for(lambda: "node affinity" in json.dumps(kubeflow.items("pods")), pause=0.5)
+    box.mark("done")
+    assert launcher.finish().err.count("is dropped") == 1
+
+
 def test_an_extra_pod_does_not_hold_up_success(box, kubernetes):
     kubernetes.apply("ResourceQuota", "one", spec={"hard": {"pods": "1"}})
     box.script(AT_HOME + "helpers.mark('up'); helpers.until('go')")

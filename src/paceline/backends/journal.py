@@ -41,7 +41,7 @@ class Journal:
         self._decoders: dict[Path, tuple[records.Decoder, int]] = {}
         self._verdict: Event | None = None
         self._attempt = 0
-        self._dropped: set[str] = set()
+        self._dropped: dict[str, set[str]] = {}
 
     @property
     def verdict(self) -> Event | None:
@@ -54,7 +54,8 @@ class Journal:
         return self._attempt
 
     @property
-    def dropped_machines(self) -> set[str]:
+    def dropped(self) -> dict[str, set[str]]:
+        """The names of the nodes that were dropped, by their machines."""
         self._catch_up()
         return self._dropped
 
@@ -84,5 +85,5 @@ class Journal:
                     elif isinstance(event, dict) and event["type"] == "attempt":
                         self._attempt = max(self._attempt, event["attempt"])
                     elif isinstance(event, dict) and event["type"] == "dropped":
-                        self._dropped.add(event["machine"])
+                        self._dropped.setdefault(event["machine"], set()).add(event["name"])
                 self._decoders[path] = (decoder, file.tell())

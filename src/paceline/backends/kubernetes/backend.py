@@ -221,8 +221,10 @@ class Kubernetes(Remote):
 
     def _move_dropped_pods(self, pods: list[Manifest]) -> None:
         """A Job's pod template cannot be changed, so there such a pod stays, and does nothing."""
-        machines = self.journal.dropped_machines
-        stuck = [pod for pod in pods if pod["spec"].get("nodeName") in machines]
+        machines = self.journal.dropped
+        stuck = [
+            x for x in pods if x["metadata"]["name"] in machines.get(x["spec"].get("nodeName"), ())
+        ]
         if self.handle["kind"] != "pytorchjob" or not stuck:
             return
         with contextlib.suppress(RefusedError):
