@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 
 from paceline import backends
 from paceline.agent.decisions.coordinator import Coordinator, Rules
+from paceline.agent.decisions.hangs import Timeouts
+from paceline.agent.decisions.policy import Limits
 from paceline.agent.decisions.roster import Member
 from paceline.agent.formats import codec, protocol, records
 from paceline.agent.formats.protocol import JobCounters
@@ -156,7 +158,7 @@ def test_a_damaged_stream_is_read_up_to_the_damage_and_closed_with_a_reason(data
 @settings(max_examples=400)
 @given(st.lists(st.sampled_from(MESSAGES).flatmap(lambda x: st.just(x) | altered(x)), max_size=8))
 def test_no_message_that_is_let_in_breaks_the_coordinator(messages):
-    core = Coordinator("a", Rules(2, 2, 1, hang_timeout=5), 0)
+    core = Coordinator("a", Rules(2, 2, Limits(1), Timeouts(hang=5)), 0)
     for id in "ab":
         core.join(0, Member(id, id, 1, None, "127.0.0.1", id == "a"), JobCounters())
         core.receive(0, id, protocol.InRound(0, protocol.Ready(1, [])))
@@ -166,7 +168,8 @@ def test_no_message_that_is_let_in_breaks_the_coordinator(messages):
     for id in "ba":
         core.lose(10, id, "was lost")
     core.tick(1000)
-    assert core.verdict.state in ("succeeded", "failed", "stopped")
+    # One that has been told of electors who never answer may not speak for the job.
+    assert core.has_resigned or core.verdict.state in ("succeeded", "failed", "stopped")
 
 
 @contextlib.contextmanager

@@ -85,7 +85,7 @@ helpers.forever()
     why = box.json("why")
     assert (why["kind"], why["rank"], why["node"], why["attempt"]) == ("exception", 1, 1, 1)
     assert why["message"] == "ValueError: bad batch 1" and "train.py" in why["traceback"]
-    assert result.err.count(" failed: ") == 2
+    assert result.err.count(" failed: ") == result.err.count(" failed in the same way: ") == 1
     assert (box.json("status")["state"], box.json("status")["attempts"]) == ("failed", 2)
 
 

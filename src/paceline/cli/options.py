@@ -75,7 +75,7 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
         metavar="T|auto",
         help="Fail an attempt after T with no progress; auto learns T from the job's pauses.",
     ),
-    _value("--start-timeout", metavar="T", help="The limit for --setup, and for a first progress."),
+    _value("--start-timeout", metavar="T", help="The limit for set-up, and for a first progress."),
     _value("--node-timeout", metavar="T", help="Silence after which a node is lost. Default: 20s."),
     _value("--join-timeout", metavar="T", help="The wait for enough nodes. Default: 15m."),
     _switch("--cold", "No warm start: each worker imports everything itself."),

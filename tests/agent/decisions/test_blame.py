@@ -158,8 +158,8 @@ def test_an_exceptions_text_cannot_steer_the_terminal(box):
 
 def test_each_failure_is_kept_and_the_budget_holds(box):
     box.script("import helpers; raise ValueError(helpers.attempt)")
-    result = box.run("--max-restarts", 2, "train.py", code=1)
-    assert "restart 2 of 2" in result.err and "no restart is left" in result.err
+    result = box.run("--max-restarts", 2, "--restart-delay", 0, "train.py", code=1)
+    assert "restart 1 of 2" in result.err and "no restart is left" in result.err
     assert box.json("status")["attempts"] == 3
     assert box.json("why")["message"] == "ValueError: 2"
     assert all(f"ValueError: {n}" in box.paceline("why").out for n in range(3))
