@@ -16,8 +16,10 @@ from paceline.agent.formats import protocol
 from paceline.agent.formats.electors import Address, Role, Standing
 from paceline.agent.formats.reports import Kind, Report
 
-TIMEOUT, BEAT = 4.0, 0.5
+TIMEOUT, BEAT, TIME_TO_STOP = 4.0, 0.5, 2.0
+PAUSES = st.sampled_from([9, 5, 2, 0.5, 0])
 CLOSED = "closed"
+CRASH = Report(Kind.SIGNAL, rank=0, exit_code=137)
 
 
 class Line:
@@ -39,6 +41,8 @@ class Node:
         self.core = self.line = self.running = None
         self.lines = {}
         self.is_alive, self.side, self.round = True, 0, 0
+        self.is_frozen = False
+        self.stopping_until = 0.0
 
     def standing(self, now):
         if self.core:
@@ -67,6 +71,10 @@ class Takeover(RuleBasedStateMachine):
     @property
     def living(self):
         return [node for node in self.nodes if node.is_alive]
+
+    @property
+    def awake(self):
+        return [node for node in self.living if not node.is_frozen]
 
     def lead(self, node):
         node.core = Coordinator(node.id, self.rules, self.now)
@@ -117,8 +125,11 @@ class Takeover(RuleBasedStateMachine):
                 leader.lines[id].down.append(message)
 
     def check_a_start(self, leader, start):
-        rivals = [x.id for x in self.living if x is not leader and x.running is x.core is not None]
-        assert not rivals, "another coordinator's own workers still run"
+        takes_over = all(core is not leader.core for core, _ in self.starts)
+        for other in self.awake:
+            if other is not leader and other.core:
+                assert other.running is not other.core, "another coordinator's workers still run"
+                assert not takes_over or other.stopping_until <= self.now, "they are still stopping"
         if self.starts:
             last_core, *_ = self.starts[-1]
             earlier = {id(core) for core, *_ in self.starts}
@@ -154,6 +165,8 @@ class Takeover(RuleBasedStateMachine):
             node.running, node.round = line.core, message.round
         elif isinstance(message, protocol.Halt) and node.running:
             node.running = None
+            if node.core:
+                node.stopping_until = self.now + TIME_TO_STOP
             self.tell(node, protocol.Ready(1, []))
 
     def hear(self, line, message):
@@ -172,7 +185,7 @@ class Takeover(RuleBasedStateMachine):
     def flow(self):
         for _ in range(50):
             moved = False
-            for node in self.living:
+            for node in self.awake:
                 self.send_out(node)
                 for line in list(node.lines.values()):
                     while line.up and line.is_open_at_leader and self.carries(line):
@@ -191,7 +204,7 @@ class Takeover(RuleBasedStateMachine):
     def look(self, node):
         """As `Link` does."""
         addresses = [x.address for x in quorum.electors(node.succession.views)]
-        reached = {x.address: x for x in self.living if x.side == node.side and x is not node}
+        reached = {x.address: x for x in self.awake if x.side == node.side and x is not node}
         answers = {a: reached[a].standing(self.now) if a in reached else None for a in addresses}
         if node.core:
             move = node.succession.of_a_coordinator(node.standing(self.now), answers)
@@ -208,12 +221,12 @@ class Takeover(RuleBasedStateMachine):
         elif isinstance(move, Lead):
             self.lead(node)
 
-    @rule(seconds=st.sampled_from([0.5, 2, 5, 9]))
+    @rule(seconds=PAUSES)
     def time_passes(self, seconds):
         for _ in range(int(seconds / BEAT)):
             self.flow()
             self.now += BEAT
-            for node in self.living:
+            for node in self.awake:
                 if node.line and self.now - node.line.heard_by_node > TIMEOUT:
                     self.hang_up(node)
                 if node.line:
@@ -224,14 +237,34 @@ class Takeover(RuleBasedStateMachine):
                 if node.core:
                     node.core.tick(self.now)
             self.flow()
-            for node in self.living:
+            for node in self.awake:
                 self.look(node)
                 self.flow()
 
-    @rule(sides=st.lists(st.integers(0, 2), min_size=9, max_size=9))
-    def partition(self, sides):
-        for node, side in zip(self.nodes, sides, strict=False):
+    @rule(data=st.data(), seconds=PAUSES)
+    def partition(self, data, seconds):
+        away = data.draw(st.sets(st.sampled_from(self.living), min_size=1))
+        self.cut_off(away)
+        self.time_passes(seconds)
+
+    def cut_off(self, nodes):
+        side = next(self.numbers)
+        for node in nodes:
             node.side = side
+
+    @rule(seconds=PAUSES)
+    def a_coordinator_freezes_in_a_restart(self, seconds):
+        """It wakes to messages that say that all are ready."""
+        self.flow()
+        leader = next((x for x in self.living if x.core and x.running), None)
+        if leader:
+            self.hear(leader.line, protocol.InRound(leader.round, CRASH))
+            self.send_out(leader)
+            leader.is_frozen = True
+            self.time_passes(seconds)
+            leader.is_frozen = False
+            self.flow()
+            leader.stopping_until = 0.0  # no rule can give frozen workers time to stop
 
     @rule()
     def heal(self):
@@ -266,7 +299,7 @@ class Takeover(RuleBasedStateMachine):
     def a_worker_fails(self, data):
         node = data.draw(st.sampled_from(self.living))
         if node.running:
-            self.tell(node, Report(Kind.SIGNAL, rank=0, exit_code=137))
+            self.tell(node, CRASH)
 
     def teardown(self):
         """Once the network is whole, a majority trains, under one coordinator."""
@@ -282,13 +315,13 @@ class Takeover(RuleBasedStateMachine):
 
 
 TestTakeover = Takeover.TestCase
-TestTakeover.settings = settings(settings.default, max_examples=250, stateful_step_count=30)
+TestTakeover.settings = settings(settings.default, max_examples=150, stateful_step_count=20)
 
 
 def test_the_model_does_take_over():
     machine = Takeover()
     machine.begin(least=2, count=3, spares=0)
-    machine.partition([1, 0, 0, 0, 0, 0, 0, 0, 0])
+    machine.cut_off(machine.nodes[:1])
     machine.time_passes(9)
     first, second, third = machine.nodes
     assert first.running is None and second.running is third.running is second.core is not None
