@@ -8,12 +8,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..formats import protocol
-from ..formats.memory import Memory, Work
+from ..formats.memory import Work
 from ..formats.protocol import InRound, JobCounters, NodeNews, Verdict
 from ..formats.reports import TERMINATED, Kind, Report, StopMode
-from . import blame, policy, progress, slow_ranks
+from . import blame, policy, progress
 from .attempt import Attempt
 from .hangs import Purpose, Timeouts
+from .ledger import Ledger
 from .monitor import Monitor
 from .outbox import Outbox
 from .policy import BlamedNode, Finish, Limits, Outcome
@@ -55,16 +56,13 @@ class Coordinator:
         self.has_resigned = False
         self._id = id
         self._rules = rules
-        self._began = self._now = self._last_join = now
+        self._now = self._last_join = now
+        self._ledger = Ledger(now)
         self._attempt: Attempt | None = None
         self._monitor: Monitor | None = None
-        self._next_attempt = self._rounds = self._restarts = 0
-        self._memory = Memory()
         self._expected = rules.max_nodes
         """With this many ready, the first attempt waits for no more."""
         self._has_started = self._has_a_past = False
-        self._interrupted: Work | None = None
-        """Of an attempt that ended with its coordinator."""
         self._stop_reason: str | None = None
         self._restart_reason = ""
         self._not_before = now
@@ -85,7 +83,7 @@ class Coordinator:
         """When `tick` is next due."""
         rules, times = self._rules, [self._hold_until, self.quorum.deadline]
         if rules.time_limit is not None and not self._stop_reason:
-            times.append(self._began + rules.time_limit)
+            times.append(self._ledger.began + rules.time_limit)
         if self._monitor:
             times += self._monitor.deadlines
         elif rules.max_nodes > 1:
@@ -102,10 +100,11 @@ class Coordinator:
             self._remove(holder, "was replaced by another agent")
         self.roster.add(member)
         if counters.coordinator and not self._has_started:
-            self._inherit(counters)
+            self._has_a_past = True
+            if self._ledger.inherit(now, counters):
+                self._expected = max(counters.nodes - 1, self._rules.min_nodes)
         elif counters.coordinator not in ("", self._id):
-            self._next_attempt = max(self._next_attempt, counters.attempt + 1)
-            self._rounds = max(self._rounds, counters.round)
+            self._ledger.skip_past(counters)
         if self.verdict:
             self.outbox.send(member.id, self.verdict)
         elif self._attempt and self.roster.present > self._rules.max_nodes:
@@ -159,8 +158,8 @@ class Coordinator:
                 and member.id not in attempt.ranks
             ):
                 self.outbox.note(f"{member.name} is ready to take a node's place")
-        elif isinstance(news, Work) and self._interrupted is not None:
-            self._interrupted = progress.of_all(self._interrupted, news)
+        elif isinstance(news, Work) and self._ledger.interrupted is not None:
+            self._ledger.interrupted = progress.of_all(self._ledger.interrupted, news)
         self.tick(now)
 
     def tick(self, now: float) -> None:
@@ -168,7 +167,7 @@ class Coordinator:
         limit = self._rules.time_limit
         if self._is_over:
             return
-        if limit is not None and now >= self._began + limit and not self._stop_reason:
+        if limit is not None and now >= self._ledger.began + limit and not self._stop_reason:
             self._stop("the time limit (--time) was reached", StopMode.FULL_GRACE)
         if self._attempt and self._monitor:
             self._supervise(self._attempt, self._monitor)
@@ -180,20 +179,6 @@ class Coordinator:
     @property
     def _is_over(self) -> bool:
         return self.verdict is not None or self.has_resigned
-
-    def _inherit(self, counters: JobCounters) -> None:
-        """From a node that has known another coordinator."""
-        if (counters.round, counters.attempt + 1) > (self._rounds, self._next_attempt) or (
-            counters.round == self._rounds and counters.is_decided
-        ):
-            self._memory = counters.memory
-            self._interrupted = None if counters.is_decided else Work()
-            self._expected = max(counters.nodes - 1, self._rules.min_nodes)
-        self._has_a_past = True
-        self._next_attempt = max(self._next_attempt, counters.attempt + 1)
-        self._rounds = max(self._rounds, counters.round)
-        self._restarts = max(self._restarts, counters.restarts)
-        self._began = min(self._began, self._now - counters.elapsed)
 
     def _ask_the_electors(self, to_start: bool) -> None:
         """There are none until the job has a node more than it needs."""
@@ -301,11 +286,11 @@ class Coordinator:
 
     def _is_time_to_start(self) -> bool:
         roster, last_call = self.roster, self._last_join + self._rules.last_call
-        if self._interrupted is not None:
-            work, self._interrupted = self._interrupted, None
-            made, self._memory = progress.judge(work, 0, self._memory)
+        if self._ledger.interrupted is not None:
+            work, self._ledger.interrupted = self._ledger.interrupted, None
+            made, self._ledger.memory = progress.judge(work, 0, self._ledger.memory)
             cause = Report(Kind.NODE_LOST, message="the coordinator was lost")
-            self._decide(Outcome(cause, progress=made), self._next_attempt - 1)
+            self._decide(Outcome(cause, progress=made), self._ledger.next_attempt - 1)
         if self._now < self._not_before:
             self._hold_until = self._not_before
         elif not self._has_started and len(roster.ready) < max(self._expected, roster.present):
@@ -337,9 +322,9 @@ class Coordinator:
 
     def _start(self) -> None:
         members = self.roster.take()
-        self._rounds += 1
-        self._attempt = attempt = Attempt(self._next_attempt, self._rounds, members)
-        timeouts = self._rules.timeouts._replace(longest_pause=self._memory.longest_pause)
+        self._ledger.rounds += 1
+        self._attempt = attempt = Attempt(self._ledger.next_attempt, self._ledger.rounds, members)
+        timeouts = self._rules.timeouts._replace(longest_pause=self._ledger.memory.longest_pause)
         self._monitor = Monitor(self._now, attempt, timeouts, self.outbox)
         self._has_started, self._could_start_at = True, None
         budget = self._rules.limits.max_restarts
@@ -347,82 +332,34 @@ class Coordinator:
             "attempt",
             round=attempt.round,
             attempt=attempt.number,
-            restarts=self._restarts,
-            max_restarts=self._restarts if budget is None else budget,
+            restarts=self._ledger.restarts,
+            max_restarts=self._ledger.restarts if budget is None else budget,
             auto=budget is None,
             nodes=len(members),
             world_size=attempt.world_size,
             reason=self._restart_reason,
         )
-        self.outbox.send(None, protocol.Remember(self._counters(attempt.number, is_decided=False)))
-        for member, membership in zip(members, attempt.memberships(members, self._restarts)):
+        self._have_all_remember(is_decided=False)
+        for member, membership in zip(members, attempt.memberships(members, self._ledger.restarts)):
             self.outbox.send(member.id, protocol.Start(attempt.round, membership))
 
-    def _counters(self, attempt: int, is_decided: bool) -> JobCounters:
-        return JobCounters(
-            coordinator=self._id,
-            attempt=attempt,
-            round=self._rounds,
-            restarts=self._restarts,
-            elapsed=self._now - self._began,
-            nodes=self.roster.present + self.roster.first_is_out,
-            is_decided=is_decided,
-            memory=self._memory,
-        )
+    def _have_all_remember(self, is_decided: bool) -> None:
+        nodes = self.roster.present + self.roster.first_is_out
+        counters = self._ledger.counters(self._now, self._id, nodes, is_decided)
+        self.outbox.send(None, protocol.Remember(counters))
 
     def _hear(self, attempt: Attempt, monitor: Monitor, member: Member, news: NodeNews) -> None:
-        node, now = attempt.node_ranks[member.id], self._now
         if isinstance(news, protocol.Ready):
             self.roster.offer(member, news.port, news.ports)
             self._no_longer_busy(attempt, member)
-        elif isinstance(news, protocol.Progress):
-            monitor.watchdog.progress(now)
-        elif isinstance(news, Work):
-            attempt.work = progress.of_all(attempt.work, news)
-        elif isinstance(news, protocol.Phases):
-            self._judge_lateness(attempt, member, news)
-        elif isinstance(news, Report):
-            attempt.report(now, news._replace(node=node))
-            if attempt.all_done:
-                monitor.watchdog.progress(now)
-                if attempt.nodes[0] in attempt.busy:
-                    self.outbox.send(attempt.nodes[0], protocol.AllDone())
-        elif isinstance(news, protocol.LastSeen):
-            attempt.last_seen(news.snapshot._replace(node=node))
-        elif isinstance(news, protocol.WatchdogFired):
-            attempt.timed_out(now, news.rank, news.will_abort)
-        elif isinstance(news, protocol.BlockedInCleanUp) and attempt.stop_mode is None:
-            monitor.ask(now, Purpose.CLEAN_UP)
-        elif isinstance(news, protocol.CodeDigests):
-            if warning := attempt.code.add(f"node {node} ({member.name})", news.digests):
-                self.outbox.announce("note", level="warning", text=warning)
-        elif isinstance(news, protocol.Stranded) and news.stranded:
-            attempt.stranded.add(member.id)
-        elif isinstance(news, protocol.Stranded):
-            attempt.stranded.discard(member.id)
-        elif isinstance(news, protocol.Rendezvous):
-            attempt.rendezvous(news.rank, news.met)
-            monitor.watchdog.meeting(now, attempt.ranks_wait_to_meet)
         elif isinstance(news, protocol.RunShell) and member.first and attempt.stop_mode is None:
             if 0 <= news.node < len(attempt.nodes):
                 self.outbox.send(attempt.nodes[news.node], InRound(attempt.round, news))
         elif isinstance(news, protocol.Redo) and attempt.stop_mode is None:
             attempt.redo = True
             self._halt(attempt, StopMode.SHORT_GRACE)
-        elif isinstance(news, protocol.Snapshots):
-            monitor.answered(member.id, news)
-
-    def _judge_lateness(self, attempt: Attempt, member: Member, phases: protocol.Phases) -> None:
-        for samples in phases.ranks:
-            if samples.rank in attempt.ranks[member.id]:
-                attempt.lateness.add(samples.rank, samples.counts)
-        # For one node's news only, since it takes a look at every rank.
-        if member.id == attempt.nodes[0]:
-            found = attempt.lateness.slow_rank()
-            if slow_ranks.is_news(attempt.slow_rank, found):
-                attempt.slow_rank = found
-                fields = found._asdict() if found else {"rank": None, "share": 0.0}
-                self.outbox.announce("slow", attempt=attempt.number, **fields)
+        else:
+            monitor.hear(self._now, member, news)
 
     def _no_longer_busy(self, attempt: Attempt, member: Member) -> None:
         attempt.busy.discard(member.id)
@@ -473,8 +410,7 @@ class Coordinator:
     def _resign(self) -> None:
         self.has_resigned = True
         if self._has_started or self._has_a_past:
-            counters = self._counters(self._next_attempt - 1, is_decided=True)
-            self.outbox.send(None, protocol.Remember(counters))
+            self._have_all_remember(is_decided=True)
         self.outbox.send(None, protocol.Resigned())
 
     def _hands_over(self) -> bool:
@@ -506,12 +442,16 @@ class Coordinator:
         monitor.close(self._now)
         self._attempt = self._monitor = self._could_start_at = None
         self._waiting_since, self._reminder = self._now, _FIRST_REMINDER
-        made, memory = progress.judge(attempt.work, monitor.watchdog.active_for, self._memory)
+        made, memory = progress.judge(
+            attempt.work, monitor.watchdog.active_for, self._ledger.memory
+        )
         is_stuck_again = (
             bool(attempt.cause and attempt.cause.kind is Kind.HANG)
             and made is not progress.Progress.NEW
         )
-        self._memory = memory._replace(longest_pause=monitor.watchdog.longest_pause(is_stuck_again))
+        self._ledger.memory = memory._replace(
+            longest_pause=monitor.watchdog.longest_pause(is_stuck_again)
+        )
         member = self.roster.members.get(attempt.blamed or "")
         is_hopeless = attempt.unfit is not None and not self._can_do_without(member)
         outcome = Outcome(
@@ -524,7 +464,7 @@ class Coordinator:
         )
         if attempt.cause:
             fields = blame.describe(attempt.cause, attempt.reports.values(), attempt.world_size)
-            repeats = policy.repeats(attempt.cause, made, self._memory)
+            repeats = policy.repeats(attempt.cause, made, self._ledger.memory)
             self.outbox.announce("failure", attempt=attempt.number, repeats=repeats, **fields)
         if attempt.unfit and attempt.unfit is not attempt.cause:
             self.outbox.announce("note", level="warning", text=attempt.unfit.message)
@@ -565,8 +505,8 @@ class Coordinator:
     def _decide(self, outcome: Outcome, number: int) -> str:
         """Carry out what the policy says of that attempt. Return why its blamed node must go."""
         limits, stop_reason = self._rules.limits, self._stop_reason
-        decision, self._memory = policy.decide(
-            outcome, limits, self._restarts, self._memory, stop_reason
+        decision, self._ledger.memory = policy.decide(
+            outcome, limits, self._ledger.restarts, self._ledger.memory, stop_reason
         )
         if isinstance(decision, Finish):
             self._attempt = self._monitor = None
@@ -579,11 +519,11 @@ class Coordinator:
                 "delay", attempt=number, seconds=decision.wait, reason=decision.reason
             )
         if decision.spends_a_restart:
-            self._restarts += 1
+            self._ledger.restarts += 1
         if not decision.keeps_its_number:
-            self._next_attempt = max(self._next_attempt, number + 1)
+            self._ledger.next_attempt = max(self._ledger.next_attempt, number + 1)
         if decision.wait:
-            self.outbox.send(None, protocol.Remember(self._counters(self._next_attempt - 1, True)))
+            self._have_all_remember(is_decided=True)
         return decision.drop
 
     def _stop(self, reason: str, mode: StopMode) -> None:
@@ -593,7 +533,7 @@ class Coordinator:
         if self._attempt:
             self._halt(self._attempt, mode)
         else:
-            self._decide(Outcome(cause=None), self._next_attempt)
+            self._decide(Outcome(cause=None), self._ledger.next_attempt)
 
     def _broken(self, member: Member, broken: protocol.NodeBroken) -> None:
         attempt = self._attempt
@@ -639,5 +579,7 @@ class Coordinator:
             self.outbox.send(member.id, protocol.Dropped(reason))
 
     def _fail_outright(self, cause: Report) -> None:
-        self.outbox.announce("failure", attempt=self._next_attempt, **blame.describe(cause, (), 0))
-        self._decide(Outcome(cause, hopeless=True), self._next_attempt)
+        self.outbox.announce(
+            "failure", attempt=self._ledger.next_attempt, **blame.describe(cause, (), 0)
+        )
+        self._decide(Outcome(cause, hopeless=True), self._ledger.next_attempt)

@@ -1,14 +1,16 @@
-"""Watches one attempt for stalls, and asks its ranks where they are. Pure."""
+"""Watches one attempt: hears its nodes, sees stalls, and asks its ranks where they are. Pure."""
 
 from __future__ import annotations
 
 from ..formats import protocol
+from ..formats.memory import Work
 from ..formats.reports import Kind, RankSnapshot, Report
-from . import blame, diagnosis, hangs
+from . import blame, diagnosis, hangs, progress, slow_ranks
 from .attempt import Attempt
 from .diagnosis import Evidence
 from .hangs import Purpose, StackRequest, Timeouts, Watchdog
 from .outbox import Outbox
+from .roster import Member
 
 
 class Monitor:
@@ -45,7 +47,54 @@ class Monitor:
         self._request = StackRequest(self._requests, now, purpose, self._attempt.busy)
         self._outbox.send(None, protocol.CollectStacks(self._requests))
 
-    def answered(self, sender: str, answer: protocol.Snapshots) -> None:
+    def hear(self, now: float, member: Member, news: protocol.NodeNews) -> None:
+        attempt = self._attempt
+        node = attempt.node_ranks[member.id]
+        if isinstance(news, protocol.Progress):
+            self.watchdog.progress(now)
+        elif isinstance(news, Work):
+            attempt.work = progress.of_all(attempt.work, news)
+        elif isinstance(news, protocol.Phases):
+            self._judge_lateness(member, news)
+        elif isinstance(news, Report):
+            attempt.report(now, news._replace(node=node))
+            if attempt.all_done:
+                self.watchdog.progress(now)
+                if attempt.nodes[0] in attempt.busy:
+                    self._outbox.send(attempt.nodes[0], protocol.AllDone())
+        elif isinstance(news, protocol.LastSeen):
+            attempt.last_seen(news.snapshot._replace(node=node))
+        elif isinstance(news, protocol.WatchdogFired):
+            attempt.timed_out(now, news.rank, news.will_abort)
+        elif isinstance(news, protocol.BlockedInCleanUp) and attempt.stop_mode is None:
+            self.ask(now, Purpose.CLEAN_UP)
+        elif isinstance(news, protocol.CodeDigests):
+            if warning := attempt.code.add(f"node {node} ({member.name})", news.digests):
+                self._outbox.announce("note", level="warning", text=warning)
+        elif isinstance(news, protocol.Stranded) and news.stranded:
+            attempt.stranded.add(member.id)
+        elif isinstance(news, protocol.Stranded):
+            attempt.stranded.discard(member.id)
+        elif isinstance(news, protocol.Rendezvous):
+            attempt.rendezvous(news.rank, news.met)
+            self.watchdog.meeting(now, attempt.ranks_wait_to_meet)
+        elif isinstance(news, protocol.Snapshots):
+            self._answered(member.id, news)
+
+    def _judge_lateness(self, member: Member, phases: protocol.Phases) -> None:
+        attempt = self._attempt
+        for samples in phases.ranks:
+            if samples.rank in attempt.ranks[member.id]:
+                attempt.lateness.add(samples.rank, samples.counts)
+        # For one node's news only, since it takes a look at every rank.
+        if member.id == attempt.nodes[0]:
+            found = attempt.lateness.slow_rank()
+            if slow_ranks.is_news(attempt.slow_rank, found):
+                attempt.slow_rank = found
+                fields = found._asdict() if found else {"rank": None, "share": 0.0}
+                self._outbox.announce("slow", attempt=attempt.number, **fields)
+
+    def _answered(self, sender: str, answer: protocol.Snapshots) -> None:
         request, node = self._request, self._attempt.node_ranks[sender]
         if request and answer.request == request.number:
             request.snapshots += [snapshot._replace(node=node) for snapshot in answer.ranks]
