@@ -81,9 +81,9 @@ for step in range(20):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_each_fault_is_blamed_rightly_and_the_job_restarts(box, need, engine):
     box.script(frameworks.use(box, need, engine) + FAULTS + frameworks.SUM)
-    options = ("--nodes", 2, "--max-restarts", 6, "--hang-timeout", 8)
+    options = ("--nodes", 2, "--max-restarts", 6, "--restart-delay", 0, "--hang-timeout", 8)
     result = box.run(*options, "train.py", env=IN_A_STEP_OF_ONE_TASK)
-    causes = re.findall(r"attempt \d failed: (?:no progress for \d+s: )?(.*)", result.err)
+    causes = re.findall(r"attempt \d failed[a-z ]*: (?:no progress for \d+s: )?(.*)", result.err)
     assert [re.sub(r" \((node 1|train.py:\d+)\)|, while.*", "", cause) for cause in causes] == [
         "rank 1 raised ValueError: bad batch",
         "rank 0 raised ValueError: bad batch",
