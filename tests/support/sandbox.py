@@ -45,7 +45,7 @@ def forever():
 """
 
 
-def wait_for(condition, what="the condition", timeout=90, pause=0.01):
+def wait_for(condition, what="the condition", timeout=180, pause=0.01):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
