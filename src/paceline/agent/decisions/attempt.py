@@ -134,8 +134,11 @@ class Attempt:
         snapshots = {answer.rank: answer for answer in answers}
         for rank, last in self._last_seen.items():
             answer = snapshots.get(rank)
-            # A rank that has failed answers from its exit handlers. An abort loses the record.
-            if answer is None or (last.traffic.waits and not answer.traffic.waits):
+            # A rank that has ended answers from its exit handlers, where JAX waits for the others.
+            # An abort loses the record.
+            is_done = rank in self.reports and self.reports[rank].kind is Kind.DONE
+            left_early = is_done and not self.all_done
+            if answer is None or left_early or (last.traffic.waits and not answer.traffic.waits):
                 snapshots[rank] = last
         return Evidence(self.world_size, snapshots, self.reports)
 
