@@ -12,12 +12,12 @@ test: .venv/dev.done compiled
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not (slow or cluster or soak)"
 
 test-slow: .venv/engines.done compiled
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "slow and not soak"
 
 test-clusters: .venv/engines.done compiled
 	tests/testbeds/with-kubernetes.sh $(BIN)/pytest --numprocesses 4 --dist worksteal -m cluster
 
-soak: .venv/dev.done compiled
+soak: .venv/engines.done compiled
 	CI=true $(BIN)/pytest --capture no -m soak
 	$(BIN)/python benchmarks/crashes.py
 

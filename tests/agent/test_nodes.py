@@ -283,7 +283,7 @@ def test_one_coordinator_regroups_many_nodes(box):
     assert "| 200 |" in result.out  # it checks that each regroup gives dense ranks
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_a_hundred_faults_in_a_row(box):
     box.script("""

@@ -66,7 +66,8 @@ shutil.copy(os.path.join(sys.path[0], "made"), f"made{{helpers.rank}}")
     assert [run["id"] for run in box.json("ls")] == [id] and box.json("why") is None
     assert not [p for p in box.home.rglob("*") if p.is_file() and b"s3cr3t" in p.read_bytes()]
     box.paceline("rm", id)
-    assert cluster.leftovers() == [] and not list(box.home.glob("runs/*"))
+    assert not list(box.home.glob("runs/*"))
+    wait_for(lambda: not cluster.leftovers(), "the platform to collect the rest", pause=0.2)
 
 
 def test_a_failure_on_the_second_node_is_restarted_and_explained(box, cluster):

@@ -7,7 +7,7 @@ import pytest
 import sizes
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_gigabyte_a_100_mb_line_and_1000_attempts(box):
     try:
         agent, _ = sizes.flood(box.home, share=1)

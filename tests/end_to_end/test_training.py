@@ -33,7 +33,7 @@ def test_the_weights_are_the_same_however_the_digits_are_trained(box):
     assert (why["kind"], why["rank"], why["message"]) == ("signal", 2, "SIGKILL")
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_fashion_mnist(box, need):
     need(FASHION.exists(), "Debian's dataset-fashion-mnist")
     assert accuracy(box.run("--procs", 4, DIGITS, "--data", FASHION)) >= 0.87

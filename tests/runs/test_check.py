@@ -150,7 +150,9 @@ def test_an_examples_readme_shows_its_job_file(example):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("example", ["clip_roberta", "bridgetower"])
+@pytest.mark.parametrize(
+    "example", ["clip_roberta", pytest.param("bridgetower", marks=pytest.mark.soak)]
+)
 def test_an_example_holds_its_baseline(box, example):
     found = box.json("check", "-f", f"examples/{example}/job.yaml", cwd=ROOT, timeout=550)
     (line,) = found["metrics"]

@@ -258,7 +258,8 @@ def _make_room_for(descriptors: int) -> None:
 def _count_workers(config: AgentConfig, found: devices.Devices, log: Log) -> int:
     count = len(found.ids)
     if config.procs is None:
-        if count > 1 and not found.has_a_driver:
+        is_granted = os.environ.get("SLURM_GPUS_ON_NODE") == str(count)
+        if count > 1 and not (found.has_a_driver or is_granted):
             log.warn(f"{found.source}, but no driver is here, so one worker starts. See --procs")
             return 1
         return max(count, 1)

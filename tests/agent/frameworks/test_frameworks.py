@@ -54,6 +54,7 @@ def test_the_jax_example_matches_one_process_and_a_cold_start(box):
         np.testing.assert_allclose(found[name], expected[name], atol=1e-4)
 
 
+@pytest.mark.soak
 def test_the_jax_example_on_fashion_mnist(box, need):
     need(FASHION.exists(), "Debian's dataset-fashion-mnist")
     result = box.run("--procs", 2, example("jax_spmd"), "--data", FASHION)

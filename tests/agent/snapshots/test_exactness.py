@@ -54,7 +54,7 @@ def test_after_kills_a_raise_a_torn_snapshot_and_a_stop(box, script):
 
 @pytest.mark.slow
 @SCRIPTS
-@pytest.mark.parametrize("procs", [1, 3])
+@pytest.mark.parametrize("procs", [pytest.param(1, marks=pytest.mark.soak), 3])
 def test_at_other_sizes_and_after_a_hang(box, script, procs):
     # DDP rebuilds its buckets after a first step, so three terms can be summed in another order.
     # Adam magnifies float32's rounding by chance, up to where a small loss of state could hide.
