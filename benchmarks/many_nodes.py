@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import resource
 import socket
+import sys
 import time
 from multiprocessing.connection import Connection as Pipe
 
@@ -37,7 +38,9 @@ class Crowd:
     def __init__(self, address: tuple[str, int], size: int) -> None:
         self._loop, self._size = Loop(), size
         self._starts: dict[int, protocol.Start] = {}
-        self._nodes = [self._connect(address, number) for number in range(size)]
+        self._nodes: list[Connection] = []
+        self._address = address
+        self._add_a_node()
         self._await_the_start()
 
     def lose_one(self) -> float:
@@ -47,14 +50,19 @@ class Crowd:
         self._await_the_start()
         return time.perf_counter() - began
 
+    def close(self) -> None:
+        for node in self._nodes:
+            node.close()
+
     def _await_the_start(self) -> None:
         self._starts.clear()
         self._loop.run()
         firsts = sorted(start.membership.first_rank for start in self._starts.values())
         assert firsts == list(range(0, len(self._nodes) * PROCS, PROCS))
 
-    def _connect(self, address: tuple[str, int], number: int) -> Connection:
-        round = 0
+    def _add_a_node(self) -> None:
+        """One after the other, since a connection that says nothing for long is turned away."""
+        number, round = len(self._nodes), 0
 
         def receive(message: protocol.FromCoordinator) -> None:
             nonlocal round
@@ -65,6 +73,8 @@ class Crowd:
             elif isinstance(message, protocol.Welcome | protocol.Halt):
                 if isinstance(message, protocol.Welcome):
                     node.send(protocol.InRound(0, protocol.Accept(0, Views(), [])))
+                    if len(self._nodes) < self._size:
+                        self._add_a_node()
                 node.send(protocol.InRound(round, protocol.Ready(1, [])))
             elif isinstance(message, protocol.Start):
                 round, self._starts[number] = message.round, message
@@ -73,12 +83,12 @@ class Crowd:
 
         node = Connection(
             self._loop,
-            socket.create_connection(address),
+            socket.create_connection(self._address),
             protocol.parse_from_coordinator,
             receive,
-            SystemExit,
+            sys.exit,
         )
-        return node
+        self._nodes.append(node)
 
     def _hello(self, number: int, challenge: str) -> protocol.Hello:
         return protocol.Hello(
@@ -105,6 +115,7 @@ def measure(size: int, rounds: int) -> tuple[list[float], float]:
     times = [crowd.lose_one() * 1000 for _ in range(rounds)]
     grown = process.memory_info().rss - idle
     coordinator.kill()
+    crowd.close()
     return times, grown / 1e6
 
 
