@@ -65,6 +65,11 @@ def test_new_progress_restarts_at_once_and_for_ever():
     assert len(found) == 500 and {restart.wait for restart in found[4::5]} == {0}
 
 
+def test_kills_and_the_scripts_own_failures_are_counted_apart():
+    found = decisions([Outcome(KILL)] * 9 + [Outcome(TYPO), Outcome(KILL)] * 2, Limits(99))
+    assert [restart.wait for restart in found[9:]] == [0, 0, 2, 2]
+
+
 def test_a_given_delay_is_kept():
     assert {x.wait for x in decisions([Outcome(TYPO)] * 5, Limits(9, restart_delay=0.5))} == {0.5}
 

@@ -89,7 +89,7 @@ def decide(
     elif not (node and node.is_replaceable and cause and cause.kind is Kind.HARDWARE):
         drop = ""
     if cause:
-        memory = _with_the_failure(outcome.progress, is_free, memory)
+        memory = _with_the_failure(cause, outcome.progress, is_free, memory)
         if (reason := _reason_to_give_up(cause, is_free, limits, restarts, memory)) is not None:
             return Finish("failed", cause.exit_code, reason), memory
     if stop_reason:
@@ -99,7 +99,7 @@ def decide(
     if cause is None and outcome.redo:
         return Restart("the warm start differed from a cold one", keeps_its_number=True), memory
     if cause is None:
-        return Restart("nodes joined or left"), memory._replace(idle=0, nodes_lost=0)
+        return Restart("nodes joined or left"), memory._replace(idle=0, kills=0, nodes_lost=0)
     if not is_free:
         return _after_the_scripts_failure(cause, limits, memory)._replace(drop=drop), memory
     reason = "a node was dropped" if drop else "a node was lost or preempted"
@@ -138,11 +138,11 @@ def may_drop_at_once(cause: Report) -> bool:
 
 def _after_its_progress(outcome: Outcome, memory: Memory) -> Memory:
     if outcome.progress is Progress.NEW:
-        memory = memory._replace(fruitless=0, idle=0, nodes_lost=0, dropped_for="")
+        memory = memory._replace(fruitless=0, idle=0, kills=0, nodes_lost=0, dropped_for="")
         if not (outcome.cause and outcome.cause.clue is Clue.DEVICE):
             memory = memory._replace(times_on_that_node=0)
     elif outcome.progress is Progress.OLD:
-        memory = memory._replace(idle=0, nodes_lost=0)
+        memory = memory._replace(idle=0, kills=0, nodes_lost=0)
     return memory
 
 
@@ -155,12 +155,13 @@ def _with_the_node(outcome: Outcome, memory: Memory) -> Memory:
     return memory._replace(last_failure=failure, last_node=node, times_on_that_node=times)
 
 
-def _with_the_failure(progress: Progress, is_free: bool, memory: Memory) -> Memory:
+def _with_the_failure(cause: Report, progress: Progress, is_free: bool, memory: Memory) -> Memory:
     is_idle = progress in (Progress.NONE, Progress.REPEATED)
     if is_free:
         return memory._replace(nodes_lost=memory.nodes_lost + is_idle)
     fruitless = memory.fruitless + (progress is not Progress.NEW)
-    return memory._replace(fruitless=fruitless, idle=memory.idle + is_idle)
+    kills = memory.kills + (is_idle and _is_from_outside(cause))
+    return memory._replace(fruitless=fruitless, idle=memory.idle + is_idle, kills=kills)
 
 
 def _reason_to_drop(cause: Report, node: BlamedNode, memory: Memory) -> str:
@@ -204,8 +205,11 @@ def _after_the_scripts_failure(cause: Report, limits: Limits, memory: Memory) ->
     if limits.restart_delay is not None:
         reason = "--restart-delay says so" if limits.restart_delay else _A_RESTART_IS_LEFT
         return Restart(reason, spends_a_restart=True, wait=limits.restart_delay)
-    prompt = _PROMPT_KILLS if _is_from_outside(cause) else _PROMPT_FAILURES
-    if wait := _growing_wait(memory.idle - prompt):
+    if _is_from_outside(cause):
+        wait = _growing_wait(memory.kills - _PROMPT_KILLS)
+    else:
+        wait = _growing_wait(memory.idle - memory.kills - _PROMPT_FAILURES)
+    if wait:
         reason = f"{memory.idle} attempts in a row have got no further"
         return Restart(reason, spends_a_restart=True, wait=wait)
     return Restart(_A_RESTART_IS_LEFT, spends_a_restart=True)

@@ -22,6 +22,8 @@ class Memory(NamedTuple):
     """Failures of the script since the last new progress."""
     idle: int = 0
     """Failures in a row with no progress at all, or at one and the same place."""
+    kills: int = 0
+    """Those of them that were kills from outside."""
     nodes_lost: int = 0
     """Failures in a row that spent no restart, with no progress."""
     last_failure: str = ""
