@@ -137,3 +137,16 @@ def test_a_finished_job_names_what_holds_it():
     held = Position(place="_shutdown (threading.py:1)", awaited=Awaited("its thread 'uploader'"))
     cause = diagnose(RankSnapshot(0, position=held), reports=[Report(Kind.DONE, 0)])
     assert "has finished, but rank 0 cannot exit" in cause.message and "uploader" in cause.message
+
+
+def test_ranks_that_stop_at_different_calls_of_new_group_are_all_suspects():
+    low, high = to_spans([0, 1]), to_spans([2, 3])
+    made = Traffic(True, [Call("barrier", "0", number=1)], groups={"1": low, "2": low})
+    cause = diagnose(
+        RankSnapshot(0, traffic=made),
+        RankSnapshot(1, traffic=made),
+        RankSnapshot(2, traffic=Traffic(True, [Call("new_group", "2", high)], groups={"1": high})),
+        waiting(3, Call("new_group", "1", high)),
+    )
+    assert [suspect.rank for suspect in cause.suspects] == [0, 1, 2, 3]
+    assert "Ranks 2-3 give it ranks 2-3" in cause.message

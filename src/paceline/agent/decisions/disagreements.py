@@ -71,7 +71,8 @@ def on_who_is_in_a_group(snapshots: Mapping[int, RankSnapshot], world_size: int)
     for rank, seen in snapshots.items():
         for name in seen.traffic.groups.keys() & calls.keys():
             calls[name][rank] = Call(NEW_GROUP, members=seen.traffic.groups[name])
-    for made in calls.values():
+    # Ranks may stop at different groups. The one that most have come to shows them all.
+    for made in sorted(calls.values(), key=len, reverse=True):
         sides = _sides(made, lambda call: tuple(call.members))
         if len(sides) > 1:
             details = [
