@@ -39,6 +39,18 @@ def test_the_example_learns(box, need, name, engine):
         assert weights(box.run("--nodes", 2, "--cold", example(name)), 2) == weights(result, 2)
 
 
+def test_a_first_launch_under_horovod_preloads_what_the_optimiser_imports(box, need):
+    prelude = frameworks.use(box, need, "horovod")
+    box.script(f"""
+import sys
+{prelude}
+print("torch._dynamo" in sys.modules)
+torch.optim.AdamW(torch.nn.Linear(2, 1).parameters())
+""")
+    result = box.run("--procs", 2, "train.py")
+    assert result.lines() == ["True"] and "redoing" not in result.err
+
+
 def test_the_jax_example_matches_one_process_and_a_cold_start(box):
     def train(folder, *options, devices=2):
         script = (example("jax_spmd"), "--cpu-devices", devices)

@@ -36,7 +36,9 @@ _SETS_A_VARIABLE = re.compile(r"environ\[[^\]]*\] *=[^=]|environ\.(?!get)")
 _DISTURBS = re.compile(r"putenv|dotenv|chdir|setaffinity|sys\.(stdout|stderr|argv) *=[^=]")
 # DDP's constructor and every optimiser's import it: 800 modules, as slow as torch itself.
 _LOADS_DYNAMO = re.compile(r"DistributedDataParallel|\boptim\.[A-Z]")
-_MAKES_A_GROUP = re.compile(r"init_process_group|from paceline\.train import .*\bdistribute\b")
+_MAKES_A_GROUP = re.compile(
+    r"init_process_group|horovod\.torch|from paceline\.train import .*\bdistribute\b"
+)
 
 
 class _Scope:
