@@ -111,6 +111,38 @@ def test_a_scheduler_that_is_wrong_for_a_moment_is_not_believed(box):
     assert (box.home / "runs" / id / "control").read_text() == "stop\n"
 
 
+@pytest.mark.parametrize(
+    ("rules", "rule", "opened", "line"),
+    [
+        (".gitignore", "data/", "'data/[a].bin'", "!/data"),
+        (".gitignore", "*.bin", "os.path.abspath('data/[a].bin')", r"!/data/\[a].bin"),
+        ("data/.gitignore", "*", "'./data/[a].bin'", r"!/\[a].bin"),
+    ],
+)
+def test_a_file_that_was_not_sent_is_named_with_the_line_that_sends_it(
+    box, rules, rule, opened, line
+):
+    install(box, THEIRS)
+    box.write(rules, rule)
+    box.write("data/[a].bin", "samples")
+    box.script(f"import os; print(open({opened}).read())")
+    ours = (box.work / rules).with_name(".pacelineignore")
+    for said in (box.run("--on=basement", "train.py", code=1).err, box.paceline("why").out):
+        assert "data/[a].bin was not sent" in said and f"add the line {line} to {ours}" in said
+    ours.write_text(line)
+    assert "samples" in box.run("--on=basement", "train.py").lines()
+
+
+@pytest.mark.parametrize("name", ["absent.bin", "/elsewhere/a.bin", "../a.bin"])
+def test_a_file_that_is_missing_for_another_reason_gets_no_such_advice(box, name):
+    install(box, THEIRS)
+    box.write(".gitignore", "*.bin")
+    box.write("a.bin", "")
+    box.script(f"open({name!r})")
+    said = box.run("--on=basement", "train.py", code=1).err
+    assert "raised FileNotFoundError" in said and "not sent" not in said
+
+
 def test_an_ended_run_is_continued_in_its_output_folder(box):
     install(box, THEIRS)
     box.run("--on=basement", "train.py")

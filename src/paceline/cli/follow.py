@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from paceline.agent.formats.records import FOLDED, Output
 from paceline.cli.console import Console
 from paceline.cli.live import standing
+from paceline.runs import unsent
 from paceline.runs.history import History
 from paceline.runs.narration import Narrator, Remark, block, outcome
 from paceline.runs.run import Run
@@ -71,6 +72,8 @@ def show(
     if over:
         if failure := history.close():
             console.remark(Remark("error", block(failure)))
+        if advice := unsent.advice(run, history):
+            console.remark(Remark("notable", advice))
         console.remark(outcome(history, run.created))
         run.summary()  # which stores it, for `ls`
     return history

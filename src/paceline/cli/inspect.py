@@ -186,7 +186,7 @@ def why(reference: str | None, as_json: bool) -> None:
     """Name the cause of each failure of a run."""
 
     from paceline.cli.console import colour, print_json
-    from paceline.runs import narration, store
+    from paceline.runs import narration, store, unsent
 
     run = store.find(reference)
     history = run.history()
@@ -199,6 +199,8 @@ def why(reference: str | None, as_json: bool) -> None:
             continue
         first, newline, rest = narration.plain(narration.block(failure, whole=True)).partition("\n")
         print(colour(first, "error") + newline + rest + "\n")
+    if advice := unsent.advice(run, history):
+        print(narration.plain(advice) + "\n")
     if history.stall and history.state != "succeeded":
         when = time.strftime("%H:%M:%S", time.localtime(history.stall["time"]))
         print(narration.plain(f"Warning at {when}: {narration.stall(history.stall)}\n"))

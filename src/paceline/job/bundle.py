@@ -13,18 +13,16 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import platformdirs
-from pathspec import GitIgnoreSpec
 
 from paceline.agent.system import digests
+from paceline.job import ignoring
 from paceline.job.errors import UsageError, quote
-from paceline.job.settings import read_text
 from paceline.job.spec import Job
 
 T = TypeVar("T")
 
 MOST_FILES = 20_000
 FOLDER_MODE = stat.S_IFDIR | 0o755
-_IGNORE_FILES = (".gitignore", ".pacelineignore")
 _NEVER = (".git", ".hg", "__pycache__")
 _PACKAGE = Path(__file__).parent.parent
 _REMEDY = "Name what the job does not need in .pacelineignore, or give a smaller --code"
@@ -123,7 +121,7 @@ def gather(job: Job, limit: int, origins: Mapping[str, str], attachment: Path | 
             remedy="Name a folder, or give --code none.",
         )
     entries: list[Entry] = []
-    for entry in _walk(root, root, _inherited_rules(root)):
+    for entry in _walk(root, root, ignoring.inherited_rules(root)):
         entries.append(entry)
         if len(entries) > MOST_FILES:
             raise UsageError(
@@ -173,45 +171,10 @@ def _within(job: Job, root: Path, start: Path, names: set[str], where: str) -> l
     return [f"./{relative}" if job.no_python or relative.startswith("-") else relative, *rest]
 
 
-Rules = list[tuple[Path, GitIgnoreSpec]]
-
-
-def _rules_in(folder: Path) -> Rules:
-    files = [folder / name for name in _IGNORE_FILES if os.path.isfile(folder / name)]
-    lines = [line for file in files for line in read_text(file, lenient=True).split("\n")]
-    return [(folder, GitIgnoreSpec.from_lines(filter(_is_a_pattern, lines)))] if lines else []
-
-
-def _is_a_pattern(line: str) -> bool:
-    """git passes over a line that it cannot read."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except Exception:  # pathspec's own error, or re's
-        return False
-    return True
-
-
-def _inherited_rules(root: Path) -> Rules:
-    """Those of the folders above, within a repository."""
-    chain = [root, *root.parents]
-    top = next((at for at, folder in enumerate(chain) if os.path.exists(folder / ".git")), 0)
-    rules = [rule for folder in reversed(chain[1 : top + 1]) for rule in _rules_in(folder)]
-    return [] if _is_ignored(root, True, rules) else rules
-
-
-def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
-    for base, spec in reversed(rules):
-        name = path.relative_to(base).as_posix()
-        verdict = spec.check_file(f"{name}/" if is_folder else name).include
-        if verdict is not None:
-            return verdict
-    return False
-
-
-def _walk(folder: Path, root: Path, rules: Rules) -> Iterator[Entry]:
+def _walk(folder: Path, root: Path, rules: ignoring.Rules) -> Iterator[Entry]:
     pending = [(folder, rules)]
     for folder, rules in pending:
-        rules = rules + _rules_in(folder)
+        rules = rules + ignoring.rules_in(folder)
         try:
             children = sorted(folder.iterdir())
         except OSError as error:
@@ -220,7 +183,7 @@ def _walk(folder: Path, root: Path, rules: Rules) -> Iterator[Entry]:
             ) from None
         for path in children:
             is_folder = os.path.isdir(path)
-            if path.name in _NEVER or _is_ignored(path, is_folder, rules):
+            if path.name in _NEVER or ignoring.is_ignored(path, is_folder, rules):
                 continue
             target = Path(os.path.realpath(path))
             if path.is_symlink() and target.is_relative_to(root):

@@ -1,0 +1,72 @@
+"""What `.gitignore` and `.pacelineignore` leave out of the code that is sent."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from pathspec import GitIgnoreSpec
+
+from paceline.job.settings import read_text
+
+_OUR_FILE = ".pacelineignore"
+
+Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+class Exclusion(NamedTuple):
+    """To undo it, add `line` to `file`."""
+
+    file: Path
+    line: str
+
+
+def rules_in(folder: Path) -> Rules:
+    files = [folder / name for name in (".gitignore", _OUR_FILE) if os.path.isfile(folder / name)]
+    lines = [line for file in files for line in read_text(file, lenient=True).split("\n")]
+    return [(folder, GitIgnoreSpec.from_lines(filter(_is_a_pattern, lines)))] if lines else []
+
+
+def inherited_rules(root: Path) -> Rules:
+    """Those of the folders above, within a repository."""
+    chain = [root, *root.parents]
+    top = next((at for at, folder in enumerate(chain) if os.path.exists(folder / ".git")), 0)
+    rules = [rule for folder in reversed(chain[1 : top + 1]) for rule in rules_in(folder)]
+    return [] if is_ignored(root, True, rules) else rules
+
+
+def is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
+    return _ignored_by(path, is_folder, rules) is not None
+
+
+def exclusion_of(path: Path, root: Path) -> Exclusion | None:
+    """As in git, nothing can be taken back from inside a folder that is itself ignored."""
+    rules, reached = inherited_rules(root), root
+    for part in path.relative_to(root).parts:
+        rules = rules + rules_in(reached)
+        reached = reached / part
+        if base := _ignored_by(reached, reached.is_dir(), rules):
+            pattern = re.sub(r"([\\*?\[])", r"\\\1", reached.relative_to(base).as_posix())
+            return Exclusion(base / _OUR_FILE, f"!/{pattern}")
+    return None
+
+
+def _ignored_by(path: Path, is_folder: bool, rules: Rules) -> Path | None:
+    """The folder whose rules leave it out."""
+    for base, spec in reversed(rules):
+        name = path.relative_to(base).as_posix()
+        verdict = spec.check_file(f"{name}/" if is_folder else name).include
+        if verdict is not None:
+            return base if verdict else None
+    return None
+
+
+def _is_a_pattern(line: str) -> bool:
+    """git passes over a line that it cannot read."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except Exception:  # pathspec's own error, or re's
+        return False
+    return True
