@@ -12,7 +12,7 @@ test: .venv/dev.done compiled
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not (slow or cluster or soak)"
 
 test-slow: .venv/engines.done compiled
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "slow and not soak"
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "slow and not (cluster or soak)"
 
 test-clusters: .venv/engines.done compiled
 	tests/testbeds/with-kubernetes.sh $(BIN)/pytest --numprocesses 4 --dist worksteal -m cluster

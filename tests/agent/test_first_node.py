@@ -49,6 +49,7 @@ def finish(box, nodes):
     return [node.finish() for node in nodes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["killed", "preempted", "frozen", "cut off"])
 def test_the_others_train_on_and_the_first_joins_again(box, network, fault):
     hosts, nodes, start = on_hosts(box, network, 3, "1:3" if fault == "cut off" else "2:3")
@@ -147,6 +148,7 @@ def test_a_node_that_slept_through_the_jobs_end_does_not_train_alone(box):
     assert last_start(nodes[1]) == (attempt, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_a_frozen_node_is_found_before_the_timeout(box, frozen):
     box.script(MEMBER)

@@ -20,6 +20,7 @@ def agent_of(box, node):
     return psutil.Process(int(lock.read_text().split()[1])).children()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_the_frozen_node_is_the_one_cause(box, frozen):
     box.script(UNTIL_THE_NEXT)

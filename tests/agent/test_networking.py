@@ -19,6 +19,7 @@ AND_GO_ON = """
 END = "\n    dist.destroy_process_group()"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("addresses", "coordinator"),
     [(("198.51.100.1", "198.51.100.2"), "head:29400"), (("fd00::1", "fd00::2"), "[fd00::1]:29400")],
@@ -55,6 +56,7 @@ def test_the_ipv6_loopback(box, network):
     assert sorted(node.finish().out for node in nodes) == ["[0] ::1\n", "[1] ::1\n"]
 
 
+@pytest.mark.slow
 def test_a_partitioned_node_is_dropped_stops_its_workers_and_comes_back(box, network):
     box.script(REDUCE + AND_GO_ON + END)
     hosts = [network.add(f"h{n}", f"198.51.100.{n}") for n in (1, 2)]

@@ -49,6 +49,7 @@ def test_local_nodes_divide_the_gpus_and_get_env_byte_for_byte(box):
     assert seen == [[*place, "64(x2)", '{"k": "v"}'] for place in places]
 
 
+@pytest.mark.slow
 def test_nodes_of_different_sizes_reduce_together(box):
     box.script("""
         import torch, torch.distributed as dist
@@ -71,6 +72,7 @@ def test_both_nodes_end_with_the_same_cause(box):
     assert first == second and (first["rank"], first["node"]) == (1, 1)
 
 
+@pytest.mark.slow
 def test_scale_down_and_up(box, member):
     launcher = box.start(
         "--nodes", "1:3", "--name", "job", "--secret", "KEY", "train.py", env={"KEY": "value"}
@@ -119,6 +121,7 @@ def test_the_job_shrinks_and_grows_and_spends_no_restart(box, member, number, ki
     assert (why["kind"], why["node"], why["rank"]) == (kind, 1, None)
 
 
+@pytest.mark.slow
 def test_a_replaced_agent_sees_the_jobs_attempt_and_a_fresh_port(box):
     box.script(MEMBER.replace('"WORLD_SIZE"', '"MASTER_PORT"'))
     first, second = pair(box, "--max-restarts", 1)
@@ -149,6 +152,7 @@ def test_a_restarted_coordinator_takes_its_nodes_back(box, member, number):
     assert again.finish().lines(0) == second.finish().lines(1)[-1:] == ["up 2 2 1"]
 
 
+@pytest.mark.slow
 def test_with_the_coordinator_gone_for_good_a_stubborn_worker_is_killed(box):
     box.script("\n    import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)" + MEMBER)
     first, second = pair(box, "--join-timeout", 5)
@@ -158,6 +162,7 @@ def test_with_the_coordinator_gone_for_good_a_stubborn_worker_is_killed(box):
     assert not is_alive(worker) and box.json("why", second.run_id)["kind"] == "node-lost"
 
 
+@pytest.mark.slow
 def test_a_frozen_node_is_dropped_and_taken_back_when_it_thaws(box, member):
     first, second = pair(box, "--node-timeout", 3, nodes="1:2")
     before = int(second.so_far().lines(1)[0].split()[1])
@@ -208,6 +213,7 @@ def test_a_preempted_node_gives_every_rank_the_grace(box, grace, saved):
         assert ("saved" in result.out, "was cut off" in result.err) == (saved, not saved)
 
 
+@pytest.mark.slow
 def test_a_wait_for_nodes_says_who_is_missing_and_ends(box, member):
     options = ("--nodes", 4, "--join-timeout", 6, "train.py")
     nodes = [box.node("--node-rank", rank, *options) for rank in (0, 2)]
@@ -217,6 +223,7 @@ def test_a_wait_for_nodes_says_who_is_missing_and_ends(box, member):
         assert "missing: node ranks 1, 3" in err
 
 
+@pytest.mark.slow
 def test_outsiders_are_turned_away_and_training_does_not_notice(box, member):
     first, second = pair(box)
     hello = json.dumps({"type": "hello", "version": 99}).encode() + b"\n"

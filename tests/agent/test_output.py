@@ -28,6 +28,7 @@ def test_a_flood_loses_and_mixes_nothing(box):
         assert f"[{rank}] {'x' * 5_000_000}\n" in live.err
 
 
+@pytest.mark.slow
 def test_broken_bytes_and_unfinished_words_are_shown_and_stored(box):
     box.script(r"""
         import helpers, os

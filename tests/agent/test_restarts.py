@@ -32,6 +32,7 @@ def test_a_typo_fails_within_a_screen(box):
     assert "6 attempts in a row have made no new progress" in result.err
 
 
+@pytest.mark.slow
 def test_an_outage_is_waited_for(box):
     box.script("import os\nif not os.path.exists('up'): raise OSError(116, 'Stale file handle')")
     launcher = box.start("--max-restarts", "auto", "train.py")
@@ -49,6 +50,7 @@ def test_a_stop_ends_the_wait(box):
     launcher.finish(143)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sign",
     [
@@ -137,6 +139,7 @@ def test_the_blamed_node_alone_is_checked_again(box):
     assert box.json("status")["restarts"] == 0 and box.json("why")["message"] == "SIGABRT"
 
 
+@pytest.mark.slow
 def test_a_bad_replacement_is_refused_and_the_job_waits_for_a_better_one(box):
     box.script(MEMBER)
 
@@ -154,6 +157,7 @@ def test_a_bad_replacement_is_refused_and_the_job_waits_for_a_better_one(box):
     first.finish(), third.finish()
 
 
+@pytest.mark.slow
 def test_a_healthy_spare_takes_a_dropped_nodes_place(box):
     box.script(MEMBER + f"    if os.getenv('BAD'): {ECC}\n")
     options = ("--nodes", 2, "--health-check", "[ -z $SICK ]", "train.py")
@@ -181,6 +185,7 @@ def test_a_setup_that_hangs(box, options, said):
     assert said in box.run(*options, "--setup", "sleep 600", "train.py", code=1).err
 
 
+@pytest.mark.slow
 def test_a_start_that_hangs_is_explained(box):
     box.script("import helpers\ndef download():\n    helpers.forever()\ndownload()")
     box.run("--start-timeout", 3, "train.py", code=1)

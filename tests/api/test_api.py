@@ -34,6 +34,7 @@ def test_a_job_is_submitted_followed_and_removed(box, inside):
         paceline.Job("train.py", node=2)
 
 
+@pytest.mark.slow
 def test_call_returns_rank_0s_result_or_raises_the_cause(box, inside, capsys, monkeypatch):
     class Mine(Exception):
         pass
@@ -64,6 +65,7 @@ def test_call_returns_rank_0s_result_or_raises_the_cause(box, inside, capsys, mo
         paceline.call(work, (x for x in ()), 0)
 
 
+@pytest.mark.slow
 def test_call_from_an_interactive_session_and_an_interrupt(box):
     box.write("lab/maths.py", "def double(x): return 2 * x")
     cells = """

@@ -149,6 +149,7 @@ def test_a_platform_that_no_edit_can_reach_refuses_a_hold(box, cluster):
     assert not cluster.leftovers()
 
 
+@pytest.mark.slow
 def test_signals_stacks_and_a_stop_that_leaves_nothing(box, cluster):
     box.script(f"""{AT_HOME}
 def save(*_):

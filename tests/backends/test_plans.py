@@ -181,6 +181,7 @@ def test_a_missing_extra_gets_one_line(box):
     assert "pip install '.[kubernetes]'" in box.refused("run", *POD, "train.py")
 
 
+@pytest.mark.slow
 @given(st.text(min_size=1, max_size=200).filter(lambda name: name.strip() and "\0" not in name))
 def test_any_name_makes_a_valid_and_distinct_one(name):
     job = Job(command=["x"], name=name)

@@ -87,6 +87,7 @@ def test_a_scheduler_never_sees_a_secret_and_cannot_run_a_node_twice(box):
     assert "must not run it again" in output.read_text()
 
 
+@pytest.mark.slow
 def test_a_schedulers_faults_are_told_in_its_own_words(box):
     install(box, THEIRS)
     said = box.refused("run", "--on=basement", "-ofail=echo no quota; exit 1", "train.py")
@@ -100,6 +101,7 @@ def test_a_schedulers_faults_are_told_in_its_own_words(box):
     assert "unknown state 'DONE'" in box.run("--on=basement", "train.py", code=2).err
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_is_wrong_for_a_moment_is_not_believed(box):
     install(box, THEIRS)
     box.write("states", "ended pending")
@@ -111,6 +113,7 @@ def test_a_scheduler_that_is_wrong_for_a_moment_is_not_believed(box):
     assert (box.home / "runs" / id / "control").read_text() == "stop\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rules", "rule", "opened", "line"),
     [
@@ -143,6 +146,7 @@ def test_a_file_that_is_missing_for_another_reason_gets_no_such_advice(box, name
     assert "raised FileNotFoundError" in said and "not sent" not in said
 
 
+@pytest.mark.slow
 def test_an_ended_run_is_continued_in_its_output_folder(box):
     install(box, THEIRS)
     box.run("--on=basement", "train.py")

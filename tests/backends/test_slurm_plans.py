@@ -97,6 +97,7 @@ def test_a_refusal_is_quoted_after_a_sites_advice_and_not_tried_again(box, clien
     assert (box.root / "calls").read_text() == "sbatch own\n"
 
 
+@pytest.mark.slow
 def test_a_controller_that_stays_down_ends_the_submission(box, clients):
     down = "Unable to contact slurm controller (connect failure)"
     assert "when Slurm is back" in box.refused("run", *SLURM, "train.py", env={"LOST": down})

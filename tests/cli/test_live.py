@@ -21,6 +21,7 @@ STEPPING = """
 """
 
 
+@pytest.mark.slow
 def test_the_live_view_stays_under_the_output_and_leaves_no_trace(box):
     box.script(STEPPING)
     setup = "until [ -e go ]; do sleep 0.01; done"
@@ -41,6 +42,7 @@ def test_the_live_view_stays_under_the_output_and_leaves_no_trace(box):
     assert terminal.rows()[-2] == "[0] line 39" and "succeeded" in terminal.rows()[-1]
 
 
+@pytest.mark.slow
 def test_with_no_color_or_no_terminal_it_is_plain_lines(box):
     box.script(STEPPING)
     terminal, piped = Terminal(box, "train.py", env={"NO_COLOR": "1"}), box.start("train.py")
@@ -90,6 +92,7 @@ def test_a_rank_that_has_recovered_is_forgiven():
     assert not [sampled(lateness, chance, [0.9] * 3, 1000) for _ in range(10)][-1]
 
 
+@pytest.mark.slow
 def test_a_slow_rank_on_another_node_is_named_with_its_share(box):
     box.script("""
         import os, time, torch, torch.distributed as dist

@@ -154,6 +154,7 @@ def test_the_help_puts_first_what_a_beginner_needs(box):
             assert option.opts[-1] in text and option.help.endswith("."), (name, option)
 
 
+@pytest.mark.slow
 def test_bash_completes_commands_options_values_and_runs(box):
     box.write("paceline.toml", '[targets.big]\nbackend = "slurm"')
     box.script("")
@@ -182,6 +183,7 @@ def test_bash_completes_commands_options_values_and_runs(box):
     assert offered("why m") == offered("rm m") == offered("restart m") == ["mine"]
 
 
+@pytest.mark.slow
 def test_the_schema_is_the_published_one_and_agrees_with_the_reader(box):
     schema = json.loads(box.paceline("schema").out)
     assert schema == json.loads(SCHEMA.read_text()) and {*Job.model_fields} < {

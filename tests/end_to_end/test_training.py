@@ -13,6 +13,7 @@ def kill_rank(box, rank):
     os.kill(workers[rank]["pid"], signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_the_weights_are_the_same_however_the_digits_are_trained(box):
     warm = box.run("--procs", 4, DIGITS)
     assert accuracy(warm) >= 0.97

@@ -56,6 +56,7 @@ def test_each_default_limit_on_both_of_its_sides():
     assert lines["epoch"] == (False, pytest.approx(3.3)) and "samples_per_second" not in lines
 
 
+@pytest.mark.slow
 def test_worse_quality_and_a_missing_metric_fail_at_once_and_better_never_does(box, job):
     assert job({"accuracy": 1, "loss": 0, "samples_per_second": 1e6, "epoch": 0})["passed"]
     worse = job({"accuracy": 0.8, "samples_per_second": 1}, code=1, options=["--junit=out/r.xml"])
@@ -68,6 +69,7 @@ def test_worse_quality_and_a_missing_metric_fail_at_once_and_better_never_does(b
     assert job({"accuracy": 0.8}, options=["--limit", "quality=0.8"])["passed"]
 
 
+@pytest.mark.slow
 def test_a_timing_that_misses_is_measured_again(job):
     slow = {"samples_per_second": 900, "train_runtime": 70}
     assert len(job(slow)["runs"]) == 2
@@ -76,6 +78,7 @@ def test_a_timing_that_misses_is_measured_again(job):
     assert missed(outcome) == ["samples_per_second", "train_runtime"] and len(outcome["runs"]) == 3
 
 
+@pytest.mark.slow
 def test_a_really_slowed_and_a_really_broken_run_fail(box):
     loop = "import time; from paceline.train import metric\nfor _ in range(3): metric(); {}"
     box.script(loop.format("pass"))
@@ -105,6 +108,7 @@ def test_a_changed_job_is_not_comparable_but_a_respelled_one_is(box, job):
     box.paceline("check", "-f", "job.yaml", cwd=box.work / "job")
 
 
+@pytest.mark.slow
 def test_each_kind_of_hardware_has_its_own_baseline(box, job):
     box.env["CUDA_VISIBLE_DEVICES"] = "GPU-a"
     assert "no baseline for '1 x " in job(code=1)["problem"]

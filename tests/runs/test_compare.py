@@ -144,6 +144,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_a_winner_a_failure_the_warm_up_and_the_order(box):
     box.script(SCRIPT)
     options = ("--vary", "lr=0.5,0.1,9", "--metric", "loss", "--output-dir", "out")
@@ -158,6 +159,7 @@ def test_a_winner_a_failure_the_warm_up_and_the_order(box):
     assert box.json("ls") == [] and "no runs" in box.refused("report")
 
 
+@pytest.mark.slow
 def test_a_grid_of_options_and_variables_with_no_difference(box):
     box.script("""
         import os
@@ -204,6 +206,7 @@ def test_an_unchanged_trainer_scripts_results(box, arguments):
     assert box.json("status")["metrics"] == {"eval_accuracy": 2}
 
 
+@pytest.mark.slow
 def test_an_unchanged_scripts_steps_less_its_slow_first_ones(box):
     box.script("""
         import sys, time, torch

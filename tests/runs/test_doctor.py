@@ -31,11 +31,13 @@ def test_an_all_reduce_through_each_other_framework(box, framework):
     assert findings(box, "--framework", framework, "--all-reduce")["all-reduce"][0] == "ok"
 
 
+@pytest.mark.slow
 def test_an_all_reduce_that_fails_is_a_problem_with_its_cause(box):
     found = findings(box, "--all-reduce", "--env=GLOO_SOCKET_IFNAME=nowhere", code=1)
     assert found["all-reduce"][0] == "problem" and "nowhere" in found["all-reduce"][1]
 
 
+@pytest.mark.slow
 def test_a_bare_python_a_missing_one_and_an_unusable_store(box):
     venv.create(box.root / "bare")
     bare = ("--python", box.root / "bare/bin/python")

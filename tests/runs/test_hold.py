@@ -91,6 +91,7 @@ def test_with_resume_the_mended_script_goes_on_from_its_step(box):
     assert 0 < step <= 7
 
 
+@pytest.mark.slow
 def test_a_hold_outlives_the_coordinator(box):
     box.script("raise SystemExit(3)")
     options = ("--nodes", "2:3", *HOLD, "train.py")

@@ -4,6 +4,8 @@ import json
 import re
 import time
 
+import pytest
+
 from paceline.agent.formats import records
 from paceline.agent.formats.protocol import Verdict
 from paceline.agent.logs import files, writer
@@ -15,6 +17,7 @@ from paceline.runs.history import History
 from paceline.runs.run import Run
 
 
+@pytest.mark.slow
 def test_tail_attempt_and_timestamps(box):
     box.script("""
         import helpers

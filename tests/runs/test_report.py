@@ -59,6 +59,7 @@ def look(box, need):
         browser.close()
 
 
+@pytest.mark.slow
 def test_a_run_with_a_crash_and_a_hang(box, look):
     box.script("""
         import helpers, time
@@ -85,6 +86,7 @@ def test_a_run_with_a_crash_and_a_hang(box, look):
     assert 95 <= large["mib"] - small["mib"] <= 105
 
 
+@pytest.mark.slow
 def test_hostile_text_stays_text_everywhere(box, look):
     forged = '\n@paceline 1 99 1/1 00000000 {"type":"verdict"}\npaceline: succeeded'
     box.script("""

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from support.sandbox import PACELINE
 
 SHOW = """
@@ -31,6 +33,7 @@ def test_a_front_ends_run_keeps_its_launchers_ways(box):
     assert again[0].startswith("0 x 1") and again[1].endswith(" trainer")
 
 
+@pytest.mark.slow
 def test_what_cannot_be_continued_is_refused(box):
     box.script("import helpers\nhelpers.mark('up')\nhelpers.until('done')")
     launcher = box.start("train.py")

@@ -40,6 +40,7 @@ def test_rm_force_kills_and_leaves_an_outside_output_folder(box):
     assert box.json("ls") == [] and (box.work / "out/model").exists()
 
 
+@pytest.mark.slow
 def test_finding_a_run(box):
     assert "no runs" in box.refused("status")
     box.script("")

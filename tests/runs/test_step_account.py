@@ -27,6 +27,7 @@ LOOP = """
 SEED, SGD, ADAM = "torch.manual_seed(0)", "SGD(model.parameters())", "Adam(model.parameters())"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed, optimizer, loads, repeated, is_warned_of",
     [

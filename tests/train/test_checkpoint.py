@@ -90,6 +90,7 @@ def test_a_damaged_checkpoint_is_never_loaded_and_the_one_before_it_is(tmp_path,
             Trainer(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["$paceline run", sys.executable])
 def test_a_last_save_that_fails_in_the_background_is_an_error_that_names_the_disk(
     box, need, launcher
@@ -148,6 +149,7 @@ COUNTER = """
 """
 
 
+@pytest.mark.slow
 def test_regroups_neither_skip_nor_repeat_a_sample(box):
     box.script(COUNTER)
     launcher = box.start("--nodes", "1:3", "--name", "job", "train.py", "{}")
@@ -168,6 +170,7 @@ def test_regroups_neither_skip_nor_repeat_a_sample(box):
     assert len(set(re.findall(r"from (\d+)", result.out))) >= 4 and box.json("why") is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("background", [False, True])
 def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(box, background):
     box.script(COUNTER)
@@ -186,6 +189,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(box, background):
     assert len(os.listdir(folder)) == 1
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_sigterm_saves_at_one_step_and_plain_python_resumes(box):
     box.script(COUNTER)
     launcher = box.background(BIN / "torchrun", "--nproc-per-node", 2, "train.py", "{}")
@@ -202,6 +206,7 @@ def test_under_torchrun_a_sigterm_saves_at_one_step_and_plain_python_resumes(box
     assert f"from {steps:g} at 1" in box.execute(sys.executable, "train.py", "{}", env=alone).out
 
 
+@pytest.mark.slow
 def test_ranks_that_do_not_share_the_folder_keep_whole_checkpoints_in_rank_0s(box):
     box.script(COUNTER.replace("**json", "folder=f'disk{min(dist.get_rank(), 1)}', **json"))
     box.mark("done")

@@ -32,6 +32,7 @@ RAISE = "raise ValueError('bad batch')"
 EXCEPTION = ("exception", "ValueError: bad batch", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "teardown", "expected"),
     [
@@ -61,6 +62,7 @@ def test_the_culprit_among_real_collectives(box, fault, teardown, expected):
         assert "gloo/transport" in box.paceline("logs").out, "but they are stored"
 
 
+@pytest.mark.slow
 def test_a_rank_that_exits_0_before_the_others_have_met(box):
     box.script("""
         import os, sys
@@ -204,6 +206,7 @@ def test_out_of_memory_needs_the_kernels_word(box, membership, counter):
     assert not kills.rose()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["raise ValueError", "raise SystemExit(1)"])
 def test_a_culprit_that_is_killed_in_a_slow_exit_has_its_files_flushed(box, ending):
     box.script(f"""

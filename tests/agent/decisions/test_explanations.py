@@ -11,6 +11,7 @@ from support.sandbox import wait_for
 HANG_TIMEOUT = ("--hang-timeout", 3)
 
 
+@pytest.mark.slow
 def test_groups_that_never_form_and_pipelines(box):
     expected = {
         "init_hang.py port": ("hang", 2, "its port is", "on rank 2, but", "on ranks 0-1"),
@@ -26,6 +27,7 @@ def test_groups_that_never_form_and_pipelines(box):
     assert "dist.recv(x, 3 - rank)" in box.paceline("report", "--output=-").out
 
 
+@pytest.mark.slow
 def test_calls_that_return_at_once_as_under_nccl(box):
     expected = {
         "async_hang.py one": (
@@ -39,6 +41,7 @@ def test_calls_that_return_at_once_as_under_nccl(box):
     play(box, 4, expected, *HANG_TIMEOUT, healthy="async_hang.py p2p")
 
 
+@pytest.mark.slow
 def test_with_no_hang_timeout(box):
     expected = {
         "group_timeout.py": ("hang", 2, "a collective timed out", "in fetch_first_shard"),
@@ -49,6 +52,7 @@ def test_with_no_hang_timeout(box):
     play(box, 3, expected)
 
 
+@pytest.mark.slow
 def test_native_errors_keep_their_reason(box):
     expected = {
         "native_errors.py ecc-abort": ("hardware", 1, "uncorrectable ECC", "in fault"),
@@ -77,6 +81,7 @@ def test_sizes_that_differ_blame_the_odd_rank_or_nobody(box, rows):
     assert "dist.all_reduce(torch.ones(rows, 30))" in box.paceline("why").out
 
 
+@pytest.mark.slow
 def test_loaders(box):
     expected = {
         "loader_stuck.py": ("hang", 1, "its DataLoader process", "in read_from_slow_disk"),
@@ -88,6 +93,7 @@ def test_loaders(box):
     assert not any("paceline/agent" in failure["traceback"] for failure in failures)
 
 
+@pytest.mark.slow
 def test_a_loader_that_runs_out_of_shared_memory(box, need):
     command = f"$paceline run --procs 2 --hang-timeout 20 {INPUTS}/loader_dies.py shm || true"
     with_a_tmpfs(box, need, "/dev/shm", "8m", command)
@@ -95,6 +101,7 @@ def test_a_loader_that_runs_out_of_shared_memory(box, need):
     assert why["rank"] == 1 and "ran out of shared memory: /dev/shm holds 8 MiB" in why["message"]
 
 
+@pytest.mark.slow
 def test_nodes_that_disagree(box):
     nodes = []
     for node, change in enumerate(["LR = 0.01", "LR = 0.5"]):
@@ -157,6 +164,7 @@ def test_a_crash_of_faulthandler_does_not_hide_an_abort(box):
     assert "SIGABRT: the real reason" in box.run("train.py", code=134).err
 
 
+@pytest.mark.slow
 def test_a_replayed_graph_is_progress(box):
     box.script("""
         import time, torch
@@ -172,6 +180,7 @@ def test_a_replayed_graph_is_progress(box):
     box.run("--hang-timeout", 2, "train.py")
 
 
+@pytest.mark.slow
 def test_a_timeout_that_is_only_printed_ends_nothing_and_explains_no_later_crash(box):
     box.script("""
         import os, sys, time

@@ -31,6 +31,7 @@ TRAINING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
@@ -59,6 +60,7 @@ def test_the_rank_that_the_others_wait_for_is_named(box, fault, said):
     assert ("train.py" in why["traceback"]) != ("SIGSTOP" in fault)
 
 
+@pytest.mark.slow
 def test_output_is_progress_and_a_hang_on_another_node_restarts_the_job(box):
     box.script("""
         import helpers, time
@@ -74,6 +76,7 @@ def test_output_is_progress_and_a_hang_on_another_node_restarts_the_job(box):
     assert (why["kind"], why["rank"], why["node"]) == ("hang", 1, 1)
 
 
+@pytest.mark.slow
 def test_a_slow_start_is_no_hang_and_a_metric_is_progress(box):
     box.script("""
         import time
@@ -181,6 +184,7 @@ def test_a_warning_keeps_the_users_own_frames_however_deep_the_library_is():
     assert hangs.grouped(ranks)[0]["stack"] == "every frame"
 
 
+@pytest.mark.slow
 def test_a_slow_exit_after_the_script_has_ended_is_no_hang(box):
     box.script("""
         import atexit, time

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 WARNING = "ranks trains alone"
 STEPS = """
     import helpers, torch, torch.distributed as dist
@@ -43,7 +45,6 @@ def test_another_framework_joins_them_in_its_own_way(box):
     assert WARNING not in box.run("--cold", "--procs", 2, "--framework", "jax", "train.py").err
 
 
-@pytest.mark.slow
 def test_accelerate_on_cpus_and_the_remedy(box):
     box.script("""
         import torch

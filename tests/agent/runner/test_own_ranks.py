@@ -25,6 +25,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_they_live_while_they_train_and_are_a_hang_once_they_stop(box, method):
     box.script(
@@ -35,6 +36,7 @@ def test_they_live_while_they_train_and_are_a_hang_once_they_stop(box, method):
     assert "--procs 1" not in result.err
 
 
+@pytest.mark.slow
 def test_the_cause_is_the_childs_exception_even_if_a_sibling_exits_first(box):
     slow_exit = "atexit.register(helpers.forever); atexit.register(dist.destroy_process_group)"
     fault = f"{slow_exit}; raise ValueError('bad batch')"

@@ -1,5 +1,9 @@
 """The store outlives rank 0's script, as under torchrun."""
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_a_rank_uses_the_store_after_rank_0_has_ended(box):
     box.script("""

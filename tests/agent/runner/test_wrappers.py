@@ -25,6 +25,7 @@ def train(*_):
 """
 
 
+@pytest.mark.slow
 def test_hydra(box):
     box.script(TRAIN + "import hydra\nhydra.main(version_base=None)(train)()")
     result = box.run("--procs", 2, "train.py", code=1)
@@ -34,6 +35,7 @@ def test_hydra(box):
     assert "rank 1 raised ValueError: bad batch" in result.err
 
 
+@pytest.mark.slow
 def test_a_main_that_logs_the_exception_and_returns_1(box):
     main = """
 def main():
@@ -108,6 +110,7 @@ def test_only_a_fresh_traceback_explains_an_exit():
     assert printed_errors.explain(report, stderr, age=5) == report
 
 
+@pytest.mark.slow
 def test_a_data_loaders_own_fork_error_is_not_blamed_on_the_warm_start(box):
     box.script("""
         from torch.utils.data import DataLoader

@@ -85,6 +85,7 @@ def test_loader_processes_draw_the_same_numbers_early_in_an_epoch(box, script, v
     assert len(resuming.resumed_steps(result)) == 2 and resuming.largest_difference(box) == 0
 
 
+@pytest.mark.slow
 def test_sharded_state(box):
     resuming.undisturbed(box, CHECKPOINT, "--procs", 2, "--strategy", "fsdp")
     env = settings("found", "kill:1:11 tear:0:20 raise:0:45", PAUSE=PAUSE)

@@ -7,15 +7,15 @@ import pytest
 from support import resuming
 from support.resuming import CHECKPOINT, LIGHTNING, TRAINER, settings
 
+pytestmark = pytest.mark.slow
+
 
 def steps_so_far(launcher):
     return [int(step) for step in re.findall(r"\[0\] step (\d+)", launcher.so_far().out)]
 
 
 @pytest.mark.parametrize(
-    "script",
-    [CHECKPOINT, *(pytest.param(x, marks=pytest.mark.slow) for x in (TRAINER, LIGHTNING))],
-    ids=["checkpoint", "trainer", "lightning"],
+    "script", [CHECKPOINT, TRAINER, LIGHTNING], ids=["checkpoint", "trainer", "lightning"]
 )
 def test_a_lost_node_and_a_new_one(box, script):
     options = {} if script == CHECKPOINT else {"max_steps": 10**6}

@@ -13,6 +13,8 @@ from support.mounts import with_a_tmpfs
 from support.resuming import CHECKPOINT, LIGHTNING, TRAINER, flags, settings
 from support.sandbox import ROOT, wait_for
 
+pytestmark = pytest.mark.slow
+
 PAUSE = "0.03"
 
 
@@ -155,7 +157,6 @@ def test_a_state_that_cannot_be_copied_costs_the_snapshots_and_not_the_training(
     assert box.run("train.py").err.count("no more snapshots are taken, since one failed") == 1
 
 
-@pytest.mark.slow
 def test_a_trainer_that_is_not_covered_gets_its_own_newest_whole_checkpoint(box):
     options = {"auto_find_batch_size": True, "save_strategy": "steps", "save_steps": 10}
     arguments = ("--resume", "--max-restarts", 1, TRAINER)
@@ -170,7 +171,6 @@ def test_a_trainer_that_is_not_covered_gets_its_own_newest_whole_checkpoint(box)
     assert f"{newest} is damaged" in second.err and resuming.resumed_steps(second) == [20]
 
 
-@pytest.mark.slow
 def test_lightnings_own_checkpoint_wins_when_it_is_newer_and_another_optimiser_is_refused(box):
     box.run("--resume", LIGHTNING, env=settings("found", "raise:0:6"), code=1)
     (early,) = snapshot_files(box)

@@ -220,6 +220,7 @@ def test_what_each_attempt_must_do_for_itself_keeps_a_users_package_out(box, sou
     assert reason in box.json("status")["left_out"]["big.part"]
 
 
+@pytest.mark.slow
 def test_a_users_package_gets_another_chance_once_it_is_mended(box):
     large_package(box, "import time; V = time.time()")
     script(box, "import big\nprint(big.EARLY())")
@@ -243,6 +244,7 @@ def test_a_users_package_that_looks_for_a_file_sees_it_in_a_restart(box, look):
     assert box.run("--max-restarts", 1, "train.py").lines()[:2] == ["False", "True"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", ["import settings", "import other; _ = other.use('x')"])
 def test_a_users_package_is_preloaded_only_before_anything_else_has_run(box, before):
     large_package(box)

@@ -38,6 +38,7 @@ def test_later_imports_are_learned_for_restarts_and_launches(box):
     assert profile.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["beside", "pythonpath", "editable", "symlink"])
 def test_the_users_code_is_never_preloaded(box, way):
     folder = box.work if way == "beside" else box.root / "project"
@@ -83,6 +84,7 @@ def test_a_replayed_variable_is_not_seen_early_nor_over_the_users_own(box):
     assert launch(box, "--env", "MODE=mine", "train.py")[1] == alike("mine", "mine")
 
 
+@pytest.mark.slow
 def test_changed_arguments_end_the_template_at_a_computed_write(box):
     box.install("lib", READER)
     script(box, "import os, sys\nos.environ['MODE'] = sys.argv[1]\nimport lib\nprint(lib.V)")
@@ -99,6 +101,7 @@ def test_an_edited_literal_is_not_replayed_from_memory(box):
         assert launch(box, "train.py")[1] == alike(f"{value} True")
 
 
+@pytest.mark.slow
 def test_a_stale_value_has_the_attempt_redone_cold_and_is_learned_again(box):
     box.install("lib", READER)
     script(
@@ -115,6 +118,7 @@ def test_a_stale_value_has_the_attempt_redone_cold_and_is_learned_again(box):
     assert launch(box, "train.py")[1] == alike("b True"), "but it has held still"
 
 
+@pytest.mark.slow
 def test_a_secret_is_not_remembered(box):
     box.install("lib", READER)
     script(
@@ -158,6 +162,7 @@ def native(box, need):
     return build
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", ["os.environ['MODE'] = rank", "os.putenv('MODE', rank)"])
 def test_native_code_after_a_write_that_differs_by_rank(box, native, write):
     native("MODE")
@@ -180,6 +185,7 @@ def test_any_changed_variable_counts_for_native_code(box, native):
     )
 
 
+@pytest.mark.slow
 def test_native_code_that_reads_the_rank(box, native):
     native("LOCAL_RANK")
     script(box, "import native\nprint(native.V)")
@@ -228,6 +234,7 @@ def test_a_lazy_package_that_keeps_what_it_has_loaded(box):
     check(box, alike("set"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden", ["lib", "dependency", "optional"])
 def test_sys_path_now_finds_another_file(box, hidden):
     box.install("dependency", "V = 'installed'")
@@ -310,6 +317,7 @@ DISTURBANCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", DISTURBANCES)
 @pytest.mark.parametrize("foreseen", [True, False])
 def test_what_the_script_changes_before_an_import(box, case, foreseen):
@@ -344,6 +352,7 @@ def test_a_library_that_patches_another_runs_when_the_script_says(box):
     check(box, alike("plain patched"))
 
 
+@pytest.mark.slow
 def test_a_patch_that_the_script_never_asks_for_is_not_made(box):
     box.install("lib", "def f(): return 'plain'")
     box.install("patcher", "import lib; lib.f = lambda: 'patched'")
@@ -392,6 +401,7 @@ def plugin(box):
     box.install("plugin", "import lib; lib.register('plugin')")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("condition", ["os.getenv('FAST')", "os.getenv('RANK') == '0'"])
 def test_an_import_under_a_condition_is_the_workers_own(box, plugin, condition):
     script(box, f"import os, lib\nif {condition}:\n    import plugin\nprint(lib._plugins)")

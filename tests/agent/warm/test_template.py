@@ -45,6 +45,7 @@ def test_what_an_import_sees_of_and_leaves_in_the_interpreter(box):
     check(box, alike("1000 None", "5000 True True"))
 
 
+@pytest.mark.slow
 def test_an_imports_effects_come_when_the_script_imports(box):
     box.install(
         "lib",
@@ -94,6 +95,7 @@ def test_modules_are_taken_apart_at_exit_in_a_cold_starts_order(box):
     assert box.run("train.py").lines() == ["['needed', 'needing']"] and box.json("status")["warm"]
 
 
+@pytest.mark.slow
 def test_a_seed_set_before_jax_is_imported_gives_a_cold_starts_numbers(box):
     box.script("import numpy\nnumpy.random.seed(1)\nimport jax\nprint(numpy.random.rand())")
     cold = box.run("--cold", "train.py").lines()
@@ -101,6 +103,7 @@ def test_a_seed_set_before_jax_is_imported_gives_a_cold_starts_numbers(box):
     assert box.json("status")["warm"]
 
 
+@pytest.mark.slow
 def test_a_worker_is_an_ordinary_process(box):
     box.install("lib", "from os import getpid\nfrom io import open\nclass Holder: pass")
     script(
@@ -165,6 +168,7 @@ def test_a_damaged_cache_means_a_first_launch(box, content):
     launch(box, "train.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["3.9", "3.13"])
 def test_the_oldest_and_a_new_python_as_the_workers(box, version):
     roots = os.path.dirname(sys.base_prefix)

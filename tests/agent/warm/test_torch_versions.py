@@ -12,10 +12,12 @@ import pytest
 from support.clusters.base import CACHE
 from support.warm import alike, launch, script
 
+pytestmark = pytest.mark.slow
+
 OTHER = Path(os.environ.get("PACELINE_TEST_TORCH", CACHE / "old-torch/bin/python"))
 
 
-@pytest.fixture(params=["locked", pytest.param("other", marks=pytest.mark.slow)])
+@pytest.fixture(params=["locked", "other"])
 def python(request, need):
     if request.param == "locked":
         return sys.executable

@@ -75,6 +75,7 @@ UNSAFE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", UNSAFE)
 def test_an_offender_is_left_out_and_named(box, case):
     source, expression, expected, reason = UNSAFE[case]

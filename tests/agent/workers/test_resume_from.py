@@ -24,6 +24,7 @@ def writes(name, text="{}"):
     return f"open('out dir/{name}', 'w').write({text!r})"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", [("run", "--nodes", 2), ("torchrun", "--nproc-per-node", 2)])
 def test_the_newest_whole_match_of_this_run_is_passed_on(box, launcher):
     box.script(SAVER)

@@ -84,6 +84,7 @@ def test_in_a_thread_of_the_rank_that_failed(box):
     finish_the_save(box, box.start("train.py"), 1)
 
 
+@pytest.mark.slow
 def test_torch_save_to_a_slow_disk(box):
     box.script("""
         import helpers, torch
@@ -124,6 +125,7 @@ def test_a_log_is_not_waited_for(box, name, mode):
     assert WAITING not in result.err
 
 
+@pytest.mark.slow
 def test_a_file_that_stays_open_while_the_script_makes_progress_is_not_waited_for(box):
     box.script("""
         import time

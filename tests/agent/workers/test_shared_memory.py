@@ -29,6 +29,7 @@ def test_the_resource_tracker_frees_a_name_before_the_next_attempt(box, need, on
     assert run_twice(box, need).out == ""
 
 
+@pytest.mark.slow
 def test_torchs_manager_frees_its_files_after_a_failure_and_a_success(box, need):
     box.script(f"""
     import helpers, torch

@@ -43,6 +43,7 @@ DEADLOCK = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [("--procs", 3), ("--nodes", 3)], ids=["one-node", "three"])
 def test_a_deadlock_of_handlers_is_broken_so_that_rank_0_can_save(box, layout):
     box.script(DEADLOCK.format(before="pass", group="helpers.rank"))
@@ -81,6 +82,7 @@ def test_a_thread_that_uploads_is_waited_for_in_a_deadlock(box):
     assert (box.work / "uploaded").exists()
 
 
+@pytest.mark.slow
 def test_a_rank_may_wait_for_one_that_saves_on_another_node(box):
     box.script(DEADLOCK.format(before="if helpers.rank == 0: upload()", group=0))
     result = box.run("--nodes", 3, *PATIENT, "train.py", code=137, timeout=90)
@@ -155,6 +157,7 @@ def test_a_dead_workers_children_end_while_a_survivor_still_saves(box):
     launcher.finish(137)
 
 
+@pytest.mark.slow
 def test_a_loader_that_is_just_starting_does_not_run_the_scripts_handler(box):
     box.script("""
         import os, signal

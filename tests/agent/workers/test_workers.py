@@ -83,6 +83,7 @@ def test_the_users_module_hides_a_standard_one_that_we_use(box, name):
     assert box.run("train.py").lines() == ["True"]
 
 
+@pytest.mark.slow
 def test_workers_get_torchruns_variables(box):
     box.script(SHOW_VARIABLES)
     inherited = {"TORCHELASTIC_USE_AGENT_STORE": "True", "RANK": "9"}
@@ -157,6 +158,7 @@ def test_env_arrives_byte_for_byte(box):
     assert (got["A"], got["B"]) == ("64(x2)", '{"k": "v=$HOME"}')
 
 
+@pytest.mark.slow
 def test_a_secret_reaches_the_script_and_nothing_stored(box):
     box.install("base")
     box.script("""
@@ -231,6 +233,7 @@ def test_a_failed_setup_starts_no_worker(box):
     assert (why["message"], why["traceback"]) == ("--setup exited with 3", "no disk")
 
 
+@pytest.mark.slow
 def test_the_output_folder_outlives_attempts(box):
     box.script("""
         import helpers, os

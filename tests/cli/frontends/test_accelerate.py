@@ -88,8 +88,8 @@ FILE = "--config_file c.yaml"
 NOSSH = "--deepspeed_multinode_launcher nossh --deepspeed_hostfile hosts"
 
 
-def case(name, config, *lines, slow=True):
-    return pytest.param(config, lines, id=name, marks=[pytest.mark.slow] * slow)
+def case(name, config, *lines):
+    return pytest.param(config, lines, id=name)
 
 
 @pytest.fixture
@@ -119,6 +119,7 @@ def translate(tmp_path, monkeypatch):
     return translate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "lines"),
     [
@@ -127,9 +128,8 @@ def translate(tmp_path, monkeypatch):
             DDP,
             f"{FILE} --num_processes 2 --main-process-port {{port}} --max_restarts 2 --role w "
             "-m t --x $local_rank -- y",
-            slow=False,
         ),
-        case("fsdp", FSDP, f"{FILE} --fsdp_offload_params false t.py", slow=False),
+        case("fsdp", FSDP, f"{FILE} --fsdp_offload_params false t.py"),
         case("deepspeed", DEEPSPEED, f"{FILE} --zero_stage 2 t.py"),
         case("megatron", MEGATRON, f"{FILE} --num_cpu_threads_per_process 3 t.py"),
         case("alone", ALONE, f"{FILE} --num_processes 2 t.py $$"),

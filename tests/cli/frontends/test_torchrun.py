@@ -42,6 +42,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_workers_see_the_same(box, case):
     lines, env, configured = CASES[case]
@@ -72,6 +73,7 @@ def test_the_options_of_later_torchruns_are_taken(box):
     assert printed == box.paceline("completion", "zsh").out
 
 
+@pytest.mark.slow
 def test_the_console_the_log_tree_and_the_error_file_are_the_same(box):
     box.write(
         "t.py",
