@@ -6,6 +6,8 @@ import re
 import pytest
 
 from paceline.agent.decisions.slow_ranks import Lateness
+from paceline.cli.live import standing
+from paceline.runs.history import History
 from support.sandbox import wait_for
 from support.terminal import Terminal
 
@@ -52,6 +54,12 @@ def test_with_no_color_or_no_terminal_it_is_plain_lines(box):
     box.mark("pause")
     box.mark("done")
     assert terminal.finish() == 0 and b"\x1b" not in terminal.raw + piped.finish().stderr
+
+
+@pytest.mark.parametrize(("attempts", "words"), [(1, "step 16"), (2, "16 steps in this attempt")])
+def test_after_a_restart_the_count_of_steps_is_not_given_as_the_scripts_step(attempts, words):
+    history = History(state="running", attempts=attempts, steps=16)
+    assert standing(history, created=0)[0].endswith(f"1 node, {words}")
 
 
 def test_the_view_stays_under_an_open_line_and_escapes_do_not_hide_the_cause(box):

@@ -29,7 +29,10 @@ def standing(history: History, created: float) -> list[str]:
     if history.hold:
         return [plain(line, one_line=True) for line in (", ".join(words), narration.held(history))]
     awaited = narration.awaited(history)
-    if history.steps is not None:
+    if history.steps is not None and history.attempts > 1:
+        # A resumed script's own step is higher, so "step 16" would look like lost work.
+        words.append(f"{counted(history.steps, 'step')} in this attempt")
+    elif history.steps is not None:
         words.append(f"step {history.steps}")
     if history.steps_per_second and not awaited:
         words.append(f"{figure(history.steps_per_second)} steps/s")
