@@ -17,7 +17,8 @@ from support.sandbox import ROOT, Sandbox
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# A shell starts a background job with these ignored, which every process of a test would inherit.
+# A shell's `&` and nohup leave these ignored, which every process of a test would inherit.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
