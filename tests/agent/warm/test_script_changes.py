@@ -170,6 +170,26 @@ def test_native_code_after_a_write_that_differs_by_rank(box, native, write):
     check(box, BY_RANK, {"native": "after MODE is set to a value that varies"})
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", "01")
+def test_variables_that_one_rank_sets_and_restores_do_not_vary(box, native, rank):
+    native("MODE")
+    box.install("library", PRELOADED + "from native import V")
+    text = f"""
+        import os
+        from unittest import mock
+        os.environ["MODE"] = "x"
+        if os.environ["RANK"] == "{rank}":
+            with mock.patch.dict(os.environ, DOWNLOADING="1"):
+                pass
+        import library
+        print(library.V, library.EARLY())
+    """
+    script(box, text)
+    launch(box, "train.py")
+    assert launch(box, "train.py")[1] == alike("x True")
+
+
 def test_any_changed_variable_counts_for_native_code(box, native):
     native("MODE")
     script(

@@ -158,8 +158,7 @@ class _Draft:
         """Only their sum counts: Accelerate, for one, clears the environment and restores it."""
         for name, record in self._writes.items():
             value = record.value
-            same = self._written[name] == value if name in self._written else record.inherited
-            if not same:
+            if not _restores(record, self._written):
                 self._written[name] = value
                 firm = record.at_import or (name, value) in self._literals
                 changed = name in self._before and value not in self._before[name]
@@ -198,11 +197,22 @@ def _differing_writes(records: list[list[_Entry]], shared: set[str]) -> dict[str
     common = set.intersection(*writes)
     found: dict[str, list[str]] = {}
     for record in records:
+        agreed: dict[str, str | None] = {}
         waiting: set[str] = set()
         for entry in record:
-            if isinstance(entry, VariableSet) and (entry.name, entry.value) not in common:
-                waiting.add(entry.name)
+            if isinstance(entry, VariableSet):
+                if _restores(entry, agreed):  # as `datasets` does on the rank that downloads
+                    waiting.discard(entry.name)
+                elif (entry.name, entry.value) in common:
+                    agreed[entry.name] = entry.value
+                else:
+                    waiting.add(entry.name)
             elif waiting and isinstance(entry, Imported) and entry.module in shared:
                 found[entry.module] = sorted(waiting.union(found.get(entry.module, ())))
                 waiting = set()
     return found
+
+
+def _restores(write: VariableSet, values: Mapping[str, str | None]) -> bool:
+    """Whether it sets the value that `values` has, or else the one that the process began with."""
+    return values[write.name] == write.value if write.name in values else write.inherited
