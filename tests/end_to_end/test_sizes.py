@@ -21,7 +21,7 @@ def test_a_gigabyte_a_100_mb_line_and_1000_attempts(box):
         shutil.rmtree(box.home)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_ten_days_are_read_under_the_memory_cap(box):
     sizes.write_days(box.home, 10)
     for command in (["status"], ["ls"], ["report", "--output=-"]):

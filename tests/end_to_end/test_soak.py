@@ -93,11 +93,9 @@ class Soak:
         self.vitals.append(tuple(map(min, zip(*looks, strict=True))))
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(
-    ("seconds", "count"),
-    [pytest.param(0, 0, marks=pytest.mark.slow), pytest.param(600, 30, marks=pytest.mark.soak)],
-)
+@pytest.mark.parametrize(("seconds", "count"), [(0, 0), (600, 30)], ids=["short", "long"])
 def test_a_soak(box, network, seconds, count):
     """`count` faults at random times. More follow at once, until each kind has come."""
     chance = random.Random(int(os.environ.get("SEED", 0)))

@@ -163,7 +163,7 @@ def test_an_example_holds_its_baseline(box, example):
     assert line["metric"] == "retrieval_accuracy" and line["value"] >= line["limit"] > 0.8
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_examples_load_pretrained_models_and_a_folder_of_pairs(box):
     """The models are small ones that the examples have just saved, not those of the hub."""
     from PIL import Image

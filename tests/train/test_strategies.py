@@ -90,7 +90,7 @@ def test_each_strategy_matches_one_process_and_resumes_anothers_checkpoint(box):
     assert len(exact) == 7 and max(exact) < 1e-5 and 1e-7 < rounded < 1e-3
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_compiled_too_and_the_cache_outlives_the_attempt(box):
     trials = """
     for strategy in ("fast_ddp", "ddp", "fsdp"):

@@ -322,6 +322,7 @@ def test_a_librarys_script_on_two_nodes_of_two_inside_a_slurm_step(box, library)
     assert frameworks.sums(result) == [f"4 5 weights {weights(result, 4)}"] * 4
 
 
+@pytest.mark.soak
 def test_the_horovod_example_under_horovodrun(box, need):
     frameworks.use(box, need, "horovod")
     box.env["OMP_NUM_THREADS"] = "1"

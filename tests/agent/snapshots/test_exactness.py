@@ -54,7 +54,14 @@ def test_after_kills_a_raise_a_torn_snapshot_and_a_stop(box, script):
 
 
 @pytest.mark.slow
-@SCRIPTS
+@pytest.mark.parametrize(
+    "script",
+    [
+        pytest.param(CHECKPOINT, id="checkpoint"),
+        pytest.param(TRAINER, id="trainer", marks=pytest.mark.soak),
+        pytest.param(LIGHTNING, id="lightning", marks=pytest.mark.soak),
+    ],
+)
 @pytest.mark.parametrize("procs", [pytest.param(1, marks=pytest.mark.soak), 3])
 def test_at_other_sizes_and_after_a_hang(box, script, procs):
     # DDP rebuilds its buckets after a first step, so three terms can be summed in another order.
@@ -73,7 +80,7 @@ def test_at_other_sizes_and_after_a_hang(box, script, procs):
     "script, variables",
     [
         (TRAINER, {"OPTIONS": {"dataloader_num_workers": 2}}),
-        (LIGHTNING, {"LOADER": {"num_workers": 2}}),
+        pytest.param(LIGHTNING, {"LOADER": {"num_workers": 2}}, marks=pytest.mark.soak),
     ],
     ids=["trainer", "lightning"],
 )

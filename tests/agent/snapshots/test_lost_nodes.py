@@ -15,7 +15,12 @@ def steps_so_far(launcher):
 
 
 @pytest.mark.parametrize(
-    "script", [CHECKPOINT, TRAINER, LIGHTNING], ids=["checkpoint", "trainer", "lightning"]
+    "script",
+    [
+        pytest.param(CHECKPOINT, id="checkpoint"),
+        pytest.param(TRAINER, id="trainer"),
+        pytest.param(LIGHTNING, id="lightning", marks=pytest.mark.soak),
+    ],
 )
 def test_a_lost_node_and_a_new_one(box, script):
     options = {} if script == CHECKPOINT else {"max_steps": 10**6}
