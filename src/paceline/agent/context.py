@@ -8,9 +8,9 @@ from typing import NamedTuple
 from .formats.agent_config import BOOT, AgentConfig
 from .logs.writer import Log
 from .script import Script
+from .state.store.keeper import SnapshotKeeper
 from .system.loop import Loop
 from .system.processes import Children
-from .system.snapshot_keeper import SnapshotKeeper
 
 
 class AgentContext(NamedTuple):

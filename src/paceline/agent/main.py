@@ -39,9 +39,9 @@ from .logs.writer import Log
 from .node import Ending, Left, Node
 from .platforms import MisplacedError
 from .script import Script
+from .state.store.keeper import SnapshotKeeper
 from .system import cleaners, devices, guard, network, processes
 from .system.loop import Loop
-from .system.snapshot_keeper import SnapshotKeeper
 from .transport.link import LinkConfig
 from .transport.server import AdmissionPolicy
 from .workers import last_state

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.agent import emit
-from paceline.agent.snapshots import random_state, state
+from paceline.agent.libraries.torch import random_state, state
 from paceline.train import _sagemaker
 from paceline.train._agreement import NOTHING, SAVE, SAVE_AND_STOP, Agreement, StopRequest
 from paceline.train._position import Batches, Position

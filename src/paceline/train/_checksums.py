@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from paceline.agent.system import whole_files
+from paceline.agent.state import whole_files
 
 FACTS = "paceline.json"
 FORMAT = 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from paceline.agent.snapshots import random_state
+from paceline.agent.libraries.torch import random_state
 
 
 class Position:

@@ -6,9 +6,9 @@ import types
 
 import pytest
 
-from paceline.agent.runner import flight_recorder
-from paceline.agent.runner.traffic import TrafficReader
-from paceline.agent.runner.transfers import Last, Way
+from paceline.agent.libraries.torch import flight_recorder
+from paceline.agent.libraries.torch.traffic import TrafficReader
+from paceline.agent.libraries.torch.transfers import Last, Way
 
 
 class Group:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from paceline.agent.system.whole_files import is_whole
+from paceline.agent.state.whole_files import is_whole
 
 SAVER = """
     import helpers, os, sys

@@ -8,9 +8,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Callable
 
+from .. import stacks
 from ..formats.reports import Awaited
-from . import loaders, stacks
-from .wrapping import wrap
+from ..libraries.torch import loaders
+from ..libraries.wrapping import wrap
 
 # A forked child inherits the handler. One that is a fresh interpreter runs this as it starts.
 _REGISTER = """

@@ -6,8 +6,8 @@ import re
 import zlib
 from collections.abc import Sequence
 
+from .. import stacks
 from ..formats.worker_messages import Reached
-from . import stacks
 
 _COUNTER = re.compile(
     r"(global_|cur_|current_|train_)?(step|epoch|iter|iteration)(_num|_idx)?|batch_idx"

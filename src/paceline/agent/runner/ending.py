@@ -16,9 +16,11 @@ from ..decisions.blame import lost_a_peer
 from ..formats.reports import Clue, Kind, Report
 from ..formats.worker_messages import ModuleMissing, ScriptEnded, TracebackPrinted
 from ..imports.module_origin import OURS
+from ..libraries.torch import hooks as torch_hooks
+from ..libraries.torch import loaders
 from ..logs.masking import SecretMask
 from ..system.channel import Channel
-from . import caught, loaders, stale_files, torch_hooks
+from . import caught, stale_files
 from .spawned import HINT, SpawnedProcesses
 from .stale_files import EarlierAttempts
 

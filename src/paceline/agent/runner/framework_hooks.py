@@ -11,12 +11,14 @@ import sys
 from typing import Any, Callable
 
 from ..formats.worker_messages import Meeting, Tell, WarnUser
-from . import ending, flight_recorder, torch_hooks
-from .lone_ranks import LoneRanks
+from ..libraries.torch import flight_recorder
+from ..libraries.torch import hooks as torch_hooks
+from ..libraries.torch.lone_ranks import LoneRanks
+from ..libraries.torch.store import StoreKeeper
+from ..libraries.wrapping import wrap
+from . import ending
 from .probe import Probe
 from .resuming import Resuming
-from .store import StoreKeeper
-from .wrapping import wrap
 
 _LONGEST_WAIT = 20.0
 

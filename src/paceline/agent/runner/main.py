@@ -9,6 +9,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Callable
 
+from .. import stacks
 from ..formats.worker_messages import (
     BecomeTemplate,
     Finished,
@@ -19,7 +20,7 @@ from ..formats.worker_messages import (
 )
 from ..imports.module_origin import ModuleOrigins, OwnPackage
 from ..system.channel import Channel, move_away
-from . import awaited, ending, own_files, script, sigterm, spawn_entry, stacks, trainer_logs
+from . import awaited, ending, own_files, script, sigterm, spawn_entry, trainer_logs
 from .framework_hooks import Hooks
 from .probe import Probe
 from .recorder import Recorder

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
+from .. import stacks
 from ..formats.worker_messages import OwnFiles
 from ..imports.module_origin import namespace
-from . import stacks
 
 _MOST = 200
 

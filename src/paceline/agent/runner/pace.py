@@ -5,7 +5,7 @@ from __future__ import annotations
 from time import time
 
 from ..formats.worker_messages import PaceReading
-from . import torch_hooks
+from ..libraries.torch import hooks as torch_hooks
 
 PHASES = 8
 

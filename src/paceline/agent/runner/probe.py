@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import Callable, Protocol
 
+from .. import stacks
 from ..emit import COMPILE, STRATEGY
 from ..formats.worker_messages import (
     Ask,
@@ -27,7 +28,9 @@ from ..formats.worker_messages import (
     WarnUser,
     parse_request,
 )
-from . import caught, counters, flight_recorder, stacks, torch_hooks
+from ..libraries.torch import flight_recorder
+from ..libraries.torch import hooks as torch_hooks
+from . import caught, counters
 from .pace import Pace, Phases
 from .resuming import Resuming
 from .spawned import SpawnedProcesses

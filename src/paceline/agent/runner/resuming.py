@@ -14,14 +14,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Callable
 
 from ..formats.worker_messages import FromWorker, NoteForUser, Resumed, RunScript, Tell, WarnUser
-from .plain_loop import FirstStep, Start
-from .step_marks import PLAIN_LOOP, StepMarks
+from ..libraries.torch.plain_loop import FirstStep, Start
+from ..libraries.wrapping import wrap
+from ..state.steps import PLAIN_LOOP, StepMarks
 from .trainer_logs import LIGHTNING_PACKAGES, TRAINER_MODULE
-from .wrapping import wrap
 
 if TYPE_CHECKING:
-    from ..snapshots.series import Series
-    from ..snapshots.state import Shapes
+    from ..libraries.series import Series
+    from ..libraries.torch.state import Shapes
 
 _STUCK = 3
 _REPLACED = 100
@@ -65,7 +65,7 @@ class Resuming:
                 )
 
     def open(self, folder: str, shapes: Shapes) -> Series:
-        from ..snapshots.series import Series
+        from ..libraries.series import Series
 
         return Series(self, folder, shapes)
 
@@ -166,7 +166,7 @@ class Resuming:
 
     def _enter_trainer(self) -> None:
         def _inner_training_loop(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            return self._train("hugging_face", real, *args, **kwargs)
+            return self._train("transformers", real, *args, **kwargs)
 
         wrap(getattr(sys.modules[TRAINER_MODULE], "Trainer", None), _inner_training_loop)
 
@@ -180,7 +180,7 @@ class Resuming:
         """A trainer inside another, such as a probe in a callback, is left alone."""
         if self._is_in_a_trainer or not self.is_ours:
             return real(*args, **kwargs)
-        module = import_module(f"..snapshots.{library}", __package__)
+        module = import_module(f"..libraries.{library}.loop", __package__)
         self._is_in_a_trainer = True
         try:
             return module.train(self, real, *args, **kwargs)

@@ -12,10 +12,12 @@ from signal import SIGCHLD
 from types import FrameType
 from typing import Any, Callable
 
+from .. import stacks
 from ..emit import COOPERATIVE
 from ..formats.worker_messages import HandlerBegan, HandlerSet, Tell
+from ..libraries.torch import loaders
 from ..system.channel import Channel
-from . import loaders, script, stacks
+from . import script
 
 _SIGTERM = 15
 

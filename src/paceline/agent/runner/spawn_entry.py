@@ -15,8 +15,9 @@ from typing import Any, Callable
 
 from ..formats.worker_messages import Ask, FromWorker, Pulse, Question, Request
 from ..imports.module_origin import OURS
+from ..libraries.torch import hooks as torch_hooks
 from ..system.channel import Channel
-from . import ending, torch_hooks
+from . import ending
 from .probe import Probe
 from .spawned import ChildAdvanced, ChildFailure, ChildIsARank, ChildStarted, SpawnedProcesses
 

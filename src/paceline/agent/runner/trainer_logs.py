@@ -15,7 +15,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Callable, Optional
 
-from .wrapping import wrap
+from ..libraries.wrapping import wrap
 
 Values = dict[str, Optional[float]]
 

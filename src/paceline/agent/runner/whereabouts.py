@@ -6,12 +6,13 @@ import contextlib
 import sys
 from collections.abc import Sequence
 
+from .. import stacks
 from ..decisions.blame import lost_a_peer
 from ..formats.reports import Kind, Position, RankSnapshot, RankState, Report
 from ..formats.traffic import Traffic
-from . import awaited, clean_up, counters, ending, stacks
+from ..libraries.torch.traffic import TrafficReader
+from . import awaited, clean_up, counters, ending
 from .pace import Pace
-from .traffic import TrafficReader
 
 
 class Whereabouts:

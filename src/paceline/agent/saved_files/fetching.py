@@ -9,7 +9,7 @@ import stat
 import time
 from typing import Callable, NamedTuple
 
-from ..system import whole_files
+from ..state import whole_files
 from .folder import Copy, Folder, Record, Stamp
 from .wire import Header, Inquiry, Line, Listing, Wanted
 

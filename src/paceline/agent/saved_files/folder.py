@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from ..formats import codec
-from ..system import snapshot_files
+from ..state.store import files as snapshot_files
 
 SET_ASIDE = "paceline-replaced"
 MOST_FILES = 50_000

@@ -9,7 +9,7 @@ import re
 import string
 
 from ..context import AgentContext
-from ..system import whole_files
+from ..state import whole_files
 
 _MARKER = ".paceline-began"
 """What is older than this file was written neither by this run nor by one that it continues."""

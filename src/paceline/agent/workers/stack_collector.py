@@ -6,10 +6,10 @@ import time
 from collections.abc import Sequence
 from typing import Callable
 
+from .. import stacks
 from ..formats.reports import Awaited, RankSnapshot, RankState
 from ..formats.traffic import Traffic
 from ..formats.worker_messages import Question
-from ..runner import stacks
 from ..system import processes
 from ..system.loop import Loop
 from .worker import Worker

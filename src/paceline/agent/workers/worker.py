@@ -11,6 +11,7 @@ import time
 from collections import deque
 from typing import Callable
 
+from .. import stacks
 from ..context import AgentContext, null_input
 from ..decisions import error_lines, printed_errors
 from ..formats import records
@@ -29,7 +30,6 @@ from ..formats.worker_messages import (
 )
 from ..frameworks import WorkerExtras
 from ..logs.output import standard_streams
-from ..runner import stacks
 from ..system import cleaners, processes
 from ..system.connection import Connection
 from .error_watch import ErrorWatch

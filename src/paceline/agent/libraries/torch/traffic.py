@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from ..formats.traffic import JOINING, NEW_GROUP, RECV, SEND, Call, Endpoint, Traffic, to_spans
-from . import flight_recorder, stacks
+from ... import stacks
+from ...formats.traffic import JOINING, NEW_GROUP, RECV, SEND, Call, Endpoint, Traffic, to_spans
+from . import flight_recorder
 from .flight_recorder import Record
 from .transfers import Transfers
 

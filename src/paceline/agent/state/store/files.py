@@ -10,8 +10,8 @@ import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..formats import snapshot_header
-from ..formats.snapshot_header import Header
+from ...formats import snapshot_header
+from ...formats.snapshot_header import Header
 
 FOLDER = "paceline-snapshots"
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ..system.shared_memory import Slot
+from ...state.store.shared_memory import Slot
 from .packing import Layout, Packed, view
 
 _cuda: Any = torch.cuda

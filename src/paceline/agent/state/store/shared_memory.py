@@ -12,8 +12,8 @@ import mmap
 import os
 from typing import NamedTuple
 
-from ..formats import snapshot_header
-from ..formats.snapshot_header import Header
+from ...formats import snapshot_header
+from ...formats.snapshot_header import Header
 
 KEPT_SERIES = 4
 """A script that trains more often than this keeps the snapshots of its latest trainings."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 
-from ..formats.snapshot_header import is_whole
-from . import shared_memory, snapshot_files
+from ...formats.snapshot_header import is_whole
+from . import files as snapshot_files
+from . import shared_memory
 from .shared_memory import FilledSlot
 
 

@@ -14,14 +14,16 @@ import sys
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from ..formats.worker_messages import NoteForUser
-from . import data_cursor, lightning_metrics, state, trainers
-from .data_cursor import DataCursor
-from .finding import Found
-from .link import Link
-from .own_checkpoints import OwnCheckpoints
-from .series import Series
-from .state import State
+from ...formats.worker_messages import NoteForUser
+from ...state.interface import Link
+from .. import trainers
+from ..finding import Found
+from ..own_checkpoints import OwnCheckpoints
+from ..series import Series
+from ..torch import data_cursor, state
+from ..torch.data_cursor import DataCursor
+from ..torch.state import State
+from . import metrics as lightning_metrics
 
 _STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy"}
 _TUNERS = {"LearningRateFinder", "BatchSizeFinder"}

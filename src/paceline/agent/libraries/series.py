@@ -21,16 +21,18 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..formats.snapshot_header import Header
 from ..formats.worker_messages import NoteForUser, SeriesOpened, SeriesSaved, WarnUser
-from ..system import free_memory, shared_memory, snapshot_files
-from ..system.shared_memory import Slot
-from . import copying, packing
-from .cadence import Cadence
-from .copying import Buffer, Copy
+from ..state.cadence import Cadence
+from ..state.interface import Link
+from ..state.store import files as snapshot_files
+from ..state.store import shared_memory
+from ..state.store.shared_memory import Slot
+from ..system import free_memory
 from .finding import Found, Search
-from .link import Link
-from .packing import Layout, Packed
-from .ranks import Ranks
-from .state import Shapes, State, difference
+from .torch import copying, packing
+from .torch.copying import Buffer, Copy
+from .torch.packing import Layout, Packed
+from .torch.ranks import Ranks
+from .torch.state import Shapes, State, difference
 
 
 class _Trouble(IntEnum):

@@ -11,9 +11,9 @@ import sys
 import time
 from typing import Any, Callable
 
-from ..formats.traffic import Endpoint
+from ...formats.traffic import Endpoint
+from ..wrapping import wrap
 from .store import StoreKeeper
-from .wrapping import wrap
 
 _LONGEST_WAIT = 20.0
 

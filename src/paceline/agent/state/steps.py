@@ -8,7 +8,7 @@ import struct
 import time
 from typing import NamedTuple
 
-from ..system import shared_memory
+from .store import shared_memory
 
 PLAIN_LOOP = -1
 """In place of a series: a script whose steps we know only from its optimiser."""

@@ -9,14 +9,15 @@ import torch
 
 from ..formats.snapshot_header import Header, NewerFormatError, is_whole
 from ..formats.worker_messages import WarnUser
-from ..system import shared_memory, snapshot_files
-from ..system.shared_memory import FilledSlot
-from ..system.snapshot_files import PartFile
-from . import packing
-from .choice import Choice, choose, is_own
-from .link import Link
-from .ranks import Ranks
-from .state import State
+from ..state.choice import Choice, choose, is_own
+from ..state.interface import Link
+from ..state.store import files as snapshot_files
+from ..state.store import shared_memory
+from ..state.store.files import PartFile
+from ..state.store.shared_memory import FilledSlot
+from .torch import packing
+from .torch.ranks import Ranks
+from .torch.state import State
 
 _Part = Union[FilledSlot, PartFile]
 

@@ -11,7 +11,7 @@ import json
 import os
 from typing import NamedTuple
 
-from ..system import whole_files
+from ..state import whole_files
 from .series import Series
 
 _FORMAT = 1

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from ..formats.worker_messages import Tell, WarnUser
-from . import torch_hooks
+from ...formats.worker_messages import Tell, WarnUser
+from . import hooks as torch_hooks
 
 # Not the first: a script may take a step to fill an optimiser's state before it joins the others.
 _STEPS_IN_DOUBT = 3

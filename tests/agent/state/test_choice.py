@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.agent.formats.snapshot_header import Header
-from paceline.agent.snapshots import copying, packing
-from paceline.agent.snapshots.cadence import Cadence
-from paceline.agent.snapshots.choice import choose
-from paceline.agent.snapshots.state import State
+from paceline.agent.libraries.torch import copying, packing
+from paceline.agent.libraries.torch.state import State
+from paceline.agent.state.cadence import Cadence
+from paceline.agent.state.choice import choose
 from paceline.agent.system import free_memory
 
 

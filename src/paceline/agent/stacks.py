@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ..formats.reports import Position
-from ..formats.worker_messages import Occupation, Save
-from ..imports.module_origin import OURS
+from .formats.reports import Position
+from .formats.worker_messages import Occupation, Save
+from .imports.module_origin import OURS
 
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF + 1) - 1
 

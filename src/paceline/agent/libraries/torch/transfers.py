@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any, Callable, NamedTuple
 
-from ..formats.traffic import RECV, SEND
-from .wrapping import wrap
+from ...formats.traffic import RECV, SEND
+from ..wrapping import wrap
 
 
 class Way(NamedTuple):

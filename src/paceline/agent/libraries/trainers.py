@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Callable, NamedTuple
 
 from ..formats.worker_messages import NoteForUser
-from ..system import snapshot_files
-from . import ranks
+from ..state.interface import Link
+from ..state.store import files as snapshot_files
 from .finding import Found
-from .link import Link
 from .own_checkpoints import OwnCheckpoint, OwnCheckpoints
 from .series import Series
-from .state import Shapes
+from .torch import ranks
+from .torch.state import Shapes
 
 _LIBRARIES = ("transformers.", "trl.", "lightning.", "pytorch_lightning.", "_paceline.")
 

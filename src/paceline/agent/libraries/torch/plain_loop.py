@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from typing import Any, NamedTuple
 
-from .step_marks import MOST_FINGERPRINTS
+from ...state.steps import MOST_FINGERPRINTS
 
 _SAMPLE = 64
 

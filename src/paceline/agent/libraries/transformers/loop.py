@@ -15,13 +15,14 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from . import data_cursor, state, trainers
-from .data_cursor import DataCursor
-from .finding import Found
-from .link import Link
-from .own_checkpoints import OwnCheckpoints
-from .series import Series
-from .state import State
+from ...state.interface import Link
+from .. import trainers
+from ..finding import Found
+from ..own_checkpoints import OwnCheckpoints
+from ..series import Series
+from ..torch import data_cursor, state
+from ..torch.data_cursor import DataCursor
+from ..torch.state import State
 
 _module: Any = sys.modules["transformers.trainer"]
 _STATE_FILE = "trainer_state.json"

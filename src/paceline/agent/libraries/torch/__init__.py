@@ -1,0 +1,1 @@
+"""PyTorch. The runner loads some of these modules before the script has imported it."""

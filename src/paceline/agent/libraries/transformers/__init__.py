@@ -1,0 +1,1 @@
+"""Hugging Face's `Trainer`, and those built on it, such as TRL's."""

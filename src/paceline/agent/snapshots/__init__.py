@@ -1,1 +1,0 @@
-"""Snapshots of the training state. This runs inside a worker, once its script has loaded torch."""

@@ -1,0 +1,1 @@
+"""Where snapshots lie: the memory that the agent owns, and files."""
