@@ -2,7 +2,10 @@
 
 from typing import NamedTuple, Optional
 
+from paceline.agent.formats import codec
 
+
+@codec.stored_as("host")
 class Host(NamedTuple):
     name: str
     """As ssh takes it."""

@@ -12,16 +12,27 @@ import json
 import math
 import re
 from enum import Enum
-from typing import Any, Callable, Union, get_args, get_origin
+from typing import Any, Callable, TypeVar, Union, get_args, get_origin
 
 Message = tuple[object, ...]
 _Reader = Callable[[Any], Any]
+_Kind = TypeVar("_Kind", bound=type)
 
 _LARGEST = 2**53  # beyond it, a float cannot hold an integer
 
 
 class MalformedError(ValueError):
     """The data is not of the expected type."""
+
+
+def stored_as(tag: str) -> Callable[[_Kind], _Kind]:
+    """For a record that files hold, so that its class can be renamed."""
+
+    def declare(kind: _Kind) -> _Kind:
+        kind._stored_as = tag  # type: ignore[attr-defined]
+        return kind
+
+    return declare
 
 
 def encode(message: Message) -> bytes:
@@ -46,8 +57,8 @@ def parser(annotation: Any) -> _Reader:
 
 @functools.cache
 def _tag(kind: type) -> str:
-    """`node-broken` for `NodeBroken`."""
-    return re.sub("(?<=.)([A-Z])", r"-\1", kind.__name__).lower()
+    """The one that it declares, or else `node-broken` for `NodeBroken`."""
+    return getattr(kind, "_stored_as", re.sub("(?<=.)([A-Z])", r"-\1", kind.__name__).lower())
 
 
 @functools.cache
@@ -81,13 +92,15 @@ def _union_reader(options: tuple[Any, ...]) -> _Reader:
 
 
 def _record_reader(kind: Any) -> _Reader:
+    """A field that has a default may be absent, as it is from a record of an earlier release."""
     readers = {name: _reader(annotation) for name, annotation in kind.__annotations__.items()}
-    keys = {"type", *readers}
+    known = {"type", *readers}
+    required = known - kind._field_defaults.keys()
 
     def read(data: Any) -> Any:
-        if _exactly(dict, data).keys() != keys or data["type"] != _tag(kind):
+        if not required <= _exactly(dict, data).keys() <= known or data["type"] != _tag(kind):
             raise MalformedError
-        return kind(*[read_field(data[name]) for name, read_field in readers.items()])
+        return kind(**{name: readers[name](x) for name, x in data.items() if name != "type"})
 
     return read
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, Optional
 
+from . import codec
+
 
 class Work(NamedTuple):
     """Of one node, or of all, in one attempt."""
@@ -14,6 +16,7 @@ class Work(NamedTuple):
     """Of its last metrics and variables. An attempt that only repeats another has the same."""
 
 
+@codec.stored_as("hold")
 class Hold(NamedTuple):
     """The job has failed, and waits for `paceline restart`."""
 
@@ -24,6 +27,7 @@ class Hold(NamedTuple):
     """In seconds since the job began."""
 
 
+@codec.stored_as("memory")
 class Memory(NamedTuple):
     best: dict[str, float] = {}  # noqa: RUF012
     """The highest marks so far."""

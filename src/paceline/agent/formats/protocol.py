@@ -329,6 +329,7 @@ class Dismissed(NamedTuple):
     """The answer to `Leave`."""
 
 
+@codec.stored_as("verdict")
 class Verdict(NamedTuple):
     state: str
     exit_code: int

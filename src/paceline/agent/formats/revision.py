@@ -12,6 +12,7 @@ from . import codec
 FILE_NAME = "revision.json"
 
 
+@codec.stored_as("file")
 class File(NamedTuple):
     name: str
     """Below the folder that holds the code's own."""
@@ -28,6 +29,7 @@ class File(NamedTuple):
         return zlib.decompress(base64.b64decode(self.packed))
 
 
+@codec.stored_as("revision")
 class Revision(NamedTuple):
     number: int = 0
     arguments: Optional[list[str]] = None

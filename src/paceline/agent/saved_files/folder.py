@@ -17,16 +17,19 @@ _OURS = (SET_ASIDE, snapshot_files.FOLDER, "__pycache__", ".git")
 _UPLOAD_MARKS = (".sagemaker-uploading", ".sagemaker-uploaded")
 
 
+@codec.stored_as("stamp")
 class Stamp(NamedTuple):
     size: int
     written: float
 
 
+@codec.stored_as("copy")
 class Copy(NamedTuple):
     source: Stamp
     own: Stamp
 
 
+@codec.stored_as("record")
 class Record(NamedTuple):
     id: str
     """Nodes that read the same one share the folder."""

@@ -26,6 +26,7 @@ _NAME = re.compile(
 _OF_THE_SYSTEM = ("/usr/", "/bin/")
 
 
+@codec.stored_as("site")
 class Site(NamedTuple):
     hosts: list[Host]
     """Each is the node of its place in the list."""

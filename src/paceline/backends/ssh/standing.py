@@ -15,6 +15,7 @@ CONTROL = "control"
 _FILE = "hosts.json"
 
 
+@codec.stored_as("standing")
 class Standing(NamedTuple):
     state: str = "pending"
     detail: str = ""
