@@ -277,7 +277,7 @@ def test_spot_training_on_two_instances_ends_as_an_unbroken_run(box, sagemaker):
     box.write("limit", "-1")
     result = launcher.finish()
     starts = list(map(int, re.findall(r"\[1\] from (\d+)", result.out)))
-    assert starts[:3] == [0, 20, 5] and starts[3:] in ([23], [24])
+    assert starts[:3] == [0, 20, 5] and starts[3:] in ([23], [25])
     assert result.lines(0)[-1] == result.lines(1)[-1] == expected
     assert "__1_0.distcp" in result.err and "is skipped" in result.err
     assert result.err.count("the spot instances were taken") == 2

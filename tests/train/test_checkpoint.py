@@ -15,13 +15,6 @@ from support.mounts import with_a_tmpfs
 from support.sandbox import BIN, ROOT, wait_for
 
 
-@pytest.fixture(autouse=True)
-def restore_sigterm():
-    before = signal.getsignal(signal.SIGTERM)
-    yield
-    signal.signal(signal.SIGTERM, before)
-
-
 class Trainer:
     """One process, with dropout, a scheduler and a parameter that gets no gradient."""
 
@@ -109,6 +102,8 @@ def test_misuse_is_explained(tmp_path):
     model = torch.nn.Linear(1, 1)
     with pytest.raises(TypeError, match="evry= is not an option"):
         Checkpoint(model=model, folder=tmp_path, evry=3)
+    with pytest.raises(TypeError, match="snapshots= takes True or False"):
+        Checkpoint(model=model, folder=tmp_path, snapshots=model)
     with pytest.raises(TypeError, match=r"metric\(loss=...\) needs one number"):
         metric(loss=torch.ones(2))
     Checkpoint(model=model, folder=tmp_path).save()

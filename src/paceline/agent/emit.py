@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from importlib import import_module
 from typing import Any, Callable
 
 STRATEGY, COMPILE = "PACELINE_STRATEGY", "PACELINE_COMPILE"
@@ -35,6 +36,18 @@ def warn(text: str) -> None:
         found.warn(text)
     else:
         warnings.warn(text, stacklevel=2)
+
+
+def note(text: str) -> None:
+    if found := resuming():
+        found.note(text)
+    else:
+        print(f"paceline: {text}", file=sys.stderr)
+
+
+def library(name: str) -> Any:
+    """A module of `libraries`. The runner's copy, if there is one, so that its classes are too."""
+    return import_module(f"{'_paceline' if resuming() else __package__}.libraries.{name}")
 
 
 def check_at_the_end(check: Callable[[], object]) -> bool:

@@ -87,7 +87,7 @@ def main(arguments: list[str]) -> None:
         adopts_orphans=adopts_orphans,
         devices=found.ids,
         began=time.time(),
-        snapshots=SnapshotKeeper(procs),
+        snapshots=SnapshotKeeper(procs, config.output_dir),
         script=Script(config),
     )
     _settle_variables(context, framework)

@@ -16,7 +16,7 @@ from .formats.records import Event
 from .formats.reports import TERMINATED, Kind, StopMode
 from .frameworks import Framework, Service, ServiceCallbacks
 from .logs.masking import SecretMask
-from .system import network
+from .system import digests, network
 from .system.loop import Timer
 from .system.states import StateMachine
 from .transport import pulse
@@ -401,7 +401,12 @@ class Node:
         assert self._next_service
         ports = self._next_service.ports
         files_port = self._copier.port if self._copier else 0
-        self._tell(protocol.Ready(network.free_port(ports), ports, script.revision, files_port))
+        config = self._context.config
+        seed = self._context.snapshots.first_seed(
+            digests.of_command(script.command), [config.run_id, *config.continues], config.fresh
+        )
+        port = network.free_port(ports)
+        self._tell(protocol.Ready(port, ports, script.revision, files_port, seed))
 
     def _abort(self, local_rank: int, code: int) -> None:
         if self._group:
@@ -421,6 +426,7 @@ class Node:
             return
         self._state.go_to(NodeState.RUNNING)
         self._round = start.round
+        self._context.snapshots.last_seed = membership.first_seed
         self._last_work = Work()
         own = self.link.own_address
         interface = network.interface_of(membership.address if network.is_loopback(own) else own)

@@ -38,6 +38,11 @@ class Placement(NamedTuple):
         return {name: value for name, value in self._asdict().items() if name != "hosts"}
 
 
+def shared_outputs(run_folder: Path) -> Path:
+    """Where nodes that the user starts have their default output folders."""
+    return run_folder.parent.parent / "outputs"
+
+
 class Context(NamedTuple):
     """What a plan depends on besides the job."""
 
@@ -53,6 +58,8 @@ class Context(NamedTuple):
     """The plan is only shown, so it holds placeholders for secrets."""
     held: bool = False
     """See `agent.formats.agent_config.AgentConfig`. Only for a local run."""
+    continues: Sequence[str] = ()
+    """The runs that `paceline restart` continues with this one."""
 
 
 JobLoader = Callable[[], tuple["Job", Context]]

@@ -27,7 +27,7 @@ from paceline.agent.formats.agent_config import (
     AgentConfig,
 )
 from paceline.agent.formats.revision import FILE_NAME, Revision
-from paceline.backends.base import Context, Finding, JobLoader, Logs, Plan
+from paceline.backends.base import Context, Finding, JobLoader, Logs, Plan, shared_outputs
 from paceline.backends.local_logs import LocalLogs
 from paceline.job.errors import UsageError, quote
 from paceline.job.files import write_whole
@@ -86,7 +86,9 @@ class Local:
         env = dict(os.environ)
         if not (first["independent"] and first["max_nodes"] > 1):
             env[TOKEN_VARIABLE] = os.urandom(16).hex()
-        os.makedirs(first["output_dir"], exist_ok=True)
+        if (output_dir := Path(first["output_dir"])).parent == shared_outputs(self._folder):
+            output_dir.parent.mkdir(mode=0o700, exist_ok=True)
+        os.makedirs(output_dir, exist_ok=True)
         for request in requests:
             Path(request["log"] + ".json").write_text(json.dumps(request))
         for request in requests:

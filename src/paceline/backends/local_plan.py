@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from paceline.agent.formats.agent_config import AgentConfig
 from paceline.agent.system import devices, network
 from paceline.backends import local_checks, planning
-from paceline.backends.base import Context, Placement
+from paceline.backends.base import Context, Placement, shared_outputs
 from paceline.job import detection
 from paceline.job.errors import UsageError
 
@@ -90,9 +90,10 @@ def _output_dir(job: Job, context: Context, folder: Path) -> str:
     place, where = context.placement, context.origins.get("output_dir", "")
     if job.output_dir is None and place and job.nodes.max > 1:
         # Each node has a run of its own, but all of them, and a replacement, need one folder.
-        digest = hashlib.sha256(ascii((place.job, place.port, job.command)).encode()).hexdigest()
+        line = (place.job, place.port, job.command, os.getcwd())
+        digest = hashlib.sha256(ascii(line).encode()).hexdigest()
         name = re.sub(r"[^\w-]", "_", place.job, flags=re.ASCII)[:40]
-        return str(folder.parent.parent / "outputs" / f"{name}-{digest[:8]}")
+        return str(shared_outputs(folder) / f"{name}-{digest[:8]}")
     if job.output_dir is None:
         return str(folder / "outputs")
     return planning.writable_folder(job.output_dir, where)

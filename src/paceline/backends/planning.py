@@ -93,6 +93,8 @@ def config_for(job: Job, context: Context, choice: Choice, python: str | None) -
         must_join_in_time="join_timeout" in context.origins and job.nodes.max > 1,
         health_check=job.health_check,
         hold=job.hold,
+        fresh=job.fresh,
+        continues=list(context.continues),
     )
 
 

@@ -109,6 +109,7 @@ def status(reference: str | None, as_json: bool) -> None:
         "workers": facts["world_size"],
         "steps": pace,
         "repeated": narration.counted(repeated, "step") if repeated else None,
+        "verified": facts["verified"],
         "goodput": None if facts["goodput"] is None else f"{facts['goodput']:.1%}",
         "slow rank": history.slow and narration.slow_rank(history.slow),
         "waiting for": narration.awaited(history),

@@ -91,6 +91,11 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
             "the job's own pauses. Default: off."
         ),
     ),
+    switch(
+        FAILURES,
+        "--fresh",
+        help="Start at step 0, and set aside the snapshots that an earlier run left.",
+    ),
     _value(
         FAILURES,
         "--resume-from",

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from paceline.job.spec import Job
     from paceline.runs.run import Run
 
+_LONGEST_LINEAGE = 50
+
 
 class _WithScriptArguments(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -53,7 +55,8 @@ def _continue(run: Run, arguments: list[str] | None) -> None:
     settings, placement = continuing.settings_of(run, arguments), continuing.placement_of(run)
     continuing.enter_its_folder(run)
     job, context = prepare(settings, None)
-    start(job, context._replace(placement=placement), as_json=False)
+    runs = [*run.continues[-_LONGEST_LINEAGE:], run.id]
+    start(job, context._replace(placement=placement, continues=runs), as_json=False)
 
 
 def _restart_in_place(run: Run, arguments: list[str] | None) -> None:

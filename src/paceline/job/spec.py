@@ -103,6 +103,7 @@ class Job(BaseModel):
     hold: Annotated[float | None, PlainValidator(_timeout_or_off)] = None
     cold: Switch = False
     resume: Switch = False
+    fresh: Switch = False
     resume_from: OptionalText = None
     resume_args: Annotated[tuple[str, ...] | None, PlainValidator(values.words)] = None
     strategy: Annotated[str | None, PlainValidator(values.one_of(STRATEGIES, "strategy"))] = None

@@ -51,6 +51,7 @@ def enter_its_folder(run: Run) -> None:
 def settings_of(run: Run, arguments: Sequence[str] | None) -> Settings:
     """`arguments` stand in for the script's own, if they are given."""
     job = _job_of(run)
+    job.pop("fresh", None)
     job["command"] = run.command()
     if arguments is not None:
         job["command"] = with_arguments(values.words(job["command"]), arguments)

@@ -281,7 +281,7 @@ class Narrator:
             return Remark("notable", f"restart {event['restarts']}{limit}")
         if kind == "workers" and event["attempt"] + 1 >= known:
             return None if self._is_folding and event["warm"] else self._tell_start(event)
-        if kind == "resumed" and event["step"]:
+        if kind == "resumed" and event["step"] and not event.get("verified"):
             return Remark("info", resumed(event))
         if kind == "stacks" and event["stall"]:
             return Remark("warning", stall(event))

@@ -18,7 +18,7 @@ from paceline.agent.formats.events import FINAL_STATES
 from paceline.agent.formats.records import Decoder, Event, NewerFormatError, Output
 from paceline.agent.logs.masking import MASK
 from paceline.agent.system import revisions
-from paceline.backends.base import Backend, Chunk, NoExecError
+from paceline.backends.base import Backend, Chunk, NoExecError, shared_outputs
 from paceline.job.errors import UsageError, quote
 from paceline.job.files import read_json, write_json
 from paceline.runs import endings, outline
@@ -50,6 +50,7 @@ class Run:
         self.job: dict[str, Any] = field("job", dict, {})
         self.output_dir: str | None = field("output_dir", str, None)
         self.workdir: str | None = field("folder", str, None)
+        self.continues: list[str] = field("continues", list, [])
         self.created: float = field("created", float, 0.0)
         if not 0 < self.created < 1e11:
             self.created = 0.0
@@ -239,8 +240,16 @@ class Run:
             ) from None
         try:
             shutil.rmtree(self.folder)
+            self._remove_shared_outputs()
         except OSError as error:
             raise UsageError(f"cannot remove {error.filename}: {error.strerror}.") from None
+
+    def _remove_shared_outputs(self) -> None:
+        """The nodes of a job share their default folder, so it goes with the last of their runs."""
+        if self.output_dir and Path(self.output_dir).parent == shared_outputs(self.folder):
+            others = (Run(folder) for folder in self.folder.parent.iterdir())
+            if all(other.output_dir != self.output_dir for other in others):
+                shutil.rmtree(self.output_dir, ignore_errors=True)
 
     def _active(self) -> bool:
         if self.backend.active():

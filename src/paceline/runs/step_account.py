@@ -9,6 +9,8 @@ from paceline.agent.formats.records import Event
 
 @dataclass
 class StepAccount:
+    verified: str | None = None
+    """Of the last resume."""
     _trained: dict[int, float] = field(default_factory=dict)
     """The seconds that each attempt spent on steps."""
     _repeated: dict[int, int] = field(default_factory=dict)
@@ -18,6 +20,8 @@ class StepAccount:
 
     def add(self, event: Event) -> None:
         kind = event["type"]
+        if kind == "resumed":
+            self.verified = event.get("verified")
         if kind == "trained":
             self._trained[event["attempt"]] = event["seconds"]
         elif kind == "progress" and event["pace"] and event["node"] == 0:

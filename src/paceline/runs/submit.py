@@ -70,6 +70,7 @@ def _submit_in(home: Path, job: Job, context: Context, warn: Callable[[str], Non
         "backend": job.on,
         "folder": os.getcwd(),
         "output_dir": planned.output_dir,
+        "continues": list(context.continues),
         "job": mask_for(job).message(job.to_json()),
     }
     # Made under another name, so that no reader meets a run with no record.

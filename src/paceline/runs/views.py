@@ -69,6 +69,7 @@ def full_status(run: Run, history: History) -> dict[str, Any]:
         "steps": history.steps,
         "steps_per_second": history.steps_per_second,
         **kept_steps(run, history),
+        "verified": history.account.verified,
         "slow_rank": history.slow and history.slow._asdict(),
         "cause": history.failures[-1].to_json() if history.failures else None,
     }

@@ -10,16 +10,19 @@ import torch
 import torch.distributed as dist
 
 from paceline.agent import emit
-from paceline.agent.libraries.torch import random_state, state
+from paceline.agent.libraries.torch import models, random_state, ranks
 from paceline.train import _sagemaker
 from paceline.train._agreement import NOTHING, SAVE, SAVE_AND_STOP, Agreement, StopRequest
 from paceline.train._position import Batches, Position
 from paceline.train._storage import Extras, Saved, Storage
+from paceline.train._tenancy import Tenancy
 
 _STOPPED = 143
+_PREMATURE = "premature"
+"""Marks a checkpoint of an epoch's last step, from before what the script does after the epoch."""
 _DEFAULT_INTERVAL = 300.0
 _LARGEST_OWN_BUFFER = 1 << 18
-"""In numbers. A larger one is a constant, such as a mask, and not worth a copy for each rank."""
+"""In numbers. A larger one is stored for each rank only if it has changed, or differs by rank."""
 
 
 class Checkpoint:
@@ -55,34 +58,28 @@ class Checkpoint:
     ) -> None:
         if keep < 1 or (every is not None and every < 1):
             raise ValueError("keep and every must be 1 or more")
-        # Before `snapshots` was an option, any object could be given under that name.
         if hasattr(snapshots, "state_dict"):
-            others, snapshots = {**others, "snapshots": snapshots}, True
+            raise TypeError("snapshots= takes True or False. Give that object another name")
         for name, other in others.items():
             if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
                 raise TypeError(
                     f"{name}= is not an option, and has no state_dict and load_state_dict"
                 )
-        if folder is None:
-            folder = Path(os.environ.get("PACELINE_OUTPUT_DIR", ""), "checkpoints")
-        self._model, self._optimizer, self._others = model, optimizer, others
+        self._model, self._others = model, others
         self._every, self._background = every, background
-        self._parameters = state.parameter_names(state.unwrap(model))
-        self._storage = Storage(
-            _sagemaker.folder_for(Path(folder).absolute(), keep), model, optimizer
+        rank, world = (dist.get_rank(), dist.get_world_size()) if ranks.world_size() > 1 else (0, 1)
+        self._position = Position(rank, world)
+        self._ends_an_epoch = self._owes_a_save = self._stop_is_due = False
+        self._loop = emit.library("torch.own_loop").OwnLoop(
+            model, optimizer, others, self._place, self._go_to
         )
-        world = self._storage.world
+        self._tenancy = Tenancy(self._loop, None if folder is None else Path(folder).absolute())
+        self._storage = Storage(_sagemaker.folder_for(self._tenancy.folder, keep), model, optimizer)
         self._agreement = Agreement(dist.new_group(backend="gloo") if world > 1 else None)
-        self._position = Position()
-        self._batches: Batches | None = None
-        self._ended_an_epoch = False
-        self._has_stepped = False
-        self._series = self._open_series(Path(folder).absolute(), snapshots)
-        source = self._resume(snapshots)
-        self.resumed = bool(source)
+        self._training = self._tenancy.training
+        self.resumed = self._resume(snapshots)
         """Whether a checkpoint or a snapshot was loaded."""
-        if self._series:
-            self._series.begin(self.steps, source)
+        self._tenancy.begin(self.resumed)
         self._saved_at = time.monotonic()
         self._stop = StopRequest()
 
@@ -93,140 +90,138 @@ class Checkpoint:
 
     @property
     def epoch(self) -> int:
-        """How many times `batches` has been gone through."""
-        return self._position.epoch
+        """How many times the training's `batches` has been gone through."""
+        return self._position.epoch()
 
     def batches(self, size: int, batch_size: int, *, seed: int | None = 0) -> Batches:
         """Lists of indices for this rank, from where the epoch stands to its end.
 
         Iterate it once for each epoch, or make it a DataLoader's `batch_sampler`. `batch_size`
         counts all ranks together, so the batches are the same at any world size. With
-        `seed=None`, the samples are not shuffled.
+        `seed=None`, the samples are not shuffled. Only batches that a step follows move the place,
+        so another call can serve a validation.
         """
-        place = (self._storage.rank, self._storage.world)
-        self._batches = Batches(self._position, size, batch_size, seed, place)
-        return self._batches
+        return Batches(self._position, size, batch_size, seed)
 
     def step(self, batches: int = 1) -> None:
         """Count one optimiser step over this many batches, and save if that is due.
 
         After a SIGTERM to any rank, all ranks save at one step and raise `SystemExit(143)`.
         """
-        self._position.steps += 1
-        self._position.random_state = None
-        if self._batches is not None:
-            self._batches.advance(batches)
+        position = self._position
+        samples = position.steps, *position.place
+        position.step(batches)
+        # A run that resumed from an epoch's end would miss what the script does between epochs.
+        is_at_the_end = position.has_batches and not position.samples
+        self._ends_an_epoch = is_at_the_end and not self._ends_an_epoch
+        if self._tenancy.step():
+            self._loop.has_stepped_once()
         self._note(self._storage.poll())
-        if self._series:
-            self._offer_a_snapshot()
+        if self._training:
+            self._offer_a_snapshot(samples)
         overdue = self._every is None and time.monotonic() - self._saved_at > _DEFAULT_INTERVAL
         wish = SAVE_AND_STOP if self._stop.received else SAVE if overdue else NOTHING
-        decision = self._agreement.vote(wish)
-        if decision == SAVE_AND_STOP:
+        decision = SAVE_AND_STOP if self._stop_is_due else self._agreement.vote(wish)
+        if decision == SAVE_AND_STOP and self._ends_an_epoch:
+            self._stop_is_due = True
+        elif decision == SAVE_AND_STOP:
             self.save()
             sys.exit(_STOPPED)
-        if decision == SAVE or (self._every and self.steps % self._every == 0):
-            self._save(self._background)
+        if (
+            decision != NOTHING
+            or self._owes_a_save
+            or (self._every and self.steps % self._every == 0)
+        ):
+            # It may be the last step of all, so this save cannot wait. The next step's replaces it.
+            self._save(self._background and decision != SAVE_AND_STOP, self._ends_an_epoch)
 
     def save(self) -> None:
         """Save now, on every rank. It returns when this and any earlier save are on disk."""
-        self._save(background=False)
+        self._save(background=False, is_premature=False)
 
-    def _save(self, background: bool) -> None:
+    def _save(self, background: bool, is_premature: bool) -> None:
+        self._tenancy.check_before_a_save(asked_for_batches=bool(self._position.handed_out))
         buffers = {
             name: buffer
-            for name, buffer in state.unwrap(self._model).named_buffers()
+            for name, buffer in models.unwrap(self._model).named_buffers()
             if type(buffer) is torch.Tensor and buffer.numel() <= _LARGEST_OWN_BUFFER
         }
-        own = {**random_state.get(), "buffers": buffers}
-        others = self._states_of_others() if self._storage.rank == 0 else {}
-        self._note(self._storage.save(Extras(self._position.counters(), others, own), background))
+        is_the_first = self._storage.rank == 0
+        extras = Extras(
+            self._position.counters(),
+            {name: other.state_dict() for name, other in self._others.items() if is_the_first},
+            {**random_state.get(), "buffers": buffers},
+            {**self._tenancy.owner(), _PREMATURE: is_premature},
+            self._loop.beside_a_checkpoint(),
+        )
+        self._note(self._storage.wait())
+        self._owes_a_save = is_premature
+        self._note(self._storage.save(extras, background))
         self._saved_at = time.monotonic()
 
     def _note(self, saved: Saved | None) -> None:
-        if saved and self._series:
-            self._series.saved(saved.steps, saved.serial)
+        if saved and self._training:
+            is_enough = saved.is_finite and not self._owes_a_save
+            self._training.saved_by_the_script(saved.steps if is_enough else -1, saved.serial)
 
-    def _states_of_others(self) -> dict[str, Any]:
-        return {name: other.state_dict() for name, other in self._others.items()}
+    def _resume(self, snapshots: bool) -> bool:
+        training = self._training
+        if training is None:
+            path = self._storage.newest_sound(0)
+        else:
+            serial = max(self._storage.serials, default=0)
+            start = self._loop.resume(str(self._tenancy.folder), serial, snapshots, self._newest)
+            path = Path(start.checkpoint) if start.checkpoint else None
+        if path:
+            self._load(path)
+        if training:
+            training.begin(self.steps)
+            training.check()
+        return bool(path or (training and start.source))
 
-    def _open_series(self, folder: Path, snapshots: bool) -> Any:
-        """The runner's `Series`, which also keeps the run's account of steps. None without one."""
-        runner = emit.resuming()
-        if runner is None or runner.world_size != self._storage.world:
+    def _newest(self, least_steps: int) -> tuple[int, str, bool] | None:
+        path = self._storage.newest_sound(least_steps)
+        if path is None:
             return None
-        shapes = state.shapes(state.unwrap(self._model))
-        shapes.update(state.optimizer_shapes([self._optimizer] if self._optimizer else []))
-        shapes.update(dict.fromkeys(self._others, "given"))
-        series = runner.open(str(folder / "snapshots"), shapes)
-        series.checkpoint = max(self._storage.serials, default=0)
-        if not snapshots:
-            series.close()
-        elif obstacle := state.obstacle(self._model, self._optimizer):
-            series.turn_off(obstacle)
-        return series
+        facts = self._storage.facts(path)
+        return facts["steps"], str(path), not (facts.get("origin") or {}).get(_PREMATURE)
 
-    def _resume(self, snapshots: bool) -> str:
-        """Return what was loaded, in words."""
-        found = None
-        if self._series and snapshots:
-            # Whoever removes checkpoints wants to go back, and not on from a later snapshot.
-            found = self._series.find(lambda header: header.checkpoint <= self._series.checkpoint)
-        if path := self._storage.newest_sound(found.header.step if found else 0):
-            self._take_over(self._storage.load(path), str(path))
-            return str(path)
-        if found is None:
-            return ""
-        model = state.unwrap(self._model)
-        loaded = found.load(model)
-        model.load_state_dict({**loaded.weights, **loaded.own["buffers"]})
-        if self._optimizer:
-            self._optimizer.load_state_dict(loaded.optimizer)
-        own = loaded.own["random"] if found.is_own else None
-        self._take_over(Extras(loaded.own["position"], loaded.own["others"], own), found.source)
-        return str(found.source)
-
-    def _take_over(self, extras: Extras, source: str) -> None:
+    def _load(self, path: Path) -> None:
+        extras = self._storage.load(path)
         for name, other in self._others.items():
             if name not in extras.others:
-                raise RuntimeError(f"{source} holds no {name!r}. Use another folder, or drop it")
+                raise RuntimeError(f"{path} holds no {name!r}. Use another folder, or drop it")
             other.load_state_dict(extras.others[name])
-        vars(self._position).update(extras.position)
-        if extras.own is None:
-            return
-        random_state.restore(extras.own)
-        if self._position.samples:
-            self._position.random_state = extras.own
-        for name, buffer in state.unwrap(self._model).named_buffers():
-            stored = extras.own.get("buffers", {}).get(name)
+        for name, buffer in models.unwrap(self._model).named_buffers():
+            stored = (extras.own or {}).get("buffers", {}).get(name)
             if stored is not None and stored.shape == buffer.shape:
                 buffer.detach().copy_(stored)
+        is_own = extras.own is not None
+        if extras.parts:
+            note = emit.note if self._storage.rank == 0 else lambda _: None
+            self._loop.restore_beside_a_checkpoint(extras.parts, is_own, note)
+        self._go_to({"position": extras.position, "random": extras.own}, is_own)
 
-    def _offer_a_snapshot(self) -> None:
-        if not self._has_stepped:
-            self._has_stepped = True
-            if self._has_loader_processes():
-                self._series.tell_limits(
-                    "after a restart, loader processes draw other random numbers"
-                )
-        # A run that resumed from an epoch's end would miss what the script does between epochs.
-        ends_an_epoch = self._batches is not None and not self._position.samples
-        is_a_bad_moment = ends_an_epoch and not self._ended_an_epoch
-        self._ended_an_epoch = ends_an_epoch
-        self._series.reached(self.steps)
-        self._series.between_steps(self.steps, None if is_a_bad_moment else self._capture)
+    def _place(self) -> dict[str, Any]:
+        return {"position": self._position.counters(), "random": random_state.get()}
+
+    def _go_to(self, place: dict[str, Any], is_own: bool) -> None:
+        self._position.restore(place["position"])
+        if is_own:
+            random_state.restore(place["random"])
+            if self._position.samples:
+                self._position.random_state = place["random"]
+
+    def _offer_a_snapshot(self, samples: tuple[int, ...]) -> None:
+        """`samples`: where the step began."""
+        training = self._training
+        if training.is_watching and self._has_loader_processes():
+            training.worker.note("after a restart, loader processes draw other random numbers")
+            self._loop.arrays.steps.note_batch(None, hash(samples))
+        training.reached(self.steps)
+        training.between_steps(self.steps, knows_its_place=not self._ends_an_epoch)
 
     @staticmethod
     def _has_loader_processes() -> bool:
         loaders = sys.modules.get("multiprocessing")
         return bool(loaders and any(child.daemon for child in loaders.active_children()))
-
-    def _capture(self) -> state.State:
-        model = state.split(state.unwrap(self._model).state_dict(keep_vars=True), self._parameters)
-        own = {
-            "buffers": model.buffers,
-            "others": self._states_of_others(),
-            "position": self._position.counters(),
-            "random": random_state.get(),
-        }
-        return state.State(model.weights, self._optimizer and self._optimizer.state_dict(), own)

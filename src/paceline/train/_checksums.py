@@ -31,9 +31,11 @@ def of_files(paths: Iterable[Path]) -> dict[str, int]:
     return checksums
 
 
-def write_facts(folder: Path, facts: dict[str, int], checksums: dict[str, int]) -> None:
+def write_facts(folder: Path, facts: dict[str, Any], checksums: dict[str, int]) -> None:
     checksums = {**checksums, FACTS: _of_facts(facts)}
-    (folder / FACTS).write_text(json.dumps({**facts, "checksums": checksums}))
+    (folder / FACTS).write_text(
+        json.dumps({**facts, "checksums": checksums, "checksum": _of_all(facts)})
+    )
 
 
 def read_facts(folder: Path) -> dict[str, Any]:
@@ -44,11 +46,20 @@ def read_facts(folder: Path) -> dict[str, Any]:
             raise RuntimeError(f"{folder} was written by a later release. Upgrade Paceline")
         checksum = _of_facts(facts)
         is_sound = "checksums" not in facts or facts["checksums"][FACTS] == checksum
+        is_sound = is_sound and facts.get("checksum") in (None, _of_all(facts))
     except (OSError, ValueError, LookupError, TypeError):
         is_sound = False
     if not is_sound:
         raise DamagedError(path)
     return dict(facts)
+
+
+def check_lightly(folder: Path, facts: dict[str, Any]) -> None:
+    """Only a file that is missing or cut off shows."""
+    for name in facts.get("checksums", ()):
+        if not (folder / name).exists():
+            raise DamagedError(folder / name)
+    _verify_without_checksums(folder, facts)
 
 
 def verify(folder: Path, facts: dict[str, Any], rank: int, world_size: int) -> None:
@@ -73,6 +84,11 @@ def _verify_without_checksums(folder: Path, facts: dict[str, Any]) -> None:
         is_empty_shard = path.suffix == ".distcp" and not path.stat().st_size
         if not (is_empty_shard or whole_files.is_whole(str(path))):
             raise DamagedError(path)
+
+
+def _of_all(facts: dict[str, Any]) -> int:
+    rest = {name: x for name, x in facts.items() if name not in ("checksums", "checksum")}
+    return zlib.crc32(json.dumps(rest, sort_keys=True).encode())
 
 
 def _of_facts(facts: dict[str, Any]) -> int:

@@ -43,6 +43,12 @@ def _all_reduce(flat: Tensor) -> None:
         flat.add_(copy)
 
 
+def _laid_out_like(parameter: Tensor, piece: Tensor) -> Tensor:
+    """A fused optimiser pairs a weight with its gradient by their places in memory."""
+    dense = torch.empty_like(parameter, device="meta")
+    return piece.as_strided(dense.shape, dense.stride())
+
+
 class _Bucket:
     """The gradients of one dtype, side by side, and after them a mark for each that exists."""
 
@@ -51,7 +57,7 @@ class _Bucket:
         sizes = [parameter.numel() for parameter in parameters]
         self._flat = parameters[0].new_zeros(sum(sizes) + len(sizes))
         *pieces, self._marks = self._flat.split([*sizes, len(sizes)])  # type: ignore[no-untyped-call]
-        self._views = [piece.view(p.shape) for piece, p in zip(pieces, parameters)]
+        self._views = [_laid_out_like(p, piece) for piece, p in zip(pieces, parameters)]
 
     def average(self) -> None:
         targets, sources, missing = [], [], []
@@ -95,7 +101,7 @@ class FastDdp:
         self._with_buffers = [
             m for m in model.modules() if next(m.buffers(False), None) is not None
         ]
-        self._trained: list[bool] = []
+        self._layout: list[tuple[int, ...] | None] = []
         self._buckets: list[_Bucket] = []
         self._syncing = True
         self._queued_in = -1
@@ -129,12 +135,12 @@ class FastDdp:
             _torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
 
     def _after_backward(self) -> None:
-        trained = [parameter.requires_grad for parameter in self._parameters]
+        layout = [p.stride() if p.requires_grad else None for p in self._parameters]
         with torch.no_grad():
-            if trained != self._trained:  # the first step, or layers were frozen or thawed
+            if layout != self._layout:  # the first step, or layers were frozen, thawed or converted
                 chosen = [p for p in self._parameters if p.requires_grad]
                 self._buckets = [_Bucket(group, self._wire) for group in _by_dtype(chosen)]
-                self._trained = trained
+                self._layout = layout
             for bucket in self._buckets:
                 bucket.average()
         _broadcast([x for module in self._with_buffers for x in module.buffers(False)])

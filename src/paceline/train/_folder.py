@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shutil
 from pathlib import Path
 
+from paceline.train import _checksums
+
 _WHOLE = re.compile(r"checkpoint-(\d+)")
+_LARGEST_REREAD = 1 << 30
+"""In bytes. All ranks wait while rank 0 reads a checkpoint, to see whether it counts as kept."""
 
 
 def _sync(path: Path) -> None:
@@ -26,6 +31,9 @@ class Folder:
         self.path = path
         self._keep = keep
         self._damaged: set[int] = set()
+        self._not_finite: set[int] = set()
+        self._verified: dict[int, object] = {}
+        """The sizes and times of a checkpoint's files, when they were known to be sound."""
 
     def whole(self, serial: int) -> Path:
         return self.path / f"checkpoint-{serial:06}"
@@ -44,6 +52,9 @@ class Folder:
     def pass_over(self, serial: int) -> None:
         self._damaged.add(serial)
 
+    def note_not_finite(self, serial: int) -> None:
+        self._not_finite.add(serial)
+
     def serials(self) -> list[int]:
         names = (_WHOLE.fullmatch(entry.name) for entry in self.path.iterdir())
         return sorted(int(name[1]) for name in names if name)
@@ -60,6 +71,45 @@ class Folder:
             _sync(path)
         partial.rename(self.whole(serial))
         _sync(self.path)
-        for old in self.serials()[: -self._keep]:
-            self.whole(old).rename(self.partial(old))
-            shutil.rmtree(self.partial(old), ignore_errors=True)
+        self._verified[serial] = self._files(serial)
+        serials = self.serials()
+        if len(serials) <= self._keep:
+            return
+        usable = (x for x in reversed(serials) if self._is_finite(x) and self._is_sound(x))
+        kept = list(itertools.islice(usable, self._keep))
+        # A damaged one stays for mending until enough newer ones are sound.
+        oldest = kept[-1] if len(kept) == self._keep else 0
+        for old in serials:
+            if old != serial and (old < oldest or not self._is_finite(old)):
+                self.whole(old).rename(self.partial(old))
+                shutil.rmtree(self.partial(old), ignore_errors=True)
+
+    def _is_finite(self, serial: int) -> bool:
+        """As far as is known."""
+        try:
+            is_marked = _checksums.read_facts(self.whole(serial)).get("finite", True)
+        except (_checksums.DamagedError, RuntimeError):
+            is_marked = True
+        return bool(is_marked) and serial not in self._not_finite
+
+    def _is_sound(self, serial: int) -> bool:
+        if serial in self._damaged:
+            return False
+        path = self.whole(serial)
+        try:
+            files = self._files(serial)
+            if self._verified.get(serial) != files:
+                facts = _checksums.read_facts(path)
+                if sum(size for size, _ in files.values()) <= _LARGEST_REREAD:
+                    _checksums.verify(path, facts, 0, 1)
+                else:
+                    _checksums.check_lightly(path, facts)
+                self._verified[serial] = files
+        except (_checksums.DamagedError, OSError, RuntimeError):
+            return False
+        return True
+
+    def _files(self, serial: int) -> dict[str, tuple[int, int]]:
+        """Without SageMaker's marks, which come and go."""
+        paths = [x for x in self.whole(serial).iterdir() if ".sagemaker-" not in x.name]
+        return {x.name: (x.stat().st_size, x.stat().st_mtime_ns) for x in paths}

@@ -50,16 +50,14 @@ class UploadedFolder(Folder):
 
     def commit(self, serial: int) -> None:
         """Also spare the newest that S3 has, and the first one on its way there."""
-        sound = [x for x in self.serials() if x not in self._damaged and self._has_facts(x)]
+        self._verified[serial] = self._files(serial)
+        sound = [x for x in self.serials() if self._is_finite(x) and self._is_sound(x)]
         safe = next((x for x in reversed(sound) if self._is_in_s3(x)), 0)
-        kept = {*sound[-self._keep :], safe, *[x for x in sound if x > safe][:1]}
+        kept = {serial, *sound[-self._keep :], safe, *[x for x in sound if x > safe][:1]}
         # Until a newer one is in S3, a damaged one may be all that there is to mend.
         kept |= {x for x in self._damaged if x > safe}
         for old in set(self.serials()) - kept:
             shutil.rmtree(self.whole(old), ignore_errors=True)
-
-    def _has_facts(self, serial: int) -> bool:
-        return (self.whole(serial) / _checksums.FACTS).exists()
 
     def _is_in_s3(self, serial: int) -> bool:
         path = self.whole(serial)

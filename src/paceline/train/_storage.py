@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import json
 import os
 import shutil
 import sys
@@ -17,33 +18,45 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as states
 
 from paceline.agent import emit
-from paceline.train import _checksums
+from paceline.agent.libraries.torch.models import unwrap
+from paceline.train import _by_rank, _checksums, _contents, _tensors
+from paceline.train._changes import Changes, MisfitError
 from paceline.train._checksums import DamagedError
 from paceline.train._folder import Folder
 from paceline.train._nodes import Nodes
 
 _dcp: Any = dcp  # its functions are not exported in a way that type checkers accept
 
+_COUNTERS = ("steps", "epoch", "samples")
+_STORAGE = "storage"
+"""The key in a rank's file under which all lies that is not the caller's `own`."""
+
 
 class Extras(NamedTuple):
     """What a checkpoint holds besides the model and the optimiser."""
 
-    position: dict[str, int]
+    position: dict[str, Any]
     others: dict[str, Any]
     """Rank 0's."""
     own: dict[str, Any] | None
     """This rank's random state and buffers. None when loaded at another world size."""
+    origin: Any = None
+    """Any JSON value, which is rank 0's. None in an older checkpoint."""
+    parts: Any = None
+    """Anything of this rank's that can be pickled. At another world size, it is rank 0's."""
 
 
 class Saved(NamedTuple):
     serial: int
     steps: int
+    is_finite: bool = True
 
 
 class _Verdict(NamedTuple):
     steps: int
     damaged: str
     """The path of such a file."""
+    is_finite: bool = True
 
 
 class Storage:
@@ -54,6 +67,7 @@ class Storage:
         if dist.is_available() and dist.is_initialized():
             self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self._folder, self._model, self._optimizer = folder, model, optimizer
+        self._changes = Changes(model, optimizer)
         # A group of our own: these collectives run beside the script's, and on the CPU.
         self._group = dist.new_group(backend="gloo") if self.world > 1 else None
         self._writer = ThreadPoolExecutor(1, "paceline-checkpoint")
@@ -66,87 +80,164 @@ class Storage:
             atexit.register(self._wait_at_exit)
 
     def newest_sound(self, least_steps: int) -> Path | None:
-        """None also if it has fewer steps. Raises if all are damaged, and no snapshot is there."""
+        """The newest that is whole and finite. None also if it has fewer steps.
+
+        Raises if only damaged ones could have served, and no snapshot is there.
+        """
+        last_damaged = ""
         for serial in reversed(self.serials):
             path = self._folder.whole(serial)
             verdicts = self._nodes.gather(self._examine(path, least_steps))
-            damaged = next(filter(None, (verdict.damaged for verdict in verdicts)), "")
-            if not damaged:
-                return path if verdicts[0].steps >= least_steps else None
-            self._folder.pass_over(serial)
-            problem = "is damaged"
-            if self._folder.is_uploaded:  # the very first may have been on its way
-                problem = "is damaged, or never reached S3"
-            elif serial == self.serials[0] and not least_steps:
+            if damaged := next(filter(None, (verdict.damaged for verdict in verdicts)), ""):
+                self._folder.pass_over(serial)
+                problem = f"{damaged} is damaged"
+                if self._folder.is_uploaded:  # the very first may have been on its way
+                    problem += ", or never reached S3"
+                elif not least_steps:
+                    last_damaged = damaged
+            elif verdicts[0].steps < least_steps:
+                return None
+            elif all(verdict.is_finite for verdict in verdicts):
+                return path
+            else:
+                self._folder.note_not_finite(serial)
+                problem = f"{path} has weights that are not finite"
+            if last_damaged and serial == self.serials[0]:
                 raise RuntimeError(
-                    f"{damaged} is damaged, and no earlier checkpoint is left. To start over, move "
-                    f"{self._folder.path} away"
+                    f"{last_damaged} is damaged, and no earlier checkpoint is left. To start over, "
+                    f"move {self._folder.path} away"
                 )
             if self.rank == 0:
-                emit.warn(f"{damaged} {problem}, so that checkpoint is skipped")
+                emit.warn(f"{problem}, so that checkpoint is skipped")
         return None
+
+    def facts(self, path: Path) -> dict[str, Any]:
+        return self._nodes.gather(_checksums.read_facts(path) if self.rank == 0 else {})[0]
 
     def _examine(self, path: Path, least_steps: int) -> _Verdict:
         """The ranks that see rank 0's folder read a share each."""
         readers = self._nodes.with_rank_0
-        if self.rank not in readers:
-            return _Verdict(0, "")
+        share = (readers.index(self.rank), len(readers)) if self.rank in readers else None
+        verdict, needs_a_look = _Verdict(0, ""), False
         try:
-            facts = _checksums.read_facts(path)
-            if facts["steps"] >= least_steps:
-                _checksums.verify(path, facts, readers.index(self.rank), len(readers))
+            if share:
+                facts = _checksums.read_facts(path)
+                verdict = _Verdict(facts["steps"], "", facts.get("finite", True))
+                if verdict.is_finite and verdict.steps >= least_steps:
+                    _checksums.verify(path, facts, *share)
+                    needs_a_look = "finite" not in facts
         except DamagedError as error:
-            return _Verdict(0, str(error))
-        return _Verdict(facts["steps"], "")
+            verdict = _Verdict(0, str(error))
+        is_whole = not any(self._nodes.gather(verdict.damaged))
+        if share and needs_a_look and is_whole:
+            return verdict._replace(is_finite=self._holds_finite_weights(path, *share))
+        return verdict
+
+    def _holds_finite_weights(self, path: Path, reader: int, readers: int) -> bool:
+        """Without touching the model, which may have to start afresh."""
+        stored = _contents.read(path)
+        names = sorted(x for x in self._changes.parameters() if ("model", x) in stored)
+        for name in names[reader::readers]:
+            weights: dict[str, Any] = {name: _contents.empty(stored["model", name])}
+            try:
+                self._call(_dcp.load, {"model": weights}, path, alone=True)
+            except _RankError as error:
+                raise RuntimeError(f"cannot load the checkpoint {path}: {error}") from None
+            if not _tensors.is_finite(weights[name], name in self._changes.infinite):
+                return False
+        return True
 
     def load(self, path: Path) -> Extras:
         with self._nodes.within_reach(path) as copy:
-            return self._load(copy, path)
+            try:
+                return self._load(copy)
+            except (_RankError, MisfitError) as error:
+                raise RuntimeError(f"cannot load the checkpoint {path}: {error}") from None
 
-    def _load(self, path: Path, original: Path) -> Extras:
+    def _load(self, path: Path) -> Extras:
         facts = _checksums.read_facts(path)
-        stored = _dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-        state = self._state(any(key.startswith("optimizer.") for key in stored))
-        if "optimizer" in state:
-            # A parameter that never had a gradient has no state to load.
-            stateful = {key.rpartition(".")[0] for key in stored}
-            known = state["optimizer"].get("state", {})
-            unused = [name for name in known if f"optimizer.state.{name}" not in stateful]
-            for name in unused:
-                known[name] = {}
-        try:
-            self._call(_dcp.load, state, path)
-        except _RankError as error:
-            raise RuntimeError(f"cannot load the checkpoint {original}: {error}") from None
-        states.set_model_state_dict(self._model, state["model"])
-        if self._optimizer and "optimizer" in state:
-            states.set_optimizer_state_dict(self._model, self._optimizer, state["optimizer"])
+        is_own = facts["world_size"] == self.world
+        if facts.get("differs_by_rank") and not is_own:
+            raise MisfitError(
+                f"{facts['differs_by_rank']} differs between the {facts['world_size']} ranks that "
+                f"saved it, and there are now {self.world}. Use {facts['world_size']} ranks, or "
+                "another folder"
+            )
         # The checkpoint is the user's own, and DCP's metadata is a pickle in any case.
         others = torch.load(path / "others.pt", map_location="cpu", weights_only=False)
-        own = None
-        if facts["world_size"] == self.world:
-            own = torch.load(path / f"random-{self.rank}.pt", "cpu", weights_only=False)
-        return Extras({name: facts[name] for name in ("steps", "epoch", "samples")}, others, own)
+        own = torch.load(
+            path / f"random-{self.rank if is_own else 0}.pt", "cpu", weights_only=False
+        )
+        more = own.pop(_STORAGE, {}) if own else {}
+        if more:
+            self._changes.restore(more["changes"])
+        self._load_states(path, more.get("by_rank", {}) if is_own else {})
+        position = {**more.get("position", {}), **{name: facts[name] for name in _COUNTERS}}
+        own = own if is_own and own else None
+        return Extras(position, others, own, facts.get("origin"), more.get("parts"))
+
+    def _load_states(self, path: Path, by_rank: dict[_by_rank.Key, Any]) -> None:
+        stored, parameters = _contents.read(path), self._changes.parameters()
+        with _contents.thawed(stored if self._optimizer else {}, parameters):
+            state = self._state(any(key[0] == "optimizer" for key in stored))
+            held = {name for names in self._nodes.gather(list(state["model"])) for name in names}
+            if unused := [key[1] for key in stored if key[0] == "model" and key[1] not in held]:
+                raise MisfitError(
+                    f"it has {unused[0]}, which the model lacks. Make every parameter before the "
+                    "Checkpoint, or use another folder"
+                )
+            if "optimizer" in state:
+                _contents.fit_optimizer(state["optimizer"], stored, parameters)
+            aside = _by_rank.set_aside(state, by_rank)
+            self._call(_dcp.load, state, path)
+            _by_rank.put_back(state, aside, by_rank)
+            if self._optimizer and "optimizer" in state:
+                states.set_optimizer_state_dict(self._model, self._optimizer, state["optimizer"])
+            states.set_model_state_dict(self._model, state["model"])
 
     def save(self, extras: Extras, background: bool) -> Saved | None:
         """None if it goes on in the background."""
         self.wait()
         self._serial += 1
         serial, partial = self._serial, self._nodes.partial(self._serial)
+        # Asking an unused optimiser for its state makes it take an empty step.
+        is_used = bool(self._optimizer and (self._optimizer.state or extras.position["steps"]))
+        state = _nest_copied(self._state(is_used))
+        by_rank = _by_rank.take_out(state, self.rank, self._nodes.gather) if self._group else {}
+        more = {
+            "position": extras.position,
+            "changes": self._changes.capture(),
+            "by_rank": by_rank,
+            "parts": extras.parts,
+        }
+        facts = self._facts(extras, by_rank)
         try:
             partial.mkdir(exist_ok=True)
-            torch.save(extras.own, partial / f"random-{self.rank}.pt")
+            torch.save({**(extras.own or {}), _STORAGE: more}, partial / f"random-{self.rank}.pt")
             if self.rank == 0:
                 torch.save(extras.others, partial / "others.pt")
         except (OSError, RuntimeError) as error:
             raise self._cannot_save(serial, error) from None
-        # Asking an unused optimiser for its state makes it take an empty step.
-        is_used = bool(self._optimizer and (self._optimizer.state or extras.position["steps"]))
-        state = self._state(is_used)
         if not background:
-            return self._write(state, extras.position, serial)
-        self._writing = self._writer.submit(self._write, _copied(state), extras.position, serial)
+            return self._write(state, facts, serial)
+        self._writing = self._writer.submit(self._write, _copied(state), facts, serial)
         return None
+
+    def _facts(self, extras: Extras, by_rank: dict[_by_rank.Key, Any]) -> dict[str, Any]:
+        ignored = getattr(unwrap(self._model), "_ddp_params_and_buffers_to_ignore", ())
+        bound = _by_rank.binding(by_rank, {*self._changes.parameters(), *ignored})
+        findings = self._nodes.gather((self._changes.are_finite(), bound[:1]))
+        facts = {"format": _checksums.FORMAT, "world_size": self.world}
+        facts.update({name: extras.position[name] for name in _COUNTERS})
+        optional = {
+            "differs_by_rank": next((name for _, names in findings for name in names), None),
+            "origin": json.loads(json.dumps(extras.origin)),  # a copy, for a save in the background
+        }
+        return {
+            **facts,
+            "finite": all(is_finite for is_finite, _ in findings),
+            **{name: value for name, value in optional.items() if value is not None},
+        }
 
     def poll(self) -> Saved | None:
         """A save in the background that has just ended. Raises if it has failed."""
@@ -165,7 +256,7 @@ class Storage:
             sys.stdout.flush()
             os._exit(1)
 
-    def _write(self, state: dict[str, Any], position: dict[str, int], serial: int) -> Saved:
+    def _write(self, state: dict[str, Any], facts: dict[str, Any], serial: int) -> Saved:
         partial = self._nodes.partial(serial)
         try:
             self._call(_dcp.save, state, partial)
@@ -175,7 +266,6 @@ class Storage:
             by_rank = self._nodes.gather(_checksums.of_files(mine))
             self._nodes.collect(mine, partial)
             if self.rank == 0:
-                facts = {"format": _checksums.FORMAT, "world_size": self.world, **position}
                 checksums = {name: x for files in by_rank for name, x in files.items()}
                 _checksums.write_facts(partial, {**facts, **self._folder.origin()}, checksums)
                 self._folder.commit(serial)
@@ -183,7 +273,7 @@ class Storage:
             raise self._cannot_save(serial, error) from None
         if self._group:
             dist.barrier(self._group)  # nobody may exit, or go on, before it has its name
-        return Saved(serial, position["steps"])
+        return Saved(serial, facts["steps"], facts["finite"])
 
     def _cannot_save(self, serial: int, error: Exception) -> RuntimeError:
         """torch reports a full disk as an unexpected position in its file."""
@@ -195,11 +285,12 @@ class Storage:
             f"{free / (1 << 20):.1f} MiB free, and the write failed with: {error}"
         )
 
-    def _call(self, function: Any, state: dict[str, Any], path: Path) -> None:
-        if self._group is None:
+    def _call(self, function: Any, state: dict[str, Any], path: Path, alone: bool = False) -> None:
+        group = None if alone else self._group
+        if group is None:
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         try:
-            function(state, checkpoint_id=path, process_group=self._group, no_dist=not self._group)
+            function(state, checkpoint_id=path, process_group=group, no_dist=not group)
         except _dcp.CheckpointException as error:  # a BaseException, holding each rank's error
             raise _RankError(next(iter(error.failures.values()))[0]) from None
 
@@ -212,6 +303,13 @@ class Storage:
 
 class _RankError(Exception):
     """The first of the errors that the ranks have met in torch's save or load."""
+
+
+def _nest_copied(value: Any) -> Any:
+    """torch hands out the optimiser's own dicts, from which nothing may be removed."""
+    if isinstance(value, dict):
+        return {key: _nest_copied(item) for key, item in value.items()}
+    return [_nest_copied(item) for item in value] if type(value) is list else value
 
 
 def _copied(value: Any) -> Any:

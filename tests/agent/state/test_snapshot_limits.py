@@ -41,26 +41,27 @@ def test_a_snapshot_of_other_shapes_is_refused_by_name_and_kept(box):
     result = box.paceline("restart", env=settings("found", EPOCHS="2", WIDTH="5"))
     assert "since the script has changed: 0.weight was [16, 8], and is now [5, 8]" in result.err
     assert result.lines()[0] == "step 1"
-    assert [file.parent.name for file in snapshot_files(box)] == ["unused"]
+    again = box.paceline("restart", env=settings("found", EPOCHS="2"))
+    assert 0 < resuming.resumed_steps(again)[0] < 10
 
 
 def test_a_damaged_snapshot_on_disk_is_passed_over(box):
-    options = {"EPOCHS": "4", "OPTIONS": {"every": 8}, "PAUSE": PAUSE}
-    box.run(CHECKPOINT, env=settings("found", "raise:0:23", **options), code=1)
-    (file,) = snapshot_files(box)
-    with file.open("r+b") as damaged:
-        damaged.seek(-20, os.SEEK_END)
-        damaged.write(b"damage")
+    options = {"EPOCHS": "4", "OPTIONS": {"every": 14}, "PAUSE": PAUSE}
+    box.run(CHECKPOINT, env=settings("found", "raise:0:27", **options), code=1)
+    for file in snapshot_files(box):
+        with file.open("r+b") as damaged:
+            damaged.seek(-20, os.SEEK_END)
+            damaged.write(b"damage")
     result = box.paceline("restart", env=settings("found", **options))
-    assert f"{file} is damaged" in result.err and resuming.resumed_steps(result) == [16]
+    assert ".snapshot is damaged" in result.err and resuming.resumed_steps(result) == [14]
 
 
 def test_whoever_removes_a_checkpoint_goes_back_to_the_one_before(box):
-    options = {"EPOCHS": "4", "OPTIONS": {"every": 8}, "PAUSE": PAUSE}
-    box.run(CHECKPOINT, env=settings("found", "raise:0:23", **options), code=1)
+    options = {"EPOCHS": "4", "OPTIONS": {"every": 7}, "PAUSE": PAUSE}
+    box.run(CHECKPOINT, env=settings("found", "raise:0:21", **options), code=1)
     shutil.rmtree(snapshot_files(box)[0].parents[1] / "checkpoint-000002")
     result = box.paceline("restart", env=settings("found", **options))
-    assert resuming.resumed_steps(result) == [8]
+    assert resuming.resumed_steps(result) == [7]
 
 
 def test_a_snapshot_stored_in_format_1_opens_whole(box):
@@ -173,17 +174,18 @@ def test_a_trainer_that_is_not_covered_gets_its_own_newest_whole_checkpoint(box)
 
 def test_lightnings_own_checkpoint_wins_when_it_is_newer_and_another_optimiser_is_refused(box):
     box.run("--resume", LIGHTNING, env=settings("found", "raise:0:6"), code=1)
-    (early,) = snapshot_files(box)
-    stored = early.read_bytes()
+    early = {file: file.read_bytes() for file in snapshot_files(box)}
     changed = box.paceline("restart", env=settings("found", "raise:0:1", OPTIMIZER="SGD"), code=1)
     assert "optimiser 1 was AdamW with groups of [5], and is now SGD" in changed.err
-    early.write_bytes(stored)
     box.paceline("restart", env=settings("found", "raise:0:60"), code=1)
     for file in snapshot_files(box):
-        file.unlink()
-    early.write_bytes(stored)
+        if file.parent.name != "supplements":
+            file.unlink()
+    for file, stored in early.items():
+        file.write_bytes(stored)
     result = box.paceline("restart", env=settings("found"))
     assert "resumed at step 52, from" in result.err and "step=52.ckpt" in result.err
+    assert box.json("status")["verified"] == "exact"
 
 
 def test_a_script_with_no_trainer_is_told_that_resume_does_nothing(box):

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterable, Iterator
 
 from ..formats.memory import Work
-from ..formats.protocol import Membership, Peer
+from ..formats.protocol import Membership, Peer, Redo
 from ..formats.reports import TERMINATED, Clue, Kind, RankSnapshot, Report, StopMode
 from . import blame, diagnosis
 from .code_versions import CodeVersions
@@ -40,7 +40,7 @@ class Attempt:
         self.cause: Report | None = None
         self.stop_mode: StopMode | None = None
         """How its workers are being ended, once they are."""
-        self.redo = False
+        self.redo: Redo | None = None
         self.is_revised = False
         """The user has asked for a restart since it began."""
         self.explain_by: float | None = None
@@ -94,6 +94,7 @@ class Attempt:
     def memberships(self, members: list[Member], restarts: int) -> Iterator[Membership]:
         # A node that reached us over loopback must still use an address that the others can reach.
         public = next((member.via for member in members if member.remote), members[0].via)
+        seed = max((member.first_seed for member in members), key=lambda x: x.has_state)
         for node_rank, member in enumerate(members):
             address = member.via if member.remote else public
             peers = []
@@ -112,6 +113,7 @@ class Attempt:
                 port=members[0].port,
                 peers=peers,
                 files_port=members[0].files_port,
+                first_seed=seed.value,
             )
 
     @property

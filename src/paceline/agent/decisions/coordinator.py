@@ -350,7 +350,7 @@ class Coordinator:
             if 0 <= news.node < len(attempt.nodes):
                 self.outbox.send(attempt.nodes[news.node], InRound(attempt.round, news))
         elif isinstance(news, protocol.Redo) and attempt.stop_mode is None:
-            attempt.redo = True
+            attempt.redo = news
             self._halt(attempt, StopMode.SHORT_GRACE)
         else:
             monitor.hear(self._now, member, news)
@@ -479,7 +479,8 @@ class Coordinator:
         outcome = Outcome(
             attempt.cause,
             halted=attempt.stop_mode is not None or attempt.cause is not None,
-            redo=attempt.redo,
+            redo=attempt.redo is not None,
+            refuses_state=attempt.redo is not None and attempt.redo.refuses_state,
             hopeless=is_hopeless,
             progress=made,
             node=self._rules.blamed_node(self.roster, attempt, member) if member else None,

@@ -57,6 +57,8 @@ class Outcome(NamedTuple):
     node: BlamedNode | None = None
     is_revised: bool = False
     """The user has asked for a restart since it began."""
+    refuses_state: bool = False
+    """It could not go on from the state that it had loaded."""
 
 
 class Restart(NamedTuple):
@@ -127,6 +129,8 @@ def _decide(
         return Finish("stopped", TERMINATED, stop_reason), memory
     if not outcome.halted:
         return Finish("succeeded", 0, ""), memory
+    if cause is None and outcome.refuses_state:
+        return Restart("the saved state was refused, which uses up no restart"), memory
     if cause is None and outcome.redo:
         return Restart("the warm start differed from a cold one", keeps_its_number=True), memory
     if cause is None:

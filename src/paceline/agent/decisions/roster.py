@@ -6,7 +6,7 @@ import ipaddress
 from collections.abc import Iterator, Sequence
 
 from ..formats.electors import Address, Elector
-from ..formats.protocol import Dropped, Ready
+from ..formats.protocol import Dropped, FirstSeed, Ready
 from .blame import name_ranks
 from .quorum import MOST_ELECTORS
 
@@ -31,6 +31,7 @@ class Member:
         self.ports: list[int] = []
         """For its framework."""
         self.files_port = 0
+        self.first_seed = FirstSeed()
         self.own_port = 0
         """Where it would coordinate."""
         self.machine = name
@@ -76,6 +77,7 @@ class Roster:
 
     def offer(self, member: Member, ready: Ready) -> None:
         member.port, member.ports, member.files_port = ready.port, ready.ports, ready.files_port
+        member.first_seed = ready.first_seed
         if not member.leaving:
             self.ready.add(member.id)
             self._fit[member.id] = member

@@ -215,6 +215,9 @@ class AgentConfig(NamedTuple):
     allows_takeover: bool = False
     """The job can outlive its first node."""
     hold: float | None = None
+    fresh: bool = False
+    continues: list[str] = []  # noqa: RUF012
+    """The runs that `paceline restart` has continued with this one."""
 
     def to_json(self) -> dict[str, object]:
         """With no secret's value: the agent takes those from its environment."""

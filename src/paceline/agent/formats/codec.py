@@ -18,6 +18,7 @@ Message = tuple[object, ...]
 _Reader = Callable[[Any], Any]
 _Kind = TypeVar("_Kind", bound=type)
 
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 _LARGEST = 2**53  # beyond it, a float cannot hold an integer
 
 
@@ -41,6 +42,8 @@ def encode(message: Message) -> bytes:
 
 
 def to_json(value: object) -> Any:
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return {"type": _tag(type(value)), **dict(zip(value._fields, map(to_json, value)))}
     if isinstance(value, (list, tuple)):

@@ -89,6 +89,8 @@ def is_sound(event: dict[str, Any]) -> bool:
         return event["state"] in (_LIVE_STATES if kind == "platform" else FINAL_STATES)
     if kind == "failure":
         return fits(event.get("suspects", []), [_SUSPECT])
+    if kind == "resumed":
+        return event.get("verified") in (None, "exact", "close")
     if kind == "note":
         return event["level"] in _LEVELS and isinstance(event.get("awaited", ""), str)
     if kind in ("metrics", "recap"):

@@ -12,7 +12,7 @@ from .electors import Address, Standing, Views
 from .memory import Memory, Work
 from .reports import RankSnapshot, Report, StopMode
 
-VERSION = 4
+VERSION = 5
 
 
 class JobCounters(NamedTuple):
@@ -36,6 +36,14 @@ class Peer(NamedTuple):
     """What its framework's `Service` offered."""
 
 
+class FirstSeed(NamedTuple):
+    """What the workers' random numbers begin with, until the script sets a seed of its own."""
+
+    value: int = 0
+    has_state: bool = False
+    """The node holds a training that began with it, so it wins over other nodes' offers."""
+
+
 class Membership(NamedTuple):
     """One node's place in one attempt."""
 
@@ -54,6 +62,7 @@ class Membership(NamedTuple):
     """The newest whole match of `--resume-from`, as the first node sees it."""
     files_port: int = 0
     """Where the first node hands out the files that the job has saved, if it does."""
+    first_seed: int = 0
 
 
 # The handshake.
@@ -144,6 +153,7 @@ class Ready(NamedTuple):
     ports: list[int]
     revision: int = 0
     files_port: int = 0
+    first_seed: FirstSeed = FirstSeed()
 
 
 class Leave(NamedTuple):
@@ -198,7 +208,9 @@ class Rendezvous(NamedTuple):
 
 
 class Redo(NamedTuple):
-    """A warm worker would differ from a cold one."""
+    """A warm worker would differ from a cold one, or the state that was loaded is of no use."""
+
+    refuses_state: bool = False
 
 
 class Stranded(NamedTuple):

@@ -9,7 +9,10 @@ import zlib
 from collections.abc import Iterable
 from typing import NamedTuple, Optional
 
-FORMAT = 1
+from . import codec
+from .origin import Origin, Witness
+
+FORMAT = 2
 SIZE = 4096
 
 _PREFIX = struct.Struct("<II")  # the length and the CRC-32 of the JSON that follows
@@ -19,17 +22,17 @@ class NewerFormatError(Exception):
     """The part was written by a later release."""
 
 
-class Identity(NamedTuple):
-    """Which snapshot a part belongs to. The newer one sorts last."""
+class SnapshotId(NamedTuple):
+    """Which of a training's snapshots a part belongs to. The newer one sorts last."""
 
     step: int
     writer: str
     """Drawn anew in each attempt, so that two attempts' parts of one step are never mixed."""
 
 
-class Header(NamedTuple):
-    series: int
-    """Which `train()`, `fit()` or `Checkpoint` of the script, counted from 0."""
+@codec.stored_as("snapshot")
+class SnapshotHeader(NamedTuple):
+    origin: Origin
     step: int
     writer: str
     previous_step: int
@@ -42,7 +45,7 @@ class Header(NamedTuple):
     shares: int
     """The ranks of a node divide replicated state into this many. 0 for sharded state."""
     layout: int
-    """A checksum of the shapes. Shares fit together only where it is the same."""
+    """A checksum of the shapes and of sampled values. Shares fit only where it is the same."""
     index_size: int
     data_size: int
     checkpoint: int = 0
@@ -53,30 +56,47 @@ class Header(NamedTuple):
     """Every rank has finished its part."""
     checksum: int = 0
     """In a file: the CRC-32 of the index and the data."""
+    witness: Optional[Witness] = None
+    """None until the next step has ended."""
+    is_last_finite: bool = False
+    """The weights were not finite after it, so it is kept even if the run succeeds."""
+    format: int = FORMAT
 
     @property
-    def identity(self) -> Identity:
-        return Identity(self.step, self.writer)
+    def id(self) -> SnapshotId:
+        return SnapshotId(self.step, self.writer)
+
+    @property
+    def training(self) -> str:
+        return self.origin.training
 
 
-def encode(header: Header) -> bytes:
-    text = json.dumps({"format": FORMAT, **header._asdict()}).encode()
+_parse = codec.parser(SnapshotHeader)
+
+
+def encode(header: SnapshotHeader) -> bytes:
+    text = codec.encode(header)
+    assert _PREFIX.size + len(text) <= SIZE
     return _PREFIX.pack(len(text), zlib.crc32(text)) + text
 
 
-def decode(data: bytes) -> Optional[Header]:
+def decode(data: bytes) -> Optional[SnapshotHeader]:
     """None if it is empty or damaged."""
     length, checksum = _PREFIX.unpack_from(data.ljust(_PREFIX.size, b"\0"))
     text = data[_PREFIX.size : _PREFIX.size + length]
     if not text or zlib.crc32(text) != checksum:
         return None
     fields = json.loads(text)
-    if fields.pop("format") > FORMAT:
+    if fields["format"] > FORMAT:
         raise NewerFormatError
-    return Header(**fields)
+    if "series" in fields:  # format 1 knows a training only by the count of its call
+        call = fields.pop("series")
+        return SnapshotHeader(Origin(str(call), call, world_size=fields["world_size"]), **fields)
+    header: SnapshotHeader = _parse(fields)
+    return header
 
 
-def is_whole(headers: Iterable[Header]) -> bool:
+def is_whole(headers: Iterable[SnapshotHeader]) -> bool:
     """Whether these parts of one snapshot hold all of the model and the optimiser."""
     found = list(headers)
     for header in found:

@@ -20,13 +20,40 @@ class WarmAdvice(NamedTuple):
     varying: list[str]
 
 
+class Flaw(Enum):
+    UNLOADABLE = "unloadable"
+    RAISED = "raised"
+    """A step that had once ended well raised an error when it was taken again."""
+    DIFFERENT = "different"
+
+
+class StateRefused(NamedTuple):
+    """The worker waits to be killed. The attempts after it are told of this."""
+
+    training: str
+    step: int
+    is_a_checkpoint: bool
+    flaw: Flaw
+    reason: str
+    revision: int
+    attempt: int
+
+
 class ResumeOptions(NamedTuple):
     is_on: bool
     """`--resume`."""
     has_a_flag: bool
     """`--resume-from`."""
+    is_fresh: bool
     procs: int
     output_dir: str
+    run: str
+    continues: list[str]
+    revision: int
+    command: str
+    """A digest of the script's."""
+    first_seed: int
+    refusals: list[StateRefused]
 
 
 class RunScript(NamedTuple):
@@ -143,6 +170,8 @@ class HandlerBegan(NamedTuple):
 
 class WarnUser(NamedTuple):
     text: str
+    from_any_rank: bool = False
+    """Otherwise every rank says it, and only rank 0 is heard."""
 
 
 class NoteForUser(NamedTuple):
@@ -165,15 +194,17 @@ class Resumed(NamedTuple):
     repeated: Optional[int]
     seconds: float
     """What the repeated steps had taken."""
+    verified: Optional[str] = None
+    """Set in a second event, which counts no steps, once a step has shown it."""
 
 
-class SeriesOpened(NamedTuple):
-    series: int
+class TrainingOpened(NamedTuple):
+    training: str
     folder: str
 
 
-class SeriesSaved(NamedTuple):
-    series: int
+class TrainingSaved(NamedTuple):
+    training: str
     step: int
 
 
@@ -293,8 +324,9 @@ FromWorker = Union[
     NoteForUser,
     NotFinite,
     Resumed,
-    SeriesOpened,
-    SeriesSaved,
+    TrainingOpened,
+    TrainingSaved,
+    StateRefused,
     Value,
     ModuleMissing,
     ScriptEnded,

@@ -42,7 +42,9 @@ def _same(now: Sequence[object] | None, before: Sequence[object]) -> bool:
 
 def _is_our_wrapper(value: object) -> bool:
     """The runner puts it there in every worker, warm or cold, and it changes no result."""
-    return type(value) is FunctionType and value.__code__.co_filename.startswith(OURS + "runner/")
+    return type(value) is FunctionType and value.__code__.co_filename.startswith(
+        (OURS + "runner/", OURS + "libraries/")
+    )
 
 
 class _Table:

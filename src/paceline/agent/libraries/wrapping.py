@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, Callable
 
 
@@ -16,3 +18,20 @@ def wrap(owner: object, wrapper: Callable[..., Any], name: str = "") -> None:
             return wrapper(real, *args, **kwargs)
 
         setattr(owner, name, wrapped)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """For a while, one object's method goes through `wrapper`, which gets the real one first."""
+    if not hasattr(owner, name):
+        yield
+        return
+    earlier = vars(owner).get(name)
+    setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+    try:
+        yield
+    finally:
+        if earlier is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, earlier)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import faulthandler
+import functools
 import os
 import sys
 import time
@@ -19,9 +20,10 @@ from ..formats.worker_messages import (
     parse_run_script,
 )
 from ..imports.module_origin import ModuleOrigins, OwnPackage
+from ..libraries import catalogue
 from ..system.channel import Channel, move_away
-from . import awaited, ending, own_files, script, sigterm, spawn_entry, trainer_logs
-from .framework_hooks import Hooks
+from . import awaited, ending, own_files, script, seeds, sigterm, spawn_entry
+from .hooks import Hooks
 from .probe import Probe
 from .recorder import Recorder
 from .resuming import Resuming
@@ -89,6 +91,7 @@ def _work(
     if greeting.local_rank and "PYTHONBREAKPOINT" not in os.environ:
         sys.breakpointhook = _skip_breakpoint
 
+    unseeded = list(seeds.give(greeting.resume.first_seed, int(os.environ.get("RANK", 0))))
     recorder = Recorder(channel, tell, greeting.advice, preloaded)
     # They may differ from the template's. Set now, so that it counts as a change.
     sys.argv[1:] = greeting.command[2 if command[0] == "-m" else 1 :]
@@ -120,17 +123,14 @@ def _work(
                 hooks.store_keeper.serve(probe.wait_for_release)
 
     exit_handlers.insert(0, finish)
-    for module, hook in hooks.by_module.items():
+    for module, hook in unseeded:
         recorder.when_loaded(module, hook)
+    for module in catalogue.ADAPTERS:
+        recorder.when_loaded(module, functools.partial(catalogue.attach, hooks, module))
     recorder.when_loaded(spawn_entry.MODULE, lambda: spawn_entry.install(probe.spawned))
     recorder.when_loaded(
         "multiprocessing.spawn", lambda: awaited.let_children_show_their_stacks(faults)
     )
-    for module, hook in resuming.hooks():
-        recorder.when_loaded(module, hook)
-    if os.environ.get("RANK", "0") == "0":
-        for module, hook in trainer_logs.hooks(probe.logged).items():
-            recorder.when_loaded(module, hook)
 
     tell_own_files()
     failure: BaseException | None = None
@@ -146,6 +146,7 @@ def _work(
     recorder.stop()
     ours = os.getpid() == pid
     if ours and failure and ending.is_failure(failure):
+        resuming.after_an_error(failure)
         probe.tell_how_far(stacks.of_error(failure))
         hooks.failed()
     elif ours:

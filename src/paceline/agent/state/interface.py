@@ -1,31 +1,221 @@
-"""What snapshots need of the runner around the script."""
+"""What the core and the adapters know of each other. An adapter reports, and the core decides."""
 
 from __future__ import annotations
 
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Callable, NamedTuple, NoReturn, Protocol, TypeVar
 
-from ..formats.worker_messages import FromWorker
+from ..formats.origin import Witness
+from ..formats.worker_messages import FromWorker, ResumeOptions, StateRefused
+from .store.shared_memory import Slot
+
+T = TypeVar("T")
+
+Shapes = dict[str, str]
+"""For each parameter and optimiser, what must be the same for saved state to fit."""
 
 
-class Link(Protocol):
+class UnkeepableError(Exception):
+    """No snapshot can hold this state. The text says why, and can follow "since"."""
+
+
+class Captured(NamedTuple):
+    """Each field is any nest of arrays and of what can be pickled."""
+
+    weights: Any = None
+    """They must be finite. When loaded they are views of the snapshot, to be copied from."""
+    replicated: Any = None
+    """Like the weights, it is stored once for a node if it is the same on all ranks."""
+    own: Any = None
+    """What differs by rank: buffers, random states, counters."""
+
+
+State = dict[str, Captured]
+"""By the name of its part."""
+
+
+class Restoring(NamedTuple):
+    is_own: bool
+    """Otherwise this rank is new, or their number has changed, and it has another's state."""
+    is_asked_for: bool
+    """By `paceline restart`, so the script may have been edited."""
+    note: Callable[[str], None]
+    is_edited: bool = False
+
+
+class Part(Protocol):
+    """The weights, the optimisers, the place in the data, or any other piece of the state."""
+
+    name: str
+    is_in_checkpoints: bool
+    """A trainer's own checkpoint holds all of it, so its supplement need not."""
+
+    def capture(self) -> Captured: ...
+
+    def restore(self, saved: Captured, how: Restoring) -> None: ...
+
+
+class Description(NamedTuple):
+    """What a training was given, as one rank sees it."""
+
+    shapes: Shapes
+    weights: Sequence[float]
+    """A sample of the first."""
+    data: object = None
+    seed: object = None
+    settings: object = None
+    folder: str = ""
+
+
+class Ranks(Protocol):
+    rank: int
+    size: int
+
+    def gather(self, value: T) -> list[T]: ...
+
+    def broadcast(self, data: memoryview, source: int) -> None: ...
+
+    def vote(self, numbers: Sequence[int]) -> None:
+        """It waits for nobody. By the next step the others have voted too."""
+
+    def count_votes(self) -> list[int]:
+        """The highest of each number."""
+
+
+class Copied(NamedTuple):
+    is_finite: bool
+    digest: int
+    """Of a sample of the replicated values."""
+    is_torn: bool = False
+    background_seconds: float = 0.0
+
+
+class Copy(Protocol):
+    is_instant: bool
+    """It has ended by the time that the script goes on."""
+
+    def wait(self) -> Copied: ...
+
+
+class Packed(Protocol):
+    """A state that is ready to be copied. Its arrays are still the training's own."""
+
+    index: bytes
+    size: int
+    shares: int
+    layout: int
+    is_on_the_host: bool
+
+    def reserve(self, slot: Slot, may_allocate: Callable[[], bool]) -> bool:
+        """Whether the slot has room for it."""
+
+    def copy_to(self, slot: Slot) -> Copy: ...
+
+    def examine(self) -> Copied: ...
+
+    def as_bytes(self) -> Iterator[memoryview]: ...
+
+
+class PendingWitness(Protocol):
+    def is_ready(self) -> bool: ...
+
+    def result(self) -> Witness: ...
+
+
+class Arrays(Protocol):
+    """Packs, copies, samples and checks the arrays of one training."""
+
+    def pack(self, state: State, shapes: Shapes, share: int, shares: int) -> Packed:
+        """With `shares` 0, this rank holds all of its state."""
+
+    def unpack(self, index: memoryview, data: Mapping[int, memoryview], looks: bool) -> Captured:
+        """Each field is by part, except in format 1. `looks`: for its plain values alone."""
+
+    def shapes_in(self, index: memoryview) -> Shapes: ...
+
+    def capturing(self) -> AbstractContextManager[None]:
+        """Around the parts' captures, in which the model does not change."""
+
+    def unmap(self) -> None:
+        """Let go of the slots."""
+
+    def close(self) -> None:
+        """Take all hooks away."""
+
+    def sample(self) -> Any:
+        """Arrays with a few of each weight's values. It waits for no device."""
+
+    def matches(self, sample: Any) -> bool: ...
+
+    def are_finite(self) -> bool: ...
+
+    def between_steps(self) -> None: ...
+
+    def has_pending_gradients(self) -> bool: ...
+
+    def computes_exactly(self) -> bool:
+        """Whether one machine gives the same step the same numbers."""
+
+    def begin_witness(self) -> None:
+        """Watch the coming step."""
+
+    def weights_of_witness(self) -> list[float]:
+        """The sample that `Witness.weights` is taken from, as it is now."""
+
+    def end_witness(self) -> PendingWitness: ...
+
+
+class Loop(Protocol):
+    """`Trainer`, Lightning's, or a script's own with a `Checkpoint`."""
+
+    @property
+    def arrays(self) -> Arrays: ...
+
+    @property
+    def ranks(self) -> Ranks: ...
+
+    def describe(self) -> Description: ...
+
+    def parts(self) -> list[Part]:
+        """In the order in which they are restored."""
+
+    def is_replicated(self) -> bool:
+        """False if the weights or the optimiser's state are known to differ by rank."""
+
+    def upgrade(self, saved: Captured) -> State:
+        """The parts of a snapshot in format 1."""
+
+
+class WorkerHandle(Protocol):
+    """What a training needs of the runner around the script."""
+
     memory: int
     """The descriptor of the node's shared memory."""
     local_rank: int
-    procs: int
     world_size: int
-    output_dir: str
+    attempt: int
+    began_at: float
+    """When this node's agent did."""
+    options: ResumeOptions
+    opened: list[str]
+    """The trainings of this attempt so far."""
 
     def tell(self, message: FromWorker) -> None: ...
 
-    def new_series(self) -> int:
-        """The number for one more training. The runner then leaves the counting of steps to it."""
+    def note(self, text: str) -> None: ...
 
-    def is_latest(self, series: int) -> bool: ...
+    def warn(self, text: str, from_any_rank: bool = False) -> None: ...
 
-    def forbid_snapshots(self) -> None:
-        """From now on, no series is the latest."""
+    def refuse(self, refusal: StateRefused) -> NoReturn:
+        """End this attempt, at no cost in restarts."""
 
-    def began(self, series: int, step: int, source: str) -> None:
-        """`source`: what the state came from, in words. Empty if training starts afresh."""
+    def began(self, key: str, step: int, source: str, why_not: str, interval: int) -> None:
+        """`source`: what the state came from, in words. `why_not`: why there was none to use.
 
-    def reached(self, series: int, step: int) -> None: ...
+        `interval`: that of the snapshot which it goes on from, or else 0.
+        """
+
+    def reached(self, step: int) -> None: ...
+
+    def verified(self, verdict: str) -> None: ...

@@ -11,17 +11,18 @@ from typing import NamedTuple
 from .store import shared_memory
 
 PLAIN_LOOP = -1
-"""In place of a series: a script whose steps we know only from its optimiser."""
+"""In place of a training's key: a script whose steps we know only from its optimiser."""
 
 _MARK = struct.Struct("<?qqdqq")
-_FINGERPRINTS_AT = 1024
+_PLACES = 61
+_FINGERPRINTS_AT = 3072
 MOST_FINGERPRINTS = 32
 _FINGERPRINTS = struct.Struct(f"<?{MOST_FINGERPRINTS}I")
 
 
 class Mark(NamedTuple):
     is_set: bool
-    series: int
+    key: int
     step: int
     """-1 if it is not known."""
     step_time: float
@@ -45,22 +46,22 @@ class StepMarks:
             return shared_memory.first_page(self._memory)
         return mmap.mmap(-1, mmap.PAGESIZE)
 
-    def begin(self, series: int, step: int) -> Mark | None:
+    def begin(self, key: int, step: int) -> Mark | None:
         """Return where the last attempt that came this far ended."""
-        last = Mark(*_MARK.unpack_from(self._page, _offset(series)))
-        if not (last.is_set and last.series == series):
-            self._store(Mark(True, series, step, 0.0, -1, 0))
+        last = Mark(*_MARK.unpack_from(self._page, _offset(key)))
+        if not (last.is_set and last.key == key):
+            self._store(Mark(True, key, step, 0.0, -1, 0))
             return None
         times = last.times_ended_there + 1 if last.step == last.ended_before_at else 1
         last = last._replace(ended_before_at=last.step, times_ended_there=times)
         self._store(last._replace(step=step))
         return last
 
-    def reach(self, series: int, step: int) -> None:
-        mark, now = self._marks[series], time.monotonic()
-        first_step, first_at = self._first_steps.setdefault(series, (step, now))
+    def reach(self, key: int, step: int) -> None:
+        mark, now = self._marks[key], time.monotonic()
+        first_step, first_at = self._first_steps.setdefault(key, (step, now))
         step_time = (now - first_at) / (step - first_step) if step > first_step else mark.step_time
-        _MARK.pack_into(self._page, _offset(series), True, series, step, step_time, *mark[4:])
+        _MARK.pack_into(self._page, _offset(key), True, key, step, step_time, *mark[4:])
 
     def first_fingerprints(self, present: list[int]) -> list[int]:
         """Those of the first attempt. `present` are stored if this is the one."""
@@ -72,12 +73,10 @@ class StepMarks:
         return present
 
     def _store(self, mark: Mark) -> None:
-        self._marks[mark.series] = mark
-        _MARK.pack_into(self._page, _offset(mark.series), *mark)
+        self._marks[mark.key] = mark
+        _MARK.pack_into(self._page, _offset(mark.key), *mark)
 
 
-def _offset(series: int) -> int:
-    place = (
-        shared_memory.KEPT_SERIES if series == PLAIN_LOOP else series % shared_memory.KEPT_SERIES
-    )
+def _offset(key: int) -> int:
+    place = _PLACES if key == PLAIN_LOOP else key % _PLACES
     return place * _MARK.size

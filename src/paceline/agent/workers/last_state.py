@@ -17,13 +17,13 @@ def keep(context: AgentContext, state: str, has_time: bool) -> None:
     """`state`: how the node has ended."""
     keeper = context.snapshots
     if state == "succeeded":
-        keeper.remove_from_disk()
+        keeper.finish()
     elif has_time and keeper.folders:
         with contextlib.suppress(_GivenUpError):
             earlier = signal.signal(STOP_AT_ONCE, _give_up)
             try:
-                for series in sorted(keeper.folders, reverse=True):
-                    _write(context, series)
+                for training in reversed(keeper.folders):
+                    _write(context, training)
             finally:
                 signal.signal(STOP_AT_ONCE, earlier)
 
@@ -32,10 +32,10 @@ def _give_up(*_: object) -> None:
     raise _GivenUpError
 
 
-def _write(context: AgentContext, series: int) -> None:
-    folder = context.snapshots.folders[series]
+def _write(context: AgentContext, training: str) -> None:
+    folder = context.snapshots.folders[training]
     try:
-        step = context.snapshots.write_to_disk(series)
+        step = context.snapshots.write_to_disk(training)
     except OSError as error:
         context.log.warn(
             f"cannot write the newest snapshot to {folder}: {error.strerror}. A later run goes on "

@@ -26,7 +26,7 @@ class CheckpointFinder:
         self._pattern = os.path.expanduser(pattern)
         marker = os.path.join(context.config.output_dir, _MARKER)
         with contextlib.suppress(OSError):
-            open(marker, "x").close()
+            _mark(marker, context.config.run_id if context.config.fresh else "")
         self._since = _written_at(marker) or context.began
 
     def newest(self) -> str | None:
@@ -42,6 +42,15 @@ class CheckpointFinder:
                 return path
             self._log.warn_once(f"{path} is incomplete, so it is skipped")
         return None
+
+
+def _mark(path: str, fresh_run: str) -> None:
+    """`--fresh` renews it, but only once: the same run may be requeued."""
+    with open(path, "a+") as file:
+        file.seek(0)
+        if fresh_run and file.read() != fresh_run:
+            file.truncate(0)
+            file.write(fresh_run)
 
 
 def _written_at(path: str) -> float:

@@ -15,7 +15,7 @@ from ..formats.reports import TERMINATED, Clue, Kind, Position, RankSnapshot, Re
 from ..formats.traffic import Traffic
 from ..formats.worker_messages import FromWorker, Mismatch, ResumeOptions, RunScript
 from ..frameworks import RankInfo, Service, WorkerExtras, catalogue
-from ..system import processes
+from ..system import digests, processes
 from ..system.loop import Timer
 from ..system.oom import OomCounter
 from ..warm.manager import Start, WarmStartManager
@@ -36,6 +36,7 @@ _UNKILLABLE = 30.0
 _POLL = 0.05
 _SNAPSHOTS_PER_MESSAGE = 4
 _CLEAN_UP_TIME = 3.0
+_MOST_REFUSALS = 100
 _OWN_FAULTS = (Kind.EXCEPTION, Kind.HARDWARE)
 _IN_A_LOADER = "in DataLoader worker process"
 
@@ -177,9 +178,20 @@ class WorkerGroup:
         self._check()
 
     def _resume_options(self) -> ResumeOptions:
-        config = self._context.config
-        has_a_flag = config.resume_from is not None
-        return ResumeOptions(config.resume, has_a_flag, self._context.procs, config.output_dir)
+        context, config = self._context, self._context.config
+        return ResumeOptions(
+            is_on=config.resume,
+            has_a_flag=config.resume_from is not None,
+            is_fresh=config.fresh,
+            procs=context.procs,
+            output_dir=config.output_dir,
+            run=config.run_id,
+            continues=config.continues,
+            revision=context.script.revision,
+            command=digests.of_command(context.script.command),
+            first_seed=self._membership.first_seed,
+            refusals=context.snapshots.refusals[-_MOST_REFUSALS:],
+        )
 
     def _cannot_start(self, error: OSError) -> None:
         program = self._context.config.python or self._context.config.command[0]
@@ -236,7 +248,7 @@ class WorkerGroup:
         elif isinstance(message, worker_messages.Meeting):
             self._tell(protocol.Rendezvous(worker.rank, message.met))
         elif isinstance(message, worker_messages.WarnUser):
-            if worker.rank == 0:
+            if worker.rank == 0 or message.from_any_rank:
                 log.warn_once(message.text)
         elif isinstance(message, worker_messages.NoteForUser):
             if worker.rank == 0:
@@ -245,10 +257,13 @@ class WorkerGroup:
             self._metrics.note_not_finite(worker, message)
         elif isinstance(message, worker_messages.Resumed):
             log.event("resumed", attempt=self._membership.attempt, **message._asdict())
-        elif isinstance(message, worker_messages.SeriesOpened):
-            self._context.snapshots.folders[message.series] = message.folder
-        elif isinstance(message, worker_messages.SeriesSaved):
-            self._context.snapshots.saved_steps[message.series] = message.step
+        elif isinstance(message, (worker_messages.TrainingOpened, worker_messages.TrainingSaved)):
+            self._context.snapshots.hear(message)
+        elif isinstance(message, worker_messages.StateRefused):
+            self._context.snapshots.hear(message)
+            worker.kill()
+            if not self._shutdown:
+                self._tell(protocol.Redo(refuses_state=True))
         elif isinstance(message, worker_messages.ModuleMissing):
             self._on_missing(message.module)
         elif isinstance(message, Mismatch):

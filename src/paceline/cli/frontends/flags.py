@@ -24,6 +24,7 @@ _OWN = (
     "health_check",
     "start_timeout",
     "resume",
+    "fresh",
     "resume_from",
     "resume_args",
     "hang_timeout",

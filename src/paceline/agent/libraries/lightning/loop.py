@@ -1,89 +1,84 @@
 """`--resume` for Lightning.
 
-A snapshot holds what `dump_checkpoint` gives, and goes back in through Lightning's own restore, so
-the hooks of modules and callbacks see it as any checkpoint. Lightning's own way back into an epoch
-repeats and drops data, and skips a step of `ReduceLROnPlateau`. So the epoch is begun as a new one,
-and just before its first batch all is set to where it was.
+Lightning's own way back into an epoch repeats and drops data, and skips a step of
+`ReduceLROnPlateau`. So the fit is set up as a new one, the epoch is begun as a new one, and just
+before its first batch all is set to where it was.
 """
 
 from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from ...formats.worker_messages import NoteForUser
-from ...state.interface import Link
-from .. import trainers
-from ..finding import Found
-from ..own_checkpoints import OwnCheckpoints
-from ..series import Series
-from ..torch import data_cursor, state
+from ...state.interface import Captured, Description, Part, Restoring, State, WorkerHandle
+from ...state.search import kinds
+from ...state.search.walk import Scope
+from ...state.starting import NamedCheckpoint
+from ...state.training import Training
+from ..torch import (
+    data_cursor,
+    data_identity,
+    model_parts,
+    models,
+    optimizer_parts,
+    random_state,
+    trainer_loop,
+)
+from ..torch.arrays import TorchArrays
 from ..torch.data_cursor import DataCursor
-from ..torch.state import State
-from . import metrics as lightning_metrics
+from ..torch.ranks import Ranks
+from ..torch.schedule import Schedule
+from ..torch.trainer_loop import OwnPart, TorchParts
+from ..wrapping import replaced
+from .checkpoint_hooks import CheckpointHooks
+from .limits import Limits
+from .metrics import RunningMetrics
 
 _STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy"}
 _TUNERS = {"LearningRateFinder", "BatchSizeFinder"}
+_KEEP_THEIR_OWN = {"Checkpoint", "Timer", "ModelSummary", "ThroughputMonitor"}
+_MODULES_OWN = (
+    "_trainer",
+    "_current_fx_name",
+    "_metric_attributes",
+    "_device",
+    "_fabric_optimizers",
+)
+_SETTINGS = ("max_steps", "max_epochs", "accumulate_grad_batches", "gradient_clip_val")
 
 
-def train(link: Link, real: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def train(
+    worker: WorkerHandle, real: Callable[..., Any], trainer: Any, *args: Any, **kw: Any
+) -> Any:
     """In place of the trainer's `_fit_impl`, which `real` is."""
     if tuners := _TUNERS & _kinds(*trainer.callbacks):  # they train, and then go back
-        link.new_series()
-        link.tell(NoteForUser(f"--resume leaves a fit with {min(tuners)} alone"))
-        return real(trainer, *args, **kwargs)
-    cursor = DataCursor()
+        worker.note(f"--resume leaves a fit with {min(tuners)} alone")
+        return real(trainer, *args, **kw)
     with contextlib.ExitStack() as stack:
-
-        def restore(real_restore: Callable[..., None], path: Any = None, *more: Any) -> None:
-            """By now the process group and the whole model exist."""
-            real_restore(path, *more)
-            shapes = state.shapes(trainer.lightning_module)
-            if series := trainers.open_series(link, shapes, trainer.world_size):
-                stack.callback(series.close)
-                _Fit(series, trainer, cursor, stack).restore(real_restore, path)
-
-        connector = trainer._checkpoint_connector
-        stack.enter_context(trainers.replaced(connector, "_restore_modules_and_callbacks", restore))
-        stack.enter_context(_following_the_fetcher(trainer, cursor))
-        return real(trainer, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def _following_the_fetcher(trainer: Any, cursor: DataCursor) -> Iterator[None]:
-    """Python looks `__iter__` up on the class, and a fit may make a fetcher for each epoch."""
-    fetcher: Any = vars(sys.modules[type(trainer.fit_loop).__module__])["_DataFetcher"]
-    real = fetcher.__iter__
-
-    def start(instance: Any) -> Any:
-        if instance is trainer.fit_loop._data_fetcher:
-            cursor.before_start(instance.combined_loader.flattened)
-        return real(instance)
-
-    fetcher.__iter__ = start
-    try:
-        yield
-    finally:
-        fetcher.__iter__ = real
+        _Fit(worker, trainer, stack)
+        return real(trainer, *args, **kw)
 
 
 def _kinds(*objects: object) -> set[str]:
     return {kind.__name__ for x in objects for kind in type(x).__mro__}
 
 
-def _obstacle(trainer: Any) -> str:
+def _fetches_by_itself(trainer: Any) -> bool:
+    return "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
+
+
+def _unsupported_reason(trainer: Any) -> str:
     """Why snapshots cannot cover this trainer. Empty if they can."""
     kinds = _kinds(trainer.strategy)
     if not kinds & _STRATEGIES or "DeepSpeedStrategy" in kinds:
         return f"they do not cover {type(trainer.strategy).__name__}"
-    if "BaseFinetuning" in _kinds(*trainer.callbacks):
-        return "a fine-tuning callback changes the optimiser as training goes on"
-    if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
+    if _fetches_by_itself(trainer):
         return "training_step fetches its own batches"
-    return ""
+    return models.unsupported_reason(trainer.lightning_module, *trainer.optimizers)
 
 
 def _loops(loop: Any) -> Iterator[Any]:
@@ -93,172 +88,293 @@ def _loops(loop: Any) -> Iterator[Any]:
             yield from _loops(value)
 
 
-def _keeps_its_state(callback: Any) -> bool:
-    ways = (type(callback).state_dict, type(callback).on_save_checkpoint)
-    return not all(way.__qualname__.startswith("Callback.") for way in ways)
-
-
-def _saves_its_position(loaders: list[Any]) -> bool:
-    return all(hasattr(x, "state_dict") and hasattr(x, "load_state_dict") for x in loaders)
-
-
 class _Fit:
-    def __init__(
-        self, series: Series, trainer: Any, cursor: DataCursor, stack: contextlib.ExitStack
-    ) -> None:
-        self._series = series
-        self._trainer = trainer
-        self._stack = stack
-        self._connector = trainer._checkpoint_connector
-        self._model = trainer.lightning_module
-        self._parameters = state.parameter_names(self._model)
-        self._metrics = lightning_metrics.RunningMetrics(trainer)
-        self._checkpoints = OwnCheckpoints(series)
-        self._cursor = cursor
-        self._source = ""
-        self._snapshot: Found | None = None
+    training: Training
+    ranks: Ranks
+    _parts: TorchParts
+    _hooks: CheckpointHooks
+
+    def __init__(self, worker: WorkerHandle, trainer: Any, stack: contextlib.ExitStack) -> None:
+        self._worker, self._trainer, self._stack = worker, trainer, stack
+        self._connector, self._loop = trainer._checkpoint_connector, trainer.fit_loop
+        self.arrays = TorchArrays(lambda: trainer.lightning_module, lambda: trainer.optimizers)
+        stack.callback(self.arrays.close)
+        self._cursor = DataCursor(loads_ahead=False)
+        self._metrics = RunningMetrics(trainer)
+        self._data = OwnPart("data", self._place, self._go_to)
+        self._first_weights: list[float] = []
+        self._named: NamedCheckpoint | None = None
+        self._schedule: Schedule | None = None
+        self._at_build: Any = None
+        """The epoch and the state with which the loaders were last made anew."""
         self._has_begun = False
-        self._optimizers: state.Shapes = {}
+        self._replace(self._connector, "_restore_modules_and_callbacks", self._note_the_start)
+        self._replace(self._connector, "restore_training_state", self._note_the_settings)
+        self._replace(self._loop, "run", self._run)
+        self._follow_the_fetcher()
 
-    def restore(self, real_restore: Callable[..., None], asked_for: Any) -> None:
-        """Lightning has loaded what the script asked for, if anything. Load what is newer."""
-        trainer = self._trainer
-        self._replace(self._connector, "restore_training_state", self._restore_training_state)
-        self._replace(trainer.fit_loop, "run", self._run)
-        self._replace(trainer.fit_loop.epoch_loop, "advance", self._advance)
-        self._replace(trainer.strategy, "save_checkpoint", self._save_checkpoint)
-        if obstacle := _obstacle(trainer):
-            self._turn_off(obstacle)
-        self._source = str(asked_for or "")
-        step = self._connector._loaded_checkpoint.get("global_step", 0)
-        self._snapshot, checkpoint = trainers.choose_origin(self._series, self._checkpoints, step)
-        if checkpoint:
-            self._source = checkpoint.path
-            takes_a_choice = "weights_only" in inspect.signature(real_restore).parameters
-            # This very run wrote it, so it may hold more than weights.
-            real_restore(checkpoint.path, **({"weights_only": False} if takes_a_choice else {}))
+    def describe(self) -> Description:
+        trainer, model = self._trainer, self._trainer.lightning_module
+        shapes = {**models.shapes(model), **models.optimizer_shapes(trainer.optimizers)}
+        data = [data_identity.of(getattr(x, "dataset", x)) for x in self._loaders()]
+        numbers = [
+            (k, x) for k, x in sorted(model.hparams.items()) if type(x) in (int, float, bool)
+        ]
+        assert self._schedule
+        settings = (
+            [getattr(trainer, name) for name in _SETTINGS],
+            numbers,
+            self._schedule.settings(),
+        )
+        folders = [getattr(x, "save_dir", None) for x in trainer.loggers[:1]]
+        folder = str([trainer.default_root_dir, *folders])
+        return Description(
+            shapes, self._first_weights, data, None, (settings, self._cursor.grid), folder
+        )
 
-    def _turn_off(self, obstacle: str) -> None:
-        self._series.turn_off(f"{obstacle}. A restart goes on from Lightning's own checkpoint")
+    def parts(self) -> list[Part]:
+        return [*self._parts.all(), self._limits, self._hooks, self._metrics, self._data]
+
+    def is_replicated(self) -> bool:
+        return models.is_replicated(self._trainer.model)
+
+    def upgrade(self, saved: Captured) -> State:
+        own, found = saved.own, self.training.start.snapshot
+        assert found
+        position = self._cursor.upgraded(own["data"], found.header.world_size)
+        return {
+            **model_parts.split(self.arrays.model, {**saved.weights, **own["buffers"]}),
+            **optimizer_parts.upgraded(saved.replicated, own["checkpoint"]["lr_schedulers"]),
+            CheckpointHooks.name: Captured(own=own["checkpoint"]),
+            RunningMetrics.name: Captured(own=own["metrics"]),
+            self._data.name: Captured(own={"cursor": position}),
+        }
 
     def _replace(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        self._stack.enter_context(trainers.replaced(owner, name, wrapper))
+        self._stack.enter_context(replaced(owner, name, wrapper))
 
-    def _hand_over(self, loaded: State) -> None:
-        self._connector._loaded_checkpoint = {
-            **loaded.own["checkpoint"],
-            "state_dict": {**loaded.weights, **loaded.own["buffers"]},
-            "optimizer_states": loaded.optimizer,
-        }
-        self._connector.restore_model()
-        self._connector.restore_datamodule()
-        self._connector.restore_callbacks()
+    def _loaders(self) -> list[Any]:
+        return list(self._loop._combined_loader.flattened)
 
-    def _restore_training_state(self, real: Callable[[], None]) -> None:
-        """Only now do the optimisers exist, so only now can a snapshot be checked against them."""
-        self._optimizers = state.optimizer_shapes(self._trainer.optimizers)
-        if self._snapshot:
-            loaded = self._snapshot.load(self._model)
-            if self._series.suits(self._snapshot, loaded.own["optimizers"], self._optimizers):
-                self._source = self._snapshot.source
-                self._hand_over(loaded)
-            else:
-                self._snapshot = None
+    def _resumes_by_itself(self) -> bool:
+        """A stream that can save its place need not be loaded again."""
+        loaders = self._loaders()
+        is_stateful = all(hasattr(x, "load_state_dict") for x in loaders)
+        return is_stateful and not data_cursor.is_indexed(loaders)
+
+    def _follow_the_fetcher(self) -> None:
+        """Python looks these up on the class, and a fit may make a fetcher for each epoch."""
+        kind: Any = vars(sys.modules[type(self._loop).__module__])["_DataFetcher"]
+        real = kind.__iter__
+
+        def start(fetcher: Any) -> Any:
+            if fetcher is self._loop._data_fetcher:
+                self._cursor.use(fetcher.combined_loader.flattened, self._trainer.world_size)
+                self._cursor.before_start()
+            return real(fetcher)
+
+        kind.__iter__ = start
+        self._stack.callback(setattr, kind, "__iter__", real)
+
+    def _note_the_start(
+        self, real: Callable[..., None], path: Any = None, *args: Any, **kw: Any
+    ) -> None:
+        """Lightning is about to load what the script has asked for, if anything."""
+        if self._first_weights:
+            real(path, *args, **kw)
+            return
+        self._first_weights = self.arrays.first_weights() or [0.0]
+        real(path, *args, **kw)
+        if path:
+            self._named = NamedCheckpoint(
+                self._connector._loaded_checkpoint.get("global_step", 0), str(path)
+            )
+
+    def _note_the_settings(self, real: Callable[[], None]) -> None:
+        trainer = self._trainer
+        if self._schedule is None:
+            self._schedule = Schedule(
+                lambda: self.arrays.optimizers,
+                lambda: [x.scheduler for x in trainer.lr_scheduler_configs],
+            )
         real()
 
     def _run(self, real: Callable[[], None]) -> None:
-        """In place of the fit loop's."""
-        trainer, loop = self._trainer, self._trainer.fit_loop
-        series = self._series
-        series.is_replicated = state.is_replicated(trainer.model)
-        if obstacle := state.obstacle(self._model, *trainer.optimizers):
-            self._turn_off(obstacle)
-        series.begin(trainer.global_step, self._source)
-        if self._snapshot:
-            self._forget_the_restart()
-            loop._resuming_from_checkpoint = True  # or it would start the loaders once more
-            for tracker in (loop.epoch_progress.total, loop.epoch_progress.current):
-                tracker.ready = tracker.started = tracker.processed  # its start counts them again
+        """In place of the fit loop's. Only now do the optimisers and the loaders exist."""
+        trainer, loop = self._trainer, self._loop
+        loop.setup_data()
+        if loop._combined_loader is None or not trainer_loop.spans_the_workers(
+            self._worker, trainer.world_size
+        ):
+            real()
+            return
+        self.ranks, grid = Ranks(), self._cursor.grid
+        self._step_size = grid.batch_size * grid.ranks * trainer.accumulate_grad_batches
+        self._limits = Limits(trainer)
+        self.training = training = Training(self._worker, self)
+        start = training.resume(self._named)
+        if reason := _unsupported_reason(trainer):
+            training.turn_off(f"{reason}. A restart goes on from Lightning's own checkpoint")
+        assert self._schedule
+        self._parts = TorchParts(self.arrays, self._schedule, self._scope())
+        self._hooks = CheckpointHooks(trainer, self._resumes_by_itself())
+        training.variables = self._parts.changes.variables()
+        if start.checkpoint and not start.is_the_scripts:
+            with training.loading():
+                self._load(start.checkpoint, is_alone=start.snapshot is None)
+        self._replace(loop, "setup_data", self._build)
+        if start.snapshot:
+            self._begin_the_epoch_anew()
+        elif training.has_changed_settings:
+            self._schedule.impose(training.restoring())
+        training.begin(trainer.global_step)
+        self._replace(loop.epoch_loop, "advance", self._advance)
+        self._replace(trainer.strategy, "batch_to_device", self._note_the_batch)
+        for callback in trainer.checkpoint_callbacks:
+            self._replace(callback, "file_exists", self._file_exists)
+        self._replace(trainer.strategy, "save_checkpoint", self._save_checkpoint)
+        with training.running():
+            real()
+
+    def _scope(self) -> Scope:
+        trainer = self._trainer
+        callbacks = [x for x in trainer.callbacks if not kinds.is_a_service(type(x))]
+        theirs = [x for x in callbacks if _kinds(x) & _KEEP_THEIR_OWN]
+        roots = trainer_loop.by_class(x for x in callbacks if x not in theirs)
+        foreign = {"trainer": trainer, **trainer_loop.by_class(theirs), **self._cursor.roots()}
+        foreign.update({f"loader {number}": x for number, x in enumerate(self._loaders())})
+        skipped = {id(trainer.lightning_module): _MODULES_OWN}
+        return Scope({**roots, "datamodule": trainer.datamodule}, foreign, skipped)
+
+    def _load(self, path: str, is_alone: bool) -> None:
+        trainer, connector = self._trainer, self._connector
+        load = type(connector)._restore_modules_and_callbacks
+        # This very training wrote it, so it may hold more than weights.
+        choice = (
+            {"weights_only": False} if "weights_only" in inspect.signature(load).parameters else {}
+        )
+        load(connector, path, **choice)
+        for callback in trainer.callbacks:
+            if "BaseFinetuning" in _kinds(callback):  # it gives the optimiser its later groups
+                callback.on_fit_start(trainer, trainer.lightning_module)
+        connector.restore_training_state()
+        connector.resume_end()
+        if is_alone:
+            self._loop._combined_loader = None
+
+    def _begin_the_epoch_anew(self) -> None:
+        training, loop = self.training, self._loop
+        self._parts.restore_the_model_early(training)
+        training.restore([self._limits, self._hooks])
+        self._forget_the_restart()
+        saved = training.saved_state()[self._data.name].own
+        if saved.get("at_build"):
+            with training.loading():
+                self._build_as_then(*saved["at_build"])
+        elif self._trainer.reload_dataloaders_every_n_epochs:
+            loop._last_train_dl_reload_epoch = saved.get("built_in", self._trainer.current_epoch)
+        loop._resuming_from_checkpoint = True  # or it would start the loaders once more
+        for tracker in (loop.epoch_progress.total, loop.epoch_progress.current):
+            tracker.ready = tracker.started = tracker.processed  # its start counts them again
+        then, now = saved.get("step_size"), self._step_size
+        if then and now and self._trainer.max_steps < 0:
+            by_step = (x for x in self._trainer.lr_scheduler_configs if x.interval == "step")
+            self._parts.schedule.paces = {id(x.scheduler): then / now for x in by_step}
+
+    def _build(self, real: Callable[[], None]) -> None:
+        """In place of `setup_data`, which makes the loaders anew if the trainer was told to."""
+        if self._loop._should_reload_train_dl and self._trainer.current_epoch:
+            changes = [x for x in self._parts.changes.gather(frozen=True) if x[0] != "array"]
+            self._at_build = self._trainer.current_epoch, random_state.get(), changes
         real()
 
+    def _build_as_then(self, epoch: int, random: Any, changes: Any) -> None:
+        loop, progress = self._loop, self._loop.epoch_progress.current
+        self._parts.changes.restore(Captured(own=changes), self.training.restoring())
+        if self.training.restoring().is_own:
+            random_state.restore(random)
+        today, progress.processed, loop._combined_loader = progress.processed, epoch, None
+        type(loop).setup_data(loop)
+        progress.processed, self._at_build = today, (epoch, random, changes)
+
     def _forget_the_restart(self) -> None:
-        for loop in _loops(self._trainer.fit_loop):
+        for loop in _loops(self._loop):
             loop._restarting = loop._resuming_from_checkpoint = False
             loop._loaded_from_state_dict = False
 
     def _advance(self, real: Callable[[Any], None], fetcher: Any) -> None:
         """In place of the epoch loop's, which trains on one batch."""
-        trainer, loaders = self._trainer, fetcher.combined_loader.flattened
+        trainer, training, cursor = self._trainer, self.training, self._cursor
         if not self._has_begun:
             self._has_begun = True
-            self._series.tell_limits(
-                *(() if _saves_its_position(loaders) else data_cursor.limits(loaders)),
-                *trainers.forgetful(trainer.callbacks, _keeps_its_state),
-            )
-        if self._snapshot:
-            self._go_on_from(self._snapshot, fetcher)
-            self._snapshot = None
-        done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        holds_no_gradients = done % trainer.accumulate_grad_batches == 0
-        if holds_no_gradients:
-            capture = self._capture if self._cursor.knows_its_position else None
-            self._series.between_steps(trainer.global_step, capture)
-        self._cursor.before_fetch(self._series.may_be_due_after(trainer.global_step + 1))
+            if training.series.is_on and not self._resumes_by_itself():
+                for limit in data_cursor.limits(self._loaders()):
+                    self._worker.note(limit)
+            if training.start.snapshot:
+                self._parts.restore(
+                    training, [self._limits, self._hooks, self._metrics], self._data
+                )
+            training.check()
+        cursor.loads_ahead = fetcher.length is None
+        knows_its_place = cursor.knows_its_position
+        if cursor.batches and _fetches_by_itself(trainer):
+            knows_its_place = False
+        training.between_steps(trainer.global_step, knows_its_place)
+        cursor.before_fetch(
+            training.may_be_due_after(trainer.global_step + len(trainer.optimizers))
+        )
         real(fetcher)
         self._metrics.add_what_was_restored()
-        self._series.reached(trainer.global_step)
+        training.reached(trainer.global_step)
 
-    def _go_on_from(self, snapshot: Found, fetcher: Any) -> None:
-        """All is loaded once more, since DDP and the hooks of the start may have changed it."""
-        trainer, cursor, loaded = self._trainer, self._cursor, snapshot.load(self._model)
-        self._hand_over(loaded)
-        type(self._connector).restore_training_state(self._connector)
-        self._connector._loaded_checkpoint = {}
-        loop, loaders = trainer.fit_loop, fetcher.combined_loader.flattened
+    def _note_the_batch(self, real: Callable[..., Any], batch: Any, *args: Any, **kw: Any) -> Any:
+        if self._trainer.training:
+            self.arrays.steps.note_batch(batch, self._cursor.samples_of_the_batch())
+        return real(batch, *args, **kw)
+
+    def _place(self) -> dict[str, Any]:
+        return {
+            "cursor": self._cursor.position(),
+            "at_build": self._at_build,
+            "built_in": self._loop._last_train_dl_reload_epoch,
+            "step_size": self._step_size,
+        }
+
+    def _go_to(self, saved: Any, how: Restoring) -> None:
+        loop, cursor, fetcher = self._loop, self._cursor, self._loop._data_fetcher
         self._forget_the_restart()
         progress = loop.epoch_loop.batch_progress.current
-        position = {**loaded.own["data"], "batches": progress.ready}
-        if not snapshot.is_own:
-            progress.increment_by(self._batches_for_these_ranks(snapshot) - progress.ready)
-            position = cursor.position_after(progress.ready, loaders)
-        if _saves_its_position(loaders):
+        position = cursor.on_this_grid(saved["cursor"])
+        if position is not saved["cursor"]:
+            how.note(
+                "a batch has another number of samples now, and the epoch goes on after those done"
+            )
+            done = position["batches"]
+            if position["offset"]:
+                length = len(self._loaders()[0])
+                done = length - cursor.batches_left(position, length)
+            progress.increment_by(
+                min(done, self._trainer.num_training_batches - 1) - progress.ready
+            )
+        if self._resumes_by_itself():
             fetcher.combined_loader._load_state_dicts(loop._combined_loader_states_to_load)
-            position["batches"] = 0
-        cursor.go_to(position, loaders, lambda: iter(fetcher))
-        cursor.restore(position["now"])
+            position = {**position, "batches": 0}
+        loop._combined_loader_states_to_load = []
+
+        def start() -> Any:
+            for loader in self._loaders():
+                sys.modules[type(loop).__module__]._set_sampler_epoch(
+                    loader, self._trainer.current_epoch
+                )
+            return iter(fetcher)
+
+        cursor.go_to(position, start, how.is_own)
         fetcher.fetched = max(fetcher.fetched, progress.ready)
-        self._metrics.restore(loaded.own["metrics"], snapshot.is_own)
 
-    def _batches_for_these_ranks(self, snapshot: Found) -> int:
-        """As many samples as the snapshot's ranks had behind them, in whole steps."""
-        trainer = self._trainer
-        done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        batches = done * snapshot.header.world_size // trainer.world_size
-        batches = min(batches, trainer.num_training_batches - 1)
-        return int(batches - batches % trainer.accumulate_grad_batches)
-
-    def _capture(self) -> State:
-        trainer = self._trainer
-
-        def fit_loop_alone(_: object) -> dict[str, Any]:
-            return {"fit_loop": trainer.fit_loop.state_dict()}
-
-        if change := state.difference(self._optimizers, state.optimizer_shapes(trainer.optimizers)):
-            raise ValueError(change)  # a restarted script could not load it
-        with trainers.replaced(self._connector, "_get_loops_state_dict", fit_loop_alone):
-            checkpoint = self._connector.dump_checkpoint(weights_only=False)
-        model = state.split(checkpoint.pop("state_dict"), self._parameters)
-        optimizers = checkpoint.pop("optimizer_states")
-        for holder in ("hyper_parameters", "datamodule_hyper_parameters"):
-            checkpoint.pop(holder, None)  # the script sets them again, and they may be large
-        own = {
-            "checkpoint": checkpoint,
-            "buffers": model.buffers,
-            "optimizers": self._optimizers,
-            "data": self._cursor.position(),
-            "metrics": self._metrics.capture(),
-        }
-        return State(model.weights, optimizers, own)
+    def _file_exists(self, real: Callable[..., bool], path: Any, *args: Any, **kwargs: Any) -> bool:
+        """Or `last.ckpt` would stay behind for good, and `last-v1.ckpt` take its place."""
+        is_to_be_replaced = os.path.abspath(path) in self.training.written_again
+        return not is_to_be_replaced and real(path, *args, **kwargs)
 
     def _save_checkpoint(
         self, real: Callable[..., None], checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any
@@ -266,4 +382,4 @@ class _Fit:
         is_whole = "optimizer_states" in checkpoint or "lr_schedulers" in checkpoint
         real(checkpoint, filepath, *args, **kwargs)
         if is_whole and "://" not in str(filepath):
-            self._checkpoints.add(self._trainer.global_step, str(filepath))
+            self.training.saved(self._trainer.global_step, str(filepath))

@@ -4,40 +4,35 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...state.interface import Captured, Restoring
+
 
 class RunningMetrics:
+    name = "metrics"
+    is_in_checkpoints = False
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._torchmetrics = {
-            name: module
-            for name, module in trainer.lightning_module.named_modules()
-            if hasattr(module, "_defaults") and hasattr(module, "_update_count")
-        }
         self._restored: dict[str, Any] = {}
         """Sums of `self.log`, each until the script has logged that name again."""
 
-    def capture(self) -> dict[str, Any]:
+    def capture(self) -> Captured:
         logged = {
             key: (result.value, getattr(result, "cumulated_batch_size", None))
             for key, result in self._results().items()
             if result.is_tensor and result.meta.on_epoch and not result.has_reset
         }
-        modules = {
-            name: {field: getattr(metric, field) for field in (*metric._defaults, "_update_count")}
-            for name, metric in self._torchmetrics.items()
-        }
         latest = dict(self._trainer._logger_connector._callback_metrics)
-        return {"logged": {**self._restored, **logged}, "modules": modules, "latest": latest}
+        return Captured(own={"logged": {**self._restored, **logged}, "latest": latest})
 
-    def restore(self, stored: dict[str, Any], is_own: bool) -> None:
+    def restore(self, saved: Captured, how: Restoring) -> None:
         """Another rank's sums would count its samples twice."""
-        self._trainer._logger_connector._callback_metrics.update(stored["latest"])
-        if not is_own:
+        self._trainer._logger_connector._callback_metrics.update(saved.own["latest"])
+        if not how.is_own:
             return
-        self._restored = stored["logged"]
-        for name in self._torchmetrics.keys() & stored["modules"].keys():
-            for field, value in stored["modules"][name].items():
-                setattr(self._torchmetrics[name], field, value)
+        self._restored = saved.own["logged"]
+        for name, fields in saved.own.get("modules", {}).items():  # format 1, for torchmetrics
+            vars(self._trainer.lightning_module.get_submodule(name)).update(fields)
 
     def add_what_was_restored(self) -> None:
         """Lightning makes a sum only at the first `self.log` of its name."""

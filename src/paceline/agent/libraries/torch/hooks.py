@@ -12,10 +12,23 @@ import time
 from typing import Any, Callable
 
 from ...formats.traffic import Endpoint
+from ..interface import Runner
 from ..wrapping import wrap
+from . import flight_recorder
 from .store import StoreKeeper
 
 _LONGEST_WAIT = 20.0
+
+
+def attach(runner: Runner, torch: Any) -> None:
+    on_optimizer_step(runner.before_step, "pre")
+    on_optimizer_step(runner.after_step)
+    _watch_rendezvous(
+        runner.size, runner.meeting, runner.traffic.note_endpoint, runner.store_keeper
+    )
+    on_graph_replay(runner.replayed_a_graph)
+    runner.traffic.transfers.watch()
+    flight_recorder.turn_on(str(getattr(torch, "__version__", "")))
 
 
 def on_optimizer_step(callback: Callable[[Any], None], moment: str = "post") -> None:
@@ -78,8 +91,11 @@ def leave_operators_registered() -> None:
             entry.atexit = False
 
 
-def watch_rendezvous(
-    tell: Callable[[bool], None], note: Callable[[Endpoint], None], keeper: StoreKeeper
+def _watch_rendezvous(
+    world_size: int,
+    tell: Callable[[bool], None],
+    note: Callable[[Endpoint], None],
+    keeper: StoreKeeper,
 ) -> None:
     """Call `tell(False)` when the rank begins to wait for the others, `tell(True)` once all met.
 
@@ -90,8 +106,7 @@ def watch_rendezvous(
     create = getattr(module, "_create_c10d_store", None)
     if create is None:
         return
-    ours = (os.environ.get("MASTER_PORT"), os.environ.get("WORLD_SIZE"))
-    world_size = int(os.environ["WORLD_SIZE"])
+    ours = (os.environ.get("MASTER_PORT"), str(world_size))
 
     def _create_c10d_store(
         hostname: str, port: int, rank: int, size: int, *args: Any, **kwargs: Any

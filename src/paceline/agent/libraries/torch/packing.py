@@ -16,13 +16,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .state import Shapes, State
-
-OWN = -1
-"""In place of a share: the rank's own part holds the tensor."""
+from ...state.finding import OWN
+from ...state.interface import Captured, Shapes
+from .sampling import PLAIN
 
 _ALIGNMENT = 64
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Entry(NamedTuple):
@@ -33,7 +31,7 @@ class Entry(NamedTuple):
     offset: int
 
 
-def stored_tensor(number: int) -> Any:
+def stored_tensor(*_: object) -> Any:
     """Stands in the pickle for a tensor. `_Unpickler` puts its own function in its place."""
     raise TypeError("a snapshot's index must be read by `unpack`")
 
@@ -51,26 +49,37 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind in _PLAIN and value.layout is torch.strided and not value.is_quantized:
-            self.tensors.append(value)
-            return stored_tensor, (len(self.tensors) - 1,)
+        if kind in PLAIN and value.layout is torch.strided and not value.is_quantized:
+            return stored_tensor, self._add(value)
         if kind.__name__ == "DTensor":
             self.has_shards = True
             mesh, local = _describe(value.device_mesh), value.to_local()
             return stored_shard, (local, mesh, value.placements, value.shape, value.stride())
         return NotImplemented
 
+    def _add(self, tensor: torch.Tensor) -> tuple[object, ...]:
+        """A fused optimiser pairs elements by their place in memory, so strides are kept."""
+        self.tensors.append(tensor)
+        if tensor.ndim < 4 and tensor.is_contiguous():
+            return (len(self.tensors) - 1,)
+        strides = tensor.stride()
+        in_memory_order = tensor.permute(sorted(range(tensor.ndim), key=lambda x: -strides[x]))
+        if not in_memory_order.is_contiguous():  # it has gaps, or repeats itself
+            return (len(self.tensors) - 1,)
+        self.tensors[-1] = in_memory_order
+        return len(self.tensors) - 1, tuple(tensor.shape), strides
 
-class Packed:
+
+class Pickled:
     """Its tensors are the training's own: first the weights, then the optimiser's and the rest."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: Captured) -> None:
         file = io.BytesIO()
         pickler = _Pickler(file)
         self.tensors = pickler.tensors
         pickler.dump(state.weights)
         self.weights_end = len(self.tensors)
-        pickler.dump(state.optimizer)
+        pickler.dump(state.replicated)
         self.replicated_end = len(self.tensors)
         self.has_shards = pickler.has_shards
         pickler.dump(state.own)
@@ -89,7 +98,7 @@ class Span(NamedTuple):
 class Layout:
     """Where each tensor goes. The ranks of a node work out the same shares without a word."""
 
-    def __init__(self, packed: Packed, share: int, shares: int) -> None:
+    def __init__(self, packed: Pickled, share: int, shares: int) -> None:
         self.kinds = packed.kinds
         self.shares = shares
         self.mine: list[int] = []
@@ -127,7 +136,7 @@ class Layout:
             spans.append(Span(tensor.dtype, offset, tensor.numel()))
 
 
-def index(packed: Packed, layout: Layout, stored_shapes: bytes) -> bytes:
+def index(packed: Pickled, layout: Layout, stored_shapes: bytes) -> bytes:
     return pickle.dumps((stored_shapes, layout.stored_entries, packed.pickles))
 
 
@@ -142,15 +151,18 @@ def view(data: Any, entry: Entry) -> torch.Tensor:
     return torch.frombuffer(data, dtype=dtype, count=count, offset=entry.offset).view(entry.shape)
 
 
-def unpack(index: memoryview, data: Mapping[int, memoryview], model: torch.nn.Module) -> State:
-    """`data`: by share, and under `OWN` that of the part whose index this is."""
+def unpack(
+    index: memoryview, data: Mapping[int, memoryview], model: torch.nn.Module | None
+) -> Captured:
+    """`data`: by share, and under `OWN` that of the part whose index this is.
+
+    With no model it only looks: nothing is copied, and shards are left out.
+    """
     _, entries, pickles = pickle.loads(index)
     unpickler = _Unpickler(pickles, [Entry(*x) for x in pickle.loads(entries)], data, model)
     weights = unpickler.load()
-    unpickler.copies = True
-    optimizer = unpickler.load()  # it moves its state to the parameters' devices by itself
-    unpickler.moves = True
-    return State(weights, optimizer, unpickler.load())
+    unpickler.copies = model is not None
+    return Captured(weights, unpickler.load(), unpickler.load())
 
 
 class _Unpickler(pickle.Unpickler):
@@ -159,10 +171,10 @@ class _Unpickler(pickle.Unpickler):
         pickles: bytes,
         entries: Sequence[Entry],
         data: Mapping[int, memoryview],
-        model: torch.nn.Module,
+        model: torch.nn.Module | None,
     ) -> None:
         super().__init__(io.BytesIO(pickles))
-        self.copies = self.moves = False
+        self.copies = False
         self._entries = entries
         self._data = data
         self._model = model
@@ -174,12 +186,17 @@ class _Unpickler(pickle.Unpickler):
             return self._shard
         return super().find_class(module, name)
 
-    def _tensor(self, number: int) -> torch.Tensor:
+    def _tensor(self, number: int, shape: Any = None, strides: Any = None) -> torch.Tensor:
         entry = self._entries[number]
         tensor = view(self._data[entry.share], entry)
-        return tensor.to(entry.device if self.moves else "cpu", copy=self.copies)
+        if self.copies:
+            is_there = entry.device == "cpu" or torch.cuda.is_available()
+            tensor = tensor.to(entry.device if is_there else "cpu", copy=True)
+        return tensor if shape is None else tensor.as_strided(shape, strides)
 
     def _shard(self, local: Any, described: str, placements: Any, shape: Any, stride: Any) -> Any:
+        if self._model is None:
+            return None
         meshes = (getattr(parameter, "device_mesh", None) for parameter in self._model.parameters())
         mesh = next(x for x in meshes if x is not None and _describe(x) == described)
         sharded = sys.modules["torch.distributed.tensor"].DTensor

@@ -11,15 +11,20 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...formats import snapshot_header
-from ...formats.snapshot_header import Header
+from ...formats.snapshot_header import SnapshotHeader
 
 FOLDER = "paceline-snapshots"
+UNUSED = "unused"
+"""Below a folder of snapshots: those that were set aside."""
+SUPPLEMENTS = "supplements"
+"""Below it too: snapshots of all that a trainer's checkpoint of the same step lacks."""
 
 _CHUNK = 16 << 20  # between two chunks, a signal can end the writing
+_NAME = re.compile("([0-9a-f]+)-step-([0-9]+)-")
 
 
 class PartFile(NamedTuple):
-    header: Header
+    header: SnapshotHeader
     path: str
 
     def view_index(self) -> memoryview:
@@ -36,6 +41,11 @@ class PartFile(NamedTuple):
         is_complete = (len(index), len(data)) == (self.header.index_size, self.header.data_size)
         return is_complete and zlib.crc32(data, zlib.crc32(index)) == self.header.checksum
 
+    def amend(self, header: SnapshotHeader) -> None:
+        """Give it another header, if it is still there."""
+        with contextlib.suppress(OSError), open(self.path, "r+b") as file:
+            file.write(snapshot_header.encode(header._replace(checksum=self.header.checksum)))
+
     def _view(self) -> memoryview:
         with open(self.path, "rb") as file:
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
@@ -46,29 +56,34 @@ class Listing(NamedTuple):
     unreadable: list[str]
 
 
-def _data_start(header: Header) -> int:
+def _data_start(header: SnapshotHeader) -> int:
     """At a page's boundary, so that every tensor is aligned."""
     pages = -(-header.index_size // snapshot_header.SIZE)
     return (1 + pages) * snapshot_header.SIZE
 
 
-def _paths(folder: str, series: int) -> list[str]:
-    """With those of parts that were never finished."""
+def steps_by_path(folder: str, training: str | None = None) -> dict[str, int]:
+    """With the parts that were never finished. None stands for every training."""
     try:
         names = sorted(os.listdir(folder))
     except OSError:
-        return []
-    return [os.path.join(folder, x) for x in names if re.match(f"{series}-step-[0-9]+-", x)]
+        return {}
+    matches = filter(None, map(_NAME.match, names))
+    return {os.path.join(folder, x.string): int(x[2]) for x in matches if training in (None, x[1])}
 
 
-def listing(folder: str, series: int) -> Listing:
+def listing(folder: str, training: str | None = None) -> Listing:
     found = Listing([], [])
-    for path in _paths(folder, series):
+    for path in steps_by_path(folder, training):
         if not path.endswith(".snapshot"):
             continue
-        header = None
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            header = snapshot_header.decode(file.read(snapshot_header.SIZE))
+        try:
+            with open(path, "rb") as file:
+                header = snapshot_header.decode(file.read(snapshot_header.SIZE))
+        except FileNotFoundError:  # another node has just removed it
+            continue
+        except OSError:
+            header = None
         if header:
             found.parts.append(PartFile(header, path))
         else:
@@ -77,13 +92,13 @@ def listing(folder: str, series: int) -> Listing:
 
 
 def write(
-    folder: str, header: Header, index: bytes | memoryview, data: Iterable[memoryview]
-) -> None:
+    folder: str, header: SnapshotHeader, index: bytes | memoryview, data: Iterable[memoryview]
+) -> PartFile:
     """The folder's parent must exist: a run that was deleted stays deleted."""
     with contextlib.suppress(FileExistsError):
         os.mkdir(folder)
-    name = f"{header.series}-step-{header.step}-{header.writer}-rank-{header.rank}"
-    partial = os.path.join(folder, f"{name}.partial")
+    name = f"{header.training}-step-{header.step}-{header.writer}-rank-{header.rank}"
+    partial, whole = (os.path.join(folder, f"{name}.{x}") for x in ("partial", "snapshot"))
     try:
         with open(partial, "wb") as file:
             file.seek(snapshot_header.SIZE)
@@ -93,40 +108,38 @@ def write(
                 for start in range(0, len(piece), _CHUNK):
                     checksum = zlib.crc32(piece[start : start + _CHUNK], checksum)
                     file.write(piece[start : start + _CHUNK])
+            header = header._replace(checksum=checksum)
             file.seek(0)
-            file.write(snapshot_header.encode(header._replace(checksum=checksum)))
+            file.write(snapshot_header.encode(header))
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, os.path.join(folder, f"{name}.snapshot"))
+        os.replace(partial, whole)
     finally:
-        _remove(partial)
+        discard(partial)
+    return PartFile(header, whole)
 
 
-def prune(folder: str, series: int, kept: snapshot_header.Identity) -> None:
+def prune(folder: str, kept: SnapshotHeader) -> None:
     """Remove what is older than that snapshot, once all its parts are there."""
-    parts = listing(folder, series).parts
-    if snapshot_header.is_whole(x.header for x in parts if x.header.identity == kept):
-        remove(folder, series, before_step=kept.step)
+    parts = listing(folder, kept.training).parts
+    if snapshot_header.is_whole(x.header for x in parts if x.header.id == kept.id):
+        remove(folder, kept.training, before_step=kept.step)
 
 
-def remove(folder: str, series: int, before_step: float = float("inf")) -> None:
-    for path in _paths(folder, series):
-        if _step(path) < before_step:
-            _remove(path)
+def remove(folder: str, training: str, before_step: float = float("inf")) -> None:
+    for path, step in steps_by_path(folder, training).items():
+        if step < before_step:
+            discard(path)
 
 
-def set_aside(folder: str, series: int, after_step: int) -> None:
-    """A snapshot that could not be used may yet be wanted, as when an edit is taken back."""
-    for path in _paths(folder, series):
-        if _step(path) > after_step:
-            with contextlib.suppress(OSError):
-                os.renames(path, os.path.join(folder, "unused", os.path.basename(path)))
+def set_aside(path: str) -> None:
+    """State that is not used may yet be wanted."""
+    folder, name = os.path.split(path)
+    with contextlib.suppress(OSError):
+        os.makedirs(os.path.join(folder, UNUSED), exist_ok=True)
+        os.rename(path, os.path.join(folder, UNUSED, name))
 
 
-def _step(path: str) -> int:
-    return int(os.path.basename(path).split("-")[2])
-
-
-def _remove(path: str) -> None:
+def discard(path: str) -> None:
     with contextlib.suppress(OSError):
         os.remove(path)

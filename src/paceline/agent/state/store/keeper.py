@@ -4,52 +4,96 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Collection
 
-from ...formats.snapshot_header import is_whole
-from . import files as snapshot_files
-from . import shared_memory
+from ...formats.protocol import FirstSeed
+from ...formats.snapshot_header import NewerFormatError, is_whole
+from ...formats.worker_messages import StateRefused, TrainingOpened, TrainingSaved
+from . import files, records, shared_memory
 from .shared_memory import FilledSlot
 
 
 class SnapshotKeeper:
-    def __init__(self, procs: int) -> None:
+    def __init__(self, procs: int, output_dir: str) -> None:
         self.fd = shared_memory.create()
-        self.folders: dict[int, str] = {}
-        """Where each series of snapshots belongs on disk."""
-        self.saved_steps: dict[int, int] = {}
-        """Of each series, the step up to which `Checkpoint` has saved it already."""
+        self.folders: dict[str, str] = {}
+        """Where each training's snapshots belong on disk."""
+        self.refusals: list[StateRefused] = []
+        self.last_seed = 0
+        """Of the last attempt."""
         self._procs = procs
+        self._saved_steps: dict[str, int] = {}
+        """Of each training, the step up to which `Checkpoint` has saved it already."""
+        self._abandoned: set[str] = set()
+        self._shared_folder = os.path.join(output_dir, files.FOLDER)
 
-    def write_to_disk(self, series: int) -> int | None:
-        """Return the newest step that was written, if any. Raises OSError."""
-        folder, parts = self.folders[series], self._worth_writing(series)
+    def hear(self, news: TrainingOpened | TrainingSaved | StateRefused) -> None:
+        if isinstance(news, TrainingOpened):
+            self.folders[news.training] = news.folder
+            self._saved_steps.pop(news.training, None)
+            self._abandoned.discard(news.training)
+        elif isinstance(news, TrainingSaved):
+            self._saved_steps[news.training] = news.step
+        elif news not in self.refusals:
+            self.refusals.append(news)
+            self._abandoned.add(news.training)
+
+    def first_seed(self, command: str, runs: Collection[str], is_fresh: bool) -> FirstSeed:
+        """That of the state which the next attempt may continue, or else a new one."""
+        if self.folders:
+            return FirstSeed(self.last_seed, has_state=True)
+        origins = []
+        with contextlib.suppress(NewerFormatError):  # the worker will say so
+            origins = [x.origin for x in records.read_all(self._shared_folder).values()]
+        ours = [x for x in origins if not set(x.runs).isdisjoint(runs)]
+        alike = [x for x in origins if x.command == command and not (x.is_finished or is_fresh)]
+        if ours or alike:
+            return FirstSeed(max(ours or alike, key=lambda x: x.time).first_seed, has_state=True)
+        return FirstSeed(int.from_bytes(os.urandom(6), "little"))
+
+    def write_to_disk(self, training: str) -> int | None:
+        """Return the step that a later run will go on from, if any was written. Raises OSError."""
+        folder, parts = self.folders[training], self._worth_writing(training)
         for part in parts:
-            snapshot_files.write(folder, part.header, part.view_index(), [part.view_data()])
+            files.write(folder, part.header, part.view_index(), [part.view_data()])
         if not parts:
             return None
-        identities = [part.header.identity for part in parts]
-        snapshot_files.prune(folder, series, min(identities))
-        return max(identities).step
+        files.prune(folder, parts[-1].header)
+        by_step = {part.header.step: part.header for part in parts}
+        unproven = {part.header.step for part in parts if part.header.witness is None}
+        return max(by_step.keys() - unproven or by_step)
 
-    def remove_from_disk(self) -> None:
-        """After a success, a later run has nothing to go on from."""
-        for series, folder in self.folders.items():
-            snapshot_files.remove(folder, series)
+    def finish(self) -> None:
+        """After a success, a later run has nothing to go on from, unless the user asks for it."""
+        supplements = os.path.join(self._shared_folder, files.SUPPLEMENTS)
+        for training, its_folder in self.folders.items():
+            if training in self._abandoned:
+                continue
+            for folder in (supplements, its_folder, self._shared_folder):
+                parts = files.listing(folder, training).parts
+                kept = {part.path for part in parts if part.header.is_last_finite}
+                for path in files.steps_by_path(folder, training).keys() - kept:
+                    files.discard(path)
+            if record := records.read(self._shared_folder, training):
+                origin = record.origin._replace(is_finished=True)
+                records.write(self._shared_folder, record._replace(origin=origin))
+        for folder in {supplements, *self.folders.values()}:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
 
-    def _worth_writing(self, series: int) -> list[FilledSlot]:
-        """The newest snapshot, and the one before it if another node may lack the newest."""
-        filled = shared_memory.filled_slots(self.fd, series, self._procs)
-        saved = self.saved_steps.get(series, -1)
-        filled = [x for x in filled if x.header.series == series and x.header.step > saved]
+    def _worth_writing(self, training: str) -> list[FilledSlot]:
+        """The newest snapshot, and the one before it if the newest may not serve."""
+        saved = self._saved_steps.get(training, -1)
+        filled = shared_memory.filled_slots(self.fd, range(self._procs))
+        filled = [x for x in filled if x.header.training == training and x.header.step > saved]
         chosen: list[FilledSlot] = []
-        for identity in sorted({part.header.identity for part in filled}, reverse=True):
-            parts = [part for part in filled if part.header.identity == identity]
+        for snapshot in sorted({part.header.id for part in filled}, reverse=True):
+            parts = [part for part in filled if part.header.id == snapshot]
             headers = [part.header for part in parts]
             if len(parts) < self._procs and not is_whole(headers):
                 continue
             chosen += parts
-            if len(parts) == headers[0].world_size or any(x.is_everywhere for x in headers):
+            on_all = len(parts) == headers[0].world_size or any(x.is_everywhere for x in headers)
+            if on_all and all(x.witness is not None for x in headers):
                 break
         return chosen

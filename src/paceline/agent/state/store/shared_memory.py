@@ -10,19 +10,20 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...formats import snapshot_header
-from ...formats.snapshot_header import Header
+from ...formats.snapshot_header import SnapshotHeader
 
-KEPT_SERIES = 4
+KEPT_TRAININGS = 4
 """A script that trains more often than this keeps the snapshots of its latest trainings."""
 
 _NAME, _CLOSE_ON_EXEC = "paceline-snapshots", 1
 _MOST_PROCS = 1024
 _SLOT_SIZE = 1 << 40
 _INDEX_ROOM = 1 << 36
-_SIZE = (1 + KEPT_SERIES * 2 * _MOST_PROCS) * _SLOT_SIZE
+_SIZE = (1 + KEPT_TRAININGS * 2 * _MOST_PROCS) * _SLOT_SIZE
 _POPULATE = 0x8000  # MAP_POPULATE, which Python 3.9 does not name
 
 
@@ -61,20 +62,16 @@ def first_page(fd: int) -> mmap.mmap:
     return mmap.mmap(fd, mmap.PAGESIZE)
 
 
-def slots(fd: int, series: int, local_rank: int) -> list[Slot]:
-    """A rank writes its two by turns, so that a kill leaves one of them whole."""
-    first = 1 + ((series % KEPT_SERIES) * _MOST_PROCS + local_rank) * 2
-    return [Slot(fd, number * _SLOT_SIZE) for number in (first, first + 1)]
+def pairs(fd: int, local_rank: int) -> list[list[Slot]]:
+    """A pair for each training. A rank writes its two by turns, so that a kill leaves one whole."""
+    places = range(KEPT_TRAININGS if is_usable(fd) else 0)
+    firsts = (1 + (place * _MOST_PROCS + local_rank) * 2 for place in places)
+    return [[Slot(fd, number * _SLOT_SIZE) for number in (first, first + 1)] for first in firsts]
 
 
-def filled_slots(fd: int, series: int, procs: int) -> list[FilledSlot]:
-    """They may hold another series, which has taken this one's place."""
-    found = []
-    for local_rank in range(procs if is_usable(fd) else 0):
-        for slot in slots(fd, series, local_rank):
-            if header := slot.header():
-                found.append(FilledSlot(header, slot))
-    return found
+def filled_slots(fd: int, local_ranks: Iterable[int]) -> list[FilledSlot]:
+    slots = (slot for rank in local_ranks for pair in pairs(fd, rank) for slot in pair)
+    return [FilledSlot(header, slot) for slot in slots if (header := slot.header())]
 
 
 class Slot:
@@ -84,10 +81,10 @@ class Slot:
         self._fd = fd
         self._start = start
 
-    def header(self) -> Header | None:
+    def header(self) -> SnapshotHeader | None:
         return snapshot_header.decode(os.pread(self._fd, snapshot_header.SIZE, self._start))
 
-    def set_header(self, header: Header) -> None:
+    def set_header(self, header: SnapshotHeader) -> None:
         os.pwrite(self._fd, snapshot_header.encode(header), self._start)
 
     def clear(self) -> None:
@@ -124,7 +121,7 @@ class Slot:
 
 
 class FilledSlot(NamedTuple):
-    header: Header
+    header: SnapshotHeader
     slot: Slot
 
     def view_index(self) -> memoryview:

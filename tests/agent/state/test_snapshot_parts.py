@@ -1,31 +1,57 @@
 """The pure parts: which snapshot is chosen, how often one is taken, and where its tensors go."""
 
-import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.agent.formats.snapshot_header import Header
-from paceline.agent.libraries.torch import copying, packing
-from paceline.agent.libraries.torch.state import State
+from paceline.agent.formats.origin import Origin, Witness
+from paceline.agent.formats.snapshot_header import SnapshotHeader
+from paceline.agent.libraries.torch import packing
+from paceline.agent.libraries.torch.copying import Copier
+from paceline.agent.state import reach, resume
 from paceline.agent.state.cadence import Cadence
-from paceline.agent.state.choice import choose
+from paceline.agent.state.finding import OWN, Finder
+from paceline.agent.state.interface import Captured
+from paceline.agent.state.store import files
 from paceline.agent.system import free_memory
 
 
-def parts(step, ranks, shares=2, world=4, trusted=True, writer="a"):
+def parts(step, ranks, shares=2, world=4, trusted=True, writer="a", witness=Witness()):  # noqa: B008
     """Of those ranks, where each node has two."""
+    common = (Origin("0", 0), step, writer, step - 1, 1)
     return [
-        Header(0, step, writer, step - 1, 1, rank, world, rank % 2, shares, 0, 0, 0, 0, trusted)
+        SnapshotHeader(*common, rank, world, rank % 2, shares, 0, 0, 0, 0, trusted, witness=witness)
         for rank in ranks
     ]
 
 
-def chosen(*nodes):
-    choice = choose([headers for headers in nodes for _ in range(2)])
-    return choice and (choice.header.step, choice.is_exact, choice.holders)
+def chosen(*nodes, wants_a_witness=True):
+    found = {x.as_a_candidate(): x for x in reach.snapshots([x for x in nodes for _ in range(2)])}
+    choice = resume.choose(list(found), wants_a_witness, takes_incomplete=False)
+    return choice and (choice.step, choice.is_exact, found[choice].holders)
+
+
+def test_a_snapshot_with_no_witness_gives_way_to_the_one_before_unless_the_script_was_edited():
+    node = [*parts(7, [0, 1], world=2), *parts(8, [0, 1], world=2, witness=None)]
+    assert chosen(node)[0] == 7 and chosen(node, wants_a_witness=False)[0] == 8
+
+
+def test_all_ranks_go_on_at_one_cadence_though_a_kill_came_between_their_notes_of_it(tmp_path):
+    first, second = parts(8, [0, 1], world=2)
+    headers = (first._replace(interval=3), second)
+    on_disk = [files.write(str(tmp_path), header, b"", []) for header in headers]
+    for rank in (0, 1):
+        finder = Finder(None, SimpleNamespace(rank=rank, size=2, gather=lambda x: [x, x]), on_disk)
+        assert finder.fetch(finder.reachable()[0]).header.interval == 3
+
+
+def test_no_rank_stands_in_for_one_whose_weights_differ():
+    other = [header._replace(layout=1) for header in parts(8, [2, 3])]
+    assert chosen(parts(8, [0, 1]), other) == (8, True, [0, 1, 2, 3])
+    assert chosen(parts(8, [0, 1]), other, []) is None
 
 
 def test_the_newest_step_that_every_rank_has_finished():
@@ -88,16 +114,17 @@ TENSORS = st.builds(
 
 @given(st.lists(st.lists(TENSORS, max_size=5), min_size=3, max_size=3), st.integers(0, 3))
 def test_any_tensors_come_back_from_any_number_of_shares(tensors, shares):
-    packed = packing.Packed(State(*tensors))
-    layouts = [packing.Layout(packed, share, shares) for share in range(max(shares, 1))]
+    state = {"part": Captured(*tensors)}
+    packed = [Copier().pack(state, {"a": "b"}, share, shares) for share in range(max(shares, 1))]
     data = {}
-    for share, layout in enumerate(layouts):
-        pieces = [bytes(piece) for piece in copying.as_bytes(packed, layout)]
-        data[share] = memoryview(bytearray(b"".join(pieces)))
-        assert len(data[share]) == layout.size
-    index = memoryview(packing.index(packed, layouts[0], pickle.dumps({})))
-    loaded = packing.unpack(index, {**data, packing.OWN: data[0]}, torch.nn.Identity())
-    torch.testing.assert_close(list(loaded), tensors, rtol=0, atol=0)
+    for share, each in enumerate(packed):
+        data[share] = memoryview(bytearray(b"".join(map(bytes, each.as_bytes()))))
+        assert len(data[share]) == each.size
+    index = memoryview(packed[0].index)
+    loaded = [x["part"] for x in packing.unpack(index, {**data, OWN: data[0]}, torch.nn.Identity())]
+    torch.testing.assert_close(loaded, tensors, rtol=0, atol=0)
+    for found, expected in zip(sum(loaded, []), sum(tensors, []), strict=True):  # noqa: RUF017
+        assert found.stride() == expected.stride() or expected.is_contiguous()
 
 
 @pytest.mark.parametrize(

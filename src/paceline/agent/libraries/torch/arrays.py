@@ -1,0 +1,125 @@
+"""All that the core asks of torch, for one training."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Callable
+
+import torch
+
+from ...state.interface import Captured, Shapes, State
+from . import copying, models, packing, sampling
+from .copying import Copier, Packed
+from .sampling import Sampler
+from .steps import PendingWitness, StepWatch
+
+_CHECKED, _WITNESSED = 256, 16
+
+
+class TorchArrays:
+    def __init__(self, model: Callable[[], Any], optimizers: Callable[[], Sequence[Any]]) -> None:
+        """Each is asked anew, since a trainer may make or wrap them late."""
+        self._model = model
+        self._optimizers = optimizers
+        self._copier = Copier()
+        self._trained: list[Any] | None = None
+        self._versions: list[int] = []
+        self._inventory: models.Inventory | None = None
+        self._checked, self._witness = Sampler(_CHECKED), Sampler(_WITNESSED)
+
+    @functools.cached_property
+    def steps(self) -> StepWatch:
+        """Not before it is needed, since it hooks into torch."""
+        return StepWatch(self._copier.before_the_update)
+
+    @property
+    def model(self) -> Any:
+        return models.unwrap(self._model())
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return [models.unwrap_optimizer(x) for x in self._optimizers() if x is not None]
+
+    def inventory(self) -> models.Inventory:
+        """While a state is being captured, it is made only once."""
+        return self._inventory or models.Inventory(self.model)
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        self._inventory = self.inventory()
+        try:
+            yield
+        finally:
+            self._inventory = None
+
+    def first_weights(self) -> list[float]:
+        return sampling.numbers(sampling.of(list(models.parameters(self.model).values()), _CHECKED))
+
+    def note_trained(self, trained: list[Any]) -> None:
+        self._trained = trained
+
+    def pack(self, state: State, shapes: Shapes, share: int, shares: int) -> Packed:
+        return self._copier.pack(state, shapes, share, shares)
+
+    def unpack(self, index: memoryview, data: Mapping[int, memoryview], looks: bool) -> Captured:
+        return packing.unpack(index, data, None if looks else self.model)
+
+    def shapes_in(self, index: memoryview) -> Shapes:
+        return {models.plain_name(name): x for name, x in packing.shapes_in(index).items()}
+
+    def unmap(self) -> None:
+        self._copier.unmap()
+
+    def close(self) -> None:
+        self.steps.close()
+
+    def sample(self) -> list[torch.Tensor]:
+        return self._checked.of(self._weights(), count=2)
+
+    def matches(self, sample: Any) -> bool:
+        return sampling.digest(sample) == sampling.digest(self.sample())
+
+    def are_finite(self) -> bool:
+        by_device: dict[object, list[torch.Tensor]] = {}
+        for tensor in map(models.local, self._weights()):
+            is_there = sampling.is_plain(tensor) and tensor.untyped_storage().size()
+            if is_there and tensor.is_floating_point() and tensor.itemsize > 1:
+                by_device.setdefault(tensor.device, []).append(tensor)
+        return all(bool(copying.are_finite(group)) for group in by_device.values())
+
+    def between_steps(self) -> None:
+        self.steps.follow(self.optimizers)
+        self.steps.between_steps()
+
+    def has_pending_gradients(self) -> bool:
+        return self.steps.has_pending_gradients(self._have_weights_moved)
+
+    def computes_exactly(self) -> bool:
+        return all(x.device.type == "cpu" and x.itemsize >= 4 for x in self._weights())
+
+    def begin_witness(self) -> None:
+        self.steps.begin_witness()
+
+    def weights_of_witness(self) -> list[float]:
+        return sampling.numbers(self._witnessed())
+
+    def end_witness(self) -> PendingWitness:
+        return self.steps.end_witness(self._witnessed())
+
+    def _witnessed(self) -> list[torch.Tensor]:
+        weights = self._weights()
+        count = max(2 * _WITNESSED // max(len(weights), 1), 2)
+        return self._witness.of(weights, count)
+
+    def _weights(self) -> list[Any]:
+        """Those that were trained when the parts last looked."""
+        if self._trained is None:
+            return [x for x in models.parameters(self.model).values() if x.requires_grad]
+        return self._trained
+
+    def _have_weights_moved(self) -> bool:
+        before = self._versions
+        self._versions = [x._version for x in sampling.spread(self._weights(), _WITNESSED)]
+        return bool(before) and before != self._versions

@@ -1,0 +1,113 @@
+"""The optimisers' share of a snapshot: their groups, their moments and any gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import torch
+
+from ...state.interface import Captured, Restoring
+from .arrays import TorchArrays
+from .schedule import Schedule, without_parameters
+
+
+class Moments:
+    name = "moments"
+    is_in_checkpoints = True
+
+    def __init__(self, arrays: TorchArrays) -> None:
+        self._arrays = arrays
+
+    def capture(self) -> Captured:
+        names = {id(x): name for name, x in self._arrays.inventory().parameters.items()}
+        optimizers, carriers = self._arrays.optimizers, self._arrays.steps.carriers()
+        own = [
+            {
+                "groups": [[names.get(id(x)) for x in g["params"]] for g in optimizer.param_groups],
+                "gradients": [x.grad for x in _parameters(optimizer)]
+                if optimizer in carriers
+                else [],
+            }
+            for optimizer in optimizers
+        ]
+        return Captured(replicated=[optimizer.state_dict() for optimizer in optimizers], own=own)
+
+    def restore(self, saved: Captured, how: Restoring) -> None:
+        found, optimizers = self._arrays.inventory().parameters, self._arrays.optimizers
+        if len(optimizers) != len(saved.replicated):
+            raise ValueError(f"there were {len(saved.replicated)} optimisers")
+        self._arrays.steps.follow(optimizers)
+        for optimizer, stored, own in zip(optimizers, saved.replicated, saved.own):
+            if own["groups"] is not None:
+                _regroup(optimizer, own["groups"], found)
+            _load(optimizer, stored, has_strides=own["groups"] is not None)
+            for parameter, gradient in zip(_parameters(optimizer), own["gradients"]):
+                parameter.grad = gradient
+                self._arrays.steps.carry(optimizer)
+
+
+class Others:
+    """Anything with `state_dict` and `load_state_dict`, such as a gradient scaler."""
+
+    name = "others"
+    is_in_checkpoints = False
+
+    def __init__(self, objects: Callable[[], dict[str, Any]]) -> None:
+        self._objects = objects
+
+    def capture(self) -> Captured:
+        return Captured(
+            own={k: x.state_dict() for k, x in self._objects().items() if x is not None}
+        )
+
+    def restore(self, saved: Captured, how: Restoring) -> None:
+        for name, other in self._objects().items():
+            if other is not None and saved.own.get(name) is not None:
+                other.load_state_dict(saved.own[name])
+
+
+def upgraded(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> dict[str, Captured]:
+    """The parts of these `state_dict`s, as format 1 held them."""
+    own: Any = [{"groups": None, "gradients": []}] * len(optimizers)
+    schedule = {
+        "groups": [[without_parameters(group) for group in x["param_groups"]] for x in optimizers],
+        "schedulers": [("", state) for state in schedulers],
+    }
+    return {Moments.name: Captured(None, optimizers, own), Schedule.name: Captured(own=schedule)}
+
+
+def _parameters(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _regroup(optimizer: Any, groups: list[list[str | None]], found: dict[str, Any]) -> None:
+    """The script may have added groups or parameters as it trained."""
+    known = {id(parameter) for parameter in found.values()}
+    outside = [x for x in _parameters(optimizer) if id(x) not in known]
+    if len(outside) != sum(name is None for group in groups for name in group):
+        raise ValueError("the optimiser has other parameters outside the model")
+    wanted = [[outside.pop(0) if name is None else found[name] for name in x] for x in groups]
+    for at, parameters in enumerate(wanted):
+        if at == len(optimizer.param_groups):
+            optimizer.param_groups.append({**optimizer.defaults, "params": []})
+        optimizer.param_groups[at]["params"][:] = parameters
+    del optimizer.param_groups[len(wanted) :]
+
+
+def _load(optimizer: Any, stored: dict[str, Any], has_strides: bool) -> None:
+    parameters = _parameters(optimizer)
+    if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
+        optimizer.load_state_dict(stored)
+        return
+    # torch's own load would round float32 moments to the type of half-precision weights.
+    numbers = [number for group in stored["param_groups"] for number in group["params"]]
+    if len(numbers) != len(parameters):
+        raise ValueError(f"the optimiser had {len(numbers)} parameters")
+    by_number = dict(zip(numbers, parameters))
+    optimizer.state.clear()
+    for key, state in stored["state"].items():
+        optimizer.state[by_number.get(key, key)] = state
+        for name, value in state.items() if key in by_number and not has_strides else ():
+            if type(value) is torch.Tensor and value.ndim and value.shape == by_number[key].shape:
+                state[name] = torch.empty_like(by_number[key], dtype=value.dtype).copy_(value)

@@ -1,0 +1,195 @@
+"""Follows backward passes and optimiser steps: for witnesses, and for pending gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Callable
+
+import torch
+from torch.optim import optimizer as optimizers_module
+
+from ...formats.origin import Witness
+from ..wrapping import wrap
+from . import sampling
+
+_MOST_LOSSES, _MOST_TENSORS, _BATCH_SAMPLE = 8, 64, 2048
+
+_listeners: list[StepWatch] = []
+
+
+def _run_backward(real: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every loop's loss passes through here, whatever library calls `backward`."""
+    if not (_listeners and kwargs.get("accumulate_grad")):
+        return real(outputs, *args, **kwargs)
+    for listener in _listeners:
+        listener.before_backward(outputs)
+    result = real(outputs, *args, **kwargs)
+    for listener in _listeners:
+        listener.after_backward()
+    return result
+
+
+wrap(torch.autograd, _run_backward, "_engine_run_backward")
+
+
+class _Gradients:
+    """Whether what one optimiser's parameters hold between two steps goes into its next update."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+        self.carries: bool | None = None
+        self.has_stepped_last = True
+        self._probes: list[Any] = []
+        self._left: list[tuple[Any, int]] = []
+        self._has_been_cleared = True
+
+    def exist(self) -> bool:
+        return any(probe.grad is not None for probe in self._find_probes())
+
+    def between_steps(self) -> None:
+        self._probes = [x for x in self._find_probes() if x.grad is not None]
+        self._has_been_cleared = not self._probes
+        self.note()
+
+    def note(self) -> None:
+        if not self._has_been_cleared:
+            self._left = [(id(x.grad), getattr(x.grad, "_version", 0)) for x in self._probes]
+
+    def before_backward(self) -> None:
+        self.has_stepped_last = False
+        if not self._has_been_cleared:
+            left = self._left
+            self.note()
+            if left != self._left:
+                self._has_been_cleared, self.carries = True, bool(self.carries)
+
+    def after_step(self) -> None:
+        if not (self._has_been_cleared or self.has_stepped_last):
+            self.carries = True
+        self._has_been_cleared = self.has_stepped_last = True
+
+    def _find_probes(self) -> list[Any]:
+        groups = (group["params"] for group in getattr(self.optimizer, "param_groups", ()))
+        return [x for group in groups for x in sampling.spread(group, 8)]
+
+
+class StepWatch:
+    def __init__(self, before_the_update: Callable[[], None]) -> None:
+        self._before_the_update = before_the_update
+        self._gradients: dict[int, _Gradients] = {}
+        self._backward_came_last = False
+        self._has_seen_a_step = False
+        self._is_watching = False
+        self._losses: list[torch.Tensor] = []
+        self._batch: list[torch.Tensor] = []
+        self._samples: int | None = None
+        self._hooks = [
+            optimizers_module.register_optimizer_step_pre_hook(self._before_step),
+            optimizers_module.register_optimizer_step_post_hook(self._after_step),
+        ]
+        _listeners.append(self)
+
+    def follow(self, optimizers: Sequence[Any]) -> None:
+        if self._gradients.keys() != set(map(id, optimizers)):
+            self._gradients = {id(optimizer): _Gradients(optimizer) for optimizer in optimizers}
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        _listeners[:] = [listener for listener in _listeners if listener is not self]
+
+    def between_steps(self) -> None:
+        for gradients in self._gradients.values():
+            gradients.between_steps()
+
+    def has_pending_gradients(self, have_weights_moved: Callable[[], bool]) -> bool:
+        """A compiled optimiser runs no hook, so its step shows only in the weights."""
+        if not (self._backward_came_last and any(x.exist() for x in self._gradients.values())):
+            return False
+        return self._has_seen_a_step or not have_weights_moved()
+
+    def carriers(self) -> list[Any]:
+        """The optimisers whose gradients are state, as when one of two steps less often."""
+        return [
+            gradients.optimizer
+            for gradients in self._gradients.values()
+            if gradients.carries or (gradients.carries is None and not gradients.has_stepped_last)
+        ]
+
+    def carry(self, optimizer: Any) -> None:
+        self._gradients[id(optimizer)].carries = True
+
+    def before_backward(self, outputs: Any) -> None:
+        self._backward_came_last = True
+        for gradients in self._gradients.values():
+            gradients.before_backward()
+        if self._is_watching and len(self._losses) < _MOST_LOSSES:
+            losses = [x for x in outputs if isinstance(x, torch.Tensor) and x.numel() == 1]
+            self._losses += sampling.of(losses, _MOST_LOSSES)
+
+    def after_backward(self) -> None:
+        for gradients in self._gradients.values():
+            gradients.note()
+
+    def begin_witness(self) -> None:
+        self._is_watching, self._losses, self._batch, self._samples = True, [], [], None
+
+    def note_batch(self, batch: object, samples: int | None) -> None:
+        if self._is_watching and len(self._batch) < _MOST_TENSORS:
+            tensors = [x for _, x in zip(range(_MOST_TENSORS), _tensors(batch, depth=4))]
+            self._batch += sampling.of(tensors, _MOST_TENSORS, _BATCH_SAMPLE)
+            if samples is not None:
+                self._samples = hash((self._samples or 0, samples)) & 0xFFFFFFFF
+
+    def end_witness(self, weights: list[torch.Tensor]) -> PendingWitness:
+        self._is_watching = False
+        return PendingWitness(self._batch, self._samples, self._losses[:_MOST_LOSSES], weights)
+
+    def _before_step(self, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._before_the_update()
+
+    def _after_step(self, optimizer: Any, *_: object) -> None:
+        """Not before it, since Lightning runs backward inside the step."""
+        if not torch.compiler.is_compiling() and id(optimizer) in self._gradients:
+            self._has_seen_a_step, self._backward_came_last = True, False
+            self._gradients[id(optimizer)].after_step()
+
+
+class PendingWitness:
+    """Its numbers are on their way from the device, and the CPU does not wait for them."""
+
+    def __init__(
+        self,
+        batch: list[torch.Tensor],
+        samples: int | None,
+        losses: list[torch.Tensor],
+        weights: list[torch.Tensor],
+    ) -> None:
+        self._samples = samples
+        self._batch, self._losses, self._weights = map(sampling.to_host, (batch, losses, weights))
+        self._event: Any = None
+        if any(tensor.is_cuda for tensor in (*batch, *losses, *weights)):
+            self._event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+            self._event.record()
+
+    def is_ready(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def result(self) -> Witness:
+        if self._event:
+            self._event.synchronize()
+        losses, weights = sampling.numbers(self._losses), sampling.numbers(self._weights)
+        if not all(map(math.isfinite, (*losses, *weights))):
+            return Witness()
+        return Witness(sampling.digest(self._batch), self._samples, losses, weights)
+
+
+def _tensors(batch: object, depth: int) -> Iterator[torch.Tensor]:
+    if isinstance(batch, torch.Tensor):
+        yield batch
+    elif depth and isinstance(batch, (Mapping, list, tuple)):
+        items = list(batch.values()) if isinstance(batch, Mapping) else batch
+        for item in items[:_MOST_TENSORS]:
+            yield from _tensors(item, depth - 1)

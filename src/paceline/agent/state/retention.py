@@ -1,0 +1,62 @@
+"""What becomes of snapshots that a training does not go on from. None is simply dropped."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Callable
+
+from ..formats.snapshot_header import SnapshotHeader
+from .interface import WorkerHandle
+from .store import files, shared_memory
+
+Condition = Callable[[SnapshotHeader], bool]
+
+
+def move_to_disk(worker: WorkerHandle, folder: str, is_meant: Condition) -> None:
+    """This rank's parts in memory. A later call finds them there, once they fit."""
+    _empty(worker, folder, is_meant, keeps_the_witness=True)
+
+
+def set_aside(
+    worker: WorkerHandle, folders: Iterable[str], is_meant: Condition, is_disproved: bool = False
+) -> None:
+    """Out of memory and out of those folders, to where no attempt looks. The first is the run's.
+
+    One that is disproved loses its witness, so that whoever moves it back takes it with no proof.
+    """
+    folders = list(dict.fromkeys(folders))
+    _empty(worker, os.path.join(folders[0], files.UNUSED), is_meant, keeps_the_witness=False)
+    for folder in folders if worker.local_rank == 0 else ():
+        for part in files.listing(folder).parts:
+            if is_meant(part.header):
+                if is_disproved:
+                    part.amend(part.header._replace(witness=None))
+                files.set_aside(part.path)
+
+
+def discard(worker: WorkerHandle, folders: Iterable[str], is_meant: Condition) -> None:
+    """For snapshots whose steps are about to be taken again, with the same result."""
+    for part in shared_memory.filled_slots(worker.memory, [worker.local_rank]):
+        if is_meant(part.header):
+            part.slot.clear()
+    for folder in dict.fromkeys(folders) if worker.local_rank == 0 else ():
+        for file in files.listing(folder).parts:
+            if is_meant(file.header):
+                files.discard(file.path)
+
+
+def _empty(worker: WorkerHandle, folder: str, is_meant: Condition, keeps_the_witness: bool) -> None:
+    for part in shared_memory.filled_slots(worker.memory, [worker.local_rank]):
+        if not is_meant(part.header):
+            continue
+        header = part.header if keeps_the_witness else part.header._replace(witness=None)
+        try:
+            os.makedirs(folder, exist_ok=True)
+            files.write(folder, header, part.view_index(), [part.view_data()])
+        except OSError as error:
+            problem = f"cannot write the snapshot of step {header.step} to {folder}"
+            worker.warn(f"{problem}: {error.strerror}", from_any_rank=True)
+            if keeps_the_witness:
+                continue  # it stays in memory for as long as its place is not needed
+        part.slot.free()
