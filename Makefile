@@ -30,7 +30,7 @@ lint: .venv/dev.done
 docs: .venv/docs.done
 	rm -rf build/manual
 	mkdir -p build/manual
-	cp -R README.md CONTRIBUTING.md LICENSE docs examples build/manual
+	cp -R README.md CONTRIBUTING.md CHANGELOG.md LICENSE docs examples build/manual
 	$(BIN)/mkdocs build
 	@echo "To read it, run: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
 
@@ -42,6 +42,7 @@ bench: .venv/engines.done compiled
 	$(BIN)/python benchmarks/one_machine.py
 	$(BIN)/python benchmarks/first_launch.py
 	$(BIN)/python benchmarks/snapshots.py
+	$(BIN)/python benchmarks/resume_cost.py
 	$(BIN)/python benchmarks/elastic.py
 	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/many_nodes.py
