@@ -70,6 +70,7 @@ nav:
       - docs/benchmarks.md
       - docs/tested.md
       - docs/formats.md
+      - CHANGELOG.md
   - Contribute:
       - CONTRIBUTING.md
       - docs/architecture.md
