@@ -123,7 +123,9 @@ def test_with_no_finite_checkpoint_training_starts_afresh(tmp_path, is_marked):
     start(tmp_path, [math.nan])
     if not is_marked:
         path = tmp_path / "checkpoint-000001/paceline.json"
-        path.write_text(path.read_text().replace('"finite": false, ', ""))
+        facts = json.loads(path.read_text())
+        del facts["finite"], facts["checksum"]  # 52fe9bd wrote neither
+        path.write_text(json.dumps(facts))
     with pytest.warns(UserWarning, match="not finite"):
         steps, weight = start(tmp_path)
     assert steps == 0 and math.isfinite(weight)

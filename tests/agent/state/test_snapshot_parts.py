@@ -92,6 +92,15 @@ def test_snapshots_come_as_often_as_two_percent_of_the_time_allow(step, cost):
     assert interval == 1 or cost > 0.012 * step * (interval - 1)
 
 
+def test_the_search_keeps_to_its_own_share_of_the_time():
+    cadence = Cadence()
+    for _ in range(5):
+        cadence.note_step(0.1)
+        cadence.note_search(0.003)
+        cadence.note_cost(0.004)
+    assert cadence.interval() == 8
+
+
 def test_a_slow_first_snapshot_does_not_put_off_the_next():
     cadence, intervals = Cadence(), []
     for cost in (0.075, 0.004, 0.003):

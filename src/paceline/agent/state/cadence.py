@@ -8,6 +8,7 @@ from collections import deque
 # Of the 2% that snapshots may cost, the rest is left for what a rank cannot time: the thread of
 # its vote, and the caches that a copy has emptied.
 _BUDGET = 0.013
+_SEARCH_BUDGET = 0.004  # of that. With frozen weights, to look at them is most of a snapshot.
 _MEMORY = 0.98  # how much of the earlier steps' weight is left after one more step
 _CHEAP = 0.5  # seconds. However small the state, a first snapshot in a fork can take a tenth.
 
@@ -15,6 +16,7 @@ _CHEAP = 0.5  # seconds. However small the state, a first snapshot in a fork can
 class Cadence:
     def __init__(self) -> None:
         self._costs: deque[float] = deque(maxlen=5)
+        self._searches: deque[float] = deque(maxlen=5)
         self._seconds = self._steps = 0.0
 
     @property
@@ -26,14 +28,23 @@ class Cadence:
         self._seconds = self._seconds * _MEMORY + seconds
         self._steps = self._steps * _MEMORY + 1
 
+    def note_search(self, seconds: float) -> None:
+        """The part of a snapshot's cost that went to finding the state."""
+        self._searches.append(seconds)
+
     def note_cost(self, seconds: float) -> None:
         self._costs.append(seconds)
 
     def interval(self) -> int:
         """This rank's wish. The ranks take the longest."""
-        cost = sorted(self._costs)[(len(self._costs) - 1) // 2]
+        cost = _median(self._costs)
         if not self.step_time:
             return 1
         if len(self._costs) < 3 and cost < _CHEAP:
             return 1  # the first are several times slower than the rest, and say little
-        return max(math.ceil(cost / (_BUDGET * self.step_time)), 1)
+        seconds = max(cost / _BUDGET, _median(self._searches) / _SEARCH_BUDGET)
+        return max(math.ceil(seconds / self.step_time), 1)
+
+
+def _median(values: deque[float]) -> float:
+    return sorted(values)[(len(values) - 1) // 2] if values else 0.0

@@ -183,7 +183,9 @@ class Series:
         try:
             is_shared = self._loop.is_replicated() and not self._ranks_differ
             shares = worker.options.procs if is_shared else 0
-            packed = self._loop.arrays.pack(capture(), self._shapes, worker.local_rank, shares)
+            state = capture()
+            self.cadence.note_search(self._clock() - began)
+            packed = self._loop.arrays.pack(state, self._shapes, worker.local_rank, shares)
             header = self.header(step, packed)
             if self._is_on_disk:
                 self._write_a_file(packed, header, began)
