@@ -7,6 +7,8 @@ import signal
 import pytest
 import torch
 
+import paceline
+from paceline.agent.state import identity
 from paceline.train import Checkpoint
 from paceline.train._tenancy import Tenancy
 
@@ -88,3 +90,11 @@ def test_two_models_in_one_given_folder_are_an_error():
     with pytest.raises(RuntimeError, match="two Checkpoints are saving"):
         for checkpoint in both * 2:
             checkpoint.step()
+
+
+def test_paceline_is_no_part_of_the_script_wherever_it_is_installed(tmp_path, monkeypatch):
+    """Or a `Checkpoint` would save its own wish to stop, and stop again after the resume."""
+    file = str(tmp_path / "paceline/train/_checkpoint.py")
+    assert identity.is_the_scripts(file)
+    monkeypatch.setattr(paceline, "__path__", [str(tmp_path / "paceline")])
+    assert not identity.is_the_scripts(file)

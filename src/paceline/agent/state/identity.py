@@ -27,7 +27,6 @@ _MOMENT = re.compile(r"[0-9]{8,}([-_T][0-9]{6})?|([0-9]{2,4}[-_:]){2}[0-9]{2}")
 """In a name."""
 _MOST_MODULES = 500
 _PLAIN = (bool, int, float, str, type(None))
-_TRAIN = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "train", "")
 
 
 def of(description: Description, frames: Sequence[FrameType]) -> Identity:
@@ -55,7 +54,9 @@ def of_all(by_rank: Sequence[Identity]) -> Identity:
 
 
 def is_the_scripts(file: str) -> bool:
-    return stacks.is_the_users(file) and not file.startswith(_TRAIN)
+    # The script may import another copy of Paceline than the one that was sent with the job.
+    ours = getattr(sys.modules.get("paceline"), "__path__", ())
+    return stacks.is_the_users(file) and not any(file.startswith(x + os.sep) for x in ours)
 
 
 def script_frames() -> list[FrameType]:
