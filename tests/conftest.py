@@ -26,6 +26,11 @@ signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 def pytest_addoption(parser):
     parser.addoption("--backend", help="Another package's back end, for the contract suite.")
     parser.addoption("--backend-setting", action="append", default=[], help="KEY=VALUE, as for -o.")
+    parser.addoption("--gpu", action="store_true", help="Let every script see the first GPU.")
+
+
+def pytest_configure(config):
+    Sandbox.gpus = "0" if config.getoption("gpu") else ""
 
 
 @pytest.fixture
@@ -36,8 +41,8 @@ def box(tmp_path):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not shutil.which("nvidia-smi"):
-        pytest.skip("no NVIDIA GPU")
+    if item.get_closest_marker("gpu") and not Sandbox.gpus:
+        pytest.skip("needs a GPU: make test-gpu")
 
 
 @pytest.fixture

@@ -81,6 +81,18 @@ def unbroken(*arguments):
     return results
 
 
+def kill_each(box, script, *cases, procs=1, options=("--resume", "--grace", 1)):
+    """Each must go on from where it was, and end as if unbroken. Returns rank 0's results."""
+    arguments = ("--procs", procs, script, *cases)
+    expected = unbroken(*arguments)
+    found = follow(box, "run", *options, "--max-restarts", len(cases), *arguments, faults="kill")
+    results = found.results()
+    differing = {x for x in {*expected, *results} if expected.get(x) != results.get(x)}
+    assert {x: results.get(x) for x in differing} == {x: expected.get(x) for x in differing}
+    assert [x for x in cases if found.beginnings(name=x)[-1] == 0] == [], found.result
+    return {case: results[case, 0] for case in cases}
+
+
 def samples_learned(*journals):
     """Those of the steps that were kept, over all attempts of these runs."""
     steps = []

@@ -137,6 +137,9 @@ class Background:
 
 
 class Sandbox:
+    gpus = ""
+    """Those that its commands see."""
+
     def __init__(self, root):
         self.root = root
         self.work, self.home, self.site = root / "work", root / "home", root / "site-packages"
@@ -148,7 +151,7 @@ class Sandbox:
             PYTHONPATH=str(self.site),
             PYTHONDONTWRITEBYTECODE="1",
             XDG_CONFIG_HOME=str(root / "config"),
-            CUDA_VISIBLE_DEVICES="",
+            CUDA_VISIBLE_DEVICES=self.gpus,
             HF_HUB_OFFLINE="1",
             SANDBOX=str(root),
         )

@@ -170,21 +170,28 @@ def of_thread(frame: FrameType | None) -> list[Frame]:
 
 
 def occupation(main: int) -> Occupation:
-    frames = sys._current_frames()
-    frame = frames.pop(main, None)
+    frame = sys._current_frames().get(main)
     if frame is None or _SAVING in frame.f_code.co_filename:
         return Occupation.AT_WORK
     if not _in_collective_code(frame.f_code.co_filename, frame.f_lineno or 0):
         return Occupation.AT_WORK
-    # Python would wait for these at exit. They write checkpoints and upload in the background.
-    threading: Any = sys.modules.get("threading")
-    for thread in threading.enumerate() if threading else ():
-        if not thread.daemon and thread.ident in frames and not _wants_work(frames[thread.ident]):
-            return Occupation.AT_WORK
+    if is_another_at_work(main):
+        return Occupation.AT_WORK
     return (
         Occupation.IN_FRAMEWORK
         if _ALSO_SAVING.search(frame.f_code.co_filename)
         else Occupation.IN_COLLECTIVE
+    )
+
+
+def is_another_at_work(main: int) -> bool:
+    """Of the threads that Python waits for at exit. They save and upload in the background."""
+    frames = sys._current_frames()
+    frames.pop(main, None)
+    threading: Any = sys.modules.get("threading")
+    return any(
+        not thread.daemon and thread.ident in frames and not _wants_work(frames[thread.ident])
+        for thread in (threading.enumerate() if threading else ())
     )
 
 

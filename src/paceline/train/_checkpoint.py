@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.agent import emit
-from paceline.agent.libraries.torch import models, random_state, ranks
+from paceline.agent.libraries.torch import models, optimizer_parts, random_state, ranks
 from paceline.train import _sagemaker
 from paceline.train._agreement import NOTHING, SAVE, SAVE_AND_STOP, Agreement, StopRequest
 from paceline.train._position import Batches, Position
@@ -77,8 +77,9 @@ class Checkpoint:
         self._storage = Storage(_sagemaker.folder_for(self._tenancy.folder, keep), model, optimizer)
         self._agreement = Agreement(dist.new_group(backend="gloo") if world > 1 else None)
         self._training = self._tenancy.training
-        self.resumed = self._resume(snapshots)
-        """Whether a checkpoint or a snapshot was loaded."""
+        with optimizer_parts.in_place(self._loop.arrays.optimizers):
+            self.resumed = self._resume(snapshots)
+            """Whether a checkpoint or a snapshot was loaded."""
         self._tenancy.begin(self.resumed)
         self._saved_at = time.monotonic()
         self._stop = StopRequest()

@@ -62,6 +62,7 @@ def on_two_nodes(box, folder, *arguments, faults="", code=0):
     return journal
 
 
+@pytest.mark.any_device
 @EVERY_ADAPTER
 def test_hidden_state_is_kept_and_proven_and_no_temporary_folder_is_left(box, script):
     temporary = box.root / "tmp"
@@ -76,6 +77,7 @@ def test_hidden_state_is_kept_and_proven_and_no_temporary_folder_is_left(box, sc
     assert list(temporary.glob("paceline-*")) == []
 
 
+@pytest.mark.any_device
 @EVERY_ADAPTER
 def test_state_that_no_search_reaches_is_refused_and_spends_no_restart(box, script):
     # A trainer's checkpoints have the same flaw. A `Checkpoint` loads its own in any case.
@@ -98,6 +100,7 @@ def test_no_fold_gets_the_state_of_another(box, script):
     assert found.beginnings(fold=0)[-1] > 0
 
 
+@pytest.mark.any_device
 @EVERY_ADAPTER
 def test_an_unseeded_split_is_drawn_alike_in_each_attempt(box, script):
     found = follow(box, *RESUME, "--max-restarts", 1, script, "--unseeded", faults="kill:11")
@@ -115,6 +118,7 @@ def test_two_ranks_and_two_trainings_get_different_seeds(box, script):
         assert len({str(x[library]) for x in drawn}) == 4
 
 
+@pytest.mark.any_device
 @EVERY_ADAPTER
 def test_restart_takes_a_new_rate_decay_length_and_batch_size(box, script):
     first = follow(box, *RESUME, script, "--size", 64, faults="raise:9", code=1)
@@ -152,6 +156,7 @@ def test_a_typo_in_a_size_loses_nothing_and_a_live_run_takes_a_new_rate(box, scr
     assert_follows_the_cosine(steps, lr=0.01, decay=0, length=16)
 
 
+@pytest.mark.any_device
 @EVERY_ADAPTER
 def test_the_same_line_continues_an_unfinished_training_but_no_finished_one(box, script):
     line = (*IN_ONE_FOLDER, script, "--save-every", 8)
@@ -219,6 +224,7 @@ def test_the_default_folder_of_such_nodes_is_private_and_goes_with_their_runs(bo
     assert not file.exists()
 
 
+@pytest.mark.any_device
 @EVERY_ADAPTER
 def test_no_restart_goes_back_to_nans(box, script):
     """By the time of the failure, every checkpoint that the script would keep is spoilt."""

@@ -3,7 +3,7 @@
 import pytest
 
 from support import journals
-from support.journals import Journal, edit, follow, unbroken
+from support.journals import Journal, edit, follow, kill_each, unbroken
 from support.resuming import resumed_steps
 from support.sandbox import PACELINE
 
@@ -15,18 +15,7 @@ def _scripts(box):
     journals.copy_scripts(box.work)
 
 
-def kill_each(box, script, *cases, procs=1, options=("--resume", "--grace", 1)):
-    """Each must go on from where it was, and end as if unbroken. Returns rank 0's results."""
-    arguments = ("--procs", procs, script, *cases)
-    expected = unbroken(*arguments)
-    found = follow(box, "run", *options, "--max-restarts", len(cases), *arguments, faults="kill")
-    results = found.results()
-    differing = {x for x in {*expected, *results} if expected.get(x) != results.get(x)}
-    assert {x: results.get(x) for x in differing} == {x: expected.get(x) for x in differing}
-    assert [x for x in cases if found.beginnings(name=x)[-1] == 0] == [], found.result
-    return {case: results[case, 0] for case in cases}
-
-
+@pytest.mark.any_device
 def test_trainer_keeps_its_mean_loss_a_subclasss_state_and_all_buffers(box):
     cases = ("accumulation", "own_checkpoints", "growing_buffer", "lora_with_batch_norm")
     assert kill_each(box, "trainer_cases.py", *cases)["lora_with_batch_norm"]["batches"] == 12
@@ -96,6 +85,7 @@ def test_transformers_before_4_57_gets_a_note_and_no_snapshot(box):
     assert "4.57" in found.result.err and "from a snapshot" not in found.result.err
 
 
+@pytest.mark.any_device
 def test_lightning_keeps_what_hooks_and_stock_callbacks_have_changed(box):
     line = ("run", "--resume", "--grace", 1, "--max-restarts", 5, "lightning_hooks.py")
     found = follow(box, *line, faults="kill:999", pause=0.1)

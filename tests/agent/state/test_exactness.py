@@ -121,7 +121,6 @@ def test_a_snapshot_belongs_to_one_call_of_train(box):
 @pytest.mark.gpu
 @SCRIPTS
 def test_on_a_gpu(box, script):
-    del box.env["CUDA_VISIBLE_DEVICES"]
     resuming.undisturbed(box, script, "--procs", 1)
     env = settings("found", f"{kills(1, seed=0)} raise:0:36", PAUSE=PAUSE)
     result = box.run(*flags(script, 1), script, env=env)

@@ -89,6 +89,41 @@ def test_a_rank_may_wait_for_one_that_saves_on_another_node(box):
     assert result.lines(0) == result.lines(1) == ["met"]
 
 
+BUSY = """
+    import ctypes, hashlib, helpers, os, signal, time
+
+    def spin():  # as CUDA does in `loss.item()`, while NCCL waits for a dead peer
+        libc, lock = ctypes.CDLL(None), ctypes.byref(ctypes.c_int())
+        libc.pthread_spin_init(lock, 0)
+        libc.pthread_spin_lock(lock)
+        libc.pthread_spin_lock(lock)
+
+    def work(data=bytes(1 << 24)):
+        end = time.monotonic() + 3.5
+        while time.monotonic() < end:
+            hashlib.sha256(data)
+
+    signals = []
+    signal.signal(signal.SIGTERM, lambda *_: signals.append(True))
+    helpers.mark(f"ready{{helpers.rank}}")
+    if helpers.rank == 1:
+        helpers.until("ready0")
+        os.kill(os.getpid(), signal.SIGKILL)
+    while not signals:
+        time.sleep(0.001)
+    {then}
+    print("finished")
+"""
+
+
+@pytest.mark.parametrize(
+    "then, lines", [("spin()", []), ("work()", ["finished"]), ("time.sleep(3.5)", ["finished"])]
+)
+def test_a_survivor_that_spins_in_one_call_is_not_waited_for(box, then, lines):
+    box.script(BUSY.format(then=then))
+    assert box.run("--procs", 2, *PATIENT, "train.py", code=137, timeout=90).lines() == lines
+
+
 @pytest.mark.parametrize("closes", [True, False])
 def test_a_survivors_teardown_is_waited_for_only_if_it_has_a_file_to_flush(box, closes):
     box.script(f"""

@@ -123,6 +123,8 @@ class Occupied(NamedTuple):
     occupation: Occupation
     save: Save
     steps: int
+    still_since: Optional[float] = None
+    """From then on its main thread has been in one native call, and no other has been at work."""
 
 
 class PaceReading(NamedTuple):

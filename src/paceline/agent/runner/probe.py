@@ -30,7 +30,7 @@ from ..formats.worker_messages import (
 )
 from ..libraries.torch import flight_recorder
 from ..libraries.torch import hooks as torch_hooks
-from . import caught, counters
+from . import caught, counters, stillness
 from .pace import Pace, Phases
 from .resuming import Resuming
 from .spawned import SpawnedProcesses
@@ -177,7 +177,7 @@ class Probe:
     def _answer(self, question: Question) -> None:
         if question is Question.OCCUPATION:
             occupation, save = stacks.occupation(self._main), stacks.save_under_way(self._main)
-            self._tell(Occupied(occupation, save, self.steps.count))
+            self._tell(Occupied(occupation, save, self.steps.count, stillness.since(self._main)))
             return
         self.spawned.catch_up()
         pulse = Pulse(

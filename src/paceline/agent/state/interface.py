@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from enum import Enum
 from typing import Any, Callable, NamedTuple, NoReturn, Protocol, TypeVar
 
 from ..formats.origin import Witness
@@ -88,7 +89,8 @@ class Copied(NamedTuple):
     digest: int
     """Of a sample of the replicated values."""
     is_torn: bool = False
-    background_seconds: float = 0.0
+    delay: float = 0.0
+    """For how many seconds it held up the training's work on a device."""
 
 
 class Copy(Protocol):
@@ -96,6 +98,14 @@ class Copy(Protocol):
     """It has ended by the time that the script goes on."""
 
     def wait(self) -> Copied: ...
+
+
+class Room(Enum):
+    """In a slot."""
+
+    READY = "ready"
+    SOON = "soon"
+    NONE = "none"
 
 
 class Packed(Protocol):
@@ -107,8 +117,7 @@ class Packed(Protocol):
     layout: int
     is_on_the_host: bool
 
-    def reserve(self, slot: Slot, may_allocate: Callable[[], bool]) -> bool:
-        """Whether the slot has room for it."""
+    def reserve(self, slot: Slot, may_allocate: Callable[[], bool]) -> Room: ...
 
     def copy_to(self, slot: Slot) -> Copy: ...
 
@@ -136,6 +145,11 @@ class Arrays(Protocol):
 
     def capturing(self) -> AbstractContextManager[None]:
         """Around the parts' captures, in which the model does not change."""
+
+    def is_preparing(self, slot: Slot) -> bool:
+        """Whether the room that was reserved in it is still to come."""
+
+    def wait_for_the_device(self) -> None: ...
 
     def unmap(self) -> None:
         """Let go of the slots."""

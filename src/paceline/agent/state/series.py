@@ -18,7 +18,17 @@ from ..formats.origin import Origin, Witness
 from ..formats.snapshot_header import SnapshotHeader
 from ..system import free_memory
 from .cadence import Cadence
-from .interface import Copied, Copy, Loop, Packed, Shapes, State, UnkeepableError, WorkerHandle
+from .interface import (
+    Copied,
+    Copy,
+    Loop,
+    Packed,
+    Room,
+    Shapes,
+    State,
+    UnkeepableError,
+    WorkerHandle,
+)
 from .store import files, shared_memory
 from .store.files import PartFile
 from .store.shared_memory import Slot
@@ -100,6 +110,8 @@ class Series:
         elif self._voted_on:
             self._count_votes(self._voted_on)
         is_due = self.is_on and not (self._copying or self._voted_on) and step >= self._due
+        if is_due and self._slots and self._loop.arrays.is_preparing(self._slots[0]):
+            capture = None
         if is_due:
             self._take(step, capture)
         self._returned_at = time.perf_counter()
@@ -179,6 +191,7 @@ class Series:
         if capture is None:
             self._vote(self.header(step), _Trouble.BAD_MOMENT)
             return
+        self._loop.arrays.wait_for_the_device()  # the step's own work is no cost of a snapshot
         began, worker = self._clock(), self._worker
         try:
             is_shared = self._loop.is_replicated() and not self._ranks_differ
@@ -191,8 +204,11 @@ class Series:
                 self._write_a_file(packed, header, began)
                 return
             before = self._clock()
-            if not (self._slots and packed.reserve(self._slots[0], lambda: self._has_room(packed))):
-                self._vote(header, _Trouble.NO_ROOM)
+            room = Room.NONE
+            if self._slots:
+                room = packed.reserve(self._slots[0], lambda: self._has_room(packed))
+            if room is not Room.READY:
+                self._vote(header, _Trouble.BAD_MOMENT if room is Room.SOON else _Trouble.NO_ROOM)
                 return
             began += self._clock() - before  # memory is mapped once, not for each snapshot
             self._newest = None
@@ -240,8 +256,8 @@ class Series:
         header = _examined(under_way.header, copied, is_trusted=under_way.copy.is_instant)
         if _trouble(copied) is _Trouble.NONE:
             self._set_header(self._slots[0], header)
-        held_back = max(copied.background_seconds - self.cadence.step_time, 0.0)
-        self._vote(header, _trouble(copied), under_way.seconds + held_back + self._clock() - began)
+        cost = under_way.seconds + copied.delay + self._clock() - began
+        self._vote(header, _trouble(copied), cost)
 
     def _set_header(self, slot: Slot, header: SnapshotHeader) -> None:
         if self._witnessed and self._witnessed[0] == header.step:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..formats.worker_messages import Occupation
+from ..formats.worker_messages import Occupation, Save
 from ..system import processes
 from .worker import Worker
 
@@ -25,6 +25,7 @@ class _Watch:
         """Since when its main thread has used no CPU to speak of."""
         self._asleep_since = now
         """Since when that thread has not woken at all, and no other has been busy."""
+        self._awake_since = now
         self._worker = worker
         self._thread = processes.main_thread(worker.pid)
         self._cpu, self._looked_at = processes.cpu_seconds(worker.pid), now
@@ -37,6 +38,8 @@ class _Watch:
         thread, cpu = processes.main_thread(pid), processes.cpu_seconds(pid)
         if thread is None or before is None or thread.ticks != before.ticks:
             self.idle_since = now
+        if thread is None or (thread.asleep and self.idle_since < now):
+            self._awake_since = now
         asleep = thread is not None and thread.asleep and thread == before
         if not asleep or cpu - self._cpu > _IDLE_LOAD * (now - self._looked_at):
             self._asleep_since, self._seen_at_rest = now, False
@@ -63,6 +66,16 @@ class _Watch:
         self._seen_at_rest = self._seen_at_rest or processes.all_asleep(worker.pid)
         return self._seen_at_rest
 
+    def spins(self, since: float, has_a_gpu: bool) -> bool:
+        occupied = self._worker.occupied
+        if occupied is None or occupied.still_since is None or self._worker.owed_answers > 1:
+            return False
+        if occupied.still_since > since or occupied.save not in (Save.NONE, Save.IN_A_COLLECTIVE):
+            return False
+        # In a backward pass, a thread of torch's spins while the main one sleeps.
+        is_in_torch = has_a_gpu and occupied.occupation is Occupation.IN_COLLECTIVE
+        return self._awake_since <= since or (is_in_torch and self._asleep_since > since)
+
 
 class DeadlockDetector:
     def __init__(self) -> None:
@@ -80,6 +93,11 @@ class DeadlockDetector:
     def stranded_for(self, seconds: float) -> bool:
         """Whether all have slept in a collective for that long, with no thread at work."""
         return all(watch.is_stranded(self._now - seconds) for watch in self._watches.values())
+
+    def spins_for(self, worker: Worker, seconds: float, has_a_gpu: bool) -> bool:
+        """Whether it has been busy in one native call for that long, with nothing being saved."""
+        watch = self._watches.get(worker)
+        return watch is not None and watch.spins(self._now - seconds, has_a_gpu)
 
     def wedged_for(self, seconds: float) -> bool:
         """Whether all have sat in their framework for that long, where no handler can run.

@@ -103,6 +103,9 @@ class Shutdown:
                 doomed = alive
         elif deadlock.wedged_for(_STRANDED_FOR_LONG):
             doomed = alive
+        else:  # CUDA spins while NCCL waits for a dead peer
+            has_a_gpu = bool(self._context.devices)
+            doomed = [x for x in alive if deadlock.spins_for(x, SHORT_GRACE_TIME, has_a_gpu)]
         for worker in doomed:
             worker.kill(alone=True)  # a child of its own may be uploading
 

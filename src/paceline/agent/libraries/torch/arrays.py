@@ -10,7 +10,8 @@ from typing import Any, Callable
 import torch
 
 from ...state.interface import Captured, Shapes, State
-from . import copying, models, packing, sampling
+from ...state.store.shared_memory import Slot
+from . import copying, gpu_copy, models, packing, sampling
 from .copying import Copier, Packed
 from .sampling import Sampler
 from .steps import PendingWitness, StepWatch
@@ -69,6 +70,13 @@ class TorchArrays:
     def shapes_in(self, index: memoryview) -> Shapes:
         return {models.plain_name(name): x for name, x in packing.shapes_in(index).items()}
 
+    def is_preparing(self, slot: Slot) -> bool:
+        return slot in self._copier.buffers and self._copier.buffers[slot].is_being_prepared
+
+    def wait_for_the_device(self) -> None:
+        for gpu in self._copier.gpus:
+            gpu_copy.wait_for(gpu)
+
     def unmap(self) -> None:
         self._copier.unmap()
 
@@ -82,12 +90,9 @@ class TorchArrays:
         return sampling.digest(sample) == sampling.digest(self.sample())
 
     def are_finite(self) -> bool:
-        by_device: dict[object, list[torch.Tensor]] = {}
-        for tensor in map(models.local, self._weights()):
-            is_there = sampling.is_plain(tensor) and tensor.untyped_storage().size()
-            if is_there and tensor.is_floating_point() and tensor.itemsize > 1:
-                by_device.setdefault(tensor.device, []).append(tensor)
-        return all(bool(copying.are_finite(group)) for group in by_device.values())
+        plain = filter(sampling.is_plain, map(models.local, self._weights()))
+        floats = (x for x in plain if x.is_floating_point() and x.itemsize > 1)
+        return all(copying.are_finite([x for x in floats if x.untyped_storage().size()]))
 
     def between_steps(self) -> None:
         self.steps.follow(self.optimizers)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, Callable
 
 import torch
@@ -67,6 +68,29 @@ class Others:
                 other.load_state_dict(saved.own[name])
 
 
+@contextlib.contextmanager
+def in_place(optimizers: Sequence[Any]) -> Iterator[None]:
+    """What is loaded meanwhile goes into the tensors that were there. A CUDA graph holds those."""
+
+    def holders() -> Iterator[tuple[object, Any]]:
+        for number, optimizer in enumerate(optimizers):
+            for at, group in enumerate(optimizer.param_groups):
+                yield (number, "group", at), group
+            for key, state in optimizer.state.items():
+                if isinstance(state, dict):
+                    yield (number, "state", id(key)), state
+
+    before = {place: dict(holder) for place, holder in holders()}
+    yield
+    for place, holder in holders():
+        for name, old in before.get(place, {}).items():
+            new = holder.get(name)
+            are_plain = type(old) is type(new) is torch.Tensor and old.is_cuda
+            if are_plain and (old.shape, old.dtype) == (new.shape, new.dtype):
+                old.detach().copy_(new)
+                holder[name] = old
+
+
 def upgraded(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> dict[str, Captured]:
     """The parts of these `state_dict`s, as format 1 held them."""
     own: Any = [{"groups": None, "gradients": []}] * len(optimizers)
@@ -108,6 +132,10 @@ def _load(optimizer: Any, stored: dict[str, Any], has_strides: bool) -> None:
     optimizer.state.clear()
     for key, state in stored["state"].items():
         optimizer.state[by_number.get(key, key)] = state
-        for name, value in state.items() if key in by_number and not has_strides else ():
-            if type(value) is torch.Tensor and value.ndim and value.shape == by_number[key].shape:
+        for name, value in state.items() if key in by_number else ():
+            if type(value) is not torch.Tensor:
+                continue
+            if not has_strides and value.ndim and value.shape == by_number[key].shape:
                 state[name] = torch.empty_like(by_number[key], dtype=value.dtype).copy_(value)
+            elif value.is_cuda and by_number[key].is_cuda:  # a model may span several GPUs
+                state[name] = value.to(by_number[key].device)

@@ -178,6 +178,9 @@ class _Unpickler(pickle.Unpickler):
         self._entries = entries
         self._data = data
         self._model = model
+        gpus = (x.device for x in (model.parameters() if model is not None else ()) if x.is_cuda)
+        # A script need not have made its model's GPU the current one.
+        self._gpu = next(gpus, "cuda" if torch.cuda.is_available() else "cpu")
 
     def find_class(self, module: str, name: str) -> Any:
         if name == stored_tensor.__name__:
@@ -190,8 +193,7 @@ class _Unpickler(pickle.Unpickler):
         entry = self._entries[number]
         tensor = view(self._data[entry.share], entry)
         if self.copies:
-            is_there = entry.device == "cpu" or torch.cuda.is_available()
-            tensor = tensor.to(entry.device if is_there else "cpu", copy=True)
+            tensor = tensor.to("cpu" if entry.device == "cpu" else self._gpu, copy=True)
         return tensor if shape is None else tensor.as_strided(shape, strides)
 
     def _shard(self, local: Any, described: str, placements: Any, shape: Any, stride: Any) -> Any:

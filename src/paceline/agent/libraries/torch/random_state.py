@@ -19,6 +19,8 @@ def get() -> RandomState:
         "numpy": numpy and numpy.random.get_state(),
         "torch": torch.get_rng_state(),
         "cuda": cuda.get_rng_state() if cuda.is_initialized() else None,
+        # A script need not have made its model's GPU the current one, and may use several.
+        "each_gpu": cuda.get_rng_state_all() if cuda.is_initialized() else [],
     }
 
 
@@ -28,4 +30,5 @@ def restore(state: RandomState) -> None:
     if state["numpy"] and "numpy" in sys.modules:
         sys.modules["numpy"].random.set_state(state["numpy"])
     if state["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state_all(state.get("each_gpu", [])[: torch.cuda.device_count()])
         torch.cuda.set_rng_state(state["cuda"])

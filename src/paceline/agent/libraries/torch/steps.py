@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from types import FunctionType, MethodType
 from typing import Any, Callable
 
 import torch
@@ -75,7 +77,8 @@ class _Gradients:
 
 
 class StepWatch:
-    def __init__(self, before_the_update: Callable[[], None]) -> None:
+    def __init__(self, before_the_update: Callable[[], Callable[[], None] | None]) -> None:
+        """`before_the_update` gives what must then be called, if anything."""
         self._before_the_update = before_the_update
         self._gradients: dict[int, _Gradients] = {}
         self._backward_came_last = False
@@ -146,9 +149,16 @@ class StepWatch:
         self._is_watching = False
         return PendingWitness(self._batch, self._samples, self._losses[:_MOST_LOSSES], weights)
 
-    def _before_step(self, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            self._before_the_update()
+    def _before_step(self, _: object, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """Lightning runs forward and backward in a closure, and the update comes after those."""
+        if torch.compiler.is_compiling() or not (hold_back := self._before_the_update()):
+            return None
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": _followed_by(kwargs["closure"], hold_back)}
+        if len(args) == 2 and isinstance(args[1], (FunctionType, MethodType, functools.partial)):
+            return (args[0], _followed_by(args[1], hold_back)), kwargs
+        hold_back()
+        return None
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
         """Not before it, since Lightning runs backward inside the step."""
@@ -184,6 +194,15 @@ class PendingWitness:
         if not all(map(math.isfinite, (*losses, *weights))):
             return Witness()
         return Witness(sampling.digest(self._batch), self._samples, losses, weights)
+
+
+def _followed_by(closure: Callable[..., Any], then: Callable[[], None]) -> Callable[..., Any]:
+    def both(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        then()
+        return loss
+
+    return both
 
 
 def _tensors(batch: object, depth: int) -> Iterator[torch.Tensor]:
