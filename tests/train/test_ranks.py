@@ -54,6 +54,51 @@ def test_uneven_batches_and_channels_last_give_the_gradients_of_one_process(box)
     assert box.run("--procs", 2, "train.py").lines(0) == ["same"] * 4
 
 
+def test_a_loss_that_accounts_for_the_other_ranks_is_not_weighted_again(box):
+    box.script("""
+        import copy, torch, torch.distributed as dist
+        from torch.nn.functional import cross_entropy
+        from paceline.train import Checkpoint
+
+        dist.init_process_group("gloo")
+        torch.manual_seed(0)
+        torch.set_default_dtype(torch.float64)
+        x, y = torch.randn(6, 4), torch.randint(3, (6,))
+
+        def by_the_count_of_all_ranks(model, i):
+            count = torch.tensor(len(i))
+            dist.all_reduce(count)
+            (cross_entropy(model(x[i]), y[i], reduction="sum") * 2 / count).backward()
+
+        def by_a_constant_with_a_decay(model, i):
+            total = cross_entropy(model(x[i]), y[i], reduction="none").sum()
+            (total / 1.5 + 0 * model.module.weight.square().sum()).backward()
+
+        def with_its_own_correction(model, i):
+            (cross_entropy(model(x[i]), y[i]) * len(i) / 1.5).backward()
+
+        def by_its_own_count(model, i):
+            (cross_entropy(model(x[i]), y[i], reduction="sum") / len(i)).backward()
+
+        def a_scaled_mean(model, i):
+            (cross_entropy(model(x[i]), y[i], reduction="none").mean() * 4 / 4).backward()
+
+        for name, backward in list(globals().items())[-5:]:
+            alone = torch.nn.Linear(4, 3)
+            model = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+            checkpoint = Checkpoint(model=model, folder=name, snapshots=False)
+            for at, indices in enumerate(checkpoint.batches(6, 3, seed=None)):
+                backward(model, indices)
+                loss = cross_entropy(alone(x.split(3)[at]), y.split(3)[at])
+                (expected,) = torch.autograd.grad(loss, alone.weight)
+                torch.testing.assert_close(model.module.weight.grad, expected, msg=name)
+                model.zero_grad()
+                checkpoint.step()
+            print("same")
+    """)
+    assert box.run("--procs", 2, "train.py").lines(0) == ["same"] * 5
+
+
 def test_accelerate_and_fabric_lose_no_sample_or_refuse(box):
     box.script("""
         import pytest, torch

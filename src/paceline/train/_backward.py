@@ -8,21 +8,20 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 _torch: Any = torch
 
-_SUM = 2
-"""The `reduction` of torch's losses, as autograd stores it."""
+Weigh = Callable[[Sequence[torch.Tensor]], list[float]]
 
-_weigh: weakref.WeakMethod[Callable[[], float]] | None = None
+_weigh: weakref.WeakMethod[Weigh] | None = None
 
 
-def ask(weigh: Callable[[], float]) -> None:
-    """From now on, call this method once for each backward pass from a loss."""
+def ask(weigh: Weigh) -> None:
+    """From now on, call this method once for each backward pass, with its losses."""
     global _weigh
     if _weigh is None:
         _wrap()
@@ -48,16 +47,4 @@ def _weighed(roots: Any, gradients: Any) -> Any:
     # A pass from anything larger than a loss goes on with gradients that are weighed already.
     if weigh is None or not all(isinstance(x, torch.Tensor) and x.numel() == 1 for x in roots):
         return gradients
-    weight = weigh()
-    if weight == 1:
-        return gradients
-    return tuple(
-        x if x is None or (weight and _is_a_sum(root)) else x * weight
-        for root, x in zip(roots, gradients)
-    )
-
-
-def _is_a_sum(loss: torch.Tensor) -> bool:
-    """In a plain sum, all samples count alike as it is."""
-    node: Any = loss.grad_fn
-    return type(node).__name__ == "SumBackward0" or getattr(node, "_saved_reduction", 0) == _SUM
+    return tuple(x if x is None or w == 1 else x * w for x, w in zip(gradients, weigh(roots)))

@@ -10,7 +10,7 @@ import bisect
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ import torch
 from paceline.agent import emit
 from paceline.agent.libraries.torch import random_state
 from paceline.train import _backward, _callers
+from paceline.train._losses import Losses
 from paceline.train._passes import UNBOUNDED, Data, Pass, Place
 
 _MOST_IDLE_PASSES = 100
@@ -46,6 +47,7 @@ class Position:
         """For each line that reads the epoch, whether it lies outside the loop over batches."""
         self._breaks_off = False
         """The script leaves its loop in the middle of epochs, so doing so does not end one."""
+        self._losses = Losses()
         self._idle_passes = 0
         self._was_asked = False
         self._lock = threading.RLock()  # a thread of the script's may fetch the batches
@@ -254,16 +256,24 @@ class Position:
         is_open = any(not (x.ended or x.closed) for x in fresh)
         return max(fresh if is_open else reversed(fresh), key=likelihood)
 
-    def _weigh(self) -> float:
+    def _weigh(self, losses: Sequence[torch.Tensor]) -> list[float]:
+        size = self._size_of_the_batch()
+        if not size % self.world:
+            return [1.0] * len(losses)
+        weight = len(range(self.rank, size, self.world)) * self.world / size
+        are_balanced = (self._losses.is_balanced(x, can_tell=size > self.world) for x in losses)
+        return [1.0 if is_balanced and weight else weight for is_balanced in are_balanced]
+
+    def _size_of_the_batch(self) -> int:
+        """Of the one that a backward pass belongs to, on all ranks together. 0 if there is none."""
         with self._lock:
             current = self._trained_on()
             if current is None or not current.received:
-                return 1.0
+                return 0
             is_used_up = current.done >= current.received or (current.ended and current.lead == 0)
             if is_used_up and (current.ended or (current.closed and not current.is_fresh)):
-                return 1.0
-            size = current.backward()
-        return len(range(self.rank, size, self.world)) * self.world / size
+                return 0
+            return current.backward()
 
 
 class Batches:

@@ -29,6 +29,7 @@ def _scripts(box):
         "cuda_graph",
         "cuda_graph_from_disk",
         "captures_in_mid_training",
+        "refused_pinning",
         "own_stream",
         "partly_on_the_host",
         "atomic_adds",

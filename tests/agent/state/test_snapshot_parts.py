@@ -1,5 +1,6 @@
 """The pure parts: which snapshot is chosen, how often one is taken, and where its tensors go."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +16,8 @@ from paceline.agent.state import reach, resume
 from paceline.agent.state.cadence import Cadence
 from paceline.agent.state.finding import OWN, Finder
 from paceline.agent.state.interface import Captured
-from paceline.agent.state.store import files
+from paceline.agent.state.steps import PLAIN_LOOP, StepMarks
+from paceline.agent.state.store import files, shared_memory
 from paceline.agent.system import free_memory
 
 
@@ -163,3 +165,13 @@ def test_a_containers_limit_counts_as_well_as_the_machines(tmp_path, group, file
     (tmp_path / "proc/self").mkdir()
     (tmp_path / "proc/self/cgroup").write_text(f"{group}\n")
     assert free_memory.available(str(tmp_path)) == 500
+
+
+def test_no_training_erases_the_step_that_another_has_reached():
+    memory, keys = shared_memory.create(), [5, 5 + 61, PLAIN_LOOP, 60]
+    first, second = StepMarks(memory), StepMarks(memory)
+    for step, key in enumerate(keys, 10):
+        assert first.begin(key, 0) is None
+        first.reach(key, step)
+    assert [second.begin(key, 0).step for key in keys] == [10, 11, 12, 13]
+    os.close(memory)

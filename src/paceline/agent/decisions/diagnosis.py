@@ -249,10 +249,8 @@ class _Analysis:
         if 0 < len(idle) < len(wait.arrived):
             summary = f"the GPU of {name_ranks(idle)} has not begun the {wait.call.name}"
             return Finding(f"{summary}, so it is stuck in earlier work", idle, details)
-        summary = (
-            f"{name_ranks(wait.members)} have all made the same {wait.call.name}, and it does "
-            "not end. Suspect a device or the network"
-        )
+        made = wording.subject(wait.members, "has made its", "have all made the same")
+        summary = f"{made} {wait.call.name}, and it does not end. Suspect a device or the network"
         return Finding(summary, sorted({x for one in stuck for x in one.members}), details)
 
     def _too_late(self, wait: Wait) -> list[int]:

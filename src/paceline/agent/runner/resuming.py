@@ -179,7 +179,8 @@ class Resuming:
             return
         last = self._marks.begin(self._key, -1 if start.step is None else start.step)
         repeated = None
-        if last and last.step >= 0 and start.step is not None:
+        # A start far ahead of the last attempt's end comes from an earlier one, which left no mark.
+        if last and last.step >= 0 and start.step is not None and start.step <= last.step + 1:
             repeated = max(last.step - start.step, 0)
         if last or source:
             seconds = repeated * last.step_time if last and repeated else 0.0

@@ -233,5 +233,8 @@ def choose(
 
 
 def is_near(snapshot: Candidate | None, step: int) -> bool:
-    """Whether it is worth its lag behind a checkpoint of that step that lacks some state."""
+    """Whether it is worth its lag behind a checkpoint of that step that lacks some state.
+
+    Twice the slack, since the newest snapshot may have been passed over for the one before it.
+    """
     return snapshot is not None and step <= snapshot.step + 2 * snapshot.slack

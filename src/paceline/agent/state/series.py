@@ -226,8 +226,7 @@ class Series:
     def _explain(self, error: Exception) -> str:
         if type(error).__name__ == UnkeepableError.__name__:  # `paceline.train` has its own copy
             return str(error)
-        problem = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
-        return f"one failed with {problem}, on rank {self._loop.ranks.rank}"
+        return f"one failed with {headline(error)}, on rank {self._loop.ranks.rank}"
 
     def _clock(self) -> float:
         """For a snapshot's cost. A moment in which another process had the core is none of it."""
@@ -335,6 +334,10 @@ class Series:
             "two snapshots do not fit into half of the free memory, so they go to "
             f"{self._folder}, as often as 2% of the time allows"
         )
+
+
+def headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0][:300]
 
 
 def _examined(header: SnapshotHeader, copied: Copied, is_trusted: bool) -> SnapshotHeader:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Callable, NamedTuple
 
 from ..formats.origin import NotedCheckpoint, Origin, TrainingRecord
@@ -15,6 +15,7 @@ from ..system import digests
 from . import checkpoints, finding, identity, resume, retention
 from .finding import Finder, FoundSnapshot, StoredPart
 from .interface import Description, Loop, Shapes, WorkerHandle
+from .reach import Reachable
 from .resume import Asker, Candidate, Known, Recognition, Relation
 from .store import files, records, shared_memory
 
@@ -148,15 +149,9 @@ class Starting:
         while True:
             reachable = {x.as_a_candidate(): x for x in snapshots.reachable()}
             supplements = {x.header.step: x for x in extras.reachable()} if self.noted else {}
-            candidates = list(reachable)
-            for noted in (x for x in self.noted if not x.is_undone):
-                bare = Candidate(noted.step, noted.path, is_complete=False)
-                extra = supplements.get(noted.step)
-                candidate = extra.as_a_candidate(noted.path) if extra else bare
-                candidates.append(candidate._replace(is_finite=noted.is_finite))
             candidates = [
                 x
-                for x in candidates
+                for x in (*reachable, *self._checkpoints(supplements))
                 if (x.step, bool(x.path)) not in passed_over and x.path not in unsound
             ]
             if named and goes_back:
@@ -218,6 +213,13 @@ class Starting:
         retention.set_aside(worker, self._folders, is_ahead)
         retention.discard(worker, [self.supplements], is_ahead)
 
+    def _checkpoints(self, supplements: Mapping[int, Reachable]) -> Iterator[Candidate]:
+        for noted in (x for x in self.noted if not x.is_undone):
+            bare = Candidate(noted.step, noted.path, is_complete=False)
+            extra = supplements.get(noted.step)
+            candidate = extra.as_a_candidate(noted.path) if extra else bare
+            yield candidate._replace(is_finite=noted.is_finite)
+
     def _new_origin(self) -> Origin:
         worker, options = self._worker, self._worker.options
         return Origin(
@@ -275,11 +277,14 @@ class Starting:
         return [known for known in trainings if known.origin.training not in unwanted]
 
     def _is_disproved(self, origin: Origin) -> bool:
-        """After a restart that the user has asked for, what lies here has been moved back."""
-        key = origin.training, self._new.revision
-        refusals = [x for x in self._refusals if (x.training, x.revision) == key]
+        refusals = self._refusals_of(origin)
         trials = {x.attempt for x in refusals if x.flaw is Flaw.RAISED}
         return len(trials) >= MOST_TRIALS or any(x.flaw is Flaw.DIFFERENT for x in refusals)
+
+    def _refusals_of(self, origin: Origin) -> list[StateRefused]:
+        """Since the user last asked for a restart, which may have mended or moved things back."""
+        key = origin.training, self._new.revision
+        return [x for x in self._refusals if (x.training, x.revision) == key]
 
     def _is_earlier(self, known: Known) -> bool:
         """Whether it was left by a run before this one."""
@@ -328,12 +333,7 @@ class Starting:
         return is_finite and not resume.is_near(chosen, named.step)
 
     def _unloadable(self) -> list[StateRefused]:
-        """An edit may have mended that."""
-        new = self.origin
-        ours = [
-            x for x in self._refusals if (x.training, x.revision) == (new.training, new.revision)
-        ]
-        return [x for x in ours if x.flaw is Flaw.UNLOADABLE]
+        return [x for x in self._refusals_of(self.origin) if x.flaw is Flaw.UNLOADABLE]
 
     def _is_sound(self, chosen: Candidate) -> bool:
         problem = ""
@@ -381,10 +381,12 @@ class Starting:
             self.why_not = f"its saved state could not be loaded, and is set aside in {self.folder}"
         elif unusable:
             self.why_not = unusable
-        elif any(x.is_finite for x in candidates):
+        elif sound := next(
+            (x for x in candidates[::-1] if x.is_finite and self._is_sound(x)), None
+        ):
             self.why_not = (
-                "its checkpoints lack part of the state. To go on from the newest all the same, "
-                "pass it to the trainer"
+                "its checkpoints lack part of the state. To go on all the same, pass "
+                f"{sound.path} to the trainer"
             )
         else:
             self.why_not = "none of its saved states is both sound and finite"

@@ -37,6 +37,7 @@ class StepMarks:
     def __init__(self, memory: int) -> None:
         self._memory = memory
         self._marks: dict[int, Mark] = {}
+        self._offsets: dict[int, int] = {}
         self._first_steps: dict[int, tuple[int, float]] = {}
 
     @functools.cached_property
@@ -48,7 +49,8 @@ class StepMarks:
 
     def begin(self, key: int, step: int) -> Mark | None:
         """Return where the last attempt that came this far ended."""
-        last = Mark(*_MARK.unpack_from(self._page, _offset(key)))
+        self._offsets[key] = self._find(key)
+        last = self._read(self._offsets[key])
         if not (last.is_set and last.key == key):
             self._store(Mark(True, key, step, 0.0, -1, 0))
             return None
@@ -61,7 +63,7 @@ class StepMarks:
         mark, now = self._marks[key], time.monotonic()
         first_step, first_at = self._first_steps.setdefault(key, (step, now))
         step_time = (now - first_at) / (step - first_step) if step > first_step else mark.step_time
-        _MARK.pack_into(self._page, _offset(key), True, key, step, step_time, *mark[4:])
+        _MARK.pack_into(self._page, self._offsets[key], True, key, step, step_time, *mark[4:])
 
     def first_fingerprints(self, present: list[int]) -> list[int]:
         """Those of the first attempt. `present` are stored if this is the one."""
@@ -74,9 +76,15 @@ class StepMarks:
 
     def _store(self, mark: Mark) -> None:
         self._marks[mark.key] = mark
-        _MARK.pack_into(self._page, _offset(mark.key), *mark)
+        _MARK.pack_into(self._page, self._offsets[mark.key], *mark)
 
+    def _find(self, key: int) -> int:
+        """Its own place, or else a free one. Only on a full page does it take another's."""
+        for offset in range(0, _PLACES * _MARK.size, _MARK.size):
+            mark = self._read(offset)
+            if not mark.is_set or mark.key == key:
+                return offset
+        return key % _PLACES * _MARK.size
 
-def _offset(key: int) -> int:
-    place = _PLACES if key == PLAIN_LOOP else key % _PLACES
-    return place * _MARK.size
+    def _read(self, offset: int) -> Mark:
+        return Mark(*_MARK.unpack_from(self._page, offset))

@@ -13,7 +13,7 @@ from ..formats.worker_messages import Flaw, StateRefused, TrainingOpened, Traini
 from . import checkpoints, resume, verify
 from .checkpoints import TrainerCheckpoints
 from .interface import Captured, Loop, Part, PendingWitness, Restoring, State, WorkerHandle
-from .series import Series
+from .series import Series, headline
 from .starting import MOST_TRIALS, NamedCheckpoint, Start, Starting
 from .store import files
 from .store.files import PartFile
@@ -59,10 +59,10 @@ class Training:
     def open(self, start: Start, folder: str, is_a_loops: bool = False) -> Start:
         """`folder`: where its snapshots go on disk."""
         starting, worker = self.starting, self.worker
-        since = start.snapshot.header.origin if start.snapshot else starting.origin
-        self._edits = starting.edits(since if start.snapshot else None)
+        since = start.snapshot.header.origin if start.snapshot else None
+        self._edits = starting.edits(since)
         self._is_edited, self._is_a_loops = bool(self._edits), is_a_loops
-        self._is_asked_for = starting.was_asked_for(since)
+        self._is_asked_for = starting.was_asked_for(since or starting.origin)
         starting.clear_the_way(start)
         self.start, self._folder, origin = start, folder, starting.origin
         self.series = Series(worker, self._loop, origin, self._description.shapes, folder)
@@ -235,7 +235,7 @@ class Training:
         except Exception as error:
             if self.start.is_the_scripts or not self.start.source or not _may_be_the_state(error):
                 raise
-            self._refuse(Flaw.UNLOADABLE, f"loading it failed with {_headline(error)}")
+            self._refuse(Flaw.UNLOADABLE, f"loading it failed with {headline(error)}")
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -252,7 +252,7 @@ class Training:
         """The script has raised. In a step that had once ended well, this does not return."""
         is_binding = self._trial is not None and self._witness_then and not self._is_edited
         if is_binding and self._witness_then != Witness() and _may_be_the_state(error):
-            self._refuse(Flaw.RAISED, f"the step after it raised {_headline(error)}")
+            self._refuse(Flaw.RAISED, f"the step after it raised {headline(error)}")
 
     def close(self, is_finished: bool) -> None:
         if not self._is_open:
@@ -284,7 +284,7 @@ class Training:
             os.makedirs(folder, exist_ok=True)
             self._supplement = files.write(folder, header, packed.index, packed.as_bytes())
         except Exception as error:  # no snapshot is worth the training
-            problem = f"a restart cannot use the trainer's checkpoints: {_headline(error)}"
+            problem = f"a restart cannot use the trainer's checkpoints: {headline(error)}"
             self.worker.warn(problem, from_any_rank=True)
         if self.worker.local_rank == 0:
             checkpoints.prune_supplements(folder, training, self._saved)
@@ -318,9 +318,7 @@ class Training:
         if verdict.verified:
             self.worker.verified(verdict.verified)
         elif verdict.difference and any(is_edited for _, is_edited in by_rank):
-            self.worker.note(
-                f"step {step} is not as it was before the restart: {verdict.difference}"
-            )
+            self.worker.note(f"with the change, step {step} is not as it was: {verdict.difference}")
         elif verdict.difference:
             self._refuse(Flaw.DIFFERENT, f"when step {step} was taken again, {verdict.difference}")
 
@@ -348,10 +346,6 @@ class Training:
             )
         worker.warn(text, from_any_rank=True)
         worker.refuse(refusal)
-
-
-def _headline(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".partition("\n")[0][:300]
 
 
 def _may_be_the_state(error: BaseException) -> bool:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import threading
 from typing import Any
 
 import torch
 
 from ...state.store.shared_memory import Slot
+from . import gpu_copy
 from .packing import Layout, view
 
 _cuda: Any = torch.cuda
 
 _SMALL = 64 << 20
 """In bytes. That much is ready so soon that training waits for it."""
-_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_POPULATE_WRITE = 23  # before Linux 5.14 it fails, and the first copy maps the pages
 
 
 class Buffer:
@@ -28,9 +28,9 @@ class Buffer:
         self.weights: list[torch.Tensor] = []
         self._layout: Layout | None = None
         self._memory: mmap.mmap | None = None
-        self._pinned_at = 0
-        self._thread = threading.Thread(target=self._prepare, args=(slot, gpu), daemon=True)
-        self._thread.start()
+        self._pinned: list[int] = []
+        self._is_closed = False
+        self._thread = gpu_copy.in_a_thread(lambda: self._prepare(slot, gpu is not None), gpu)
         if size <= _SMALL:
             self._thread.join()
 
@@ -51,23 +51,23 @@ class Buffer:
         return self._memory is not None
 
     def close(self) -> None:
+        self._is_closed = True
         self._thread.join()
-        if self._pinned_at:
-            _cuda.cudart().cudaHostUnregister(self._pinned_at)
-            self._pinned_at = 0
+        while self._pinned:
+            _cuda.cudart().cudaHostUnregister(self._pinned.pop())
 
-    def _prepare(self, slot: Slot, gpu: int | None) -> None:
+    def _prepare(self, slot: Slot, pins: bool) -> None:
+        """Piece by piece, since the script's own calls to the kernel and to CUDA wait meanwhile."""
         try:
             self._memory = slot.allocate(self.size)
         except OSError:
             return
-        if gpu is None:
-            return
-        _cuda.set_device(gpu)  # or this thread would make a context on GPU 0
-        # Or it would spoil a CUDA graph that the script captures meanwhile.
-        mode = ctypes.byref(ctypes.c_int(_RELAXED))
-        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(mode)
-        address = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
-        # CUDA keeps a failure for this thread alone, and copies to unpinned memory still work.
-        if not int(_cuda.cudart().cudaHostRegister(address, len(self._memory), 0)):
-            self._pinned_at = address
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        advise = ctypes.CDLL(None).madvise  # mmap's own holds the GIL
+        for address, size in gpu_copy.pieces(start, self.size):
+            if self._is_closed:
+                return
+            advise(ctypes.c_void_p(address), ctypes.c_size_t(size), _POPULATE_WRITE)
+            # CUDA keeps a failure for this thread alone, and copies to unpinned memory still work.
+            if pins and not int(_cuda.cudart().cudaHostRegister(address, size, 0)):
+                self._pinned.append(address)

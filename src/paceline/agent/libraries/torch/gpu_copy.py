@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
-from collections.abc import Sequence
-from typing import Any
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable
 
 import torch
 
 from . import sampling
 
 _cuda: Any = torch.cuda
+_copy_all: Any = torch._foreach_copy_
+
+_PIECE = 128 << 20
+"""Memory is pinned and copied in pieces, since the script's own calls wait for one to end."""
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]
 """Each is a target on the host, and its source."""
@@ -24,16 +32,40 @@ def wait_for(gpu: int) -> None:
     _cuda.current_stream(gpu).synchronize()
 
 
+def pieces(address: int, size: int) -> Iterator[tuple[int, int]]:
+    """The address and the size of each. CUDA refuses a copy that spans two pinned ranges."""
+    end = address + size
+    while address < end:
+        size = min(end - address, _PIECE - address % _PIECE)
+        yield address, size
+        address += size
+
+
+def in_a_thread(work: Callable[[], None], gpu: int | None) -> threading.Thread:
+    def run() -> None:
+        if gpu is not None:
+            _cuda.set_device(gpu)  # or this thread would make a context on GPU 0
+            # Or its calls would spoil a CUDA graph that the script captures meanwhile.
+            mode = ctypes.byref(ctypes.c_int(_RELAXED))
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(mode)
+        with contextlib.suppress(RuntimeError):  # the script will meet a GPU's failure itself
+            work()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return thread
+
+
 @functools.cache
-def _side_stream(gpu: int) -> Any:
-    """Only one, since torch hands out 32 in turn, and NCCL's is among them."""
-    return _cuda.Stream(gpu)
+def _side_streams(gpu: int) -> tuple[Any, Any]:
+    """Made once, since torch hands out 32 in turn, and NCCL's is among them."""
+    return _cuda.Stream(gpu), _cuda.Stream(gpu)
 
 
 class GpuCopy:
     """Only the optimiser's update waits for it, and nothing stops a script from writing sooner.
 
-    So the GPU sums all the bytes before the copy and after it, and a difference means a torn copy.
+    So the GPU sums each tensor's bytes before and after its copy. A difference means a torn copy.
     """
 
     def __init__(self, gpu: int, at_once: Pairs, late: Pairs) -> None:
@@ -41,37 +73,47 @@ class GpuCopy:
         self._versions = [source._version for _, source in late]
         self._is_held_back = self._has_changed = False
         self._delays = [self._mark()]
-        for target, source in at_once:
-            target.copy_(source, non_blocking=True)
-        self._before = _checksums(late)
+        for targets, sources, _ in _by_piece(at_once):
+            _copy_all(targets, sources, non_blocking=True)
+        self._before = _on_the_host([_checksum(source) for _, source in late])
+        self._after: list[torch.Tensor] | None = None
         self._delays.append(self._mark())
-        _side_stream(gpu).wait_event(self._delays[-1])
-        with _cuda.stream(_side_stream(gpu)):
-            self._read()
-            self._ended = self._mark()
+        self._thread = in_a_thread(self._read, gpu)
 
     def hold_back_the_update(self) -> None:
-        # A graph may not wait for what is outside it. Its capture computes nothing in any case.
-        if not (self._is_held_back or _cuda.is_current_stream_capturing()):
+        if not (self._is_held_back or _cuda.is_current_stream_capturing()):  # that computes nothing
             self._is_held_back = True
             # Weights that were swapped out and back in, as for an evaluation, have the old sums.
             self._has_changed = self._versions != [source._version for _, source in self._late]
             self._delays.append(self._mark())
-            _cuda.current_stream(self._gpu).wait_event(self._ended)
+            self._thread.join()
             self._delays.append(self._mark())
 
     def wait(self) -> tuple[bool, float]:
         """Whether it is torn, and for how many seconds it held up the training's stream."""
-        self._ended.synchronize()
+        self._thread.join()
         self._delays[-1].synchronize()
-        has_changed = self._has_changed or not all(map(torch.equal, self._before, self._after))
+        is_whole = self._after is not None and all(map(torch.equal, self._before, self._after))
         spans = zip(self._delays[::2], self._delays[1::2])
-        return has_changed, sum(began.elapsed_time(ended) for began, ended in spans) / 1000
+        delay = sum(began.elapsed_time(ended) for began, ended in spans) / 1000
+        return self._has_changed or not is_whole, delay
 
     def _read(self) -> None:
-        for target, source in self._late:
-            target.copy_(source, non_blocking=True)
-        self._after = _checksums(self._late)
+        """One piece at a time. With more in the queue, `loss.item()` would wait for them all."""
+        copying, summing = _side_streams(self._gpu)
+        sums: list[torch.Tensor] = []
+        self._delays[1].synchronize()
+        with _cuda.stream(copying):
+            for targets, sources, finished in _by_piece(self._late):
+                copying.synchronize()
+                _copy_all(targets, sources, non_blocking=True)
+                summing.wait_stream(copying)
+                with _cuda.stream(summing):
+                    sums += map(_checksum, finished)
+        with _cuda.stream(summing):
+            after = _on_the_host(sums)
+        summing.synchronize()
+        self._after = after
 
     def _mark(self) -> Any:
         event = _cuda.Event(enable_timing=True)
@@ -79,13 +121,36 @@ class GpuCopy:
         return event
 
 
-def _checksums(pairs: Pairs) -> list[torch.Tensor]:
-    sums = [_words(source).sum(dtype=torch.int32) for _, source in pairs]
+def _by_piece(pairs: Pairs) -> Iterator[tuple[list[Any], list[Any], list[Any]]]:
+    """The targets and the sources in each, and the whole sources that end there."""
+    targets: list[Any] = []
+    sources: list[Any] = []
+    finished: list[Any] = []
+    for target, source in pairs:
+        sizes = [size // target.itemsize for _, size in pieces(target.data_ptr(), target.nbytes)]
+        parts = [(target, source)]
+        if len(sizes) > 1:
+            parts = list(zip(*(torch.split(x.reshape(-1), sizes) for x in (target, source))))
+        for part, of_the_source in parts:
+            if targets and part.data_ptr() // _PIECE != targets[0].data_ptr() // _PIECE:
+                yield targets, sources, finished
+                targets, sources, finished = [], [], []
+            targets.append(part)
+            sources.append(of_the_source)
+        finished.append(source)
+    if targets:
+        yield targets, sources, finished
+
+
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """Of integers, so that nothing is rounded away."""
+    if tensor.itemsize != 4:
+        flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+        if flat.nbytes % 4 or flat.storage_offset() * flat.itemsize % 4:
+            return flat.view(torch.uint8).sum(dtype=torch.int32)
+        tensor = flat
+    return tensor.view(torch.int32).sum(dtype=torch.int32)
+
+
+def _on_the_host(sums: list[torch.Tensor]) -> list[torch.Tensor]:
     return sampling.to_host([torch.stack(sums)] if sums else [])
-
-
-def _words(tensor: torch.Tensor) -> torch.Tensor:
-    """Integers, whose sum rounds nothing away."""
-    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
-    is_aligned = not (flat.nbytes % 4 or flat.storage_offset() * flat.itemsize % 4)
-    return flat.view(torch.int32 if is_aligned else torch.uint8)

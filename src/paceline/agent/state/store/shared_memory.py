@@ -24,7 +24,6 @@ _MOST_PROCS = 1024
 _SLOT_SIZE = 1 << 40
 _INDEX_ROOM = 1 << 36
 _SIZE = (1 + KEPT_TRAININGS * 2 * _MOST_PROCS) * _SLOT_SIZE
-_POPULATE = 0x8000  # MAP_POPULATE, which Python 3.9 does not name
 
 
 def create() -> int:
@@ -106,7 +105,7 @@ class Slot:
         """A lack of memory is an OSError here, and so no SIGBUS in the middle of a copy."""
         start = self._start + _INDEX_ROOM
         os.posix_fallocate(self._fd, start, max(size, 1))
-        return mmap.mmap(self._fd, max(size, 1), flags=mmap.MAP_SHARED | _POPULATE, offset=start)
+        return mmap.mmap(self._fd, max(size, 1), offset=start)
 
     def view_index(self, size: int) -> memoryview:
         return self._view(0, snapshot_header.SIZE + size)[snapshot_header.SIZE :]
