@@ -3,7 +3,7 @@ BIN := .venv/bin
 LOCK := requirements-dev.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(LOCK) --editable
 
-.PHONY: demo test test-slow test-clusters soak lint docs reference bench lock compiled
+.PHONY: demo test test-slow test-clusters test-gpu soak lint docs reference bench lock compiled
 
 demo: .venv/demo.done compiled
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,12 @@ test-slow: .venv/engines.done compiled
 
 test-clusters: .venv/engines.done compiled
 	tests/testbeds/with-kubernetes.sh $(BIN)/pytest --numprocesses 4 --dist worksteal -m cluster
+
+test-gpu: .venv/dev.done
+	OMP_NUM_THREADS=2 $(BIN)/pytest --numprocesses auto --maxprocesses 15 --dist worksteal --gpu \
+		-m "gpu or any_device" tests/agent/libraries tests/agent/state/test_exactness.py \
+		tests/end_to_end/test_nccl.py tests/end_to_end/test_training.py
+	$(BIN)/python benchmarks/gpu.py
 
 soak: .venv/engines.done compiled
 	CI=true $(BIN)/pytest --capture no -m soak

@@ -58,6 +58,7 @@ def test_a_loss_that_accounts_for_the_other_ranks_is_not_weighted_again(box):
     box.script("""
         import copy, torch, torch.distributed as dist
         from torch.nn.functional import cross_entropy
+        from torch.utils.checkpoint import checkpoint as recomputed
         from paceline.train import Checkpoint
 
         dist.init_process_group("gloo")
@@ -83,7 +84,24 @@ def test_a_loss_that_accounts_for_the_other_ranks_is_not_weighted_again(box):
         def a_scaled_mean(model, i):
             (cross_entropy(model(x[i]), y[i], reduction="none").mean() * 4 / 4).backward()
 
-        for name, backward in list(globals().items())[-5:]:
+        def normalised_before_its_sum(model, i):
+            weights = torch.ones(len(i)) / len(i)
+            ((cross_entropy(model(x[i]), y[i], reduction="none") * weights).sum() / 1).backward()
+
+        def with_a_term_on_one_rank(model, i):
+            loss = cross_entropy(outputs := model(x[i]), y[i])
+            (loss + 0 * outputs.mean() if len(i) == 1 else loss).backward()
+
+        def in_an_activation_checkpoint(model, i):
+            def head(outputs):
+                calls.append(1)
+                return cross_entropy(outputs, y[i], reduction="sum") / torch.tensor(len(i))
+
+            calls = []
+            recomputed(head, model(x[i]), use_reentrant=False).backward()
+            assert len(calls) == 2
+
+        for name, backward in list(globals().items())[-8:]:
             alone = torch.nn.Linear(4, 3)
             model = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
             checkpoint = Checkpoint(model=model, folder=name, snapshots=False)
@@ -96,7 +114,7 @@ def test_a_loss_that_accounts_for_the_other_ranks_is_not_weighted_again(box):
                 checkpoint.step()
             print("same")
     """)
-    assert box.run("--procs", 2, "train.py").lines(0) == ["same"] * 5
+    assert box.run("--procs", 2, "train.py").lines(0) == ["same"] * 8
 
 
 def test_accelerate_and_fabric_lose_no_sample_or_refuse(box):

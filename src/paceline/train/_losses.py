@@ -1,4 +1,4 @@
-"""Finds out whether a script's loss already counts each sample alike on all ranks.
+"""Finds out whether a script's loss already makes up for the ranks' unequal shares.
 
 It does if it divides a sum by the tokens of all ranks, or scales a mean by the rank's share.
 """
@@ -8,8 +8,8 @@ from __future__ import annotations
 import datetime
 import json
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,34 +18,103 @@ from paceline.train import _callers
 
 _SUM = 2
 """The `reduction` of torch's losses, as autograd stores it."""
+_SCALING = ("MulBackward", "DivBackward")
+_LINEAR = (
+    *_SCALING,
+    "AddBackward",
+    "SubBackward",
+    "NegBackward",
+    "ToCopyBackward",
+    "CloneBackward",
+)
+_SINK = "_DDPSinkBackward"
+"""It hands the model's outputs on as they are."""
 _MOST_NODES = 200
 _PATIENCE = datetime.timedelta(seconds=60)
 
-Term = tuple[int, float]
-"""How many values were reduced to one, and how much each of them counts in the loss."""
+
+class _Term(NamedTuple):
+    """A part of a loss, from where many values were reduced to one."""
+
+    size: int
+    factor: float
+    """By which the result was scaled."""
+    is_a_sum: bool
+    total_weight: float | None = None
+    """Of the values of a sum, if they were scaled just before it."""
 
 
 class Losses:
     """The ranks compare each line's loss once, at its first uneven batch."""
 
     def __init__(self) -> None:
-        self._is_balanced: dict[object, bool] = {}
+        self._verdicts: dict[object, tuple[bool, float, int]] = {}
+        """With the first term's factor, and the size of that batch."""
 
-    def is_balanced(self, loss: torch.Tensor, can_tell: bool) -> bool:
-        """`can_tell`: the ranks' shares differ, and none of them only fills in."""
-        node = loss.grad_fn
-        if node is None or not _is_between_scalars(node):
-            return _is_a_sum(node)
-        if not (can_tell and (line := _callers.line())):
+    def is_balanced(self, loss: torch.Tensor, size: int, world: int) -> bool:
+        """`size`: of the batch on all ranks together."""
+        line = _callers.line()
+        if line in self._verdicts and size > world:
+            return self._verdicts[line][0]
+        own = list(_terms(loss))
+        if not (line and own):
             return False
-        if line not in self._is_balanced:
-            own = list(_terms(node, torch.ones_like(loss)))
-            self._is_balanced[line] = _are_alike(_of_all_ranks(f"{line[0].co_name}:{line[1]}", own))
-        return self._is_balanced[line]
+        first = own[0]
+        if size > world:
+            is_in_doubt = first.is_a_sum or _name(loss.grad_fn).startswith((*_LINEAR, _SINK))
+            by_rank = _exchange(f"{line[0].co_name}:{line[1]}", own, waits=is_in_doubt)
+            self._verdicts[line] = _is_balanced(by_rank), first.factor, size
+            return self._verdicts[line][0]
+        if line not in self._verdicts:
+            return own == [_Term(first.size, 1.0, True)]
+        # A count that the ranks add up includes the samples that only fill in. A constant does not.
+        verdict, factor, earlier = self._verdicts[line]
+        is_constant = _are_equal([factor, first.factor])
+        return verdict and (is_constant or _are_equal([factor * earlier, first.factor * size]))
 
 
-def _is_a_sum(node: Any) -> bool:
-    return type(node).__name__ == "SumBackward0" or getattr(node, "_saved_reduction", 0) == _SUM
+def _is_balanced(by_rank: list[list[_Term]]) -> bool:
+    """A term that is alike on all ranks, such as a weight decay, says nothing."""
+    verdicts = []
+    for term in zip(*by_rank):
+        is_scaled_alike = _are_equal(x.factor for x in term)
+        if is_scaled_alike and _are_equal(x.size for x in term):
+            continue
+        if all(x.is_a_sum for x in term):
+            totals = [x.total_weight for x in term if x.total_weight is not None]
+            verdicts.append(is_scaled_alike and not (totals and _are_equal(totals)))
+        else:
+            verdicts.append(not is_scaled_alike)
+    return bool(verdicts) and all(verdicts)
+
+
+def _are_equal(numbers: Iterable[float]) -> bool:
+    first, *rest = numbers
+    return all(math.isclose(first, x, rel_tol=1e-4) for x in rest)
+
+
+def _terms(loss: torch.Tensor) -> Iterator[_Term]:
+    """From left to right. To call a node runs no hook of a backward pass, and frees nothing."""
+    pending: list[tuple[Any, int, Any]] = [(loss.grad_fn, loss.output_nr, torch.ones_like(loss))]
+    for _ in range(_MOST_NODES):
+        if not pending:
+            return
+        node, number, gradient = pending.pop()
+        name = _name(node)
+        if node is None:
+            continue
+        if name == _SINK:
+            pending.append((*node.next_functions[number], gradient))
+        elif name.startswith(_LINEAR) and _can_be_called(node) and set(_sizes(node)) == {1}:
+            pending += reversed(_through(node, gradient))
+        elif name.startswith("Sum") or getattr(node, "_saved_reduction", 0) == _SUM:
+            yield _Term(_sizes(node)[0], float(gradient), True, _total_weight(node, loss.device))
+        elif sizes := _sizes(node):
+            yield _Term(max(sizes), float(gradient), False)
+
+
+def _name(node: Any) -> str:
+    return type(node).__name__
 
 
 def _sizes(node: Any) -> list[int]:
@@ -53,45 +122,39 @@ def _sizes(node: Any) -> list[int]:
     return [math.prod(x.shape) for x in inputs]
 
 
-def _is_between_scalars(node: Any) -> bool:
-    """torch's own arithmetic on single numbers. A reduction of one value does not count."""
-    is_torchs = not isinstance(node, torch.autograd.function.BackwardCFunction)
-    reduces = hasattr(node, "_saved_reduction") or type(node).__name__.startswith(("Sum", "Mean"))
-    return is_torchs and not reduces and set(_sizes(node)) == {1}
+def _can_be_called(node: Any) -> bool:
+    """Not inside an activation checkpoint, which would compute its region again."""
+    saved = (getattr(node, f"_raw_saved_{name}", None) for name in ("self", "other"))
+    return all(getattr(x, "unpack_hook", None) is None for x in saved)
 
 
-def _terms(root: Any, gradient: torch.Tensor) -> Iterator[Term]:
-    """Calling a node runs none of the hooks of a backward pass, and frees nothing."""
-    pending = [(root, gradient)]
-    for _ in range(_MOST_NODES):
-        if not pending:
-            return
-        node, gradient = pending.pop()
-        if _is_between_scalars(node):
-            with torch.no_grad():
-                found = node(gradient)
-            parts = zip(node.next_functions, found if isinstance(found, tuple) else [found])
-            pending += [(x, part) for (x, _), part in parts if x is not None and part is not None]
-        elif size := max(_sizes(node), default=0):
-            yield size, float(gradient) / (1 if _is_a_sum(node) else size)
+def _through(node: Any, gradient: torch.Tensor) -> list[tuple[Any, int, Any]]:
+    with torch.no_grad():
+        found = node(gradient)
+    parts = zip(node.next_functions, found if isinstance(found, tuple) else [found])
+    return [(x, number, part) for (x, number), part in parts if x is not None and part is not None]
 
 
-def _of_all_ranks(name: str, own: list[Term]) -> list[list[Term]]:
+def _total_weight(summing: Any, device: torch.device) -> float | None:
+    node = summing.next_functions[0][0]
+    is_scaling = _name(node).startswith(_SCALING) and len(_sizes(node)) == 1
+    if not (_name(summing).startswith("Sum") and is_scaling and _can_be_called(node)):
+        return None
+    kind = node._input_metadata[0]
+    ones = torch.ones(kind.shape, dtype=kind.dtype, device=device)
+    return sum(float(x.sum(dtype=torch.float64)) for _, _, x in _through(node, ones))
+
+
+def _exchange(name: str, own: list[_Term], waits: bool) -> list[list[_Term]]:
     """Through the store, since a line that only some ranks reach would hang a collective."""
     store = dist.distributed_c10d._get_default_store()
     turn = store.add(f"paceline/loss/{name}/turns/{dist.get_rank()}", 1)
     keys = [f"paceline/loss/{name}/{turn}/{rank}" for rank in range(dist.get_world_size())]
     store.set(keys[dist.get_rank()], json.dumps(own))
+    if not waits:
+        return []
     try:
         store.wait(keys, _PATIENCE)
     except RuntimeError:
         return []
-    return [json.loads(store.get(key)) for key in keys]
-
-
-def _are_alike(by_rank: list[list[Term]]) -> bool:
-    """A term with as many values on each rank, such as a weight decay, says nothing."""
-    telling = [term for term in zip(*by_rank) if len({size for size, _ in term}) > 1]
-    return bool(telling) and all(
-        math.isclose(factor, term[0][1], rel_tol=1e-4) for term in telling for _, factor in term
-    )
+    return [[_Term(*x) for x in json.loads(store.get(key))] for key in keys]

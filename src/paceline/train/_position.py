@@ -261,7 +261,7 @@ class Position:
         if not size % self.world:
             return [1.0] * len(losses)
         weight = len(range(self.rank, size, self.world)) * self.world / size
-        are_balanced = (self._losses.is_balanced(x, can_tell=size > self.world) for x in losses)
+        are_balanced = (self._losses.is_balanced(x, size, self.world) for x in losses)
         return [1.0 if is_balanced and weight else weight for is_balanced in are_balanced]
 
     def _size_of_the_batch(self) -> int:

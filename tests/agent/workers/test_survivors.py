@@ -103,6 +103,13 @@ BUSY = """
         while time.monotonic() < end:
             hashlib.sha256(data)
 
+    def compress():  # it is one call, of several seconds
+        with open("model.bin", "wb") as file:
+            file.write(hashlib.pbkdf2_hmac("sha256", b"", b"", rounds_a_second * 4))
+
+    began = time.monotonic()
+    hashlib.pbkdf2_hmac("sha256", b"", b"", 100_000)
+    rounds_a_second = int(100_000 / (time.monotonic() - began))
     signals = []
     signal.signal(signal.SIGTERM, lambda *_: signals.append(True))
     helpers.mark(f"ready{{helpers.rank}}")
@@ -117,7 +124,8 @@ BUSY = """
 
 
 @pytest.mark.parametrize(
-    "then, lines", [("spin()", []), ("work()", ["finished"]), ("time.sleep(3.5)", ["finished"])]
+    "then, lines",
+    [("spin()", []), *((x, ["finished"]) for x in ("work()", "compress()", "time.sleep(3.5)"))],
 )
 def test_a_survivor_that_spins_in_one_call_is_not_waited_for(box, then, lines):
     box.script(BUSY.format(then=then))

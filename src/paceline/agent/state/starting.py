@@ -388,6 +388,8 @@ class Starting:
                 "its checkpoints lack part of the state. To go on all the same, pass "
                 f"{sound.path} to the trainer"
             )
+        elif not candidates:
+            self.why_not = "no complete state of it is left"
         else:
             self.why_not = "none of its saved states is both sound and finite"
 

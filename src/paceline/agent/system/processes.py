@@ -85,6 +85,8 @@ class Thread(NamedTuple):
     """Of CPU time."""
     naps: str
     """How often it has gone to sleep."""
+    faults: int
+    """How often it has touched a new page of memory."""
 
 
 def _thread_stat(pid: int, thread: int | str) -> list[bytes]:
@@ -101,7 +103,7 @@ def main_thread(pid: int) -> Thread | None:
     if not fields:
         return None
     ticks = int(fields[11]) + int(fields[12])
-    return Thread(fields[0] == b"S", ticks, status(pid, "voluntary_ctxt_switches"))
+    return Thread(fields[0] == b"S", ticks, status(pid, "voluntary_ctxt_switches"), int(fields[7]))
 
 
 def all_asleep(pid: int) -> bool:

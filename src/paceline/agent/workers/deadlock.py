@@ -25,7 +25,7 @@ class _Watch:
         """Since when its main thread has used no CPU to speak of."""
         self._asleep_since = now
         """Since when that thread has not woken at all, and no other has been busy."""
-        self._awake_since = now
+        self._spinning_since = now
         self._worker = worker
         self._thread = processes.main_thread(worker.pid)
         self._cpu, self._looked_at = processes.cpu_seconds(worker.pid), now
@@ -38,8 +38,10 @@ class _Watch:
         thread, cpu = processes.main_thread(pid), processes.cpu_seconds(pid)
         if thread is None or before is None or thread.ticks != before.ticks:
             self.idle_since = now
-        if thread is None or (thread.asleep and self.idle_since < now):
-            self._awake_since = now
+        # One that compresses or copies touches new memory, and one that only spins does not.
+        is_spinning = thread and before and thread.faults == before.faults
+        if not (thread and is_spinning) or (thread.asleep and self.idle_since < now):
+            self._spinning_since = now
         asleep = thread is not None and thread.asleep and thread == before
         if not asleep or cpu - self._cpu > _IDLE_LOAD * (now - self._looked_at):
             self._asleep_since, self._seen_at_rest = now, False
@@ -74,7 +76,7 @@ class _Watch:
             return False
         # In a backward pass, a thread of torch's spins while the main one sleeps.
         is_in_torch = has_a_gpu and occupied.occupation is Occupation.IN_COLLECTIVE
-        return self._awake_since <= since or (is_in_torch and self._asleep_since > since)
+        return self._spinning_since <= since or (is_in_torch and self._asleep_since > since)
 
 
 class DeadlockDetector:

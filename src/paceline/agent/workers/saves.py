@@ -66,10 +66,15 @@ class SaveDetector:
         return occupied.occupation is Occupation.AT_WORK and self._writes_a_checkpoint()
 
     def _writes_a_checkpoint(self) -> bool:
-        return any(
-            time.time() - file.written_at < _QUIET
-            and not _NO_CHECKPOINT.search(file.path)
-            and file.path not in self._worker.long_open_files
-            and not processes.appends(file)
-            for file in self._worker.files_being_written()
-        )
+        return any(time.time() - x.written_at < _QUIET for x in open_checkpoints(self._worker))
+
+
+def open_checkpoints(worker: Worker) -> list[processes.OpenFile]:
+    """The files that it has open for writing, as far as they may be checkpoints."""
+    return [
+        file
+        for file in worker.files_being_written()
+        if not _NO_CHECKPOINT.search(file.path)
+        and file.path not in worker.long_open_files
+        and not processes.appends(file)
+    ]

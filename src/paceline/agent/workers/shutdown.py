@@ -11,7 +11,7 @@ from ..formats.protocol import NodeNews, Stranded
 from ..formats.reports import StopMode
 from ..system import processes
 from .deadlock import DeadlockDetector
-from .saves import SaveDetector
+from .saves import SaveDetector, open_checkpoints
 from .worker import Worker
 
 SHORT_GRACE_TIME = 2.0
@@ -103,11 +103,18 @@ class Shutdown:
                 doomed = alive
         elif deadlock.wedged_for(_STRANDED_FOR_LONG):
             doomed = alive
-        else:  # CUDA spins while NCCL waits for a dead peer
-            has_a_gpu = bool(self._context.devices)
-            doomed = [x for x in alive if deadlock.spins_for(x, SHORT_GRACE_TIME, has_a_gpu)]
+        else:
+            doomed = list(filter(self._only_spins, alive))
         for worker in doomed:
             worker.kill(alone=True)  # a child of its own may be uploading
+
+    def _only_spins(self, worker: Worker) -> bool:
+        """As CUDA does while NCCL waits for a dead peer."""
+        spins = self._deadlock.spins_for(worker, SHORT_GRACE_TIME, bool(self._context.devices))
+        if not spins or worker.killed_at or open_checkpoints(worker):
+            return False
+        self._context.log.note(f"rank {worker.rank} is killed, since it only spins in one call")
+        return True
 
     def _rank_0_stays_stranded(self) -> bool:
         """As under NCCL, which does not notice a dead peer."""

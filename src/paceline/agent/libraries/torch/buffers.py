@@ -22,8 +22,8 @@ _POPULATE_WRITE = 23  # before Linux 5.14 it fails, and the first copy maps the 
 class Buffer:
     """A thread prepares it, since to allocate and pin a large one takes many seconds."""
 
-    def __init__(self, slot: Slot, size: int, gpu: int | None) -> None:
-        self.size = size
+    def __init__(self, slot: Slot, size: int, gpu: int | None, at_once: bool) -> None:
+        self.size, self._gpu = size, gpu
         self.views: list[torch.Tensor] = []
         self.weights: list[torch.Tensor] = []
         self._layout: Layout | None = None
@@ -31,8 +31,12 @@ class Buffer:
         self._pinned: list[int] = []
         self._is_closed = False
         self._thread = gpu_copy.in_a_thread(lambda: self._prepare(slot, gpu is not None), gpu)
-        if size <= _SMALL:
+        if size <= _SMALL or at_once:
             self._thread.join()
+
+    @property
+    def has_served(self) -> bool:
+        return self._layout is not None
 
     @property
     def is_being_prepared(self) -> bool:
@@ -53,6 +57,10 @@ class Buffer:
     def close(self) -> None:
         self._is_closed = True
         self._thread.join()
+        if self._pinned:
+            gpu_copy.in_a_thread(self._unpin, self._gpu).join()
+
+    def _unpin(self) -> None:
         while self._pinned:
             _cuda.cudart().cudaHostUnregister(self._pinned.pop())
 

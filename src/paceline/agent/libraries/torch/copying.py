@@ -67,14 +67,16 @@ class Packed:
 
     def reserve(self, slot: Slot, may_allocate: Callable[[], bool]) -> Room:
         buffers, layout = self._copier.buffers, self._layout
+        grows_quickly = False
         if slot in buffers and buffers[slot].size < layout.size:
+            grows_quickly = not buffers[slot].has_served  # so the next would be too late as well
             buffers.pop(slot).close()
         if slot not in buffers:
             if not may_allocate():
                 return Room.NONE
             # State that grows, as a history does, must not cost a new mapping each time.
             size = layout.size + min(layout.size // 16, 16 << 20) + 4096
-            buffers[slot] = Buffer(slot, size, min(self._copier.gpus, default=None))
+            buffers[slot] = Buffer(slot, size, min(self._copier.gpus, default=None), grows_quickly)
         if buffers[slot].is_being_prepared:
             return Room.SOON
         return Room.READY if buffers[slot].lay_out(layout) else Room.NONE

@@ -45,6 +45,7 @@ def in_a_thread(work: Callable[[], None], gpu: int | None) -> threading.Thread:
     def run() -> None:
         if gpu is not None:
             _cuda.set_device(gpu)  # or this thread would make a context on GPU 0
+        if gpu is not None and torch.version.cuda:  # and not ROCm
             # Or its calls would spoil a CUDA graph that the script captures meanwhile.
             mode = ctypes.byref(ctypes.c_int(_RELAXED))
             ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(mode)
@@ -71,20 +72,17 @@ class GpuCopy:
     def __init__(self, gpu: int, at_once: Pairs, late: Pairs) -> None:
         self._gpu, self._late = gpu, late  # none of them may be freed while it is read
         self._versions = [source._version for _, source in late]
-        self._is_held_back = self._has_changed = False
+        self._is_held_back = self._is_whole = False
         self._delays = [self._mark()]
         for targets, sources, _ in _by_piece(at_once):
             _copy_all(targets, sources, non_blocking=True)
         self._before = _on_the_host([_checksum(source) for _, source in late])
-        self._after: list[torch.Tensor] | None = None
         self._delays.append(self._mark())
         self._thread = in_a_thread(self._read, gpu)
 
     def hold_back_the_update(self) -> None:
         if not (self._is_held_back or _cuda.is_current_stream_capturing()):  # that computes nothing
             self._is_held_back = True
-            # Weights that were swapped out and back in, as for an evaluation, have the old sums.
-            self._has_changed = self._versions != [source._version for _, source in self._late]
             self._delays.append(self._mark())
             self._thread.join()
             self._delays.append(self._mark())
@@ -93,10 +91,9 @@ class GpuCopy:
         """Whether it is torn, and for how many seconds it held up the training's stream."""
         self._thread.join()
         self._delays[-1].synchronize()
-        is_whole = self._after is not None and all(map(torch.equal, self._before, self._after))
         spans = zip(self._delays[::2], self._delays[1::2])
         delay = sum(began.elapsed_time(ended) for began, ended in spans) / 1000
-        return self._has_changed or not is_whole, delay
+        return not self._is_whole, delay
 
     def _read(self) -> None:
         """One piece at a time. With more in the queue, `loss.item()` would wait for them all."""
@@ -113,7 +110,9 @@ class GpuCopy:
         with _cuda.stream(summing):
             after = _on_the_host(sums)
         summing.synchronize()
-        self._after = after
+        # Weights that were swapped out and back in, as for an evaluation, have the old sums.
+        is_unwritten = self._versions == [source._version for _, source in self._late]
+        self._is_whole = is_unwritten and all(map(torch.equal, self._before, after))
 
     def _mark(self) -> Any:
         event = _cuda.Event(enable_timing=True)
@@ -144,12 +143,17 @@ def _by_piece(pairs: Pairs) -> Iterator[tuple[list[Any], list[Any], list[Any]]]:
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     """Of integers, so that nothing is rounded away."""
-    if tensor.itemsize != 4:
-        flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
-        if flat.nbytes % 4 or flat.storage_offset() * flat.itemsize % 4:
-            return flat.view(torch.uint8).sum(dtype=torch.int32)
-        tensor = flat
-    return tensor.view(torch.int32).sum(dtype=torch.int32)
+    if tensor.itemsize == 4:
+        return tensor.view(torch.int32).sum(dtype=torch.int32)
+    raw = tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    start = -raw.storage_offset() % 4
+    end = start + (len(raw) - start) // 4 * 4
+    if end <= start:
+        return raw.sum(dtype=torch.int32)
+    total = raw[start:end].view(torch.int32).sum(dtype=torch.int32)
+    if end - start < len(raw):  # to sum all as bytes would first make a copy of four times the size
+        total += torch.cat([raw[:start], raw[end:]]).sum(dtype=torch.int32)
+    return total
 
 
 def _on_the_host(sums: list[torch.Tensor]) -> list[torch.Tensor]:

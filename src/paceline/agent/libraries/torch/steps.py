@@ -15,6 +15,8 @@ from ...formats.origin import Witness
 from ..wrapping import wrap
 from . import sampling
 
+_cuda: Any = torch.cuda
+
 _MOST_LOSSES, _MOST_TENSORS, _BATCH_SAMPLE = 8, 64, 2048
 
 _listeners: list[StepWatch] = []
@@ -179,17 +181,15 @@ class PendingWitness:
     ) -> None:
         self._samples = samples
         self._batch, self._losses, self._weights = map(sampling.to_host, (batch, losses, weights))
-        self._event: Any = None
-        if any(tensor.is_cuda for tensor in (*batch, *losses, *weights)):
-            self._event = torch.cuda.Event()  # type: ignore[no-untyped-call]
-            self._event.record()
+        gpus = {tensor.device for tensor in (*batch, *losses, *weights) if tensor.is_cuda}
+        self._events: list[Any] = [_cuda.current_stream(gpu).record_event() for gpu in gpus]
 
     def is_ready(self) -> bool:
-        return self._event is None or bool(self._event.query())
+        return all(event.query() for event in self._events)
 
     def result(self) -> Witness:
-        if self._event:
-            self._event.synchronize()
+        for event in self._events:
+            event.synchronize()
         losses, weights = sampling.numbers(self._losses), sampling.numbers(self._weights)
         if not all(map(math.isfinite, (*losses, *weights))):
             return Witness()
