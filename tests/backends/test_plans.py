@@ -67,6 +67,27 @@ def test_the_bundle_leaves_out_what_git_would(box):
     assert sent(box, "--code", "lab", "lab/b.py") == {"b.py", "data/y"}
 
 
+@pytest.mark.parametrize("place", ["work", "worktree"])
+@pytest.mark.parametrize("users_file", ["config/git/ignore", "elsewhere"])
+def test_the_bundle_leaves_out_what_the_user_or_the_repository_hides(box, place, users_file):
+    box.env["HOME"] = str(box.root)
+    box.execute("git", "init")
+    box.execute("git", "add", "train.py")
+    box.execute("git", "-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-m", "a")
+    box.execute("git", "worktree", "add", box.root / "worktree")
+    if users_file == "elsewhere":
+        box.execute("git", "config", "--global", "core.excludesFile", "~/elsewhere")
+    box.write(users_file, "*.key\nhelpers.py", box.root)
+    box.write(".git/info/exclude", ".env\n.*ignore")
+    folder = box.root / place
+    for name in (".env", "lab/.env", "lab/a.key", "lab/b.py"):
+        box.write(name, "", folder)
+    assert sent(box, "train.py", cwd=folder) == {"train.py", "lab/b.py"}
+    assert sent(box, "b.py", cwd=folder / "lab") == {"b.py"}
+    box.write(".pacelineignore", "!/.env\n!a.key", folder)
+    assert sent(box, "train.py", cwd=folder) == {"train.py", "lab/b.py", ".env", "lab/a.key"}
+
+
 def test_the_bundle_never_holds_a_store_of_runs(box):
     for name in (
         "state/paceline/runs/a/private.json",

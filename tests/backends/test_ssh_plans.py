@@ -83,6 +83,8 @@ def test_the_users_check_of_host_keys_stands_and_slots_are_workers(box):
         return [line for line in printed.splitlines() if "host" in line.split()[0]]
 
     assert settings(*options) == settings("-T", "a")
+    config = box.write("config", "ForwardAgent yes")
+    assert "forwardagent no" in box.execute("ssh", "-G", "-F", config, *options).out
 
 
 def test_only_a_busy_sshd_is_tried_again_at_once():

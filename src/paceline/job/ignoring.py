@@ -1,9 +1,11 @@
-"""What `.gitignore` and `.pacelineignore` leave out of the code that is sent."""
+"""What git's ignore files and `.pacelineignore` leave out of the code that is sent."""
 
 from __future__ import annotations
 
 import os
 import re
+import shutil
+import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,17 +26,42 @@ class Exclusion(NamedTuple):
 
 
 def rules_in(folder: Path) -> Rules:
-    files = [folder / name for name in (".gitignore", _OUR_FILE) if os.path.isfile(folder / name)]
+    return _rules_of([folder / ".gitignore", folder / _OUR_FILE], folder)
+
+
+def _rules_of(paths: list[Path], folder: Path) -> Rules:
+    files = filter(os.path.isfile, paths)
     lines = [line for file in files for line in read_text(file, lenient=True).split("\n")]
     return [(folder, GitIgnoreSpec.from_lines(filter(_is_a_pattern, lines)))] if lines else []
 
 
 def inherited_rules(root: Path) -> Rules:
-    """Those of the folders above, within a repository."""
+    """Those of the repository, and of the folders above within it."""
     chain = [root, *root.parents]
     top = next((at for at, folder in enumerate(chain) if os.path.exists(folder / ".git")), 0)
     rules = [rule for folder in reversed(chain[1 : top + 1]) for rule in rules_in(folder)]
-    return [] if is_ignored(root, True, rules) else rules
+    own = _rules_of(_gits_own_files(chain[top]), chain[top])
+    if top and is_ignored(root, True, own + rules):  # the user has asked for this folder
+        return [] if is_ignored(root, True, own) else own
+    return own + rules
+
+
+def _gits_own_files(top: Path) -> list[Path]:
+    """The user's and the repository's. git is asked, since `.git` is a file in a worktree."""
+
+    def ask(*words: str) -> str:
+        if not shutil.which("git"):
+            return ""
+        answer = subprocess.run(["git", *words], cwd=top, capture_output=True, check=False)
+        return os.fsdecode(answer.stdout).rstrip("\n")
+
+    if not os.path.exists(top / ".git"):
+        return []
+    configs = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return [
+        top / (ask("config", "--path", "core.excludesFile") or f"{configs}/git/ignore"),
+        top / (ask("rev-parse", "--git-path", "info/exclude") or ".git/info/exclude"),
+    ]
 
 
 def is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:

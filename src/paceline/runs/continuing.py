@@ -16,6 +16,7 @@ from paceline.job.errors import UsageError
 from paceline.job.files import read_json
 from paceline.job.hosts import Host
 from paceline.job.settings import Setting, Settings, field_of
+from paceline.job.spec import Job
 from paceline.runs import store
 from paceline.runs.run import Run
 
@@ -72,7 +73,14 @@ def code_settings_of(run: Run) -> Settings:
 
 
 def _job_of(run: Run) -> dict[str, Any]:
-    return {key: value for key, value in run.job.items() if field_of(key) and value not in ([], {})}
+    """Without the defaults, since an option can mean more once it is given."""
+    defaults = Job.model_construct().to_json()
+    return {
+        key: value
+        for key, value in run.job.items()
+        if field_of(key) and value not in ([], {})
+        if key in run.given or value != defaults.get(key)
+    }
 
 
 def _as_settings(run: Run, job: dict[str, Any]) -> Settings:

@@ -48,6 +48,8 @@ class Run:
         self.name: str = field("name", str, "(damaged record)")
         self.backend_name: str = field("backend", str, "local")
         self.job: dict[str, Any] = field("job", dict, {})
+        self.given: list[str] = field("given", list, [])
+        """The keys of `job` that the user has set. An earlier release's record has none."""
         self.output_dir: str | None = field("output_dir", str, None)
         self.workdir: str | None = field("folder", str, None)
         self.continues: list[str] = field("continues", list, [])

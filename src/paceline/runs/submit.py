@@ -72,6 +72,7 @@ def _submit_in(home: Path, job: Job, context: Context, warn: Callable[[str], Non
         "output_dir": planned.output_dir,
         "continues": list(context.continues),
         "job": mask_for(job).message(job.to_json()),
+        "given": sorted(context.origins),
     }
     # Made under another name, so that no reader meets a run with no record.
     unborn = folder.with_name(f".{folder.name}")

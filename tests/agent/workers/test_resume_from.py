@@ -71,6 +71,37 @@ def test_a_file_that_was_cut_off_anywhere_is_not_whole(tmp_path, name, save):
         assert not is_whole(str(path)) and not is_whole(str(tmp_path))
 
 
+@pytest.mark.parametrize("place", ["$PACELINE_OUTPUT_DIR", "~"])
+def test_brackets_in_a_folders_name_hide_no_checkpoint(box, place):
+    box.script(SAVER)
+    options = ("--resume-from", f"{place}/*.json", "--resume-args", "{checkpoint}")
+    env = {
+        "LAST": "1",
+        "IN_0": "open('lr[1]/1.json', 'w').write('{}')",
+        "HOME": f"{box.work}/lr[1]",
+    }
+    result = box.run("--max-restarts", 1, "--output-dir", "lr[1]", *options, "train.py", env=env)
+    assert result.lines()[-1] == f"{box.work}/lr[1]/1.json"
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [('{"a": 1}\n{"a": 2}\n', True), ('{"a": 1}\n{"a', False), ("\ufeff[]", True), ("\n", False)],
+)
+def test_a_log_of_json_records_is_whole_if_its_last_one_is(tmp_path, text, expected):
+    (tmp_path / "log.json").write_text(text, "utf-8")
+    assert is_whole(str(tmp_path)) == expected
+
+
+def test_a_continued_run_is_given_only_the_options_that_were_typed(box):
+    box.script("")
+    for options, is_limited in [((), False), (("--join-timeout", "15m"), True)]:
+        box.run("--nodes", 2, "--setup", "true", *options, "train.py")
+        box.paceline("restart")
+        config = box.home / "runs" / box.json("status")["id"] / "node-0.json"
+        assert json.loads(config.read_text())["must_join_in_time"] == is_limited
+
+
 def test_options_that_make_no_sense_alone_are_refused(box):
     box.script("")
     assert "Add --resume-args" in box.refused("run", "--resume-from", "*.pt", "train.py")

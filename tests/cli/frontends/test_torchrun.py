@@ -69,6 +69,8 @@ def test_the_options_of_later_torchruns_are_taken(box):
     result = box.paceline("torchrun", *flags.split(), "${hostname}:${rank}: ", "t.py", env=env)
     assert result.out == f"{socket.gethostname()}:0: hello\n"
     assert "--numa-binding: the workers are not bound" in result.err
+    (logs,) = box.root.glob("torchelastic_*/*")
+    assert logs.stat().st_mode & 0o077 == 0 and list(logs.glob("*/0/stdout.log"))
     printed = box.paceline("torchrun", "--print-completion", "zsh").out
     assert printed == box.paceline("completion", "zsh").out
 

@@ -56,6 +56,8 @@ class LogTree:
     def __init__(self, extras: TorchrunOptions, base: str, attempt: int) -> None:
         self._extras = extras
         self._folder = os.path.join(base, f"attempt_{attempt}")
+        with contextlib.suppress(OSError):  # private, as torchrun's is
+            os.makedirs(base, mode=0o700, exist_ok=True)
 
     def error_file(self, local_rank: int) -> str:
         folder = os.path.join(self._folder, str(local_rank))

@@ -8,6 +8,7 @@ import re
 import zipfile
 
 _TEMPORARY = re.compile(r"^tmp[-_.]|[._](tmp|temp|part|partial|incomplete)$")
+_NO_SPACE = re.compile(r"\S")
 _LARGEST_JSON = 100 << 20
 
 
@@ -52,5 +53,14 @@ def _reaches_its_end(path: str) -> bool:
             ends = [x["data_offsets"][1] for name, x in tensors.items() if name != "__metadata__"]
             return bool(8 + length + max(ends, default=0) <= size)
         if path.endswith(".json") and size < _LARGEST_JSON:
-            json.loads(start + file.read())
+            _parse_json((start + file.read()).decode("utf-8-sig"))
     return True
+
+
+def _parse_json(text: str) -> None:
+    """A log of many records is often called `.json` too."""
+    decoder, end = json.JSONDecoder(), 0
+    while found := _NO_SPACE.search(text, end):
+        end = decoder.raw_decode(text, found.start())[1]
+    if not end:
+        raise ValueError("it is empty")

@@ -7,6 +7,7 @@ import glob
 import os
 import re
 import string
+from collections.abc import Mapping
 
 from ..context import AgentContext
 from ..state import whole_files
@@ -22,8 +23,7 @@ class CheckpointFinder:
         self._since = 0.0
         if self._pattern is None:
             return
-        pattern = string.Template(self._pattern).safe_substitute(context.env)
-        self._pattern = os.path.expanduser(pattern)
+        self._pattern = _expanded(self._pattern, context.env)
         marker = os.path.join(context.config.output_dir, _MARKER)
         with contextlib.suppress(OSError):
             _mark(marker, context.config.run_id if context.config.fresh else "")
@@ -42,6 +42,14 @@ class CheckpointFinder:
                 return path
             self._log.warn_once(f"{path} is incomplete, so it is skipped")
         return None
+
+
+def _expanded(pattern: str, env: Mapping[str, str]) -> str:
+    """What a variable or `~` stands for is a plain path, even if it has brackets."""
+    first, slash, rest = pattern.partition("/")
+    home = glob.escape(os.path.expanduser(first)).replace("$", "$$") if first[:1] == "~" else first
+    values = {name: glob.escape(value) for name, value in env.items()}
+    return string.Template(home + slash + rest).safe_substitute(values)
 
 
 def _mark(path: str, fresh_run: str) -> None:

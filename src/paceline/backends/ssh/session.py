@@ -67,7 +67,7 @@ _FROM_THE_AGENT = ("formats/codec.py", "system/digests.py", "system/network.py",
 def command_for(site: Site, name: str) -> list[str]:
     options = [word for option in _OPTIONS for word in ("-o", option)]
     config = ["-F", site.config] if site.config else []
-    return ["ssh", "-T", "-x", *options, *config, "--", name, _COMMAND]
+    return ["ssh", "-T", "-x", "-a", *options, *config, "--", name, _COMMAND]
 
 
 @functools.cache
