@@ -89,14 +89,24 @@ def test_sagemakers_request_keeps_the_model_and_the_recorded_form(box, recording
     (request,) = dry(box, *AWS, *options)
     check(request, golden("sagemaker_service_model_limits")["CreateTrainingJob"])
     recorded = golden("sagemaker_wire")[0]["body"]
-    assert request.keys() == recorded.keys() - {"RetryStrategy"}
+    assert request.keys() == recorded.keys() - {"RetryStrategy", "Environment"}
     for key in ("RoleArn", "ResourceConfig", "HyperParameters", "EnableManagedSpotTraining"):
         assert request[key] == recorded[key]
-    assert request["Environment"] == {"N": "2"} and '"N": "2"' in json.dumps(
-        dry(box, *OCI, *options[:2])
-    )
     limits = request["StoppingCondition"]
     assert limits["MaxWaitTimeInSeconds"] >= limits["MaxRuntimeInSeconds"]
+
+
+@pytest.mark.parametrize("on", [OCI, AWS], ids=["oci", "sagemaker"])
+def test_no_request_holds_the_value_of_a_variable(box, on):
+    box.env["KEY"] = "made-up-key"
+    options = ("--secret", "KEY", "--env", "URL=me:made-up-key@host", "--env", "TOKEN=made-up-too")
+    assert "made-up" not in json.dumps(dry(box, *on, *options))
+
+
+def test_a_hyperparameter_that_holds_a_secret_is_refused(box):
+    options = ("--secret", "KEY", "-ohp.url=me:made-up-key@host", "--dry-run")
+    said = box.refused("run", *AWS, *options, "train.py", env={"KEY": "made-up-key"})
+    assert "holds a secret" in said and "made-up" not in said
 
 
 @pytest.mark.parametrize(

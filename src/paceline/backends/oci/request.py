@@ -27,7 +27,6 @@ ARTIFACT = "paceline.zip"
 _REQUIRED = {"project": "OCID", "compartment": "OCID", "log_group": "OCID", "shape": "VM.GPU.A10.2"}
 _MODES = ("auto", "multi-node", "classic")
 _OUTPUTS = "/mnt/paceline-outputs"
-_VARIABLES_LIMIT = 19_000  # of 20,000, less what each run adds
 # Where a container finds its artifact, and whether unpacked, is not documented.
 _START = f"""\
 import os, sys, tempfile, zipfile
@@ -133,14 +132,8 @@ def _classic_run(run: Request, job: Request, rank: int) -> Request:
 
 def _blocks(job: Job, context: Context, multi_node: bool) -> Request:
     option, python = job.option, planning.python_in_image(job)
-    # All of them travel with the config. Those that fit are also where the console shows them.
-    variables, room = {}, _VARIABLES_LIMIT
-    for name, value in job.env.items():
-        if len(name + value) <= room and not name.startswith(
-            ("NODE_", "JOB_", "CLUSTER_", "CONDA_")
-        ):
-            variables[name], room = value, room - len(name + value)
-    variables |= {"NODE_COUNT": str(job.nodes.max), "JOB_RUN_ENTRYPOINT": "paceline/job.pyz"}
+    # The user's own travel with the config, since anyone who may describe the job reads these.
+    variables = {"NODE_COUNT": str(job.nodes.max), "JOB_RUN_ENTRYPOINT": "paceline/job.pyz"}
     configuration: Request = {"jobType": "DEFAULT", "environmentVariables": variables}
     if job.time:
         minutes = math.ceil((job.time + cloud.START_UP) / 60)

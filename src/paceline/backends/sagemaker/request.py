@@ -16,6 +16,7 @@ from paceline.backends.known_settings import SETTINGS
 from paceline.backends.sagemaker import patch
 from paceline.job import values
 from paceline.job.errors import UsageError, quote
+from paceline.job.secrets import mask_for
 
 if TYPE_CHECKING:
     from paceline.job.spec import Job
@@ -35,6 +36,9 @@ def hyperparameters(job: Job, context: Context) -> dict[str, str]:
     found = {key[3:]: value for key, value in job.option.items() if key.startswith("hp.")}
     where = context.origins.get("option", "")
     for name, value in found.items():
+        if mask_for(job).text(f"{name}={value}") != f"{name}={value}":
+            problem = "a hyperparameter holds a secret, which anyone who sees the job could read."
+            raise UsageError(problem, where, remedy="Let the script read it from its variable.")
         _checked(name, ".{1,256}", "Keep a name to 256 characters", where)
         _checked(
             value,
@@ -120,11 +124,9 @@ def plan(job: Job, context: Context) -> Plan:
         },
         **_machines(job, where),
     }
-    # All of them travel with the config. Those that fit are also where the console shows them.
-    fitting = r"[a-zA-Z_]\w{0,511}=[\s\S]{0,512}"
-    shown = [pair for pair in job.env.items() if re.fullmatch(fitting, "=".join(pair), re.ASCII)]
-    optional = {"Environment": dict(shown[:100]), "HyperParameters": hyperparameters(job, context)}
-    request |= {key: value for key, value in optional.items() if value}
+    # The variables travel with the config, since anyone who may describe the job reads a request.
+    if given := hyperparameters(job, context):
+        request["HyperParameters"] = given
     warnings: list[str] = []
     if file := job.option.get("patch"):
         request, warnings = patch.applied(request, file)
