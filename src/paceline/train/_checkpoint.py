@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.agent import emit
-from paceline.agent.libraries.torch import models, optimizer_parts, random_state, ranks
+from paceline.agent.libraries.torch import models, random_state, ranks
 from paceline.train import _sagemaker
 from paceline.train._agreement import NOTHING, SAVE, SAVE_AND_STOP, Agreement, StopRequest
 from paceline.train._position import Batches, Position
@@ -73,11 +73,12 @@ class Checkpoint:
         self._loop = emit.library("torch.own_loop").OwnLoop(
             model, optimizer, others, self._place, self._go_to
         )
+        self._position.before_a_pass = self._loop.before_the_first_batch
         self._tenancy = Tenancy(self._loop, None if folder is None else Path(folder).absolute())
         self._storage = Storage(_sagemaker.folder_for(self._tenancy.folder, keep), model, optimizer)
         self._agreement = Agreement(dist.new_group(backend="gloo") if world > 1 else None)
         self._training = self._tenancy.training
-        with optimizer_parts.in_place(self._loop.arrays.optimizers):
+        with self._loop.loading_in_place():
             self.resumed = self._resume(snapshots)
             """Whether a checkpoint or a snapshot was loaded."""
         self._tenancy.begin(self.resumed)

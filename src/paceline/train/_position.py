@@ -10,7 +10,7 @@ import bisect
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,8 @@ class Position:
         self.random_state: random_state.RandomState | None = None
         """That of the middle of an epoch, from a resume until the next step."""
         self.handed_out: weakref.WeakSet[Batches] = weakref.WeakSet()
+        self.before_a_pass: Callable[[bool], None] = lambda _: None
+        """It is told whether training stands in the middle of an epoch."""
         self._place = Place(0, 0)
         self._data: Data | None = None
         """What the place is in. None before the first step, and from an older checkpoint."""
@@ -139,6 +141,7 @@ class Position:
     def begin(self, data: Data, batch_size: int) -> Pass:
         site = _callers.site()
         with self._lock:
+            self.before_a_pass(self._place.samples > 0)
             new = Pass(data, batch_size, site, self.start_for(data, site))
             self._beside.pop(data, None)
             if self.random_state and self._is_the_trainings(data) and new.start == self._place:

@@ -48,6 +48,11 @@ def test_checkpoint_keeps_strides_added_groups_and_changing_buffers(box):
     kill_each(box, "checkpoint_cases.py", *cases, options=())
 
 
+def test_checkpoint_keeps_later_attributes_and_a_second_loaders_place(box):
+    cases = ("set_up_after_the_checkpoint", "set_up_on_disk")
+    kill_each(box, "checkpoint_cases.py", *cases, options=())
+
+
 def test_checkpoint_gives_each_rank_its_own_layer_back(box):
     cases = ("own_layers", "own_layers_on_disk")
     kill_each(box, "checkpoint_cases.py", *cases, procs=2, options=())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, Callable
 
@@ -122,8 +123,14 @@ class OwnLoop:
             training.restore([self._late])
         return start
 
+    def loading_in_place(self) -> AbstractContextManager[None]:
+        return optimizer_parts.in_place(self.arrays.optimizers)
+
     def origin(self) -> Any:
         return codec.to_json(self.training.starting.origin)
+
+    def before_the_first_batch(self, is_in_an_epoch: bool) -> None:
+        self._parts.changes.before_the_first_batch(is_in_an_epoch)
 
     def has_stepped_once(self) -> None:
         self._parts.changes.end_the_set_up()

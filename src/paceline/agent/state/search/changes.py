@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable
 
 from ..interface import Captured, Restoring
-from . import kinds, values
+from . import kinds, set_up, values
 from .kinds import SCALARS, Leaves
 from .values import RESOURCE, Absent, Decoder, Encoder
 from .walk import Baseline, Scope, Table, token_of
@@ -34,9 +34,34 @@ class Changes:
         self._baseline = baseline = Baseline(scope, leaves, 4 * len(scope.foreign))
         self._watch = leaves.watch([baseline.objects[path] for path in baseline.arrays])
         self._held = {path: x for path, x in scope.foreign.items() if leaves.is_array(x)}
+        self._first_values: set_up.FirstValues | None = None
+        self._awaited: tuple[list[Change], Restoring] | None = None
+        """What was restored in a script's own loop, until its first batch."""
+
+    def before_the_first_batch(self, is_in_an_epoch: bool) -> None:
+        """Of a script's own loop. An attribute that an edit has given another value keeps it."""
+        if self._first_values is not None:
+            return
+        baseline, awaited, self._awaited = self._baseline, self._awaited, None
+        self._first_values = now = set_up.first_values(
+            baseline, lambda: self._encoder(frozen=False), self._leaves.is_array
+        )
+        if not (awaited and awaited[1].is_own):
+            return
+        saved, how = awaited
+        then: Any = next((x for kind, _, x in saved if kind == "first values"), {})
+        decoder = Decoder(self._leaves, baseline.objects, baseline.paths)
+        for kind, path, stored in saved:
+            if kind == "entries" and path in baseline.tables and is_in_an_epoch:
+                names = {key[1] for key, x in now.items() if key[0] == path and then.get(key) == x}
+                again = [x for x in stored if type(x[0]) is str and x[0] in names]
+                self._restore_entries(baseline.tables[path], again, decoder, how)
+            elif kind == "iterator" and path in baseline.tokens:
+                set_up.catch_up(baseline, path, stored, how)
 
     def end_the_set_up(self) -> None:
         """What the script has assigned since, and then leaves alone, it will assign again."""
+        self._awaited, self._first_values = None, self._first_values or {}
         for table in self._baseline.tables.values():
             if table.is_closed:
                 now = table.read()
@@ -49,9 +74,10 @@ class Changes:
         """`frozen`: as copies, which later steps leave as they are."""
         baseline, scope = self._baseline, self._scope
         viewed = self._leaves.views_of(self._held)
-        encoder = Encoder(self._leaves, baseline.paths, viewed, scope.packages, frozen)
-        encoder.refuses_iterators = not (scope.is_data or scope.is_a_loops)
+        encoder = self._encoder(frozen, viewed)
         found: list[Change] = []
+        if self._first_values:
+            found.append(("first values", "", self._first_values))
         for table in baseline.tables.values():
             if not table.is_unchanged() and (entries := [*self._entries(table, encoder)]):
                 found.append(("entries", table.path, entries))
@@ -78,7 +104,15 @@ class Changes:
                 found.append(("place", path, value.__reduce__()[2:]))
             elif encoder.refuses_iterators:
                 raise values.unkeepable_iterator(path)
+            elif scope.is_a_loops:
+                found.append(("iterator", path, set_up.place_of(value)))
         return found
+
+    def _encoder(self, frozen: bool, viewed: Callable[[Any], str | None] | None = None) -> Encoder:
+        scope, viewed = self._scope, viewed or self._leaves.views_of(self._held)
+        encoder = Encoder(self._leaves, self._baseline.paths, viewed, scope.packages, frozen)
+        encoder.refuses_iterators = not (scope.is_data or scope.is_a_loops)
+        return encoder
 
     def restore(self, saved: Captured, how: Restoring) -> None:
         baseline = self._baseline
@@ -86,8 +120,12 @@ class Changes:
         numbers = {path: number for number, path in enumerate(baseline.arrays)}
         if how.is_own and not how.is_edited:
             self._undo_all_but(saved.own)
+        if self._scope.is_a_loops:
+            self._awaited = saved.own, how
         for kind, path, stored in saved.own:
             target = baseline.objects.get(path)
+            if kind in ("first values", "iterator"):
+                continue
             if kind == "entries" and path in baseline.tables:
                 self._restore_entries(baseline.tables[path], stored, decoder, how)
             elif kind == "contents" and path in baseline.bulks:
