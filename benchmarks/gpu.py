@@ -66,7 +66,7 @@ def measure(launcher: str, loop: str, seconds: float, folder: Path) -> list[str]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("loops", nargs="*", default=LOOPS)
-    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=18)
     options = parser.parse_args()
     print(
         "| Loop | Launcher | Steps a second | Median and longest step | Peak GPU memory, before "
