@@ -5,9 +5,11 @@ A handler that has begun gets `--grace`, here an hour. So a test that ends has n
 
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 
+from paceline.agent.workers.leftovers import Leftovers
 from support.sandbox import is_alive, wait_for
 
 PATIENT = ("--grace", "1h")
@@ -260,3 +262,14 @@ def test_lightnings_handler_holds_no_restart_and_rank_0_still_saves(box):
     """)
     result = box.run("--procs", 4, *PATIENT, "train.py", code=137)
     assert (box.work / "saved0").exists() and "cut off" not in result.err
+
+
+def test_no_leftover_is_signalled_while_it_may_be_a_new_spare_worker(box):
+    process = box.background("sleep", 600).process
+    children = SimpleNamespace(leftovers=lambda: [process.pid], forking={"a template"})
+    assert Leftovers(children, []).sweep(overdue=False, wrapped_overdue=False)
+    process.send_signal(signal.SIGUSR1)
+    assert process.wait() == -signal.SIGUSR1
+    process, children.forking = box.background("sleep", 600).process, set()
+    Leftovers(children, []).sweep(overdue=False, wrapped_overdue=False)
+    assert process.wait() == -signal.SIGTERM

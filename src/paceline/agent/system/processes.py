@@ -195,6 +195,8 @@ class Children:
     def __init__(self, loop: Loop) -> None:
         self.lasting: set[int] = set()
         """Those that may outlive an attempt."""
+        self.forking: set[object] = set()
+        """Whoever is making more of those, and has yet to tell their ids."""
         self.on_reaped: Callback | None = None
         self._loop = loop
         self._watched: dict[int, Callable[[int], None]] = {}

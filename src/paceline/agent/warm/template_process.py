@@ -86,6 +86,7 @@ class Template:
         """Fork the next workers ahead of need: a fork is a third of a restart."""
         if self._lines or self._channel.closed:
             return
+        self._context.children.forking.add(self)
         self._channel.send(messages.Fork(self._context.procs))
         self._carrier.settimeout(10)
         try:
@@ -110,6 +111,7 @@ class Template:
         self._wanted = ()
 
     def close(self) -> None:
+        self._context.children.forking.discard(self)
         self._timer.cancel()
         if self._pid:
             processes.send(-self._pid, signal.SIGKILL)
@@ -123,6 +125,7 @@ class Template:
         if isinstance(message, messages.Forked):
             self._spares = message.pids
             self._context.children.lasting.update(self._spares)
+            self._context.children.forking.discard(self)
             return
         self._timer.cancel()
         if isinstance(message, messages.Loading):
@@ -172,6 +175,7 @@ class Template:
     def _exited(self, code: int) -> None:
         self._pid = 0
         self._channel.drain()
+        self._context.children.forking.discard(self)
         self._died(killed=-code in (signal.SIGKILL, signal.SIGTERM))
 
     def _died(self, killed: bool = False) -> None:

@@ -50,7 +50,7 @@ class Leftovers:
                     processes.send(pid, signal.SIGKILL)
             elif wrapped_overdue if self._is_wrapped(pid) else overdue:
                 processes.send(pid, signal.SIGKILL)
-            else:
+            elif not self._children.forking:  # or it may be a spare worker that is just born
                 self._ask(pid)
         return bool(leftovers)
 
