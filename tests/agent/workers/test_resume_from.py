@@ -71,7 +71,7 @@ def test_a_file_that_was_cut_off_anywhere_is_not_whole(tmp_path, name, save):
         assert not is_whole(str(path)) and not is_whole(str(tmp_path))
 
 
-@pytest.mark.parametrize("place", ["$PACELINE_OUTPUT_DIR", "~"])
+@pytest.mark.parametrize("place", ["$PACELINE_OUTPUT_DIR", "~", "$SAVED"])
 def test_brackets_in_a_folders_name_hide_no_checkpoint(box, place):
     box.script(SAVER)
     options = ("--resume-from", f"{place}/*.json", "--resume-args", "{checkpoint}")
@@ -79,6 +79,7 @@ def test_brackets_in_a_folders_name_hide_no_checkpoint(box, place):
         "LAST": "1",
         "IN_0": "open('lr[1]/1.json', 'w').write('{}')",
         "HOME": f"{box.work}/lr[1]",
+        "SAVED": "~",
     }
     result = box.run("--max-restarts", 1, "--output-dir", "lr[1]", *options, "train.py", env=env)
     assert result.lines()[-1] == f"{box.work}/lr[1]/1.json"

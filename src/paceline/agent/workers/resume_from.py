@@ -46,10 +46,10 @@ class CheckpointFinder:
 
 def _expanded(pattern: str, env: Mapping[str, str]) -> str:
     """What a variable or `~` stands for is a plain path, even if it has brackets."""
-    first, slash, rest = pattern.partition("/")
-    home = glob.escape(os.path.expanduser(first)).replace("$", "$$") if first[:1] == "~" else first
     values = {name: glob.escape(value) for name, value in env.items()}
-    return string.Template(home + slash + rest).safe_substitute(values)
+    first, slash, rest = string.Template(pattern).safe_substitute(values).partition("/")
+    home = glob.escape(os.path.expanduser(first)) if first.startswith("~") else first
+    return home + slash + rest
 
 
 def _mark(path: str, fresh_run: str) -> None:
