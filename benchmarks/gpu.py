@@ -23,15 +23,6 @@ SETTLING = 18
 """Seconds, in which both slots of memory are prepared. They count only for the longest step."""
 
 
-def wait_for_step(steps: Steps, number: int) -> None:
-    deadline = time.monotonic() + 120
-    while number not in steps.numbers:
-        if time.monotonic() > deadline:
-            raise TimeoutError((steps.path.parent / "output").read_text()[-3000:])
-        time.sleep(0.02)
-        steps.refresh()
-
-
 def notes_of(steps: Steps, pid: int) -> dict[str, float]:
     lines = map(str.split, Path(f"{steps.path}.notes").read_text().splitlines())
     return {name: float(value) for writer, name, value in lines if int(writer) == pid}
@@ -42,7 +33,7 @@ def measure(launcher: str, loop: str, seconds: float, folder: Path) -> list[str]
     line = [*LAUNCHERS[launcher], "--max-restarts", "1", str(WORKLOADS / "llama.py"), loop]
     env = {**TORCHRUN_AT_ITS_BEST, "STEP_LOG": str(steps.path), "PACELINE_HOME": str(folder)}
     with launched(["env", "-C", str(folder), *line], env, folder / "output"):
-        wait_for_step(steps, WARM_UP)
+        steps.wait_for(WARM_UP)
         time.sleep(SETTLING if launcher == "Paceline" else 0)
         rate = steps.rate(seconds)
         times = [b[2] - a[2] for a, b in itertools.pairwise(steps.seen[WARM_UP - 1 :])]
@@ -50,7 +41,7 @@ def measure(launcher: str, loop: str, seconds: float, folder: Path) -> list[str]
         os.kill(old, signal.SIGKILL)
         stepped, pids = steps.first_by_new_workers(1)
         first = steps.numbers[[pid for _, pid, _ in steps.seen].index(pids[0])]
-        wait_for_step(steps, first + 1)
+        steps.wait_for(first + 1)
         before, after = notes_of(steps, old), notes_of(steps, pids[0])
     moments = [killed, after["imported"], after["built"], after["restored"], stepped]
     return [

@@ -40,6 +40,16 @@ class Steps:
             self.numbers += map(int, number)
             self.seen.append((int(rank), int(pid), float(moment)))
 
+    def wait_for(self, number: int) -> float:
+        """Return when that step was first taken."""
+        deadline = time.monotonic() + 120
+        while number not in self.numbers:
+            if time.monotonic() > deadline:
+                raise TimeoutError((self.path.parent / "output").read_text()[-3000:])
+            time.sleep(0.05)
+            self.refresh()
+        return self.seen[self.numbers.index(number)][2]
+
     def first_by_new_workers(self, count: int) -> tuple[float, dict[int, int]]:
         """When `count` workers not seen so far had each made a step, and their pids by rank."""
         self.refresh()

@@ -9,7 +9,7 @@ import sys
 import time
 
 from crashes import SCRIPTS, WORKERS, of_rank_0, training
-from harness import BIN, Steps, spread
+from harness import BIN, spread
 
 LARGE = "large_state"
 WITH = [str(BIN / "paceline"), "run", "--resume"]
@@ -18,19 +18,11 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 SAVE_EVERY = 10
 
 
-def wait_for_step(steps: Steps, number: int) -> float:
-    """Return when it was first taken."""
-    while number not in steps.numbers:
-        time.sleep(0.05)
-        steps.refresh()
-    return steps.seen[steps.numbers.index(number)][2]
-
-
 def rate(launcher: list[str], script: str) -> float:
     """After both buffers have been mapped, which a run does once."""
     warm_up, seconds = (12, 25) if script == LARGE else (100, 5)
     with training(launcher, script) as steps:
-        wait_for_step(steps, warm_up)
+        steps.wait_for(warm_up)
         return steps.rate(seconds)
 
 
@@ -38,7 +30,7 @@ def times_to_a_new_step(launcher: list[str], every: int, kills: int) -> list[flo
     """From a kill at a random moment to the first step that no worker had taken before."""
     chance, found = random.Random(0), []
     with training(launcher, LARGE, every) as steps:
-        wait_for_step(steps, SAVE_EVERY + 1)
+        steps.wait_for(SAVE_EVERY + 1)
         for _ in range(kills):
             step_time = statistics.median(x.seconds for x in of_rank_0(steps, time.monotonic()))
             time.sleep(chance.uniform(0, SAVE_EVERY) * step_time)
@@ -51,7 +43,7 @@ def times_to_a_new_step(launcher: list[str], every: int, kills: int) -> list[flo
             reached = max(
                 n for n, seen in zip(steps.numbers, steps.seen, strict=True) if seen[1] in old
             )
-            found.append(wait_for_step(steps, reached + 1) - killed)
+            found.append(steps.wait_for(reached + 1) - killed)
     return found
 
 

@@ -39,8 +39,9 @@ class _Watch:
         if thread is None or before is None or thread.ticks != before.ticks:
             self.idle_since = now
         # One that compresses or copies touches new memory, and one that only spins does not.
-        is_spinning = thread and before and thread.faults == before.faults
-        if not (thread and is_spinning) or (thread.asleep and self.idle_since < now):
+        is_at_work = thread is None or before is None or thread.faults != before.faults
+        is_at_rest = thread is not None and thread.asleep and self.idle_since < now
+        if is_at_work or is_at_rest:
             self._spinning_since = now
         asleep = thread is not None and thread.asleep and thread == before
         if not asleep or cpu - self._cpu > _IDLE_LOAD * (now - self._looked_at):

@@ -43,8 +43,9 @@ class Changes:
         if self._first_values is not None:
             return
         baseline, awaited, self._awaited = self._baseline, self._awaited, None
+        viewed = self._leaves.views_of(self._held)
         self._first_values = now = set_up.first_values(
-            baseline, lambda: self._encoder(frozen=False), self._leaves.is_array
+            baseline, lambda: self._encoder(viewed, frozen=False), self._leaves.is_array
         )
         if not (awaited and awaited[1].is_own):
             return
@@ -74,7 +75,7 @@ class Changes:
         """`frozen`: as copies, which later steps leave as they are."""
         baseline, scope = self._baseline, self._scope
         viewed = self._leaves.views_of(self._held)
-        encoder = self._encoder(frozen, viewed)
+        encoder = self._encoder(viewed, frozen)
         found: list[Change] = []
         if self._first_values:
             found.append(("first values", "", self._first_values))
@@ -108,8 +109,8 @@ class Changes:
                 found.append(("iterator", path, set_up.place_of(value)))
         return found
 
-    def _encoder(self, frozen: bool, viewed: Callable[[Any], str | None] | None = None) -> Encoder:
-        scope, viewed = self._scope, viewed or self._leaves.views_of(self._held)
+    def _encoder(self, viewed: Callable[[Any], str | None], frozen: bool) -> Encoder:
+        scope = self._scope
         encoder = Encoder(self._leaves, self._baseline.paths, viewed, scope.packages, frozen)
         encoder.refuses_iterators = not (scope.is_data or scope.is_a_loops)
         return encoder
