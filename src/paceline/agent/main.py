@@ -73,7 +73,7 @@ def main(arguments: list[str]) -> None:
     if config.framework_reason and not config.node_rank:
         log.note(f"framework {config.framework}: {config.framework_reason}")
     found = devices.assumed(env)
-    log.event("node", name=config.name, hardware=devices.describe(found), recaps=True, revises=True)
+    log.event("node", name=config.name, hardware=devices.describe(found), recaps=True)
     procs = _count_workers(config, found, log)
     _warn_of_too_few_cpus(procs, found, log)
     children, framework = processes.Children(loop), catalogue.load(config.framework)

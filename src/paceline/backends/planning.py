@@ -94,6 +94,7 @@ def config_for(job: Job, context: Context, choice: Choice, python: str | None) -
         health_check=job.health_check,
         hold=job.hold,
         fresh=job.fresh,
+        save_every=job.save_every,
         continues=list(context.continues),
     )
 

@@ -98,6 +98,12 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
     ),
     _value(
         FAILURES,
+        "--save-every",
+        metavar="T",
+        help="How often the newest snapshot goes to disk, while training goes on. Default: 10m.",
+    ),
+    _value(
+        FAILURES,
         "--resume-from",
         metavar="GLOB",
         help="A pattern that matches the script's own checkpoints. It needs --resume-args.",

@@ -31,7 +31,7 @@ _TIME = r"[\d.]+|([\d.]+ ?(ms|[dhms]) ?)+|(\d+-)?\d+:[0-5]\d:[0-5]\d"
 _DURATION = _number_or(_TIME, "number")
 _SHAPES: dict[str, Schema] = {
     **dict.fromkeys(("no_python", "cold", "resume", "fresh", "compile", "detach"), _SWITCH),
-    **dict.fromkeys(("grace", "time", "node_timeout", "join_timeout"), _DURATION),
+    **dict.fromkeys(("grace", "time", "node_timeout", "join_timeout", "save_every"), _DURATION),
     **dict.fromkeys(("secret", "mount", "show_ranks", "resume_args"), _LIST),
     "command": {"type": ["string", "array"], "items": _SCALAR, "minItems": 1},
     "nodes": _number_or(r"\d+(:\d+)?", least=1),

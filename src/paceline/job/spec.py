@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, PlainValidator
 
 from paceline.agent.emit import STRATEGIES
-from paceline.agent.formats.agent_config import UNLIMITED
+from paceline.agent.formats.agent_config import SAVE_EVERY, UNLIMITED
 from paceline.agent.frameworks.catalogue import NAMES as FRAMEWORKS
 from paceline.job import limits, resources, values
 from paceline.job.errors import quote
@@ -104,6 +104,7 @@ class Job(BaseModel):
     cold: Switch = False
     resume: Switch = False
     fresh: Switch = False
+    save_every: Annotated[float, PlainValidator(_positive_duration)] = SAVE_EVERY
     resume_from: OptionalText = None
     resume_args: Annotated[tuple[str, ...] | None, PlainValidator(values.words)] = None
     strategy: Annotated[str | None, PlainValidator(values.one_of(STRATEGIES, "strategy"))] = None

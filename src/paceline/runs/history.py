@@ -112,8 +112,6 @@ class History:
     """How often the user has asked for a restart."""
     running_revision: int = 0
     """That of the last attempt."""
-    takes_revisions: bool = False
-    """Its agents are of a release that does."""
     _next_attempt: int = 0
     """A hold after an earlier attempt than this is over."""
     _pace: Event | None = None
@@ -156,7 +154,6 @@ class History:
             if self.running_revision < self.revision:
                 self.awaited = "the next attempt"
         elif kind == "node":
-            self.takes_revisions = bool(event.get("revises"))
             self.hardware = self.hardware or event["hardware"]
         elif kind == "note" and (awaited := awaited_by(event)):
             self.awaited = awaited

@@ -11,7 +11,6 @@ from paceline.agent.formats.agent_config import without_secrets
 from paceline.agent.formats.revision import Revision
 from paceline.agent.system import revisions
 from paceline.backends.journal import locked
-from paceline.job.errors import UsageError
 from paceline.runs.history import History
 from paceline.runs.narration import Narrator, Remark
 from paceline.runs.run import Run
@@ -26,9 +25,6 @@ _PATIENCE = 60.0
 def ask(run: Run, arguments: Sequence[str] | None, load_job: JobLoader) -> int:
     """Return the number of the revision. `arguments` stay as they were if they are None."""
     history = run.history()
-    if history.hardware and not history.takes_revisions:
-        problem = f"run {run.id} is still going, and was started by an earlier release."
-        raise UsageError(problem, remedy=f"First: paceline stop {run.id}")
     with locked(run.folder / "revision.guard"):
         last = revisions.read(str(run.folder / revision.FILE_NAME))
         new = Revision(max(last.number, history.revision) + 1, last.arguments)

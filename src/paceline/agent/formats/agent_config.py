@@ -47,6 +47,8 @@ FAILED, ORPHANED, DROPPED, DISPLACED = 70, 75, 76, 143
 AGENT_KILLED = "the agent was killed"
 """Why a node has left, whose guard is gone."""
 
+SAVE_EVERY = 600.0
+
 UNLIMITED = 10**8
 """As `max_restarts`, where they depend on progress."""
 
@@ -216,6 +218,7 @@ class AgentConfig(NamedTuple):
     """The job can outlive its first node."""
     hold: float | None = None
     fresh: bool = False
+    save_every: float = SAVE_EVERY
     continues: list[str] = []  # noqa: RUF012
     """The runs that `paceline restart` has continued with this one."""
 

@@ -25,6 +25,7 @@ _OWN = (
     "start_timeout",
     "resume",
     "fresh",
+    "save_every",
     "resume_from",
     "resume_args",
     "hang_timeout",
