@@ -83,7 +83,7 @@ class Node:
         self.ended_as_the_coordinator = False
         self.last_failure: Event | None = None
         self.has_time_to_save = True
-        """Not after `stop --now`, nor once its launcher has been killed."""
+        """Not after `stop --now`."""
         self.on_new_counters: Callable[[], None] = lambda: None
         self.dropped: protocol.Dropped | None = None
         self._state = StateMachine(NodeState.PREPARING, _TRANSITIONS)
@@ -107,15 +107,18 @@ class Node:
         self._warm_up_timer = Timer()
         self._wanted_revision = 0
         self._revision_timer = Timer()
-        self._is_set_up = False
+        self._is_set_up = self._is_abandoned = False
         self._copier = _copier_for(context, link.admission.token)
         self.link = Link(context.loop, link, self)
         self._prepare()
 
     def stop(self, reason: str, at_once: bool = False) -> None:
         """End the whole job."""
-        self._stopping = StopJob(reason, at_once)
         self.has_time_to_save = self.has_time_to_save and not at_once
+        self._stop(reason, at_once)
+
+    def _stop(self, reason: str, at_once: bool) -> None:
+        self._stopping = StopJob(reason, at_once)
         self._tell(self._stopping)
         if not (self.link.connected or self.link.leads):
             mode = StopMode.KILL if at_once else StopMode.SHORT_GRACE
@@ -130,13 +133,13 @@ class Node:
             self._end(self._leaving)
 
     def abandon(self, reason: str, whole_job: bool) -> None:
-        """Whoever started us is gone, so there is no long grace."""
+        """Whoever started us is gone, so the workers get no long grace. Their snapshots stay."""
+        self._is_abandoned = True
         if self._context.config.independent or not whole_job:  # to the job, a machine has died
-            self.has_time_to_save = False
             self._end(Left("failed", 1, reason), StopMode.KILL)
         else:
             self.stop(reason)
-            self._context.loop.after(_SHUTDOWN_TIME, lambda: self.stop(reason, at_once=True))
+            self._context.loop.after(_SHUTDOWN_TIME, lambda: self._stop(reason, at_once=True))
 
     def release(self) -> None:
         if self._state.is_in(NodeState.HELD):
@@ -208,7 +211,8 @@ class Node:
         elif isinstance(command, protocol.Requeue):
             self._end(Left("stopped", TERMINATED, "too few nodes are left, so the job is requeued"))
         elif isinstance(command, protocol.Halt) and self._group:
-            self.has_time_to_save = self.has_time_to_save and command.mode is not StopMode.KILL
+            if command.mode is StopMode.KILL and not self._is_abandoned:
+                self.has_time_to_save = False
             self._group.halt(command.mode)
         elif isinstance(command, protocol.AllDone) and self._group:
             self._group.release_the_store()
@@ -229,7 +233,7 @@ class Node:
             return
         self._round = 0  # what our workers still report is of no attempt that will count
         if self._stopping:
-            self.stop(self._stopping.reason, self._stopping.at_once)
+            self._stop(self._stopping.reason, self._stopping.at_once)
         elif self._leaving:
             self._end(self._leaving)
         else:
@@ -481,6 +485,8 @@ class Node:
             self._context.loop.after(0.01, lambda: self._exit_after_the_others(deadline))
         else:
             self.link.close()
+            if self._is_abandoned:  # the others must not wait while it writes its snapshots
+                self.link.hang_up()
             self._context.loop.stop()
 
 

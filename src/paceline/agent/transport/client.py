@@ -80,6 +80,12 @@ class Client:
         if self.connected and self._connection:
             self._connection.send(message)
 
+    def close(self) -> None:
+        """For good."""
+        self._turn += 1
+        if self._connection:
+            self._connection.close()
+
     def silence(self) -> float:
         return time.monotonic() - self._last_connected
 

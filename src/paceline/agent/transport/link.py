@@ -137,6 +137,9 @@ class Link:
         if self._server:
             self._server.close()
 
+    def hang_up(self) -> None:
+        self._client.close()
+
     def hello(self) -> protocol.Hello:
         return self._node.hello()._replace(port=self._own.port, pulse_port=self._pulse_port)
 
