@@ -1,5 +1,6 @@
 """The Python API and `paceline.call`."""
 
+import os
 import signal
 import sys
 import venv
@@ -7,6 +8,8 @@ import venv
 import pytest
 
 import paceline
+from paceline.api.called import KEY_VARIABLE
+from support.leaks import places_of
 
 
 @pytest.fixture
@@ -124,3 +127,21 @@ def test_call_on_a_platform(box, request, name):
     box.write("lab.py", "import os\ndef size(x): return x, os.environ['WORLD_SIZE']")
     call = f"import lab, paceline; print(paceline.call(lab.size, b'\\xff', nodes=2, **{options}))"
     assert box.execute(sys.executable, "-c", call).out == "(b'\\xff', '2')\n"
+
+
+@pytest.mark.parametrize("on", ["local", "sagemaker-local"])
+def test_what_a_call_takes_returns_and_raises_is_stored_nowhere(box, inside, on):
+    def work(word, fails):
+        if fails:
+            error = ValueError("bad batch")
+            error.batch = word
+            raise error
+        return word
+
+    word = "made-up-private-value"
+    assert paceline.call(work, word, False, on=on) == word
+    with pytest.raises(paceline.JobFailedError) as failed:
+        paceline.call(work, word, True, on=on)
+    assert failed.value.__cause__.batch == word
+    for text in (word, os.environ[KEY_VARIABLE]):
+        assert not list(places_of(text, box.root))

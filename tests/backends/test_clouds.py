@@ -103,12 +103,6 @@ def test_no_request_holds_the_value_of_a_variable(box, on):
     assert "made-up" not in json.dumps(dry(box, *on, *options))
 
 
-def test_a_hyperparameter_that_holds_a_secret_is_refused(box):
-    options = ("--secret", "KEY", "-ohp.url=me:made-up-key@host", "--dry-run")
-    said = box.refused("run", *AWS, *options, "train.py", env={"KEY": "made-up-key"})
-    assert "holds a secret" in said and "made-up" not in said
-
-
 @pytest.mark.parametrize(
     ("call", "said"),
     [

@@ -11,6 +11,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,17 +19,21 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from paceline.agent.formats.records import FOLDED, STDOUT, Output
+from paceline.api.called import KEY_VARIABLE, decrypted, encrypted
 from paceline.api.jobs import Job, JobFailedError
 from paceline.api.sigterm import DelayedSigterm
 from paceline.backends.base import Context, Placement
 from paceline.job.detection import INSTALLED
 from paceline.job.errors import UsageError
+from paceline.job.secrets import mask_for
 from paceline.runs import narration, store
 from paceline.runs.history import History
 from paceline.runs.run import Run
 from paceline.runs.submit import submit
 
 T = TypeVar("T")
+
+_KEY = os.urandom(32).hex()
 
 # A word in the function's pickle, and the framework that it means. The first wins.
 _SIGNS = {"mpi4py": "mpi", "horovod": "horovod", "MultiWorkerMirroredStrategy": "tensorflow"}
@@ -64,7 +69,8 @@ def call_as(
         context = Context(store.new_id(), {}, job._origins, placement, attachment=folder)
         if job._spec.on == "local":  # a platform's job goes on without us
             sigterm.begin()
-        run = submit(job._spec, context, lambda text: say(f"warning: {text}"))
+        spec = job._spec.model_copy(update={"secret": (*job._spec.secret, KEY_VARIABLE)})
+        run = submit(spec, context, lambda text: say(f"warning: {text}"))
         try:
             if placement:  # a preemption of this node, which the job may survive
                 sigterm.pass_on_with(lambda: run.backend.signal(signal.SIGTERM))
@@ -78,7 +84,7 @@ def call_as(
     last = history.attempts - 1
     if history.state == "succeeded":
         if returned := values.get(("returned", last, 0)):
-            return pickle.loads(returned)
+            return pickle.loads(decrypted(returned))
         if placement:
             raise ElsewhereError
         raise JobFailedError(run.id, None, "rank 0 exited with no result, or the log lost it")
@@ -86,7 +92,9 @@ def call_as(
     raised = None
     if cause:
         with contextlib.suppress(Exception):  # there may be none, or it cannot be rebuilt
-            raised = pickle.loads(values["raised", cause.attempt, cause.rank])
+            data = decrypted(values["raised", cause.attempt, cause.rank])
+            if mask_for(job._spec).data(data) == data:  # a traceback would print the secret
+                raised = pickle.loads(data)
     ending = narration.outcome(history, run.created).text
     raise JobFailedError(run.id, cause.to_json() if cause else None, ending) from raised
 
@@ -114,8 +122,10 @@ def _prepare(
     if framework := next((_SIGNS[word] for word in _SIGNS if word in words), None):
         defaults["framework"] = framework
     job = Job([folder / "call.py"], **(defaults | options))
-    heading = pickle.dumps(sys.version_info[:2]) + pickle.dumps(list(job._spec.secret))
-    (folder / "call.pickle").write_bytes(heading + payload)
+    os.environ.setdefault(KEY_VARIABLE, _KEY)  # where back ends take secrets from
+    # No archive can compress it once it is encrypted.
+    payload = encrypted(zlib.compress(payload, 0 if job._spec.on == "local" else -1))
+    (folder / "call.pickle").write_bytes(pickle.dumps(sys.version_info[:2]) + payload)
     # After the libraries, which can then be preloaded, and before the function's own module.
     own = _own_paths(job._spec.on == "local")
     paths = f"import os, sys\nsys.path[1:1] = map(os.path.abspath, {own!a})\n"

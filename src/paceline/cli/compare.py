@@ -86,7 +86,7 @@ def compare(
     A winner is named only if its lead is beyond the noise.
     """
     from paceline.cli.console import Console, print_json
-    from paceline.job.secrets import mask_for
+    from paceline.job.secrets import mask_for, refuse_in
     from paceline.runs import store
     from paceline.runs.measuring import grid
     from paceline.runs.measuring.comparison import Comparison, Variant, conduct
@@ -99,6 +99,7 @@ def compare(
     for subject in subjects:
         subject.refuse_if_wrong()
     job = subjects[0].job
+    refuse_in(metric, job.secret, "--metric")
     mask = mask_for(job)
     comparison = Comparison(
         id=store.new_id(),

@@ -99,7 +99,7 @@ def node(coordinator: str | None, node_rank: int | None, file: str | None, **fla
     from paceline.backends.base import Placement
     from paceline.backends.slurm.allocation import spread_over_the_nodes
     from paceline.cli.launch import prepare
-    from paceline.job import values
+    from paceline.job import secrets, values
     from paceline.job.settings import Setting
 
     site = None if coordinator else _site()
@@ -107,6 +107,7 @@ def node(coordinator: str | None, node_rank: int | None, file: str | None, **fla
     if site and site.nodes:
         defaults["nodes"] = Setting(site.nodes, "the platform's number of nodes")
     job, context = prepare(as_settings(flags), None if file is None else Path(file), defaults)
+    secrets.refuse_in(coordinator, job.secret, "--coordinator")
     if job.on != "local":
         raise UsageError(
             "`paceline node` runs only on this machine. To submit a job elsewhere, use `paceline "

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from paceline.job import limits, resources, values
+from paceline.job import limits, resources, secrets, values
 from paceline.job.errors import UsageError, quote, suggest
 from paceline.job.settings import Setting, Settings
 from paceline.job.spec import Job, without_interpreter
@@ -28,10 +28,12 @@ def load(
         layers.insert(0, jobfile.read(file))
         if "command" in flags:
             layers[0].pop("no_python", None)  # it belongs to the file's own command
+    secrets.check_settings(layers, _secret_names(layers))  # before an error can quote a value
     chosen = _merge(layers).get("on")
     if chosen and chosen.value not in backends:
         target = _target(chosen, backends)
         layers = [target, *layers, {"on": target["on"]}]
+        secrets.check_settings(layers, _secret_names(layers))
     settings = _merge([defaults or {}, *layers])
     if "command" not in settings:
         if file:
@@ -39,7 +41,14 @@ def load(
         raise UsageError("no script was named. Try: paceline run train.py")
     job = _validate(settings)
     beside = file.parent if file and "command" not in flags else None
-    return _settle_command(job, settings["command"], beside), settings
+    job = _settle_command(job, settings["command"], beside)
+    secrets.refuse_in((job.title, job.python), job.secret, "the script's name, or its Python")
+    return job, settings
+
+
+def _secret_names(layers: list[Settings]) -> list[str]:
+    given = [layer["secret"] for layer in layers if "secret" in layer]
+    return [name for setting in given for name in _checked(values.secret_names, setting)]
 
 
 def _checked(read: Callable[[object], T], setting: Setting) -> T:

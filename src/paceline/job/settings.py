@@ -18,6 +18,8 @@ ALIASES |= {"options": "option", "mounts": "mount"}
 class Setting(NamedTuple):
     value: object
     where: str
+    is_stored: bool = False
+    """It comes from a run's record, and not from the user."""
 
 
 Settings = dict[str, Setting]

@@ -7,7 +7,7 @@ import os
 import re
 import signal
 from collections.abc import Mapping, Sequence
-from typing import Callable, NamedTuple, TypedDict
+from typing import Any, Callable, NamedTuple, TypedDict
 
 FORMAT = 1
 BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot.py")
@@ -26,8 +26,11 @@ _LATER_KEYS: dict[str, object] = {
 }
 
 SHORTEST_SECRET = 4  # masking "1" would wreck the output and hide nothing
-# A secret's place in a stored config. No argument or variable can hold a NUL of its own.
-SECRET_PLACE = re.compile("\0([^\0]+)\0")
+# A secret's place in a stored config: its name, and which of its `spellings` stood there unless it
+# is the first. No argument or variable can hold a NUL of its own.
+SECRET_PLACE = re.compile("\0([^\0=]+)(?:=([0-9]+))?\0")
+WITH_PLACEHOLDERS = ("command", "env", "setup", "health_check", "resume_from", "resume_args")
+"""The options that only the agent reads, so that it can put a secret's value back into them."""
 
 # Once it runs, an agent takes commands as signals.
 STOP, STOP_AT_ONCE = signal.SIGINT, signal.SIGQUIT
@@ -58,13 +61,25 @@ def with_arguments(command: Sequence[str], arguments: Sequence[str]) -> list[str
     return [*command[: 2 if command[0] == "-m" else 1], *arguments]
 
 
+def spellings(secret: str) -> list[str]:
+    """Itself, then its lines, and those escaped. Stored placeholders count on this order."""
+    found = secret.splitlines()
+    for _ in range(2):  # an error file holds JSON of a message, which may hold a repr
+        found += [escape(text)[1:-1] for text in found for escape in (repr, json.dumps)]
+    return [secret, *found]
+
+
 def without_secrets(text: str, secrets: Sequence[str]) -> str:
     """For a file. `AgentConfig.with_secrets` puts their values back."""
-    names = {os.environ.get(name, ""): name for name in secrets}
-    values = sorted((x for x in names if len(x) >= SHORTEST_SECRET), key=len, reverse=True)
-    if not values or "\0" in text:
+    places: dict[str, str] = {}
+    for name in secrets:
+        for at, spelling in enumerate(spellings(os.environ.get(name, ""))):
+            if len(spelling) >= SHORTEST_SECRET and spelling in text:
+                places.setdefault(spelling, f"\0{name}={at}\0" if at else f"\0{name}\0")
+    if not places or "\0" in text:
         return text
-    return re.sub("|".join(map(re.escape, values)), lambda x: f"\0{names[x[0]]}\0", text)
+    longest_first = sorted(places, key=len, reverse=True)
+    return re.sub("|".join(map(re.escape, longest_first)), lambda x: places[x[0]], text)
 
 
 class PlatformConfig(NamedTuple):
@@ -233,17 +248,19 @@ class AgentConfig(NamedTuple):
         return {**fields, _PLATFORM_KEY: platform}
 
     def with_secrets(self, env: Mapping[str, str]) -> AgentConfig:
-        return self._map_texts(lambda text: SECRET_PLACE.sub(lambda x: env.get(x[1], ""), text))
+        def spelling(place: re.Match[str]) -> str:
+            known = dict(enumerate(spellings(env.get(place[1], ""))))
+            return known.get(int(place[2] or 0), "")
+
+        return self._map_texts(lambda text: SECRET_PLACE.sub(spelling, text))
 
     def _map_texts(self, change: Callable[[str], str]) -> AgentConfig:
-        """Those that the user has typed."""
-        return self._replace(
-            command=list(map(change, self.command)),
-            env={name: change(value) for name, value in self.env.items()},
-            setup=self.setup and change(self.setup),
-            health_check=self.health_check and change(self.health_check),
-            resume_args=list(map(change, self.resume_args)),
-        )
+        def changed(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: change(text) for name, text in value.items()}
+            return list(map(change, value)) if isinstance(value, list) else value and change(value)
+
+        return self._replace(**{name: changed(getattr(self, name)) for name in WITH_PLACEHOLDERS})
 
     @classmethod
     def read(cls, path: str) -> AgentConfig:

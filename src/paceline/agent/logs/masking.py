@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Iterable
 from typing import Any
 
-from ..formats.agent_config import SHORTEST_SECRET
+from ..formats.agent_config import SHORTEST_SECRET, spellings
 
 MASK = "***"
 # These must survive a secret that happens to be one of them.
@@ -17,10 +16,7 @@ _OUR_WORDS = ("type", "kind", "state", "level", "key", "what", "data", "addresse
 
 class SecretMask:
     def __init__(self, values: Iterable[str]) -> None:
-        lines = {line for value in values for line in value.splitlines()}
-        forms = {line for line in lines if len(line) >= SHORTEST_SECRET}
-        for _ in range(2):  # an error file holds JSON of a message, which may hold a repr
-            forms |= {escape(text)[1:-1] for text in forms for escape in (repr, json.dumps)}
+        forms = {x for value in values for x in spellings(value)[1:] if len(x) >= SHORTEST_SECRET}
         self._texts = sorted(forms, key=len, reverse=True)
         self._bytes = [os.fsencode(text) for text in self._texts]
 

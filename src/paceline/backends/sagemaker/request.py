@@ -16,7 +16,6 @@ from paceline.backends.known_settings import SETTINGS
 from paceline.backends.sagemaker import patch
 from paceline.job import values
 from paceline.job.errors import UsageError, quote
-from paceline.job.secrets import mask_for
 
 if TYPE_CHECKING:
     from paceline.job.spec import Job
@@ -35,11 +34,7 @@ def _checked(value: str, pattern: str, remedy: str, where: str) -> str:
 def hyperparameters(job: Job, context: Context) -> dict[str, str]:
     found = {key[3:]: value for key, value in job.option.items() if key.startswith("hp.")}
     where = context.origins.get("option", "")
-    mask = mask_for(job)
     for name, value in found.items():
-        if mask.text(f"{name}={value}") != f"{name}={value}":
-            problem = "a hyperparameter holds a secret, which anyone who sees the job could read."
-            raise UsageError(problem, where, remedy="Let the script read it from its variable.")
         _checked(name, ".{1,256}", "Keep a name to 256 characters", where)
         _checked(
             value,

@@ -32,10 +32,13 @@ class _Frontend(click.Command):
     def invoke(self, ctx: click.Context) -> None:
         from paceline.cli.frontends import output
         from paceline.cli.launch import attend, prepare
+        from paceline.job import secrets
         from paceline.job.errors import UsageError
 
         call: Call = import_module(f"{__package__}.{self.name}").translate(ctx.params["arguments"])
         job, context = prepare(call.settings, None)
+        launchers_own = (call.placement, call.extras, call.dialect, call.warnings)
+        secrets.refuse_in(launchers_own, job.secret, f"an option of paceline {self.name}")
         if job.on not in ("local", "ssh"):
             remedy = f"Run it inside the job that {job.on} starts, or use `paceline run`."
             problem = f"paceline {self.name} starts other machines only over ssh."

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paceline import backends
-from paceline.job import settings
+from paceline.job import secrets, settings
 from paceline.job.errors import UsageError, quote
 from paceline.job.load import load
 from paceline.job.settings import Setting, Settings
@@ -69,6 +69,7 @@ def subject(flags: Settings, file: Path | None, choice: Choice) -> Subject:
         else:
             flags[name] = Setting(value, where)
     job, found = load(flags, file, backends.NAMES)
+    secrets.refuse_in(choice, job.secret, _WHERE)  # it names the variant's runs
     named = job.model_copy(update={"name": f"{job.title} {label(choice)}"[:200]})
     return with_arguments(Subject(named, settings.origins(found)), arguments)
 
