@@ -39,6 +39,7 @@ from .logs.writer import Log
 from .node import Ending, Left, Node
 from .platforms import MisplacedError
 from .script import Script
+from .state.store import spares
 from .state.store.keeper import SnapshotKeeper
 from .system import cleaners, devices, guard, network, processes
 from .system.loop import Loop
@@ -87,13 +88,13 @@ def main(arguments: list[str]) -> None:
         adopts_orphans=adopts_orphans,
         devices=found.ids,
         began=time.time(),
-        snapshots=SnapshotKeeper(procs, config.output_dir),
+        snapshots=SnapshotKeeper(procs, config.output_dir, spares.folders(config)),
         script=Script(config),
     )
     _settle_variables(context, framework)
     _make_room_for(_descriptors_needed(context))
 
-    control = None
+    control, kept = None, last_state.Kept()
     try:
         listener = _claim_the_address(config)
     except OSError as error:
@@ -107,10 +108,10 @@ def main(arguments: list[str]) -> None:
             control = remote_control.RemoteControl(context, node, platform_config)
             loop.on_signal(signal.SIGTERM, control.on_sigterm)
         ending = _run(context, node)
-        last_state.keep(context, ending.state, node.has_time_to_save)
+        kept = last_state.keep(context, ending.state, node.has_time_to_save)
     if config.epilogue:
         _run_the_epilogue([*config.epilogue, ending.state], log)
-    log.close(ending)
+    log.close(ending, **kept._asdict())
     sys.exit(control.close(ending) if control else remote_control.exit_status(ending))
 
 

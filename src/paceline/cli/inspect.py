@@ -100,6 +100,7 @@ def status(reference: str | None, as_json: bool) -> None:
     rows = {
         "exit status": facts["exit_code"],
         "reason": facts["reason"],
+        "lost": facts["lost"],
         "held": narration.held(history),
         "command": shlex.join(map(str, command)),
         "started": f"{started} ({took})",

@@ -46,18 +46,25 @@ def wait(reference: str | None, timeout: str | None, as_json: bool) -> None:
 def stop(references: tuple[str, ...], now: bool) -> None:
     """Stop runs, and wait until nothing of them is left.
 
-    The workers get SIGTERM, and then have the run's --grace to save.
+    The workers get SIGTERM, and then have the run's --grace to save. The exit status is 1 if a
+    training's newest state could not be kept.
     """
-    from paceline.runs import store
+    from paceline.runs import narration, store
 
     runs = [store.find(reference) for reference in references]
     over = {run.id for run in runs if run.wait(0)}
     for run in runs:
         run.backend.stop(at_once=now)
+    status = 0
     for run in runs:
         run.wait()
-        state = run.summary()["state"]
-        print(f"run {run.id} had already {state}" if run.id in over else f"run {run.id} {state}")
+        history = run.history()
+        print(f"run {run.id} {'had already ' if run.id in over else ''}{history.state}")
+        if history.lost and run.id not in over:
+            status = 1
+            lost = narration.plain(history.lost)
+            print(f"paceline: run {run.id} has lost {lost}", file=sys.stderr)
+    sys.exit(status)
 
 
 @click.command(epilog=examples("rm my-run", "rm --force 3f2a"))

@@ -112,6 +112,8 @@ class History:
     """How often the user has asked for a restart."""
     running_revision: int = 0
     """That of the last attempt."""
+    _lost: str = ""
+    _is_saved: bool = False
     _next_attempt: int = 0
     """A hold after an earlier attempt than this is over."""
     _pace: Event | None = None
@@ -121,11 +123,19 @@ class History:
     def over(self) -> bool:
         return self.state in FINAL_STATES
 
+    @property
+    def lost(self) -> str:
+        """The state that could not be kept as the run ended. One node's whole copy is enough."""
+        return "" if self._is_saved else self._lost
+
     def add(self, event: Event) -> None:
         """Events of different nodes may come in any order."""
         kind = event["type"]
         self.last_heard = max(event["time"], self.last_heard or 0)
         self.account.add(event)
+        if kind in ("left", "verdict"):
+            self._lost = str(event.get("lost") or self._lost)
+            self._is_saved = self._is_saved or bool(event.get("has_saved_all"))
         if kind == "attempt" and event["attempt"] + 1 >= self.attempts:
             self.running_revision = event.get("revision", 0)
             self._go_on_with(event["attempt"])

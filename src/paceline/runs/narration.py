@@ -229,6 +229,8 @@ def outcome(history: History, created: float) -> Remark:
         text += f" and {counted(history.restarts, 'restart')}"
     if history.reason:
         text += f": {history.reason}"
+    if history.lost:
+        return Remark("error", f"{text}. It has lost {history.lost}")
     return Remark({"succeeded": "good", "failed": "error"}.get(history.state, "notable"), text)
 
 

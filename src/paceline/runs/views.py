@@ -70,6 +70,7 @@ def full_status(run: Run, history: History) -> dict[str, Any]:
         "steps_per_second": history.steps_per_second,
         **kept_steps(run, history),
         "verified": history.account.verified,
+        "lost": history.lost or None,
         "slow_rank": history.slow and history.slow._asdict(),
         "cause": history.failures[-1].to_json() if history.failures else None,
     }

@@ -5,34 +5,12 @@ from __future__ import annotations
 import atexit
 import contextlib
 import datetime
-import signal
-import threading
-from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from paceline.agent import emit
-
 NOTHING, SAVE, SAVE_AND_STOP = 0, 1, 2
-
-
-class StopRequest:
-    """A SIGTERM handler that only takes note, and calls the script's own if it has one."""
-
-    def __init__(self) -> None:
-        self.received = False
-        self._earlier: Any = signal.getsignal(signal.SIGTERM)
-        only_ours = not callable(self._earlier) or getattr(self._earlier, emit.COOPERATIVE, False)
-        setattr(self, emit.COOPERATIVE, only_ours)
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self)
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        self.received = True
-        if callable(self._earlier):
-            self._earlier(number, frame)
 
 
 class Agreement:

@@ -11,13 +11,13 @@ import torch.distributed as dist
 
 from paceline.agent import emit
 from paceline.agent.libraries.torch import models, random_state, ranks
+from paceline.agent.state.stopping import STOPPED, StopRequest
 from paceline.train import _sagemaker
-from paceline.train._agreement import NOTHING, SAVE, SAVE_AND_STOP, Agreement, StopRequest
+from paceline.train._agreement import NOTHING, SAVE, SAVE_AND_STOP, Agreement
 from paceline.train._position import Batches, Position
 from paceline.train._storage import Extras, Saved, Storage
 from paceline.train._tenancy import Tenancy
 
-_STOPPED = 143
 _PREMATURE = "premature"
 """Marks a checkpoint of an epoch's last step, from before what the script does after the epoch."""
 _DEFAULT_INTERVAL = 300.0
@@ -128,7 +128,7 @@ class Checkpoint:
             self._stop_is_due = True
         elif decision == SAVE_AND_STOP:
             self.save()
-            sys.exit(_STOPPED)
+            sys.exit(STOPPED)
         if (
             decision != NOTHING
             or self._owes_a_save

@@ -54,6 +54,9 @@ class ResumeOptions(NamedTuple):
     """A digest of the script's."""
     first_seed: int
     refusals: list[StateRefused]
+    save_every: float
+    spare_folders: list[str]
+    """On other disks. Each may hold snapshots of any of the user's trainings."""
 
 
 class RunScript(NamedTuple):
@@ -210,6 +213,27 @@ class TrainingSaved(NamedTuple):
     step: int
 
 
+class SaveSnapshot(NamedTuple):
+    """The ranks have chosen it for `--save-every`."""
+
+    training: str
+    step: int
+    writer: str
+
+
+class SnapshotSaved(NamedTuple):
+    """On every node, so older ones are no longer needed."""
+
+    training: str
+    step: int
+
+
+class TrainerWillSave(NamedTuple):
+    """At a stop, since there are no snapshots. It is sent again once that is no longer so."""
+
+    is_awaited: bool
+
+
 class Value(NamedTuple):
     """A part of what the function of a `paceline.call` returned or raised."""
 
@@ -328,6 +352,9 @@ FromWorker = Union[
     Resumed,
     TrainingOpened,
     TrainingSaved,
+    SaveSnapshot,
+    SnapshotSaved,
+    TrainerWillSave,
     StateRefused,
     Value,
     ModuleMissing,

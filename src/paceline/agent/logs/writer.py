@@ -84,8 +84,8 @@ class Log:
     def when_clear(self, callback: Callback) -> None:
         self._waiting.append(callback)
 
-    def close(self, ending: Message) -> None:
-        record = self._write_event(to_json(ending))
+    def close(self, ending: Message, **more: object) -> None:
+        record = self._write_event({**to_json(ending), **more})
         if self._ending:
             self._ending.write(record)
         if self._pipe is not None and self._backlog:

@@ -14,7 +14,9 @@ _CHEAP = 0.5  # seconds. However small the state, a first snapshot in a fork can
 
 
 class Cadence:
-    def __init__(self) -> None:
+    def __init__(self, longest: float = math.inf) -> None:
+        """`longest`: the most seconds between two snapshots, whatever they cost."""
+        self._longest = longest
         self._costs: deque[float] = deque(maxlen=5)
         self._searches: deque[float] = deque(maxlen=5)
         self._seconds = self._steps = 0.0
@@ -43,7 +45,7 @@ class Cadence:
         if len(self._costs) < 3 and cost < _CHEAP:
             return 1  # the first are several times slower than the rest, and say little
         seconds = max(cost / _BUDGET, _median(self._searches) / _SEARCH_BUDGET)
-        return max(math.ceil(seconds / self.step_time), 1)
+        return max(math.ceil(min(seconds, self._longest) / self.step_time), 1)
 
 
 def _median(values: deque[float]) -> float:

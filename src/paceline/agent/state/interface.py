@@ -201,6 +201,16 @@ class Loop(Protocol):
         """The parts of a snapshot in format 1."""
 
 
+class Trainer(Protocol):
+    """A loop that can be asked for a checkpoint of its own, where no snapshots are taken."""
+
+    def let_go_of_sigterm(self) -> bool:
+        """Take its own handler away. Return whether it had one, which would have ended training."""
+
+    def save(self) -> str:
+        """Between two steps. Return the path."""
+
+
 class WorkerHandle(Protocol):
     """What a training needs of the runner around the script."""
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable
 from typing import Callable
 
 from ..formats.snapshot_header import SnapshotHeader
 from .interface import WorkerHandle
-from .store import files, shared_memory
+from .store import files, shared_memory, spares, writing
 
 Condition = Callable[[SnapshotHeader], bool]
 
@@ -51,12 +52,17 @@ def _empty(worker: WorkerHandle, folder: str, is_meant: Condition, keeps_the_wit
         if not is_meant(part.header):
             continue
         header = part.header if keeps_the_witness else part.header._replace(witness=None)
-        try:
+        with contextlib.suppress(OSError):
             os.makedirs(folder, exist_ok=True)
-            files.write(folder, header, part.view_index(), [part.view_data()])
-        except OSError as error:
-            problem = f"cannot write the snapshot of step {header.step} to {folder}"
-            worker.warn(f"{problem}: {error.strerror}", from_any_rank=True)
-            if keeps_the_witness:
+        others = (
+            spare if keeps_the_witness else os.path.join(spare, files.UNUSED)
+            for spare in filter(spares.make, worker.options.spare_folders)
+        )
+        with contextlib.suppress(writing.OvertakenError):
+            place, problem = writing.write([part._replace(header=header)], folder, others)
+            if problem:
+                text = f"cannot write the snapshot of step {header.step} to {problem}"
+                worker.warn(f"{text}. It is in {place}" if place else text, from_any_rank=True)
+            if not place and keeps_the_witness:
                 continue  # it stays in memory for as long as its place is not needed
         part.slot.free()

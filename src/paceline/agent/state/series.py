@@ -3,7 +3,8 @@
 A snapshot goes through three stages, each at the end of a step, and on all ranks alike. A rank
 starts its copy. Once that has ended, it writes the header and votes. At the next step it counts
 the votes, which say whether all ranks have the snapshot, and when the next one is due. Only then
-may the one before it be overwritten.
+may the one before it be overwritten. While the agents write a snapshot to disk, that one stands in
+for the one before, and the other slot takes each new one.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from .interface import (
     UnkeepableError,
     WorkerHandle,
 )
+from .periodic import HeldSnapshot
 from .store import files, shared_memory
 from .store.files import PartFile
 from .store.shared_memory import Slot
@@ -61,7 +63,7 @@ class Series:
         self.is_on = True
         self.checkpoint = 0
         """See `SnapshotHeader`."""
-        self.cadence = Cadence()
+        self.cadence = Cadence(worker.options.save_every / 2)
         self._worker = worker
         self._loop = loop
         self._origin = origin
@@ -78,6 +80,7 @@ class Series:
         self._voted_on: SnapshotHeader | None = None
         self._newest: tuple[Slot, SnapshotHeader] | None = None
         self._witnessed: tuple[int, Witness] | None = None
+        self._held = HeldSnapshot(worker)
         self._interval = 1
         self._due = self._last_whole = self._step = 0
         self._returned_at: float | None = None
@@ -271,12 +274,13 @@ class Series:
             interval = self.cadence.interval()
         self._voted_on = header
         values = header.layout if header.shares else 0
-        self._loop.ranks.vote([trouble, interval, values, -values])
+        saves = self._held.ballot((interval + 2) * self.cadence.step_time)
+        self._loop.ranks.vote([trouble, interval, values, -values, *saves])
         self._vote_seconds = self._clock() - began
 
     def _count_votes(self, header: SnapshotHeader) -> None:
         self._voted_on = None
-        trouble, self._interval, highest, lowest = self._loop.ranks.count_votes()
+        trouble, self._interval, highest, lowest, saving, is_wanted = self._loop.ranks.count_votes()
         self._due = header.step + self._interval
         if trouble == _Trouble.BROKEN:
             self.close()
@@ -295,12 +299,17 @@ class Series:
                 files.remove(self._folder, header.training, before_step=self._last_whole)
             self._last_whole = header.step
         else:
-            self._last_whole = header.step
             header = header._replace(is_trusted=True, is_everywhere=True, interval=self._interval)
             self._set_header(self._slots[0], header)
-            self._slots.reverse()
+            if not self._held.stays(saving):
+                self._last_whole = header.step
+                self._slots.reverse()
+                if is_wanted:
+                    self._held.hold(header)
             if self._keeps_a_file and self._worker.local_rank == 0:  # it is no longer the last
-                files.remove(self._folder, header.training, before_step=header.previous_step)
+                self._keeps_a_file = False
+                for file in files.listing(self._folder, header.training).parts:
+                    file.amend(file.header._replace(is_last_finite=False))
 
     def _drop(self, header: SnapshotHeader) -> None:
         self._newest = None
@@ -329,7 +338,7 @@ class Series:
                     files.write(self._folder, part.header, part.view_index(), [part.view_data()])
 
     def _move_to_disk(self) -> None:
-        self._is_on_disk, self.cadence = True, Cadence()
+        self._is_on_disk, self.cadence = True, Cadence(self._worker.options.save_every / 2)
         self._worker.warn(
             "two snapshots do not fit into half of the free memory, so they go to "
             f"{self._folder}, as often as 2% of the time allows"

@@ -17,7 +17,7 @@ from .finding import Finder, FoundSnapshot, StoredPart
 from .interface import Description, Loop, Shapes, WorkerHandle
 from .reach import Reachable
 from .resume import Asker, Candidate, Known, Recognition, Relation
-from .store import files, records, shared_memory
+from .store import files, records, shared_memory, spares
 
 MOST_TRIALS = 2
 _LINEAGE = 8
@@ -94,6 +94,7 @@ class Starting:
         """Set `origin`, which is an earlier training's if this one continues it."""
         self._named = named and named._replace(path=os.path.abspath(named.path))
         self._folders += own.snapshots if own else ()
+        self._folders += filter(spares.is_private, self._worker.options.spare_folders)
         try:
             known = [*self._known_here(), *(own.origins if own else ())]
         except NewerFormatError:
@@ -238,7 +239,8 @@ class Starting:
     def _known_here(self) -> list[Known]:
         worker = self._worker
         in_memory = shared_memory.filled_slots(worker.memory, range(worker.options.procs))
-        self._parts = [*in_memory, *finding.on_disk(worker, self._folders)]
+        found_on_disk = finding.on_disk(worker, self._folders)
+        self._parts = [*in_memory, *filter(self._belongs_here, found_on_disk)]
         if worker.local_rank:
             return []
         found = [Known(x.header.origin, x.header.step, x in in_memory) for x in self._parts]
@@ -251,6 +253,14 @@ class Starting:
                 Known(record.origin, max((x.step for x in noted), default=0), False, has_it)
             )
         return _merged(found)
+
+    def _belongs_here(self, part: files.PartFile) -> bool:
+        """A spare folder has other trainings too, and some whose output folder has been emptied."""
+        options, origin = self._worker.options, part.header.origin
+        if os.path.dirname(part.path) not in options.spare_folders:
+            return True
+        is_continued = not {options.run, *options.continues}.isdisjoint(origin.runs)
+        return is_continued or os.path.exists(records.path(self.folder, origin.training))
 
     def _without_the_unwanted(self, trainings: list[Known]) -> list[Known]:
         """Set aside what has failed its proof, and under `--fresh` what earlier runs have left."""

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from ..decisions.blame import lost_a_peer
 from ..formats.origin import Witness
-from ..formats.worker_messages import Flaw, StateRefused, TrainingOpened, TrainingSaved
+from ..formats.worker_messages import (
+    Flaw,
+    StateRefused,
+    TrainerWillSave,
+    TrainingOpened,
+    TrainingSaved,
+)
 from . import checkpoints, resume, verify
 from .checkpoints import TrainerCheckpoints
-from .interface import Captured, Loop, Part, PendingWitness, Restoring, State, WorkerHandle
+from .interface import Captured, Loop, Part, PendingWitness, Restoring, State, Trainer, WorkerHandle
 from .series import Series, headline
 from .starting import MOST_TRIALS, NamedCheckpoint, Start, Starting
+from .stopping import STOPPED, StopRequest, StopVote
 from .store import files
 from .store.files import PartFile
 
@@ -50,9 +58,14 @@ class Training:
         self._unstamped: int | None = None
         self._supplement: PartFile | None = None
         self._is_open = False
+        self._trainer: Trainer | None = None
+        self._stop: tuple[StopRequest, StopVote] | None = None
+        self._ends_at_a_stop = self._is_awaited = False
+        self._voted_after = -1
 
-    def resume(self, named: NamedCheckpoint | None) -> Start:
+    def resume(self, named: NamedCheckpoint | None, trainer: Trainer) -> Start:
         """For a trainer. Decide where training goes on, and say what the loop must load."""
+        self._trainer = trainer
         self.starting.recognise(named)
         return self.open(self.starting.choose(), self.starting.folder)
 
@@ -165,6 +178,7 @@ class Training:
     def between_steps(self, step: int, knows_its_place: bool = True) -> None:
         """`step` steps are done, and the next has not fetched its batch."""
         self._arrays.between_steps()
+        is_the_last = self._saves_for_a_stop(step)
         wants_a_supplement = self._unsupplemented == step
         is_due = self.series.may_be_due_after(step) or wants_a_supplement
         can_be_kept = is_due and knows_its_place and not self._arrays.has_pending_gradients()
@@ -175,6 +189,8 @@ class Training:
             self._watch(step)
         if self.series.between_steps(step, self._capture if can_be_kept else None):
             self._watch(step)
+        if is_the_last:
+            self._end_for_the_stop()
 
     def may_be_due_after(self, step: int) -> bool:
         return self.series.may_be_due_after(step)
@@ -258,6 +274,10 @@ class Training:
         if not self._is_open:
             return
         self._is_open = False
+        if self._stop:
+            self._stop[0].close()
+        if self._stop and is_finished:
+            self.worker.tell(TrainerWillSave(False))
         if is_finished:
             self._settle(wait=True)
             origin = self.starting.origin._replace(is_finished=True)
@@ -267,6 +287,37 @@ class Training:
                 self._checkpoints.write(origin)
         self.series.close()
         self._arrays.close()
+
+    def _saves_for_a_stop(self, step: int) -> bool:
+        """With no snapshots, a stop would cost all steps since the trainer's last checkpoint."""
+        trainer = self._trainer
+        if self.series.is_on or trainer is None or step == self._voted_after:
+            return False
+        self._voted_after = step
+        if self._stop is None:
+            would_have_ended = trainer.let_go_of_sigterm()
+            self._stop = StopRequest(), StopVote(self._loop.ranks)
+            self._ends_at_a_stop = would_have_ended or self._stop[0].is_alone
+        request, vote = self._stop
+        if not vote.is_carried(request.received):
+            is_awaited = request.is_alone and request.is_in_place and step != self.start.step
+            if is_awaited != self._is_awaited:
+                self._is_awaited = is_awaited
+                self.worker.tell(TrainerWillSave(is_awaited))
+            return False
+        if step != self.start.step and not self._saved.get(step):
+            path = trainer.save()
+            self.saved(step, path)
+            self.worker.note(f"step {step} is saved in {path}")
+        return True
+
+    def _end_for_the_stop(self) -> None:
+        self._trainer = None
+        self._loop.ranks.gather(None)  # all have written their parts
+        self._stamp()
+        self.worker.tell(TrainerWillSave(False))
+        if self._ends_at_a_stop:  # otherwise the script has its own plan
+            sys.exit(STOPPED)
 
     def _capture(self, is_a_supplement: bool = False) -> State:
         parts = [x for x in self._loop.parts() if not (is_a_supplement and x.is_in_checkpoints)]

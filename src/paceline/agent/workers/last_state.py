@@ -4,43 +4,73 @@ from __future__ import annotations
 
 import contextlib
 import signal
+from typing import NamedTuple
 
 from ..context import AgentContext
 from ..formats.agent_config import STOP_AT_ONCE
+from ..formats.snapshot_header import is_whole
+from ..state.store import files, writing
+
+
+class Kept(NamedTuple):
+    """Fields of the node's last event, which has its room even on a full disk."""
+
+    lost: str = ""
+    """Which state this node could not keep, and why."""
+    has_saved_all: bool = False
+    """What it wrote serves without any other node's part."""
 
 
 class _GivenUpError(Exception):
     """A stop must always work, so `stop --now` or one more Ctrl-C ends the writing."""
 
 
-def keep(context: AgentContext, state: str, has_time: bool) -> None:
+def keep(context: AgentContext, state: str, has_time: bool) -> Kept:
     """`state`: how the node has ended."""
-    keeper = context.snapshots
+    keeper, outcomes = context.snapshots, []
     if state == "succeeded":
         keeper.finish()
     elif has_time and keeper.folders:
         with contextlib.suppress(_GivenUpError):
             earlier = signal.signal(STOP_AT_ONCE, _give_up)
             try:
-                for training in reversed(keeper.folders):
-                    _write(context, training)
+                outcomes = [_write(context, training) for training in reversed(keeper.folders)]
             finally:
                 signal.signal(STOP_AT_ONCE, earlier)
+        if keeper.awaits_a_trainer and state == "stopped":
+            return Kept(
+                "the steps since the trainer's last checkpoint, since it did not save within "
+                f"--grace ({context.config.grace:g}s)"
+            )
+    lost = next((x.lost for x in outcomes if x.lost), "")
+    return Kept(lost, any(x.has_saved_all for x in outcomes) and not lost)
 
 
 def _give_up(*_: object) -> None:
     raise _GivenUpError
 
 
-def _write(context: AgentContext, training: str) -> None:
-    folder = context.snapshots.folders[training]
+def _write(context: AgentContext, training: str) -> Kept:
+    keeper, log = context.snapshots, context.log
+    parts = keeper.worth_writing(training)
+    if not parts:
+        return Kept()
+    steps = {part.header.step for part in parts}
+    step = max(steps - {x.header.step for x in parts if x.header.witness is None} or steps)
     try:
-        step = context.snapshots.write_to_disk(training)
-    except OSError as error:
-        context.log.warn(
-            f"cannot write the newest snapshot to {folder}: {error.strerror}. A later run goes on "
-            "from the last checkpoint, if there is one"
+        folder, problem = writing.write(parts, keeper.folders[training], keeper.spare_folders)
+    except writing.OvertakenError:  # a node that shares the folder has written a newer one
+        return Kept()
+    if not folder:
+        return Kept(f"the state of step {step}, which could not be written to {problem}")
+    oldest = parts[-1].header
+    if files.has_all_of(folder, oldest):
+        keeper.prune(training, oldest.step)
+    if problem:
+        log.warn(
+            f"cannot write to {problem}. Step {step} is saved in {folder} instead. To go on from "
+            f"it, use: paceline restart {context.config.run_id}"
         )
-        return
-    if step is not None and context.config.node_rank in (0, None):
-        context.log.note(f"step {step} is saved in {folder}")
+    elif context.config.node_rank in (0, None):
+        log.note(f"step {step} is saved in {folder}")
+    return Kept(has_saved_all=is_whole(x.header for x in parts if x.header.id == oldest.id))

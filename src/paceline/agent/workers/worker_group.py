@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import time
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Callable, Protocol
 
 from ..context import AgentContext
 from ..decisions import blame
@@ -19,7 +19,7 @@ from ..system import digests, processes
 from ..system.loop import Timer
 from ..system.oom import OomCounter
 from ..warm.manager import Start, WarmStartManager
-from . import code_digests
+from . import code_digests, periodic_saves
 from .leftovers import Leftovers
 from .metrics import MetricsRecorder
 from .polling import ProgressPoller
@@ -39,6 +39,10 @@ _CLEAN_UP_TIME = 3.0
 _MOST_REFUSALS = 100
 _OWN_FAULTS = (Kind.EXCEPTION, Kind.HARDWARE)
 _IN_A_LOADER = "in DataLoader worker process"
+
+
+class _Helper(Protocol):
+    def close(self) -> None: ...
 
 
 class WorkerGroup:
@@ -61,7 +65,8 @@ class WorkerGroup:
         self._workers: list[Worker] = []
         self._leftovers = Leftovers(context.children, self._workers)
         self._metrics = MetricsRecorder(context, membership, self._workers, tell)
-        self._helpers: list[ProgressPoller | StackCollector | MetricsRecorder] = [self._metrics]
+        self._saves = periodic_saves.PeriodicSaves(context)
+        self._helpers: list[_Helper] = [self._metrics, self._saves]
         self._work = WorkLedger()
         self._starting = True
         self._copier: Copier | None = None
@@ -191,6 +196,8 @@ class WorkerGroup:
             command=digests.of_command(context.script.command),
             first_seed=self._membership.first_seed,
             refusals=context.snapshots.refusals[-_MOST_REFUSALS:],
+            save_every=config.save_every,
+            spare_folders=list(context.snapshots.spare_folders),
         )
 
     def _cannot_start(self, error: OSError) -> None:
@@ -258,6 +265,11 @@ class WorkerGroup:
         elif isinstance(message, worker_messages.Resumed):
             log.event("resumed", attempt=self._membership.attempt, **message._asdict())
         elif isinstance(message, (worker_messages.TrainingOpened, worker_messages.TrainingSaved)):
+            self._context.snapshots.hear(message)
+            self._saves.hear(message)
+        elif isinstance(message, (worker_messages.SaveSnapshot, worker_messages.SnapshotSaved)):
+            self._saves.hear(message)
+        elif isinstance(message, worker_messages.TrainerWillSave):
             self._context.snapshots.hear(message)
         elif isinstance(message, worker_messages.StateRefused):
             self._context.snapshots.hear(message)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from typing import Any, Callable
@@ -150,6 +151,24 @@ class _Fit:
             self._data.name: Captured(own={"cursor": position}),
         }
 
+    def let_go_of_sigterm(self) -> bool:
+        """Lightning's would end the fit before any save."""
+        handlers = self._trainer._signal_connector._original_handlers
+        if type(signal.getsignal(signal.SIGTERM)).__name__ != "_HandlersCompose":
+            return False
+        signal.signal(signal.SIGTERM, handlers.get(signal.SIGTERM) or signal.SIG_DFL)
+        return True
+
+    def save(self) -> str:
+        trainer = self._trainer
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+        if "://" in str(folder):
+            folder = self._worker.options.output_dir
+        name = f"stopped-step={trainer.global_step}-{self.training.starting.origin.training}.ckpt"
+        path: str = self.ranks.gather(os.path.abspath(os.path.join(folder, name)))[0]
+        trainer.save_checkpoint(path, weights_only=False)
+        return path
+
     def _replace(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         self._stack.enter_context(replaced(owner, name, wrapper))
 
@@ -212,7 +231,7 @@ class _Fit:
         self._step_size = grid.batch_size * grid.ranks * trainer.accumulate_grad_batches
         self._limits = Limits(trainer)
         self.training = training = Training(self._worker, self)
-        start = training.resume(self._named)
+        start = training.resume(self._named, self)
         if reason := _unsupported_reason(trainer):
             training.turn_off(f"{reason}. A restart goes on from Lightning's own checkpoint")
         assert self._schedule

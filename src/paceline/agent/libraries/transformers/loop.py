@@ -11,6 +11,7 @@ import contextlib
 import enum
 import os
 import re
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -34,6 +35,7 @@ from .counters import Counters
 
 _module: Any = sys.modules["transformers.trainer"]
 _STATE_FILE = "trainer_state.json"
+_SCRATCH = ".paceline-saving"
 _OLDEST = (4, 57)
 """Earlier ones count the batches of a resumed epoch wrongly."""
 _NOT_STATE = (
@@ -156,7 +158,7 @@ class _TrainerLoop:
             if asked_for
             else None
         )
-        start = training.resume(named)
+        start = training.resume(named, self)
         if _is_too_old():
             training.turn_off("they need transformers 4.57 or later")
         else:
@@ -207,6 +209,33 @@ class _TrainerLoop:
         if not trainer.args.save_only_model:
             folder = trainer._get_output_dir(getattr(trainer, "_trial", None))
             self.training.saved(step, os.path.join(folder, f"checkpoint-{step}"))
+
+    def let_go_of_sigterm(self) -> bool:
+        return False
+
+    def save(self) -> str:
+        """Beside the others only once it is whole, since the time for a stop may run out."""
+        trainer, trial = self._trainer, getattr(self._trainer, "_trial", None)
+        name, folder = f"checkpoint-{trainer.state.global_step}", trainer._get_output_dir(trial)
+        path, scratch = os.path.join(folder, name), os.path.join(folder, _SCRATCH)
+        is_the_nodes_first = self.training.worker.local_rank == 0
+        if is_the_nodes_first:
+            shutil.rmtree(scratch, ignore_errors=True)
+        if any(self.ranks.gather(os.path.exists(path))):
+            path += f"-{self.ranks.gather(os.urandom(2).hex())[0]}"
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(replaced(trainer, "_get_output_dir", lambda *_, **__: scratch))
+            for setting in ("save_only_model", "push_to_hub"):
+                stack.callback(setattr, trainer.args, setting, getattr(trainer.args, setting))
+                setattr(trainer.args, setting, False)
+            trainer._save_checkpoint(trainer.model_wrapped, trial)
+        self.ranks.gather(None)
+        if is_the_nodes_first:
+            with contextlib.suppress(FileNotFoundError):  # another node shares the folder
+                os.rename(os.path.join(scratch, name), path)
+            shutil.rmtree(scratch, ignore_errors=True)
+        self.ranks.gather(None)
+        return path
 
     def _replace(self, name: str, wrapper: Callable[..., Any]) -> None:
         self._stack.enter_context(replaced(self._trainer, name, wrapper))

@@ -19,7 +19,7 @@ UNUSED = "unused"
 SUPPLEMENTS = "supplements"
 """Below it too: snapshots of all that a trainer's checkpoint of the same step lacks."""
 
-_CHUNK = 16 << 20  # between two chunks, a signal can end the writing
+CHUNK = 16 << 20  # between two chunks, a signal can end the writing
 _NAME = re.compile("([0-9a-f]+)-step-([0-9]+)-")
 
 
@@ -43,6 +43,8 @@ class PartFile(NamedTuple):
 
     def amend(self, header: SnapshotHeader) -> None:
         """Give it another header, if it is still there."""
+        if header._replace(checksum=self.header.checksum) == self.header:
+            return
         with contextlib.suppress(OSError), open(self.path, "r+b") as file:
             file.write(snapshot_header.encode(header._replace(checksum=self.header.checksum)))
 
@@ -98,16 +100,17 @@ def write(
     with contextlib.suppress(FileExistsError):
         os.mkdir(folder)
     name = f"{header.training}-step-{header.step}-{header.writer}-rank-{header.rank}"
-    partial, whole = (os.path.join(folder, f"{name}.{x}") for x in ("partial", "snapshot"))
+    whole = os.path.join(folder, f"{name}.snapshot")
+    partial = f"{whole}.{os.urandom(4).hex()}.partial"  # a rank and its agent may both write it
     try:
         with open(partial, "wb") as file:
             file.seek(snapshot_header.SIZE)
             file.write(bytes(index).ljust(_data_start(header) - snapshot_header.SIZE, b"\0"))
             checksum = zlib.crc32(index)
             for piece in data:
-                for start in range(0, len(piece), _CHUNK):
-                    checksum = zlib.crc32(piece[start : start + _CHUNK], checksum)
-                    file.write(piece[start : start + _CHUNK])
+                for start in range(0, len(piece), CHUNK):
+                    checksum = zlib.crc32(piece[start : start + CHUNK], checksum)
+                    file.write(piece[start : start + CHUNK])
             header = header._replace(checksum=checksum)
             file.seek(0)
             file.write(snapshot_header.encode(header))
@@ -119,11 +122,9 @@ def write(
     return PartFile(header, whole)
 
 
-def prune(folder: str, kept: SnapshotHeader) -> None:
-    """Remove what is older than that snapshot, once all its parts are there."""
-    parts = listing(folder, kept.training).parts
-    if snapshot_header.is_whole(x.header for x in parts if x.header.id == kept.id):
-        remove(folder, kept.training, before_step=kept.step)
+def has_all_of(folder: str, snapshot: SnapshotHeader) -> bool:
+    parts = listing(folder, snapshot.training).parts
+    return snapshot_header.is_whole(x.header for x in parts if x.header.id == snapshot.id)
 
 
 def remove(folder: str, training: str, before_step: float = float("inf")) -> None:

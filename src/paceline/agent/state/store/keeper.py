@@ -1,91 +1,74 @@
-"""The agent's share in snapshots: it owns their memory, and writes them to disk at the end."""
+"""The agent's share in snapshots: it owns their memory, and knows what is still to be written."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ...formats.protocol import FirstSeed
 from ...formats.snapshot_header import NewerFormatError, is_whole
-from ...formats.worker_messages import StateRefused, TrainingOpened, TrainingSaved
-from . import files, records, shared_memory
+from ...formats.worker_messages import StateRefused, TrainerWillSave, TrainingOpened, TrainingSaved
+from . import files, records, shared_memory, spares
 from .shared_memory import FilledSlot
 
 
 class SnapshotKeeper:
-    def __init__(self, procs: int, output_dir: str) -> None:
+    def __init__(self, procs: int, output_dir: str, spare_folders: Sequence[str]) -> None:
         self.fd = shared_memory.create()
+        self.spare_folders = spare_folders
         self.folders: dict[str, str] = {}
         """Where each training's snapshots belong on disk."""
         self.refusals: list[StateRefused] = []
         self.last_seed = 0
         """Of the last attempt."""
+        self.awaits_a_trainer = False
+        """It takes no snapshots, and has not yet saved for a stop."""
         self._procs = procs
         self._saved_steps: dict[str, int] = {}
         """Of each training, the step up to which `Checkpoint` has saved it already."""
         self._abandoned: set[str] = set()
         self._shared_folder = os.path.join(output_dir, files.FOLDER)
 
-    def hear(self, news: TrainingOpened | TrainingSaved | StateRefused) -> None:
+    def hear(self, news: TrainingOpened | TrainingSaved | TrainerWillSave | StateRefused) -> None:
         if isinstance(news, TrainingOpened):
             self.folders[news.training] = news.folder
             self._saved_steps.pop(news.training, None)
             self._abandoned.discard(news.training)
         elif isinstance(news, TrainingSaved):
             self._saved_steps[news.training] = news.step
+        elif isinstance(news, TrainerWillSave):
+            self.awaits_a_trainer = news.is_awaited
         elif news not in self.refusals:
             self.refusals.append(news)
             self._abandoned.add(news.training)
+
+    def spares_in_use(self) -> list[str]:
+        return list(filter(spares.is_private, self.spare_folders))
 
     def first_seed(self, command: str, runs: Collection[str], is_fresh: bool) -> FirstSeed:
         """That of the state which the next attempt may continue, or else a new one."""
         if self.folders:
             return FirstSeed(self.last_seed, has_state=True)
-        origins = []
+        origins, elsewhere = [], []
         with contextlib.suppress(NewerFormatError):  # the worker will say so
             origins = [x.origin for x in records.read_all(self._shared_folder).values()]
-        ours = [x for x in origins if not set(x.runs).isdisjoint(runs)]
+            listings = map(files.listing, self.spares_in_use())
+            elsewhere = [part.header.origin for x in listings for part in x.parts]
+        ours = [x for x in (*origins, *elsewhere) if not set(x.runs).isdisjoint(runs)]
         alike = [x for x in origins if x.command == command and not (x.is_finished or is_fresh)]
         if ours or alike:
             return FirstSeed(max(ours or alike, key=lambda x: x.time).first_seed, has_state=True)
         return FirstSeed(int.from_bytes(os.urandom(6), "little"))
 
-    def write_to_disk(self, training: str) -> int | None:
-        """Return the step that a later run will go on from, if any was written. Raises OSError."""
-        folder, parts = self.folders[training], self._worth_writing(training)
-        for part in parts:
-            files.write(folder, part.header, part.view_index(), [part.view_data()])
-        if not parts:
-            return None
-        files.prune(folder, parts[-1].header)
-        by_step = {part.header.step: part.header for part in parts}
-        unproven = {part.header.step for part in parts if part.header.witness is None}
-        return max(by_step.keys() - unproven or by_step)
+    def parts(self, training: str) -> list[FilledSlot]:
+        filled = shared_memory.filled_slots(self.fd, range(self._procs))
+        return [part for part in filled if part.header.training == training]
 
-    def finish(self) -> None:
-        """After a success, a later run has nothing to go on from, unless the user asks for it."""
-        supplements = os.path.join(self._shared_folder, files.SUPPLEMENTS)
-        for training, its_folder in self.folders.items():
-            if training in self._abandoned:
-                continue
-            for folder in (supplements, its_folder, self._shared_folder):
-                parts = files.listing(folder, training).parts
-                kept = {part.path for part in parts if part.header.is_last_finite}
-                for path in files.steps_by_path(folder, training).keys() - kept:
-                    files.discard(path)
-            if record := records.read(self._shared_folder, training):
-                origin = record.origin._replace(is_finished=True)
-                records.write(self._shared_folder, record._replace(origin=origin))
-        for folder in {supplements, *self.folders.values()}:
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)
-
-    def _worth_writing(self, training: str) -> list[FilledSlot]:
+    def worth_writing(self, training: str) -> list[FilledSlot]:
         """The newest snapshot, and the one before it if the newest may not serve."""
         saved = self._saved_steps.get(training, -1)
-        filled = shared_memory.filled_slots(self.fd, range(self._procs))
-        filled = [x for x in filled if x.header.training == training and x.header.step > saved]
+        filled = [part for part in self.parts(training) if part.header.step > saved]
         chosen: list[FilledSlot] = []
         for snapshot in sorted({part.header.id for part in filled}, reverse=True):
             parts = [part for part in filled if part.header.id == snapshot]
@@ -97,3 +80,25 @@ class SnapshotKeeper:
             if on_all and all(x.witness is not None for x in headers):
                 break
         return chosen
+
+    def prune(self, training: str, before_step: int) -> None:
+        for folder in (self.folders[training], *self.spares_in_use()):
+            files.remove(folder, training, before_step)
+
+    def finish(self) -> None:
+        """After a success, a later run has nothing to go on from, unless the user asks for it."""
+        supplements = os.path.join(self._shared_folder, files.SUPPLEMENTS)
+        for training, its_folder in self.folders.items():
+            if training in self._abandoned:
+                continue
+            for folder in (supplements, its_folder, self._shared_folder, *self.spares_in_use()):
+                parts = files.listing(folder, training).parts
+                kept = {part.path for part in parts if part.header.is_last_finite}
+                for path in files.steps_by_path(folder, training).keys() - kept:
+                    files.discard(path)
+            if record := records.read(self._shared_folder, training):
+                origin = record.origin._replace(is_finished=True)
+                records.write(self._shared_folder, record._replace(origin=origin))
+        for folder in {supplements, *self.folders.values(), *self.spares_in_use()}:
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)

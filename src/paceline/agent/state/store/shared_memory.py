@@ -10,11 +10,13 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import struct
 from collections.abc import Iterable
+from enum import IntEnum
 from typing import NamedTuple
 
 from ...formats import snapshot_header
-from ...formats.snapshot_header import SnapshotHeader
+from ...formats.snapshot_header import SnapshotHeader, SnapshotId
 
 KEPT_TRAININGS = 4
 """A script that trains more often than this keeps the snapshots of its latest trainings."""
@@ -24,6 +26,16 @@ _MOST_PROCS = 1024
 _SLOT_SIZE = 1 << 40
 _INDEX_ROOM = 1 << 36
 _SIZE = (1 + KEPT_TRAININGS * 2 * _MOST_PROCS) * _SLOT_SIZE
+_DUE, _OUTCOME = struct.Struct("<d"), struct.Struct("<qI?")
+_DUE_AT, _OUTCOME_AT = 4072, 4080  # at the end of the first page
+
+
+class Saving(IntEnum):
+    """How the agent's write for `--save-every` stands. Of all nodes, the highest counts."""
+
+    DONE = 0
+    FAILED = 1
+    UNDER_WAY = 2
 
 
 def create() -> int:
@@ -59,6 +71,27 @@ def bytes_in_use(fd: int) -> int:
 def first_page(fd: int) -> mmap.mmap:
     """No slot uses it."""
     return mmap.mmap(fd, mmap.PAGESIZE)
+
+
+def save_due_at(fd: int) -> float | None:
+    """By the monotonic clock. None until a training has begun."""
+    return _DUE.unpack(os.pread(fd, _DUE.size, _DUE_AT).ljust(_DUE.size, b"\0"))[0] or None
+
+
+def set_save_due_at(fd: int, at: float) -> None:
+    if is_usable(fd):
+        os.pwrite(fd, _DUE.pack(at), _DUE_AT)
+
+
+def saving(fd: int, snapshot: SnapshotId) -> Saving:
+    step, writer, is_done = _OUTCOME.unpack(os.pread(fd, _OUTCOME.size, _OUTCOME_AT))
+    if (step, writer) != (snapshot.step, int(snapshot.writer, 16)):
+        return Saving.UNDER_WAY
+    return Saving.DONE if is_done else Saving.FAILED
+
+
+def end_saving(fd: int, snapshot: SnapshotId, is_done: bool) -> None:
+    os.pwrite(fd, _OUTCOME.pack(snapshot.step, int(snapshot.writer, 16), is_done), _OUTCOME_AT)
 
 
 def pairs(fd: int, local_rank: int) -> list[list[Slot]]:
