@@ -59,7 +59,7 @@ def test_the_bundle_leaves_out_what_git_would(box):
     (box.work / ".gitignore").write_bytes(
         b"\xef\xbb\xbf*.log\r\n/data/\r\n# caf\xe9\r\n[\r\n\\\r\n"
     )
-    (box.work / ".pacelineignore").write_text("!keep.log\nhelpers.py\n.*ignore", "utf-16")
+    (box.work / ".pacelineignore").write_text("!keep.log\nhelpers.py\n.*ignore", "utf-8-sig")
     box.write("lab/.gitignore", "*.tmp")
     os.mkfifo(box.work / "pipe")
     assert sent(box, "train.py") == {"train.py", "keep.log", "lab/b.py", "lab/data/y"}

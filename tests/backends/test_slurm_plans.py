@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-from paceline.agent.platforms import NodeLocation, slurm
-
 SLURM = ("--on", "slurm")
 
 # With --clusters, sbatch --parsable prints ID;CLUSTER (sbatch/sbatch.c). Every other client asks
@@ -57,13 +55,12 @@ def test_a_job_is_followed_on_the_cluster_that_sbatch_chose(box, clients, lost):
     assert calls == {"squeue b", "scontrol b", "scancel b"}
 
 
-def test_a_later_shells_cluster_counts_only_for_a_run_that_did_not_store_its_own(box, clients):
+def test_a_later_shells_cluster_does_not_count_and_a_handle_need_name_none(box, clients):
     path = submit(box) / "handle.json"
     assert box.json("status", env={"SLURM_CLUSTERS": "b"})["state"] == "pending"
     handle = json.loads(path.read_text())
     del handle["clusters"]
     path.write_text(json.dumps(handle))
-    (box.root / "state-own").rename(box.root / "state-b")
     assert box.json("status", env={"SLURM_CLUSTERS": "b"})["state"] == "pending"
 
 
@@ -133,12 +130,6 @@ def test_one_step_starts_all_containers(box, nodes, runtime, before, after):
     options = ("--nodes", nodes, "--image", "lab/x:1", "-o", f"container={runtime}")
     script = box.run(*SLURM, *options, "--dry-run", "train.py").out
     assert script.count("srun ") == 1 and script.index(before) < script.index(after)
-
-
-def test_a_script_from_an_earlier_dry_run_still_places_its_nodes():
-    step = {"SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "n[2-3]", "SLURM_STEP_NUM_NODES": "2"}
-    step |= {"SLURM_NODEID": "1", "PACELINE_COORDINATOR": "n1:10001"}
-    assert slurm.locate({**step, "PACELINE_FIRST_NODE_RANK": "1"}) == NodeLocation("n1", 10001, 2)
 
 
 @pytest.mark.parametrize(("cpus", "warns"), [("1", True), ("2", False)])

@@ -19,7 +19,6 @@ from paceline.job.errors import UsageError
     [
         (b"a slots=8\nb slots=4", {"a": 8, "b": 4}),
         (codecs.BOM_UTF8 + b"# lab\r\n\r\n a\tslots=8 # big\r\nb\r\n", {"a": 8, "b": None}),
-        ("a slots=2\n".encode("utf-16"), {"a": 2}),
         (b"a max_slots=9 slots = 2\nb max-slots=3\nc slots=0", {"a": 2, "b": 3}),
         (b"me@a\nb\nme@a\nme@a", {"me@a": 3, "b": None}),
     ],

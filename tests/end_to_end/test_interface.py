@@ -45,7 +45,7 @@ def signatures(name, thing):
 
 
 def test_the_public_interface_is_the_pinned_one(box):
-    """Lines may be added to the file, and none may ever be changed or removed."""
+    """A line that is changed or removed needs an upgrade step in the changelog."""
     found = {f"job key {name}" for name in json.loads(box.paceline("schema").out)["properties"]}
     for name, command in cli.commands.items():
         flags = [flag for x in command.params if isinstance(x, click.Option) for flag in x.opts]

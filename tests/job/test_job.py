@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from paceline.cli.run import run
-from paceline.job import values
+from paceline.job import hostfile, ignoring, jobfile, targets, values
 from paceline.job.errors import UsageError
 from paceline.job.load import load
 from paceline.job.spec import Job
@@ -43,11 +43,28 @@ def test_scalars_stay_as_typed(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_files_as_editors_save_them(tmp_path, encoding, mark, newline):
-    saved = (mark + CLEAN.replace("\n", newline)).encode(encoding)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_editors_save_them(tmp_path, encoding, newline):
+    saved = CLEAN.replace("\n", newline).encode(encoding)
     assert read(tmp_path, saved) == read(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    ("name", "reader"),
+    [
+        ("job.yaml", jobfile.read),
+        ("paceline.toml", targets.read),
+        ("hosts", hostfile.read),
+        (".pacelineignore", lambda path: ignoring.rules_in(path.parent)),
+        (".gitignore", lambda path: ignoring.rules_in(path.parent)),
+    ],
+)
+def test_no_encoding_is_guessed(tmp_path, name, reader, encoding):
+    if (name, encoding) not in (("job.yaml", "utf-16"), (".gitignore", "cp1252")):
+        (tmp_path / name).write_text("# café" if encoding == "cp1252" else "# cafe", encoding)
+        with pytest.raises(UsageError, match=f"{name}:1: this is not UTF-8 text. Save it as UTF-8"):
+            reader(tmp_path / name)
 
 
 def test_anchors_merges_blocks_and_empty_values(tmp_path):

@@ -11,17 +11,17 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from paceline.job import jobfile, settings
+from paceline.job import settings, yamltree
 from paceline.job.errors import UsageError
 
 
 def read(file: str, remedy: str) -> dict[str, Any]:
     """YAML or JSON. `remedy` says what a patch looks like on this platform."""
     path = Path(os.path.expanduser(file))
-    text = settings.read_text(path)
-    jobfile.check_limits(path, text)
+    data = settings.read_bytes(path)
+    yamltree.parse(path, data)  # for its limits, before the loader expands an alias
     try:
-        patch = json.loads(json.dumps(YAML(typ="safe", pure=True).load(text), default=str))
+        patch = json.loads(json.dumps(YAML(typ="safe", pure=True).load(data), default=str))
     except (YAMLError, ValueError, TypeError):
         patch = None
     if not isinstance(patch, dict):

@@ -22,6 +22,10 @@ def missing_extra(name: str) -> UsageError:
     )
 
 
+def not_utf8(path: object, line: int) -> UsageError:
+    return UsageError("this is not UTF-8 text.", f"{path}:{line}", remedy="Save it as UTF-8.")
+
+
 def quote(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."

@@ -30,7 +30,7 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
 def read_json(path: str | Path) -> dict[str, Any]:
     """Empty if it is missing or damaged."""
     try:
-        with open(path, "rb") as file:
+        with open(path, encoding="utf-8") as file:
             value = json.load(file)
     except (OSError, ValueError, RecursionError):
         return {}

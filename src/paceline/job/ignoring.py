@@ -31,8 +31,13 @@ def rules_in(folder: Path) -> Rules:
 
 def _rules_of(paths: list[Path], folder: Path) -> Rules:
     files = filter(os.path.isfile, paths)
-    lines = [line for file in files for line in read_text(file, lenient=True).split("\n")]
+    lines = [line for file in files for line in _lines_of(file)]
     return [(folder, GitIgnoreSpec.from_lines(filter(_is_a_pattern, lines)))] if lines else []
+
+
+def _lines_of(file: Path) -> list[str]:
+    """git compares its own files with names byte for byte, so they need be no text."""
+    return read_text(file, "strict" if file.name == _OUR_FILE else "surrogateescape").split("\n")
 
 
 def inherited_rules(root: Path) -> Rules:

@@ -11,13 +11,8 @@ from paceline.job.settings import Settings
 FORMAT = 1
 
 
-def check_limits(path: Path, text: str) -> None:
-    """For any other YAML file, before a loader expands it."""
-    yamltree.parse(path, text)
-
-
 def read(path: Path) -> Settings:
-    root = yamltree.parse(path, settings.read_text(path))
+    root = yamltree.parse(path, settings.read_bytes(path))
     if root is None or not isinstance(root.value, dict):
         where = f"{path}:{root.line if root else 1}"
         raise UsageError("a job file must be a mapping. Start with 'command: train.py'.", where)

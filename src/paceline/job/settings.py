@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline.job.errors import UsageError, quote, suggest
+from paceline.job.errors import UsageError, not_utf8, quote, suggest
 from paceline.job.spec import Job
 
 SIZE_LIMIT = 128 << 10
@@ -47,8 +46,7 @@ def add(settings: Settings, key: str, value: object, where: str) -> None:
     settings[name] = Setting(value, f"{where}: {key}")
 
 
-def read_text(path: Path, lenient: bool = False) -> str:
-    """A file as any editor saves it: UTF-8, 16 or 32, with or without a mark, any line ends."""
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(SIZE_LIMIT + 1)
@@ -59,10 +57,15 @@ def read_text(path: Path, lenient: bool = False) -> str:
             f"the file is larger than {SIZE_LIMIT >> 10} KiB. Keep data in a file of its own.",
             str(path),
         )
-    encoding = json.detect_encoding(data)  # by its mark, or by where its zero bytes are
+    return data
+
+
+def read_text(path: Path, errors: str = "strict") -> str:
+    """UTF-8, with or without a byte-order mark, and with any line ends."""
     try:
-        text = data.decode(encoding, "replace" if lenient else "strict")
+        text = read_bytes(path).decode("utf-8-sig", errors)
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise UsageError("this is not UTF-8 text. Save it as UTF-8.", f"{path}:{line}") from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        raise not_utf8(path, error.object[: error.start].count(b"\n") + 1) from None
+    if "\0" in text:  # UTF-16 with no mark decodes, but as other text
+        raise not_utf8(path, text.partition("\0")[0].count("\n") + 1)
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -6,14 +6,16 @@ It builds the values from the parser's events itself. That keeps every scalar as
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.reader import ReaderError
 
-from paceline.job.errors import UsageError, quote
+from paceline.job.errors import UsageError, not_utf8, quote
 
 DEPTH_LIMIT = 16
 VALUE_LIMIT = 20_000
@@ -122,17 +124,19 @@ class _Builder:
         return UsageError(problem, f"{self._path}:{line}")
 
 
-def parse(path: Path, text: str) -> Node | None:
+def parse(path: Path, data: bytes) -> Node | None:
     """None if the file holds nothing."""
     try:
-        return _Builder(path, YAML(typ="safe", pure=True).parse(text)).document()
+        return _Builder(path, YAML(typ="safe", pure=True).parse(data)).document()
     except YAMLError as error:
-        raise _syntax_error(path, text, error) from None
+        raise _syntax_error(path, data.decode(errors="replace"), error) from None
     except (AssertionError, ValueError, OverflowError) as error:  # a bad %YAML or \U escape
         raise UsageError(f"not valid YAML: {error}. Correct it.", str(path)) from None
 
 
 def _syntax_error(path: Path, text: str, error: Any) -> UsageError:
+    if isinstance(error, ReaderError) and (found := re.search("[\0\ufffd]", text)):
+        return not_utf8(path, text.count("\n", 0, found.start()) + 1)
     mark = getattr(error, "problem_mark", None)
     line = mark.line + 1 if mark else text.count("\n", 0, getattr(error, "position", 0)) + 1
     problem = getattr(error, "problem", None) or getattr(error, "reason", "unreadable")

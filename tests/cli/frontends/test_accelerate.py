@@ -291,7 +291,6 @@ def test_a_file_is_read_however_it_was_saved(translate):
     expected = translate(ON_CPUS).settings["env"]
     for saved in (
         ON_CPUS.replace("\n", "\r\n").encode("utf-8-sig"),
-        ON_CPUS.encode("utf-16"),
         f"---\n# mine\n{ON_CPUS.replace('true', 'Yes')}gpu_ids:\n",
         json.dumps(as_json, indent="\t"),
     ):

@@ -11,7 +11,6 @@ from . import MisplacedError, NodeLocation
 
 COORDINATOR = "PACELINE_COORDINATOR"
 """Set by our own batch script: `HOST:PORT`, where no host means the step's first."""
-_FIRST_RANK = "PACELINE_FIRST_NODE_RANK"  # in scripts that an earlier release's dry run printed
 
 _BATCH_AND_INTERACTIVE = 0xFFFFFFF0  # step ids from here up are no srun's
 
@@ -29,7 +28,7 @@ def locate(env: Mapping[str, str]) -> NodeLocation | None:
         host, _, port = env[COORDINATOR].rpartition(":")
         life = int(env.get("SLURM_RESTART_COUNT", 0))
         host = host or _first_host(env["SLURM_STEP_NODELIST"])
-        return NodeLocation(host, int(port), rank + int(env.get(_FIRST_RANK, 0)), life=life)
+        return NodeLocation(host, int(port), rank, life=life)
     if env["SLURM_STEP_NUM_TASKS"] != nodes:
         raise MisplacedError(
             "this step has several tasks on a node, and each would start all of its workers. "

@@ -150,10 +150,9 @@ class Slurm(Remote):
         self._run("scontrol", *update, pauses=commands.PATIENT)
 
     def _run(self, program: str, *words: str, pauses: Sequence[float] = commands.BRIEF) -> str:
-        """On the job's cluster, whichever this shell names. An older handle does not know it."""
-        without = ["SLURM_CLUSTERS"] if "clusters" in self.handle else []
+        """On the job's cluster, whichever this shell names."""
         cluster = commands.on(self.handle.get("clusters", ""))
-        return commands.run(program, *cluster, *words, without=without, pauses=pauses)
+        return commands.run(program, *cluster, *words, without=["SLURM_CLUSTERS"], pauses=pauses)
 
     def _ask(self) -> tuple[str, str]:
         """The state and its reason. The state is empty if Slurm has forgotten the job."""

@@ -68,7 +68,7 @@ def read(path: Path, flag_names: Collection[str]) -> Config:
     text = settings.read_text(path)
     last_line = text.rstrip().count("\n") + 1
     end = f"{path}:{last_line}"
-    root = yamltree.parse(path, text)
+    root = yamltree.parse(path, text.encode())
     if root is None or not isinstance(root.value, dict):
         problem = f"this is not a mapping of keys to values. {_CUT_OFF} Or run `accelerate config`."
         raise UsageError(problem, f"{path}:{root.line}" if root else end)
