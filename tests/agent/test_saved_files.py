@@ -15,7 +15,7 @@ from paceline.agent.saved_files.wire import Greeting, Inquiry, Line, Listing
 
 
 def saved(folder):
-    return folder.saved(())
+    return folder.saved({})
 
 
 class Node:

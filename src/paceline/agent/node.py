@@ -325,13 +325,18 @@ class Node:
             self._revision_timer = self._context.loop.after(_LOOK_FOR_CODE, try_again)
             return False
         try:
-            self._context.script.take(found)
+            warnings = self._context.script.take(found)
         except OSError as error:
             message = f"cannot update {error.filename}: {error.strerror}"
             self._state.go_to(NodeState.BROKEN)
             self._broken = NodeBroken(message, has_workers=False)
             self._tell(self._broken)
             return False
+        for text in warnings:
+            key = digests.of_value([found.number, text])
+            self._context.log.event(
+                "note", key=key, level="warning", text=text, revision=found.number
+            )
         self._wanted_revision = found.number
         self._warm_start.revise()
         return True

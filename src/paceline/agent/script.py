@@ -8,6 +8,7 @@ from .formats import revision
 from .formats.agent_config import AgentConfig, with_arguments
 from .formats.revision import Revision
 from .system import revisions
+from .system.code_folder import CodeFolder
 
 
 class Script:
@@ -15,8 +16,8 @@ class Script:
         self.command = config.command
         """As in `AgentConfig`."""
         self.revision = 0
-        self.revised_files: set[str] = set()
-        """The paths that `paceline restart` has written or removed."""
+        self.revised_files: dict[str, os.stat_result] = {}
+        """Those that `paceline restart` has written, and that the job had not changed since."""
         self._config = config
         self._folder = os.path.dirname(config.log)
 
@@ -36,12 +37,13 @@ class Script:
         # Of `paceline node`s only one is told, and each has its own code and arguments.
         return Revision(least) if self._config.independent and not platform else None
 
-    def take(self, new: Revision) -> None:
-        """Only while the node has no workers. Raises OSError."""
-        revisions.apply(new, self._folder)
-        names = [*new.removed, *(file.name for file in new.files)]
-        self.revised_files = {os.path.join(self._folder, name) for name in names}
+    def take(self, new: Revision) -> list[str]:
+        """Only while the node has no workers. Return warnings. Raises OSError."""
+        folder = CodeFolder(self._folder, new.submitted, new.submitted_at)
+        left_alone = revisions.apply(new, folder)
+        self.revised_files = folder.untouched()
         if new.arguments is not None:
             changed = self._config._replace(command=with_arguments(self.command, new.arguments))
             self.command = changed.with_secrets(os.environ).command
         self.revision = new.number
+        return left_alone.warnings(folder.path)

@@ -1,38 +1,102 @@
-"""Works out what has changed in the code of a live remote run since it was submitted."""
+"""Keeps track of the code that a remote run was sent, for `paceline restart`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from paceline.agent.formats import codec
 from paceline.agent.formats.revision import FILE_NAME, File, Revision
+from paceline.agent.system import code_folder, digests, revisions
+from paceline.agent.system.code_folder import CodeFolder, LeftAlone
 from paceline.backends.base import Context
+from paceline.backends.journal import Journal, locked
 from paceline.job.errors import UsageError
 from paceline.job.files import read_json, write_json, write_whole
 
 if TYPE_CHECKING:
+    from paceline.job.bundle import Bundle
     from paceline.job.spec import Job
 
 _FILE, _FORMAT = "code.json", 1
-_CHANGED = "changed"
-"""In place of a digest. A node may have missed a revision, so all later ones hold the file too."""
 _LIMIT = 64 << 20
 
 
-def remember(folder: Path, digests: Mapping[str, str]) -> None:
-    write_json(folder / _FILE, {"format": _FORMAT, "digests": dict(digests)})
+class Home(NamedTuple):
+    """The run whose code folder a run works in: itself, or the first of those that it continues."""
+
+    id: str
+    submitted: dict[str, str]
+    """The digests of the files that the folder began with."""
+    submitted_at: float
+
+
+def remember(folder: Path, sent: Mapping[str, str]) -> None:
+    stored = {"format": _FORMAT, "digests": dict(sent), "revised": [], "time": time.time()}
+    write_json(folder / _FILE, stored)
+
+
+def id_of_the_home(folder: Path) -> str:
+    return str(read_json(folder / "handle.json").get("code_in") or folder.name)
+
+
+def home_of(folder: Path) -> Home | None:
+    """None if that run has been removed, or has no list of its files."""
+    home = folder.with_name(id_of_the_home(folder))
+    stored = read_json(home / _FILE)
+    if stored.get("format") != _FORMAT:
+        return None
+    submitted = stored["digests"]
+    if "revised" not in stored:  # an earlier release noted nothing on the nodes
+        last = revisions.read(str(home / FILE_NAME))
+        submitted |= {x.name: digests.of_file(x.mode, x.contents) for x in last.files}
+    return Home(home.name, submitted, stored.get("time") or (home / _FILE).stat().st_mtime)
+
+
+def inherited(code: Bundle, context: Context, folder: Path) -> dict[str, str]:
+    """For the handle of a new run, where the nodes' disks outlast the job."""
+    if not (context.continues and code.workdir) or context.attachment:
+        return {}
+    home = home_of(folder.with_name(context.continues[-1]))
+    return {"code_in": home.id} if home else {}
+
+
+class ForSharedDisk(NamedTuple):
+    """The agent and the code, for nodes that read the run's folder."""
+
+    bundle: Bundle
+
+    def copy_to(self, folder: Path) -> None:
+        code, home = self.bundle, home_of(folder)
+        if home is None or home.id == folder.name:
+            code.copy_to(folder)
+            return
+        entries = {entry.name: entry for entry in code.entries}
+        shared = CodeFolder(str(folder.with_name(home.id)), home.submitted, home.submitted_at)
+        left = shared.replace_all(code.digests(), lambda x: (entries[x].mode, entries[x].read()))
+        code_folder.share(str(folder), home.id)
+        code._replace(entries=[]).copy_to(folder)
+        report(left, shared.path, folder)
+
+
+def report(left: LeftAlone, path: str, folder: Path) -> None:
+    """Of the code folder at `path`, which a new run has taken over."""
+    _send_from_now_on(left.not_replaced, folder)  # the user may yet delete the job's
+    for text in left.warnings(path):
+        Journal(folder).add("note", key=digests.of_value(text), level="warning", text=text)
 
 
 def with_the_changes(revision: Revision, job: Job, context: Context, folder: Path) -> Revision:
     from paceline.backends import planning
 
-    stored = read_json(folder / _FILE)
-    if stored.get("format") != _FORMAT:
+    stored, home = read_json(folder / _FILE), home_of(folder)
+    if home is None or "revised" not in stored:
         problem = f"run {folder.name} is still going, and has no list of the files that it got."
         raise UsageError(problem, remedy=f"First: paceline stop {folder.name}")
     code, before = planning.gather(job, context), stored["digests"]
+    before |= dict.fromkeys(stored["revised"])
     now = code.digests()
     changed = [entry for entry in code.entries if now[entry.name] != before.get(entry.name)]
     if sum(entry.size for entry in changed) > _LIMIT:
@@ -42,10 +106,17 @@ def with_the_changes(revision: Revision, job: Job, context: Context, folder: Pat
             remedy="Name it in .pacelineignore, or stop the run first.",
         )
     files = [File.of(entry.name, entry.mode, entry.read()) for entry in changed]
-    return revision._replace(files=files, removed=sorted(before.keys() - now.keys()))
+    revision = revision._replace(files=files, removed=sorted(before.keys() - now.keys()))
+    submitted = {name: home.submitted[name] for name in revision.names if name in home.submitted}
+    return revision._replace(submitted=submitted, submitted_at=home.submitted_at)
 
 
 def keep(revision: Revision, folder: Path) -> None:
-    names = [*revision.removed, *(file.name for file in revision.files)]
-    remember(folder, read_json(folder / _FILE)["digests"] | dict.fromkeys(names, _CHANGED))
+    _send_from_now_on(revision.names, folder)  # a node may miss this revision
     write_whole(folder / FILE_NAME, codec.encode(revision))
+
+
+def _send_from_now_on(names: Iterable[str], folder: Path) -> None:
+    with locked(folder / "code.guard"):
+        stored = read_json(folder / _FILE)
+        write_json(folder / _FILE, {**stored, "revised": sorted({*stored["revised"], *names})})

@@ -83,7 +83,7 @@ def rm(references: tuple[str, ...], force: bool) -> None:
     A comparison's id stands for the comparison and all its runs.
     """
     from paceline.job.errors import UsageError
-    from paceline.runs import store
+    from paceline.runs import continuing, store
 
     comparisons = {x: path for x in references if (path := store.find_comparison(x))}
     wanted = [x for x in references if x not in comparisons]
@@ -92,13 +92,8 @@ def rm(references: tuple[str, ...], force: bool) -> None:
     for run in runs.values():
         if not force and not run.wait(0):
             raise UsageError(f"run {run.id} is still going. Stop it first, or add --force.")
-    for other in () if force else store.all_runs():
-        holder = next((run for run in runs.values() if run.holds(other.output_dir)), None)
-        if holder and other.id not in runs:
-            raise UsageError(
-                f"run {other.id} continues run {holder.id}, and its outputs are in that run's "
-                "folder. Remove both, or add --force."
-            )
+    if not force:
+        continuing.check_the_removal(runs.values())
     for run in runs.values():
         run.remove()
         print(f"run {run.id} removed")

@@ -47,14 +47,17 @@ def restart(reference: str | None, arguments: list[str] | None) -> None:
 
 
 def _continue(run: Run, arguments: list[str] | None) -> None:
+    from paceline.cli.console import Console
     from paceline.cli.launch import prepare
     from paceline.cli.run import start
-    from paceline.runs import continuing
+    from paceline.runs import continuing, narration
 
     continuing.check(run)
     settings, placement = continuing.settings_of(run, arguments), continuing.placement_of(run)
     continuing.enter_its_folder(run)
     job, context = prepare(settings, None)
+    if text := continuing.warning_for(run):
+        Console(live=False).remark(narration.Remark("warning", text))
     runs = [*run.continues[-_LONGEST_LINEAGE:], run.id]
     start(job, context._replace(placement=placement, continues=runs), as_json=False)
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from paceline import backends
 from paceline.agent.formats.agent_config import AgentConfig, with_arguments
 from paceline.agent.logs.masking import MASK
+from paceline.backends import revising
 from paceline.backends.base import Placement
 from paceline.job import values
 from paceline.job.errors import UsageError
@@ -27,11 +28,37 @@ def check(run: Run) -> None:
         problem = f"run {run.id} had no --output-dir, so a new run could not reach what it saved."
         raise UsageError(problem, remedy="Use paceline run, with --output-dir.")
     is_one_of_many = placement_of(run) is not None and run.job.get("nodes") != "1"
+    is_one_of_many &= run.backend_name == "local"
     for other in () if is_one_of_many else store.all_runs():
         shares_it = (other.backend_name, other.output_dir) == (run.backend_name, run.output_dir)
         if shares_it and other.created > run.created and not other.wait(0):
             problem = f"run {other.id} is already training into {run.output_dir}."
             raise UsageError(problem, remedy=f"First: paceline stop {other.id}")
+
+
+def warning_for(run: Run) -> str | None:
+    """If a new run cannot have what this one has saved beside its code."""
+    if run.backend_name == "local" or run.job.get("code") == "none":
+        return None
+    if not (run.backend.is_local or backends.keeps_outputs(run.backend_name, run.folder)):
+        why = f"on {run.backend_name}, each run has a new copy of the code"
+    elif revising.home_of(run.folder) is None:
+        why = f"the list of the files that were sent to run {run.id} is gone"
+    else:
+        return None
+    return f"{why}, so the new run finds only what was saved in {run.output_dir}"
+
+
+def check_the_removal(runs: Collection[Run]) -> None:
+    """Refuse it while a later run keeps its outputs or its code in one of their folders."""
+    ids = {run.id for run in runs}
+    for other in store.all_runs():
+        for run in () if other.id in ids else runs:
+            if run.holds(other.output_dir) or revising.id_of_the_home(other.folder) == run.id:
+                raise UsageError(
+                    f"run {other.id} continues run {run.id}, and what it saves is in that run's "
+                    "folder. Remove both, or add --force."
+                )
 
 
 def _check_the_record(run: Run) -> None:

@@ -47,7 +47,9 @@ def await_the_attempt(run: Run, number: int, tell: Callable[[Remark], None]) -> 
                 break
         elif isinstance(item, dict):
             remark = narrator.tell(item)
-            if remark and is_heard and (remark.is_a_wait or remark.level == "error"):
+            is_its_note = item["type"] == "note" and item.get("revision") == number
+            is_news = remark and is_heard and (remark.is_a_wait or remark.level == "error")
+            if remark and (is_news or is_its_note):
                 tell(remark)
             is_heard = history.revision >= number
     return history

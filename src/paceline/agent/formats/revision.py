@@ -36,7 +36,14 @@ class Revision(NamedTuple):
     """None: those of the submission."""
     files: list[File] = []  # noqa: RUF012
     removed: list[str] = []  # noqa: RUF012
+    submitted: dict[str, str] = {}  # noqa: RUF012
+    """The digests that those of `names` had when the nodes' code folder was made."""
+    submitted_at: float = 0.0
     format: int = 1
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.removed, *(file.name for file in self.files)]
 
 
 parse: Callable[[object], Revision] = codec.parser(Revision)

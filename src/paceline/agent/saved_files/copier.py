@@ -13,7 +13,7 @@ from ..context import AgentContext
 from ..formats import protocol
 from ..formats.agent_config import AgentConfig
 from ..formats.protocol import Membership
-from ..system import network
+from ..system import code_folder, network
 from ..system.loop import Callback, Timer
 from .fetching import MOST_BYTES, Fetch, Outcome
 from .folder import SET_ASIDE, Folder, Stamp
@@ -40,8 +40,8 @@ class Copier:
         self._context = context
         self._token = token
         self._folders = [_outputs(config, run)]
-        if os.path.isdir(f"{run}/code"):
-            self._folders.append(Folder(f"{run}/code", f"{run}/copies"))
+        if os.path.isdir(code := code_folder.locate(run)):
+            self._folders.append(Folder(code, f"{os.path.dirname(code)}/copies"))
         self._server = FileServer(self._folders, token, self._saved)
         listener = network.listen(config.host, 0)
         self.port: int = listener.getsockname()[1]

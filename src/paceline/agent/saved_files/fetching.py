@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import stat
@@ -30,13 +31,14 @@ class Fetch:
     ) -> None:
         self._line = line
         self._folder = folder
-        self._saved = saved
+        self._own = functools.cache(lambda: saved(folder))
         self._record = folder.read()
         self._staging = os.path.join(folder.path, _STAGING)
 
     def run(self, index: int, attempt: int | None) -> Outcome:
         """With no `attempt`, the workers are running, and may be in the middle of a save."""
-        self._line.send(Inquiry(index, self._record.id, attempt))
+        record = self._record
+        self._line.send(Inquiry(index, record.id, attempt, record.source, list(record.copies)))
         listing = self._line.receive(Listing)
         if listing.problem or listing.id == self._record.id:
             self._line.send(Wanted(""))
@@ -58,13 +60,13 @@ class Fetch:
     def _is_wanted(self, name: str, source: Stamp) -> bool:
         if os.path.isabs(name) or ".." in name.split("/") or "\0" in name:
             raise OSError("the first node has named a file outside its folder")
-        own, record = self._folder.stamp(name), self._record
-        if own is None:
+        record = self._record
+        if self._folder.stamp(name) is None:
             return True
         if self._is_a_copy(name):
             return record.copies[name].source != source
         # Otherwise each node writes a file of this name for itself.
-        return own.written < record.since or record.source == record.id
+        return record.source == record.id or name not in self._own()
 
     def _choose(self, listing: Listing) -> tuple[list[str], str]:
         """The oldest first, so that the times of the copies are in the same order."""
@@ -111,7 +113,7 @@ class Fetch:
         displaced = {name for name in arrived if name not in copies and folder.stamp(name)}
         if record.source != listing.id:
             # What the new first node lacks may be the only one, yet the script must not find it.
-            earlier = self._saved(folder) if record.source == record.id else copies
+            earlier = self._own() if record.source == record.id else copies
             displaced |= earlier.keys() - listing.files.keys()
         batch = time.strftime("%Y%m%d-%H%M%S")
         for name in displaced:

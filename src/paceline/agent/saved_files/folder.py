@@ -1,10 +1,11 @@
 """A folder that the job writes to, with a record of the files in it that are copies."""
 
 import contextlib
+import itertools
 import json
 import os
 import stat
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..formats import codec
@@ -69,8 +70,8 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def saved(self, left_out: Container[str]) -> dict[str, Stamp]:
-        """The files and links that the job has written. `left_out` holds whole paths."""
+    def saved(self, sent: Mapping[str, os.stat_result]) -> dict[str, Stamp]:
+        """The files and links that the job has written. `sent`: see `Script.revised_files`."""
         since, found = self.read().since, {}
         for count, entry in enumerate(self._walk()):
             if count == MOST_FILES:
@@ -78,9 +79,16 @@ class Folder:
             with contextlib.suppress(FileNotFoundError):
                 status = entry.stat(follow_symlinks=False)
                 is_plain = stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
-                if is_plain and status.st_mtime >= since and entry.path not in left_out:
+                is_sent = entry.path in sent and stamp_of(sent[entry.path]) == stamp_of(status)
+                if is_plain and status.st_mtime >= since and not is_sent:
                     found[os.path.relpath(entry.path, self.path)] = stamp_of(status)
         return found
+
+    def stamps_of(self, names: Collection[str]) -> dict[str, Stamp]:
+        """Of those that are in the folder, whoever has written them."""
+        entries = itertools.islice(self._walk(), MOST_FILES if names else 0)
+        found = (os.path.relpath(entry.path, self.path) for entry in entries)
+        return {name: stamp for name in found if name in names and (stamp := self.stamp(name))}
 
     def set_aside(self, name: str, batch: str) -> None:
         kept = os.path.join(self.path, SET_ASIDE, batch, name)

@@ -62,6 +62,8 @@ class FileServer:
             folder = self._folders[inquiry.folder]
             id = folder.read().id
             files = {} if id == inquiry.id else self._saved(folder)
+            if id == inquiry.source != inquiry.id:
+                files |= folder.stamps_of(set(inquiry.copies) - files.keys())
         except (OSError, IndexError) as error:
             return Listing("", {}, [], str(error))
         began = None if inquiry.attempt is None else self.began.get(inquiry.attempt)

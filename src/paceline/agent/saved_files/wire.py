@@ -25,6 +25,9 @@ class Inquiry(NamedTuple):
     id: str
     attempt: Optional[int]
     """What has been written since it began is left for later. None: nothing is."""
+    source: str = ""
+    copies: list[str] = []  # noqa: RUF012
+    """Those that the caller has from `source`. They follow it, even if it is the user's by now."""
 
 
 class Listing(NamedTuple):

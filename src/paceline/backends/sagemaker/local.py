@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 from paceline.agent.formats.revision import Revision
 from paceline.agent.platforms import sagemaker
 from paceline.agent.system import devices
-from paceline.backends import cloud, planning
+from paceline.backends import cloud, planning, revising
 from paceline.backends.base import Context, JobLoader, Plan
 from paceline.backends.known_settings import SETTINGS
 from paceline.backends.local import Local
 from paceline.job.errors import UsageError, quote
+from paceline.job.files import write_json
 
 if TYPE_CHECKING:
     from paceline.job.spec import Job
@@ -77,14 +78,17 @@ class SageMakerLocal(Local):
             f"SM_CHANNEL_{x.upper()}"
             for x in sources
         ]
-        return Plan(requests, results, warnings=warnings, payload=(code, workdir, configs, sources))
+        facts = revising.inherited(code, context, self._folder)
+        return Plan(requests, results, "", warnings, facts, (code, workdir, configs, sources))
 
     def revise(self, revision: Revision, load_job: JobLoader) -> None:
         raise cloud.still_going(self._folder.name)
 
     def submit(self, plan: Plan, attached: bool) -> None:
         code, self._workdir, configs, sources = plan.payload
-        code.copy_to(self._folder)
+        write_json(self._folder / "handle.json", {"format": 1, **plan.facts})
+        revising.remember(self._folder, code.digests())
+        revising.ForSharedDisk(code).copy_to(self._folder)
         for base, config in configs.items():
             for name in ("input/config", "input/data", "model", "output/data"):
                 Path(base, name).mkdir(parents=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from paceline.agent.formats.agent_config import PlatformConfig
-from paceline.backends import local_checks, planning
+from paceline.backends import local_checks, planning, revising
 from paceline.backends.base import Context, Plan
 from paceline.backends.scheduler import faults
 from paceline.backends.scheduler.interface import Scheduler, Submission
@@ -18,7 +18,6 @@ from paceline.job import detection
 from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:
-    from paceline.job.bundle import Bundle
     from paceline.job.spec import Job
 
 _CONFIG = "orders.json"
@@ -28,7 +27,7 @@ _TIME_MARGIN = 120.0  # the agents' clock starts later than the scheduler's
 
 
 class Payload(NamedTuple):
-    code: Bundle
+    code: revising.ForSharedDisk
     files: dict[str, str]
     """The agents' config, their file of commands, and their token and secrets."""
     secrets: tuple[str, ...]
@@ -77,8 +76,8 @@ def plan(scheduler: Scheduler, job: Job, context: Context, folder: Path, log_fil
     return Plan(
         requests=[request],
         output_dir=str(folder / config.output_dir),
-        facts=planning.facts(job),
-        payload=Payload(code, files, job.secret),
+        facts=planning.facts(job) | revising.inherited(code, context, folder),
+        payload=Payload(revising.ForSharedDisk(code), files, job.secret),
         digests=None if context.dry else code.digests(),
     )
 

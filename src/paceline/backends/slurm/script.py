@@ -21,7 +21,7 @@ from paceline.agent.formats.agent_config import (
     PlatformConfig,
 )
 from paceline.agent.platforms.slurm import COORDINATOR
-from paceline.backends import local_checks, planning
+from paceline.backends import local_checks, planning, revising
 from paceline.backends.base import Context, Plan
 from paceline.backends.known_settings import SETTINGS
 from paceline.backends.slurm.submission import OWNER
@@ -29,7 +29,6 @@ from paceline.job import detection, values
 from paceline.job.errors import UsageError, quote
 
 if TYPE_CHECKING:
-    from paceline.job.bundle import Bundle
     from paceline.job.spec import Job
 
 OUTPUT = "slurm.out"
@@ -126,7 +125,7 @@ is_over && sleep 10 && insist scancel "$SLURM_JOB_ID"
 
 
 class Payload(NamedTuple):
-    code: Bundle
+    code: revising.ForSharedDisk
     private: str
     """The text of private.json."""
     withheld: list[str]
@@ -166,7 +165,9 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
     # A dry run takes no snapshot, so its script runs these very files.
     boot = BOOT if context.dry else str(folder / "paceline/agent/boot.py")
     agent = shlex.join([python, "-I", "-S", "-X", "utf8", boot, "agent"])
-    container = _container(job, context, runtime, config)
+    inherited = revising.inherited(code, context, folder)
+    earlier = [str(folder.with_name(id)) for id in inherited.values()]
+    container = _container(job, context, runtime, config, earlier)
     wrapper = _TASK + (_SURVIVOR if survives else "") + "exit $s"
     wrapper = f'sh -c {shlex.quote(wrapper)} "$run" "$helpers" '
     # Pyxis is a set of srun's options, while Apptainer is a command.
@@ -191,11 +192,12 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
         "cpus": math.ceil(job.cpus or 1),
         "clusters": _clusters(directives),
         **planning.facts(job),
+        **inherited,
     }
     withheld = list(job.secret)
     for name in (*directives, *_OURS):
         withheld += [f"SBATCH_{name.upper().replace('-', '_')}", *_OVERRIDES.get(name, ())]
-    payload = Payload(code, planning.private_file(job, context), withheld)
+    payload = Payload(revising.ForSharedDisk(code), planning.private_file(job, context), withheld)
     output_dir = str(folder / config.output_dir)
     warnings = _too_few_cpus(job, directives)
     requests = [{"script": script}]
@@ -303,8 +305,10 @@ def _runtime(job: Job, context: Context) -> str | None:
     return runtime
 
 
-def _container(job: Job, context: Context, runtime: str | None, config: AgentConfig) -> str:
-    """The words before the agent's, with a space at the end."""
+def _container(
+    job: Job, context: Context, runtime: str | None, config: AgentConfig, earlier: list[str]
+) -> str:
+    """The words before the agent's, with a space at the end. `earlier`: runs that it works in."""
     if not (job.image and config.platform_config):
         return ""
     pairs = []
@@ -316,7 +320,7 @@ def _container(job: Job, context: Context, runtime: str | None, config: AgentCon
                 remedy="Give a path.",
             )
         pairs.append((os.path.abspath(os.path.expanduser(mount.source)), mount.path))
-    own = [config.output_dir, config.platform_config.workdir if job.code else ""]
+    own = [*earlier, config.output_dir, config.platform_config.workdir if job.code else ""]
     if context.dry:
         own.append(str(Path(BOOT).parents[1]))
     pairs += [(path, path) for path in own if os.path.isabs(path)]

@@ -43,7 +43,7 @@ class Ssh(Remote):
     def plan(self, job: Job, context: Context) -> Plan:
         from paceline.backends.ssh.plan import plan
 
-        return plan(job, context)
+        return plan(job, context, self.folder)
 
     def try_out(self, plan: Plan) -> Iterator[Finding]:
         from paceline.backends.ssh import errands

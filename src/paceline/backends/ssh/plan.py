@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from paceline.agent.formats import codec
 from paceline.agent.formats.agent_config import AgentConfig, PlatformConfig
-from paceline.backends import planning
+from paceline.backends import planning, revising
 from paceline.backends.base import Context, Plan, Request
 from paceline.backends.known_settings import SETTINGS
 from paceline.backends.ssh import forwarding, meeting, session, site
@@ -34,7 +34,7 @@ class Payload(NamedTuple):
     private: dict[str, str]
 
 
-def plan(job: Job, context: Context) -> Plan:
+def plan(job: Job, context: Context, folder: Path) -> Plan:
     planning.check_options(job, context, SETTINGS["ssh"])
     remedy = "A job gets its hosts as they are. Drop it, or choose devices with --env and --procs."
     planning.refuse(job, context, ("image", "gpus", "cpus", "memory", "mount"), remedy)
@@ -57,6 +57,7 @@ def plan(job: Job, context: Context) -> Plan:
     requests = [_request(place, host, config) for host in hosts]
     output_dir = job.output_dir or posixpath.join(place.folder, context.run_id, "outputs")
     facts = {**planning.facts(job), "site": codec.to_json(place), "output_dir": output_dir}
+    facts |= revising.inherited(code, context, folder)
     payload = Payload(config, code, private)
     return Plan(requests, output_dir, "", warnings, facts, payload, digests=code.digests())
 

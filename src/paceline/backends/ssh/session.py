@@ -61,7 +61,10 @@ sys.meta_path.insert(0, Loader())
 from paceline.backends.ssh.on_host import serving
 serving.serve()
 """
-_FROM_THE_AGENT = ("formats/codec.py", "system/digests.py", "system/network.py", "unpack.py")
+_FROM_THE_AGENT = (
+    *("formats/codec.py", "system/code_folder.py", "system/digests.py", "system/network.py"),
+    "unpack.py",
+)
 
 
 def command_for(site: Site, name: str) -> list[str]:

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paceline.agent.system import digests
+from paceline.agent.system.code_folder import LeftAlone
+from paceline.backends import revising
 from paceline.backends.ssh.on_host import installing
 from paceline.backends.ssh.session import Session
 
@@ -35,6 +37,7 @@ def store(code: Bundle, folder: Path) -> None:
 
 class Snapshot:
     def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._archive = zipfile.ZipFile(folder / FILE_NAME)
         self._digests = {
             member.filename: digests.of_file(member.external_attr >> 16, self._archive.read(member))
@@ -52,9 +55,20 @@ class Snapshot:
         if not has_the_agent:
             session.call(installing.unpack_into, agent, self._packed(self._agent))
         if self._code and not has_the_code:
-            missing = session.call(installing.reuse, run, self._code)
-            session.call(installing.unpack_into, run, self._packed(missing))
+            self._send_the_code(session, run)
         return f"{agent}/paceline/agent/boot.py"
+
+    def _send_the_code(self, session: Session, run: str) -> None:
+        missing = self._packed(session.call(installing.reuse, run, self._code))
+        home = revising.home_of(self._folder)
+        if home is None or home.id == self._folder.name:
+            session.call(installing.unpack_into, run, missing)
+            return
+        workdir = next(name for name in self._code if name.endswith("/"))
+        files = {name: digest for name, digest in self._code.items() if name != workdir}
+        left = session.call(installing.unpack_into_its_home, run, [*home], files, workdir, missing)
+        path = f"{run.rpartition('/')[0]}/{home.id}/code"
+        revising.report(LeftAlone(*left), path, self._folder)
 
     def _packed(self, names: Iterable[str]) -> bytes:
         """Most hosts lack the same files."""

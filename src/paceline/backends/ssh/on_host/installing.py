@@ -8,8 +8,10 @@ import glob
 import io
 import os
 import shutil
+import stat
+from typing import Any
 
-from paceline.agent.system import digests
+from paceline.agent.system import code_folder, digests
 
 CACHE = "paceline-cache"
 """Beside the runs. It holds the agent, and what warm starts have learned."""
@@ -40,12 +42,7 @@ def reuse(run: str, wanted: dict[str, str]) -> list[str]:
 
 def unpack_into(folder: str, archive: bytes) -> None:
     """With what `reuse` has copied."""
-    staging = os.path.join(folder, _STAGING)
-    os.makedirs(staging, exist_ok=True)
-    if archive:
-        from paceline.agent import unpack
-
-        unpack.unpack(io.BytesIO(archive), staging)
+    staging = _stage(folder, archive)
     for name in sorted(os.listdir(staging)):  # `code` is last
         try:
             os.rename(os.path.join(staging, name), os.path.join(folder, name))
@@ -53,6 +50,38 @@ def unpack_into(folder: str, archive: bytes) -> None:
             if not os.path.isdir(os.path.join(folder, name)):
                 raise
     shutil.rmtree(staging, ignore_errors=True)
+
+
+def unpack_into_its_home(
+    run: str, home: list[Any], wanted: dict[str, str], workdir: str, archive: bytes
+) -> list[list[str]]:
+    """For a run that continues another. `home`: a `revising.Home`. Return a `LeftAlone`."""
+    staging, (id, submitted, submitted_at) = _stage(run, archive), home
+    earlier = os.path.join(os.path.dirname(run), id)
+    os.makedirs(earlier, 0o700, exist_ok=True)  # this host may have had no part in it
+
+    def read(name: str) -> tuple[int, bytes]:
+        path = os.path.join(staging, name)
+        if stat.S_ISLNK(mode := os.lstat(path).st_mode):
+            return mode, os.readlink(os.fsencode(path))
+        with open(path, "rb") as file:
+            return mode, file.read()
+
+    left = code_folder.CodeFolder(earlier, submitted, submitted_at).replace_all(wanted, read)
+    os.makedirs(os.path.join(earlier, workdir), exist_ok=True)
+    code_folder.share(run, id)
+    shutil.rmtree(staging, ignore_errors=True)
+    return list(left)
+
+
+def _stage(folder: str, archive: bytes) -> str:
+    staging = os.path.join(folder, _STAGING)
+    os.makedirs(staging, exist_ok=True)
+    if archive:
+        from paceline.agent import unpack
+
+        unpack.unpack(io.BytesIO(archive), staging)
+    return staging
 
 
 def remove(run: str) -> None:
@@ -75,7 +104,7 @@ def _runs_beside(run: str) -> list[str]:
 def _copy(source: str, target: str, digest: str) -> bool:
     """The job may have changed its own copy, so the contents decide."""
     try:
-        if os.path.islink(source) or not os.path.isfile(source):
+        if os.path.islink(source) or digests.of_path(source) != digest:
             return False
         with open(source, "rb") as file:
             mode, contents = os.fstat(file.fileno()).st_mode, file.read()
