@@ -48,6 +48,7 @@ bench: .venv/engines.done compiled
 	$(BIN)/python benchmarks/one_machine.py
 	$(BIN)/python benchmarks/first_launch.py
 	$(BIN)/python benchmarks/snapshots.py
+	$(BIN)/python benchmarks/saves.py
 	$(BIN)/python benchmarks/resume_cost.py
 	$(BIN)/python benchmarks/elastic.py
 	$(BIN)/python benchmarks/takeover.py

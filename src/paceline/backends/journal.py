@@ -47,6 +47,7 @@ class Journal:
         self._decoders: dict[Path, tuple[records.Decoder, int]] = {}
         self._verdict: Event | None = None
         self._attempt = 0
+        self._saving_until = 0.0
         self._dropped: dict[str, set[str]] = {}
 
     @property
@@ -58,6 +59,12 @@ class Journal:
     def attempt(self) -> int:
         self._catch_up()
         return self._attempt
+
+    @property
+    def saving_until(self) -> float:
+        """By `time.monotonic`. Till then, a node may be writing its last state."""
+        self._catch_up()
+        return self._saving_until
 
     @property
     def dropped(self) -> dict[str, set[str]]:
@@ -105,4 +112,7 @@ class Journal:
                         self._attempt = max(self._attempt, event["attempt"])
                     elif isinstance(event, dict) and event["type"] == "dropped":
                         self._dropped.setdefault(event["machine"], set()).add(event["name"])
+                    elif isinstance(event, dict) and event["type"] == "saving":
+                        until = time.monotonic() + event["seconds"]
+                        self._saving_until = max(self._saving_until, until)
                 self._decoders[path] = (decoder, file.tell())

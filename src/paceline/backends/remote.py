@@ -182,9 +182,11 @@ class Remote(abc.ABC):
         if self.state == "running":
             with contextlib.suppress(UsageError):
                 self.send_command("stop now" if at_once else "stop")
-                grace = 0 if at_once else self.handle["grace"]
-                deadline = time.monotonic() + grace + _STOP_MARGIN
-                while self.active() and time.monotonic() < deadline:
+                due = time.monotonic() + (0 if at_once else self.handle["grace"])
+                while self.active():
+                    due = due if at_once else max(due, self.journal.saving_until)
+                    if time.monotonic() > due + _STOP_MARGIN:
+                        break
                     time.sleep(0.1)
         self.cancel()
         self._hurry()

@@ -68,7 +68,27 @@ def run(file: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
             requests = planned.requests
             print_json(requests if as_json or len(requests) > 1 else requests[0])
     else:
-        start(job, context, as_json)
+        start(*_after_a_kill(job, context), as_json)
+
+
+def _after_a_kill(job: Job, context: Context) -> tuple[Job, Context]:
+    """Each run has an output folder of its own, where the same line would not find its state."""
+    from paceline.cli.console import Console
+    from paceline.runs.narration import Remark
+
+    if not (job.resume or job.resume_from):
+        return job, context
+    from paceline.runs.continuing import cut_off_twin
+
+    if (twin := cut_off_twin(job)) is None:
+        return job, context
+    text = (
+        f"run {twin.id} of the same command was cut off, so this run takes over its output folder. "
+        "To start at step 0, add --fresh"
+    )
+    Console(live=False).remark(Remark("notable", text))
+    origins = {**context.origins, "output_dir": f"run {twin.id}"}
+    return job.model_copy(update={"output_dir": twin.output_dir}), context._replace(origins=origins)
 
 
 @click.command(cls=JobCommand, context_settings=SCRIPT_LAST, epilog=_NODE_EXAMPLES)

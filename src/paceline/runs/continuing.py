@@ -16,10 +16,13 @@ from paceline.job import values
 from paceline.job.errors import UsageError
 from paceline.job.files import read_json
 from paceline.job.hosts import Host
+from paceline.job.secrets import mask_for
 from paceline.job.settings import Setting, Settings, field_of
 from paceline.job.spec import Job
 from paceline.runs import store
 from paceline.runs.run import Run
+
+_WHAT_IS_TRAINED = ("command", "env", "option", "resume", "resume_from")
 
 
 def check(run: Run) -> None:
@@ -64,6 +67,23 @@ def check_the_removal(runs: Collection[Run]) -> None:
 def _check_the_record(run: Run) -> None:
     if not (run.workdir and isinstance(run.job.get("command"), list)):
         raise UsageError(f"the record of run {run.id} is damaged.", remedy="Use paceline run.")
+
+
+def cut_off_twin(job: Job) -> Run | None:
+    """The last run of the same line, if it was killed, and has its state in a default folder."""
+    if job.output_dir or job.fresh or not (job.resume or job.resume_from):
+        return None
+    runs, now = store.all_runs(), mask_for(job).message(job.to_json())
+    for run in runs:
+        is_the_line = all(run.job.get(key) == now.get(key) for key in _WHAT_IS_TRAINED)
+        is_here = (run.workdir, run.backend_name) == (os.getcwd(), job.on)
+        if is_the_line and is_here and any(x.holds(run.output_dir) for x in runs):
+            if not (backends.keeps_outputs(job.on, run.folder) and run.wait(0)):
+                return None
+            history = run.history()
+            was_killed = history.state == "failed" and history.failures[-1:]
+            return run if was_killed and history.failures[-1].kind == "node-lost" else None
+    return None
 
 
 def enter_its_folder(run: Run) -> None:

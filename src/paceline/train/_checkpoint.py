@@ -127,8 +127,7 @@ class Checkpoint:
         if decision == SAVE_AND_STOP and self._ends_an_epoch:
             self._stop_is_due = True
         elif decision == SAVE_AND_STOP:
-            self.save()
-            sys.exit(STOPPED)
+            self._save_and_stop()
         if (
             decision != NOTHING
             or self._owes_a_save
@@ -140,6 +139,14 @@ class Checkpoint:
     def save(self) -> None:
         """Save now, on every rank. It returns when this and any earlier save are on disk."""
         self._save(background=False, is_premature=False)
+
+    def _save_and_stop(self) -> None:
+        if self._training:
+            self._training.await_a_save(True)
+        self.save()
+        if self._training:
+            self._training.await_a_save(False)
+        sys.exit(STOPPED)
 
     def _save(self, background: bool, is_premature: bool) -> None:
         self._tenancy.check_before_a_save(asked_for_batches=bool(self._position.handed_out))

@@ -108,3 +108,12 @@ def test_deepspeed_goes_on_exactly_from_a_checkpoint_and_its_supplement(box, sta
     expected, found = launch(""), launch("kill:8")
     assert found.results() == expected.results() and resumed_steps(found.result) == [5]
     assert box.json("status")["verified"] == "exact"
+
+    journal = Journal(box, "stop:7")
+    line = ("--procs", 2, "--resume", "trainer_deepspeed.py", stage)
+    launcher = box.start(*line, env=journal.env)
+    journal.wait_for_fault(0, launcher)
+    box.paceline("stop", launcher.run_id)
+    launcher.finish(143)
+    found = follow(box, "restart")
+    assert found.results() == expected.results() and resumed_steps(found.result) in ([7], [8])

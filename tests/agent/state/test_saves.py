@@ -33,7 +33,8 @@ COUNTING = """
 
 
 def steps_on_disk(box):
-    return {int(x.name.split("-")[2]) for x in box.work.glob("out/**/*.snapshot")}
+    files = [*box.work.glob("out/**/*.snapshot"), *box.home.glob("runs/**/*.snapshot")]
+    return {int(x.name.split("-")[2]) for x in files}
 
 
 def kill_everything(box, launcher):
@@ -62,6 +63,25 @@ def test_the_same_line_goes_on_after_every_process_was_killed(box, script, layou
     result = box.run(*line, env=settings("found", PAUSE="0.05"))
     assert resuming.resumed_steps(result)[0] in kept and resuming.largest_difference(box) == 0
     assert box.json("status")["verified"] == "exact" and not steps_on_disk(box)
+
+
+def test_the_same_line_needs_no_output_folder_after_a_kill(box):
+    box.script(COUNTING)
+    line = ("--resume", "--save-every", "0.2", "train.py", 10)
+    reached = 0
+    for _ in range(2):
+        launcher = box.start(*line)
+        launcher.wait_for("begins")
+        wait_for(lambda: max(steps_on_disk(box), default=0) > reached + 5)  # noqa: B023
+        kill_everything(box, launcher)
+        assert begins_consistently(launcher.finish(-signal.SIGKILL)) >= reached
+        reached = min(steps_on_disk(box))
+
+    box.mark("end")
+    assert begins_consistently(box.run(*line[:-1], 11)) == 0
+    result = box.run(*line)
+    assert begins_consistently(result) >= reached and "takes over its output folder" in result.err
+    assert "takes over" not in box.run(*line).err
 
 
 def test_a_write_neither_holds_up_training_nor_harms_the_one_before(box):
@@ -122,11 +142,12 @@ def test_a_stop_on_a_full_disk_uses_another(box, need):
     box.script(COUNTING)
     (box.work / "small").mkdir()
     shell = f"{STOP_ON_A_FULL_DISK} $paceline stop train; $paceline logs; touch end\n"
-    shell += "$paceline restart train"
+    shell += "$paceline restart train; $paceline wait train; $paceline logs"
     result = with_a_tmpfs(box, need, "small", "2m", shell)
     step = int(re.search(r"No space left on device. Step (\d+) is saved in", result.err)[1])
     assert f"begins {step} {step}.0" in result.out and step > 0
     assert not list(box.home.glob("**/*.snapshot"))
+    assert any(b'"saving"' in path.read_bytes() for path in box.home.glob("runs/*/*.events"))
 
 
 def test_a_spare_disk_brings_nothing_back_to_an_emptied_folder(box, need):
@@ -157,6 +178,14 @@ def test_a_stop_that_loses_the_state_says_so(box, need):
     assert "status 1" in result.out and f"has lost {lost}" in result.err and lost in result.out
 
 
+def test_a_stop_with_neither_snapshots_nor_room_says_so(box, need):
+    box.script(COUNTING.replace("model=model", "model=model, snapshots=False"))
+    (box.work / "small").mkdir()
+    shell = f'{STOP_ON_A_FULL_DISK} $paceline stop train || echo "status $?"'
+    result = with_a_tmpfs(box, need, "small", "2m", shell)
+    assert "status 1" in result.out and "has lost the steps since the last checkpoint" in result.err
+
+
 UNCOVERED = {
     TRAINER: {"OPTIONS": {"auto_find_batch_size": True, "save_only_model": True}},
     LIGHTNING: {"OWN_STRATEGY": "1"},
@@ -184,8 +213,21 @@ def test_a_trainer_that_cannot_save_in_time_has_lost_its_steps(box):
     launcher = box.start("--resume", "--grace", 1, TRAINER, env=env)
     wait_for((box.work / "hanging").exists)
     stop = box.paceline("stop", launcher.run_id, code=1)
-    assert "has lost the steps since the trainer's last checkpoint" in stop.err
+    assert "has lost the steps since the last checkpoint" in stop.err
     assert "It has lost the steps" in launcher.finish(143).err
+
+
+def test_a_training_that_must_begin_anew_keeps_a_copy_of_its_checkpoint(box):
+    options = {"auto_find_batch_size": True, "save_strategy": "steps", "save_steps": 10}
+    options["save_total_limit"] = 1
+    line = ("--resume", "--output-dir", "out", TRAINER)
+    box.run(*line, env=settings("found", "raise:0:15", OPTIONS=options), code=1)
+    weights = (box.work / "out/trainer/checkpoint-10/model.safetensors").read_bytes()
+
+    result = box.paceline("restart", env=settings("found", OPTIONS=options, WIDTH="17"))
+    assert not (box.work / "out/trainer/checkpoint-10").exists()
+    copy = re.search(r"checkpoint-10 is kept as (\S+)", result.err)[1]
+    assert (box.work / copy / "model.safetensors").read_bytes() == weights
 
 
 def test_a_child_of_the_script_still_ends_on_sigterm(box):

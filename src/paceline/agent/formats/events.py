@@ -41,6 +41,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
         "seconds": float,
     },
     "revised": {"revision": int, "attempt": int},
+    "saving": {"seconds": float},
     "trained": {"attempt": int, "seconds": float},
     "slow": {"attempt": int, "rank": (int, _NONE), "share": float},
     "stacks": {

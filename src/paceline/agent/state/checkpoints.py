@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import zlib
 
 from ..formats.origin import NotedCheckpoint, Origin, TrainingRecord
@@ -57,6 +58,23 @@ def prune_supplements(folder: str, training: str, paths_by_step: dict[int, list[
     for path, step in files.steps_by_path(folder, training).items():
         if not any(map(os.path.exists, paths_by_step.get(step, ()))):
             files.discard(path)
+
+
+def keep_a_copy(checkpoint: NotedCheckpoint, folder: str) -> str:
+    """Return its path. A link would not do, since a trainer writes over its files in place."""
+    copy = os.path.join(folder, os.path.basename(checkpoint.path))
+    if not os.path.exists(copy):
+        partial = f"{copy}.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        os.makedirs(folder, exist_ok=True)
+        try:
+            is_a_folder = os.path.isdir(checkpoint.path)
+            (shutil.copytree if is_a_folder else shutil.copy)(checkpoint.path, partial)
+            os.rename(partial, copy)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+            files.discard(partial)
+    return copy
 
 
 def problem_of(checkpoint: NotedCheckpoint) -> str:

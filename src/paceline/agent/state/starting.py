@@ -193,6 +193,8 @@ class Starting:
     def clear_the_way(self, start: Start) -> None:
         """Training takes its own way from here, so no later attempt may load what lies ahead."""
         worker, known = self._worker, self.continued()
+        if not start.source and self._ranks.rank == 0:
+            self._rescue_a_checkpoint()
         if known and not start.source:  # what could not be loaded stays, in case it fits again
             self.origin, self.noted = self._new._replace(home=self.origin.home), []
             self.recognition = Recognition(None)
@@ -213,6 +215,28 @@ class Starting:
         retention.discard(worker, self._folders, comes_again)
         retention.set_aside(worker, self._folders, is_ahead)
         retention.discard(worker, [self.supplements], is_ahead)
+
+    def _rescue_a_checkpoint(self) -> None:
+        """A trainer that begins anew writes over the checkpoints of the attempts before it."""
+        worker = self._worker
+        ours = {*self._runs, *worker.options.continues}
+        for training, record in self._records.items():
+            origin = record.origin
+            if origin.is_finished or origin.call != self._new.call or ours.isdisjoint(origin.runs):
+                continue
+            sound = (x for x in record.checkpoints[::-1] if not checkpoints.problem_of(x))
+            newest = next((x for x in sound if x.is_finite and not x.is_undone), None)
+            steps = [x.header.step for x in self._parts if x.header.training == training]
+            if newest is None or newest.step <= max(steps, default=0):
+                continue
+            try:
+                aside = os.path.join(self.folder, files.UNUSED, training)
+                worker.note(f"{newest.path} is kept as {checkpoints.keep_a_copy(newest, aside)}")
+            except OSError as error:
+                raise RuntimeError(
+                    f"training would start at step 0, and write over {newest.path}, which cannot "
+                    f"be copied ({error}). Move it away, or pass it to the trainer"
+                ) from None
 
     def _checkpoints(self, supplements: Mapping[int, Reachable]) -> Iterator[Candidate]:
         for noted in (x for x in self.noted if not x.is_undone):

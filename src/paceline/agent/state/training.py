@@ -60,7 +60,7 @@ class Training:
         self._is_open = False
         self._trainer: Trainer | None = None
         self._stop: tuple[StopRequest, StopVote] | None = None
-        self._ends_at_a_stop = self._is_awaited = False
+        self._ends_at_a_stop = self._is_awaited = self._stop_is_overdue = False
         self._voted_after = -1
 
     def resume(self, named: NamedCheckpoint | None, trainer: Trainer) -> Start:
@@ -178,7 +178,7 @@ class Training:
     def between_steps(self, step: int, knows_its_place: bool = True) -> None:
         """`step` steps are done, and the next has not fetched its batch."""
         self._arrays.between_steps()
-        is_the_last = self._saves_for_a_stop(step)
+        is_the_last = self._saves_for_a_stop(step, knows_its_place)
         wants_a_supplement = self._unsupplemented == step
         is_due = self.series.may_be_due_after(step) or wants_a_supplement
         can_be_kept = is_due and knows_its_place and not self._arrays.has_pending_gradients()
@@ -193,7 +193,8 @@ class Training:
             self._end_for_the_stop()
 
     def may_be_due_after(self, step: int) -> bool:
-        return self.series.may_be_due_after(step)
+        """With no snapshots, a stop may need a supplement after any step."""
+        return self.series.may_be_due_after(step) or not self.series.is_on
 
     @property
     def is_watching(self) -> bool:
@@ -233,6 +234,11 @@ class Training:
             files.remove(self._folder, training, before_step=step + 1)
             with contextlib.suppress(OSError):
                 os.rmdir(self._folder)
+
+    def await_a_save(self, is_awaited: bool) -> None:
+        """While one is awaited, a stop has lost the steps since the last checkpoint."""
+        self._is_awaited = is_awaited and not self.series.is_on
+        self.worker.tell(TrainerWillSave(self._is_awaited))
 
     def give_up_its_snapshots(self) -> None:
         self.series.close()
@@ -277,7 +283,7 @@ class Training:
         if self._stop:
             self._stop[0].close()
         if self._stop and is_finished:
-            self.worker.tell(TrainerWillSave(False))
+            self.await_a_save(False)
         if is_finished:
             self._settle(wait=True)
             origin = self.starting.origin._replace(is_finished=True)
@@ -288,7 +294,7 @@ class Training:
         self.series.close()
         self._arrays.close()
 
-    def _saves_for_a_stop(self, step: int) -> bool:
+    def _saves_for_a_stop(self, step: int, knows_its_place: bool) -> bool:
         """With no snapshots, a stop would cost all steps since the trainer's last checkpoint."""
         trainer = self._trainer
         if self.series.is_on or trainer is None or step == self._voted_after:
@@ -299,11 +305,13 @@ class Training:
             self._stop = StopRequest(), StopVote(self._loop.ranks)
             self._ends_at_a_stop = would_have_ended or self._stop[0].is_alone
         request, vote = self._stop
-        if not vote.is_carried(request.received):
+        if not (self._stop_is_overdue or vote.is_carried(request.received)):
             is_awaited = request.is_alone and request.is_in_place and step != self.start.step
             if is_awaited != self._is_awaited:
-                self._is_awaited = is_awaited
-                self.worker.tell(TrainerWillSave(is_awaited))
+                self.await_a_save(is_awaited)
+            return False
+        if not (self._stop_is_overdue or all(self._loop.ranks.gather(knows_its_place))):
+            self._stop_is_overdue = True  # one step more, so that it can have its supplement
             return False
         if step != self.start.step and not self._saved.get(step):
             path = trainer.save()
@@ -315,7 +323,7 @@ class Training:
         self._trainer = None
         self._loop.ranks.gather(None)  # all have written their parts
         self._stamp()
-        self.worker.tell(TrainerWillSave(False))
+        self.await_a_save(False)
         if self._ends_at_a_stop:  # otherwise the script has its own plan
             sys.exit(STOPPED)
 

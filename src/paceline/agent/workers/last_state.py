@@ -11,6 +11,9 @@ from ..formats.agent_config import STOP_AT_ONCE
 from ..formats.snapshot_header import is_whole
 from ..state.store import files, writing
 
+_SLOWEST_DISK = 5e6
+"""In bytes a second. A stop from afar waits so long before it has the platform end the job."""
+
 
 class Kept(NamedTuple):
     """Fields of the node's last event, which has its room even on a full disk."""
@@ -39,7 +42,7 @@ def keep(context: AgentContext, state: str, has_time: bool) -> Kept:
                 signal.signal(STOP_AT_ONCE, earlier)
         if keeper.awaits_a_trainer and state == "stopped":
             return Kept(
-                "the steps since the trainer's last checkpoint, since it did not save within "
+                "the steps since the last checkpoint, since no other was written within "
                 f"--grace ({context.config.grace:g}s)"
             )
     lost = next((x.lost for x in outcomes if x.lost), "")
@@ -57,6 +60,7 @@ def _write(context: AgentContext, training: str) -> Kept:
         return Kept()
     steps = {part.header.step for part in parts}
     step = max(steps - {x.header.step for x in parts if x.header.witness is None} or steps)
+    log.event("saving", seconds=round(sum(x.header.data_size for x in parts) / _SLOWEST_DISK, 1))
     try:
         folder, problem = writing.write(parts, keeper.folders[training], keeper.spare_folders)
     except writing.OvertakenError:  # a node that shares the folder has written a newer one

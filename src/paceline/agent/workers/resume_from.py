@@ -20,7 +20,7 @@ class CheckpointFinder:
     def __init__(self, context: AgentContext) -> None:
         self._log = context.log
         self._pattern = context.config.resume_from
-        self._since = 0.0
+        self._since, self._is_fresh = 0.0, context.config.fresh
         if self._pattern is None:
             return
         self._pattern = _expanded(self._pattern, context.env)
@@ -35,6 +35,11 @@ class CheckpointFinder:
         times = {path: _written_at(path) for path in glob.glob(self._pattern, recursive=True)}
         ours = [path for path, time in times.items() if time >= self._since]
         ours.sort(key=lambda path: (times[path], _numbers(path)))
+        if times and not ours and not self._is_fresh:
+            self._log.note_once(
+                f"{max(times, key=times.__getitem__)} is not this run's, so it is not used. To go "
+                "on from it, stop this run and use `paceline restart` on the one that wrote it"
+            )
         while ours:
             path = ours.pop()
             if whole_files.is_whole(path) and not (ours and _lacks_a_file(path, ours[-1])):
