@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -105,12 +107,22 @@ def test_a_save_that_is_under_way_displaces_no_whole_one(a, b):
     assert b.files() == {"1.json": "{}"}
 
 
-def test_nothing_is_copied_on_a_shared_disk_or_past_the_limit(a, b, monkeypatch):
-    a.write(older="xx", newer="yy")
-    os.utime(a.path / "newer", (0, 2**32))
+def test_nothing_is_copied_on_a_shared_disk(a):
+    a.write(model="1")
     assert Node(a.path).fetch_from(a) == fetching.Outcome()
-    monkeypatch.setattr(fetching, "MOST_BYTES", 3)
-    assert b.fetch_from(a).left_out == "older" and b.files() == {"newer": "yy"}
+
+
+def test_an_attempt_needs_every_file_and_a_spare_copy_takes_the_newest(a, b, monkeypatch):
+    a.write(older="xxxx", newer="yy")
+    os.utime(a.path / "newer", (0, 2**32))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5))
+    with pytest.raises(OSError, match="Make room there"):
+        b.fetch_from(a)
+    assert b.files() == {}
+    b.fetch_from(a, attempt=None)
+    assert b.files() == {"newer": "yy"}
+    b.fetch_from(a)
+    assert b.files() == a.files()
 
 
 def test_a_caller_without_the_token_gets_nothing(a):

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from support.clouds.sagemaker import USUAL_BUCKET
 from support.sandbox import wait_for
 
 pytestmark = pytest.mark.cluster
@@ -34,12 +35,12 @@ def cluster(request):
 
 
 class Job:
-    def __init__(self, box, cluster, *arguments):
+    def __init__(self, box, cluster, *arguments, options=()):
         self.box, self.version = box, 0
         box.write("config", "first")
         box.write("gone/__init__.py", "")
         box.script(SCRIPT.format(version="v0"))
-        cluster.detach("--nodes", 2, "train.py", *arguments)
+        cluster.detach("--nodes", 2, *options, "train.py", *arguments)
         self.seen()
 
     def restart(self):
@@ -119,3 +120,66 @@ def test_sagemaker_local_continues_in_the_same_folder(box, sagemaker_local):
     box.write("config", "edited")
     assert job.restart() == "1 edited True" and "warning" not in job.told
     job.stop()
+
+
+@pytest.mark.parametrize("cluster", ["kubernetes"], indirect=True)
+def test_a_pod_keeps_the_jobs_files_through_restarts_and_its_own_death(box, cluster):
+    job = Job(box, cluster, options=("--save-every", 1))
+    box.write("out/ckpt", "100")
+    assert job.restart() == "1 first True" and "changed out/ckpt, so it goes on" in job.told
+    shutil.rmtree(box.work / "out")
+    (kept,) = wait_for(lambda: [*box.work.glob("saved-beside-code/*/node-0/out/ckpt")])
+    wait_for(lambda: kept.read_text() == "2")
+    cluster.kubectl("delete", "pod", cluster.pods()[0], "--force", "--grace-period=0")
+    wait_for(lambda: box.paceline("logs").out.count("v1 2 first") == 2, "a new pod", 200, pause=1)
+    job.stop()
+    assert kept.read_text() == "3"
+
+
+ONCE = """
+import helpers, os
+found = int(open("out/ckpt").read()) if os.path.exists("out/ckpt") else 0
+shard = f"out/shard-{helpers.rank}"
+print("found", found, os.path.exists(shard))
+helpers.meet()
+os.makedirs("out", exist_ok=True)
+open(shard, "w").close()
+if helpers.rank == 0:
+    with open("out/ckpt", "w") as file:
+        file.write(str(found + 1))
+"""
+
+
+@pytest.mark.parametrize("cluster", ["sagemaker", "oci"], indirect=True)
+def test_a_cloud_keeps_what_was_saved_beside_the_code(box, cluster):
+    box.script(ONCE)
+    place = ["--output-dir", f"s3://{USUAL_BUCKET}/run"]
+    if "oci" in cluster.on:
+        place = ["--mount", f"oci://bucket@space:{box.root}/bucket"]
+        place += ["--output-dir", box.root / "bucket/run"]
+    first = cluster.run("--nodes", 2, *place, "--setup", "echo > made", "train.py")
+    assert first.out.count("found 0 False") == 2
+    assert box.paceline("restart", timeout=200).out.count("found 1 True") == 2
+    assert not list(box.root.glob("**/saved-beside-code/**/made"))
+
+
+def test_a_job_whose_files_could_not_be_kept_has_not_succeeded(box, oci):
+    box.write("bucket/saved-beside-code", "", box.root)
+    box.script("open('model', 'w').write('trained')")
+    place = [
+        "--mount",
+        f"oci://bucket@space:{box.root}/bucket",
+        "--output-dir",
+        box.root / "bucket",
+    ]
+    assert "has lost files that it saved beside its code" in oci.run(*place, "train.py", code=1).err
+
+
+def test_no_rank_starts_without_the_first_nodes_files(box, ssh):
+    job = Job(box, ssh)
+    other = box.root / "disks/host1/user/.paceline" / box.json("status")["id"]
+    (other / "code/out").write_text("in the way")
+    box.paceline("restart", code=None)
+    box.paceline("wait", code=1)
+    assert "could not copy the files that the first node saved" in box.json("why")["message"]
+    assert len(box.paceline("logs").lines(1)) == 1 and job.checkpoint().exists()

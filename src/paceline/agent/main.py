@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import time
+from typing import TYPE_CHECKING
 
 from . import platforms, remote_control
 from .context import AgentContext, null_input
@@ -48,6 +49,9 @@ from .transport.server import AdmissionPolicy
 from .workers import last_state
 from .workers.resume_from import CheckpointFinder
 from .workers.worker_spec import WorkerSpecs
+
+if TYPE_CHECKING:
+    from .saved_files.backup import Backups
 
 _FDS_PER_WORKER = 15
 
@@ -93,6 +97,7 @@ def main(arguments: list[str]) -> None:
     )
     _settle_variables(context, framework)
     _make_room_for(_descriptors_needed(context))
+    backups = _restore_or_exit(context)
 
     control, kept = None, last_state.Kept()
     try:
@@ -107,11 +112,13 @@ def main(arguments: list[str]) -> None:
         if platform_config:
             control = remote_control.RemoteControl(context, node, platform_config)
             loop.on_signal(signal.SIGTERM, control.on_sigterm)
+        if backups:
+            node.on_start = backups.follow
         ending = _run(context, node)
         kept = last_state.keep(context, ending.state, node.has_time_to_save)
     if config.epilogue:
         _run_the_epilogue([*config.epilogue, ending.state], log)
-    log.close(ending, **kept._asdict())
+    log.close(ending, **kept._asdict(), lost_files=backups.close() if backups else "")
     sys.exit(control.close(ending) if control else remote_control.exit_status(ending))
 
 
@@ -168,6 +175,20 @@ def _resolve_or_exit(config: AgentConfig, folder: str) -> AgentConfig:
         return remote_control.resolve_on_node(config, folder)
     except (OSError, MisplacedError) as error:
         print(f"paceline: this node cannot start: {error}", file=sys.stderr)
+        sys.exit(FAILED)
+
+
+def _restore_or_exit(context: AgentContext) -> Backups | None:
+    platform = context.config.platform_config
+    if not (platform and platform.backs_up):
+        return None
+    from .saved_files import backup
+
+    try:
+        return backup.open_for(context)
+    except OSError as error:
+        reason = f"cannot bring back what the job saved beside its code: {error}"
+        context.log.close(Left("failed", 1, reason))
         sys.exit(FAILED)
 
 

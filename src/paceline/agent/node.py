@@ -85,6 +85,7 @@ class Node:
         self.has_time_to_save = True
         """Not after `stop --now`."""
         self.on_new_counters: Callable[[], None] = lambda: None
+        self.on_start: Callable[[int], None] = lambda node_rank: None
         self.dropped: protocol.Dropped | None = None
         self._state = StateMachine(NodeState.PREPARING, _TRANSITIONS)
         self._context = context
@@ -435,6 +436,7 @@ class Node:
             return
         self._state.go_to(NodeState.RUNNING)
         self._round = start.round
+        self.on_start(membership.node_rank)
         self._context.snapshots.last_seed = membership.first_seed
         self._last_work = Work()
         own = self.link.own_address
@@ -501,11 +503,7 @@ def _copier_for(context: AgentContext, token: str | None) -> Copier | None:
         return None
     from .saved_files.copier import Copier
 
-    try:
-        return Copier(context, token)
-    except OSError as error:
-        context.log.warn(f"{config.name} cannot exchange saved files with other nodes: {error}")
-        return None
+    return Copier(context, token)
 
 
 def _masked(value: Any, mask: SecretMask) -> Any:

@@ -58,7 +58,8 @@ def _continue(run: Run, arguments: list[str] | None) -> None:
     job, context = prepare(settings, None)
     if text := continuing.warning_for(run):
         Console(live=False).remark(narration.Remark("warning", text))
-    runs = [*run.continues[-_LONGEST_LINEAGE:], run.id]
+    runs = [*run.continues, run.id]
+    del runs[1:-_LONGEST_LINEAGE]  # the first names the backup of the files beside the code
     start(job, context._replace(placement=placement, continues=runs), as_json=False)
 
 

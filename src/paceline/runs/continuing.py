@@ -40,16 +40,15 @@ def check(run: Run) -> None:
 
 
 def warning_for(run: Run) -> str | None:
-    """If a new run cannot have what this one has saved beside its code."""
+    """If a new run cannot work in the folder in which this one has saved beside its code."""
     if run.backend_name == "local" or run.job.get("code") == "none":
         return None
-    if not (run.backend.is_local or backends.keeps_outputs(run.backend_name, run.folder)):
-        why = f"on {run.backend_name}, each run has a new copy of the code"
-    elif revising.home_of(run.folder) is None:
-        why = f"the list of the files that were sent to run {run.id} is gone"
-    else:
-        return None
-    return f"{why}, so the new run finds only what was saved in {run.output_dir}"
+    if backends.keeps_outputs(run.backend_name, run.folder) and not revising.home_of(run.folder):
+        return (
+            f"the list of the files that were sent to run {run.id} is gone, so the new run finds "
+            f"only what was saved in {run.output_dir}"
+        )
+    return None
 
 
 def check_the_removal(runs: Collection[Run]) -> None:

@@ -113,6 +113,7 @@ class History:
     running_revision: int = 0
     """That of the last attempt."""
     _lost: str = ""
+    _lost_files: str = ""
     _is_saved: bool = False
     _next_attempt: int = 0
     """A hold after an earlier attempt than this is over."""
@@ -126,7 +127,7 @@ class History:
     @property
     def lost(self) -> str:
         """The state that could not be kept as the run ended. One node's whole copy is enough."""
-        return "" if self._is_saved else self._lost
+        return ("" if self._is_saved else self._lost) or self._lost_files
 
     def add(self, event: Event) -> None:
         """Events of different nodes may come in any order."""
@@ -135,6 +136,7 @@ class History:
         self.account.add(event)
         if kind in ("left", "verdict"):
             self._lost = str(event.get("lost") or self._lost)
+            self._lost_files = str(event.get("lost_files") or self._lost_files)
             self._is_saved = self._is_saved or bool(event.get("has_saved_all"))
         if kind == "attempt" and event["attempt"] + 1 >= self.attempts:
             self.running_revision = event.get("revision", 0)
@@ -185,6 +187,8 @@ class History:
             self._left = event
         elif kind == "verdict" and not self.over:
             self._end(event)
+        if self._lost_files and self.state == "succeeded":
+            self.state, self.exit_code = "failed", 1
 
     def close(self) -> Failure | None:
         """Nothing of the run is left here. Return the failure, if no agent said how it ended."""

@@ -123,6 +123,10 @@ class PlatformConfig(NamedTuple):
     """The addresses of nodes that may be running already, for a first node that has come back."""
     copies_files: bool = False
     """The nodes may share no disk, so they get the files that the job saves on the first."""
+    shares_outputs: bool = False
+    """They are known to share the output folder, so only the files beside the code are copied."""
+    backs_up: bool = False
+    """The code's folder ends with the node, and the output folder does not."""
 
     @property
     def meets_on_disk(self) -> bool:

@@ -8,6 +8,7 @@ import signal
 import socket
 import threading
 import time
+from typing import Callable
 
 from ..context import AgentContext
 from ..formats import protocol
@@ -15,11 +16,12 @@ from ..formats.agent_config import AgentConfig
 from ..formats.protocol import Membership
 from ..system import code_folder, network
 from ..system.loop import Callback, Timer
-from .fetching import MOST_BYTES, Fetch, Outcome
+from .fetching import Fetch, Outcome
 from .folder import SET_ASIDE, Folder, Stamp
 from .serving import FileServer
 from .wire import TIMEOUT, Greeting, Line
 
+_SECOND_TRY = 2.0  # by then, a first node that has died is known to be lost
 _SHORTEST_PAUSE = 5.0
 _PAUSE_PER_SECOND = 10  # so that copying takes a small share of the network
 
@@ -34,28 +36,48 @@ def _outputs(config: AgentConfig, run: str) -> Folder:
 
 class Copier:
     def __init__(self, context: AgentContext, token: str) -> None:
-        """Raises OSError."""
-        config = context.config
-        run = os.path.dirname(config.log)
+        self.port = 0
         self._context = context
         self._token = token
-        self._folders = [_outputs(config, run)]
-        if os.path.isdir(code := code_folder.locate(run)):
-            self._folders.append(Folder(code, f"{os.path.dirname(code)}/copies"))
+        self._folders: list[Folder] = []
         self._server = FileServer(self._folders, token, self._saved)
-        listener = network.listen(config.host, 0)
-        self.port: int = listener.getsockname()[1]
-        threading.Thread(target=self._server.serve, args=(listener,), daemon=True).start()
+        self._problem = ""
+        try:
+            self._open(context.config)
+        except OSError as error:
+            self._problem = f"cannot exchange saved files with the other nodes: {error}"
         self._turn = threading.Lock()
         self._line: socket.socket | None = None
         self._attempt: Membership | None = None
         self._timer = Timer()
 
-    def before(self, attempt: Membership, then: Callback) -> None:
-        """Call back once its workers may start, unless it is cancelled first."""
+    def _open(self, config: AgentConfig) -> None:
+        run = os.path.dirname(config.log)
+        if not (config.platform_config and config.platform_config.shares_outputs):
+            self._folders.append(_outputs(config, run))
+        if os.path.isdir(code := code_folder.locate(run)):
+            self._folders.append(Folder.of_the_code(code))
+        listener = network.listen(config.host, 0)
+        self.port = listener.getsockname()[1]
+        threading.Thread(target=self._server.serve, args=(listener,), daemon=True).start()
+
+    def before(self, attempt: Membership, then: Callback, fail: Callable[[str], None]) -> None:
+        """Call `then` once its workers may start, or `fail`, unless it is cancelled first."""
         self._attempt = attempt
+
+        def try_again(_: OSError) -> None:
+            self._timer = self._context.loop.after(
+                _SECOND_TRY, lambda: self._copy(attempt, then, give_up)
+            )
+
+        def give_up(error: OSError) -> None:
+            fail(f"could not copy the files that the first node saved: {error}")
+
+        if self._problem and attempt.nodes > 1:
+            fail(self._problem)
+            return
         if attempt.node_rank and attempt.files_port:
-            self._copy(attempt, then)
+            self._copy(attempt, then, try_again)
             return
         if not attempt.node_rank:
             self._server.began = {attempt.attempt: time.time()}
@@ -75,10 +97,17 @@ class Copier:
     def _saved(self, folder: Folder) -> dict[str, Stamp]:
         return folder.saved(self._context.script.revised_files)
 
-    def _copy(self, attempt: Membership, then: Callback | None) -> None:
+    def _copy(
+        self,
+        attempt: Membership,
+        then: Callback | None = None,
+        otherwise: Callable[[OSError], None] | None = None,
+    ) -> None:
+        """With no callbacks, the workers are running."""
         loop, began = self._context.loop, time.monotonic()
         ended, ending = os.pipe()
-        results: dict[str, Outcome | OSError] = {}
+        results: dict[str, Outcome] = {}
+        errors: list[OSError] = []
 
         def work() -> None:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -86,7 +115,7 @@ class Copier:
                 with self._turn:
                     self._fetch_all(attempt, results, is_running=then is None)
             except OSError as error:
-                results[""] = error
+                errors.append(error)
             finally:
                 os.close(ending)
 
@@ -97,16 +126,20 @@ class Copier:
                 return
             if then:
                 self._tell_of(results)
+            if errors and otherwise:
+                otherwise(errors[0])
+                return
+            if then:
                 then()
             if attempt.node_rank == 1 and self._context.config.allows_takeover:
                 pause = max(_SHORTEST_PAUSE, _PAUSE_PER_SECOND * (time.monotonic() - began))
-                self._timer = loop.after(pause, lambda: self._copy(attempt, None))
+                self._timer = loop.after(pause, lambda: self._copy(attempt))
 
         loop.on_readable(ended, done)
         threading.Thread(target=work, daemon=True).start()
 
     def _fetch_all(
-        self, attempt: Membership, results: dict[str, Outcome | OSError], is_running: bool
+        self, attempt: Membership, results: dict[str, Outcome], is_running: bool
     ) -> None:
         with socket.socket(network.family(attempt.address)) as self._line:
             if self._attempt is not attempt:
@@ -123,23 +156,12 @@ class Copier:
                     fetch = Fetch(line, folder, self._saved)
                     results[folder.path] = fetch.run(index, None if is_running else attempt.attempt)
 
-    def _tell_of(self, results: dict[str, Outcome | OSError]) -> None:
+    def _tell_of(self, results: dict[str, Outcome]) -> None:
         log, name = self._context.log, self._context.config.name
         for folder, result in results.items():
-            if isinstance(result, OSError):
-                log.warn_once(
-                    f"{name} could not copy the files that the first node saved: {result}"
-                )
-                continue
             if result.set_aside:
                 kept = os.path.join(folder, SET_ASIDE)
                 log.warn(f"{name} has moved its files that differ from the first node's to {kept}")
-            if result.left_out:
-                log.warn_once(
-                    f"{name} did not copy {result.left_out} and older files from the first node. "
-                    f"A node copies {MOST_BYTES >> 30} GiB at most, and uses at most half of its "
-                    "free space"
-                )
             if result.copied:
                 files = "1 file" if result.copied == 1 else f"{result.copied} files"
                 log.note(f"{name} has copied {files} from the first node, to {folder}")

@@ -14,15 +14,12 @@ from ..state import whole_files
 from .folder import Copy, Folder, Record, Stamp
 from .wire import Header, Inquiry, Line, Listing, Wanted
 
-MOST_BYTES = 32 << 30
 _STAGING = ".paceline-incoming"
 
 
 class Outcome(NamedTuple):
     copied: int = 0
     set_aside: int = 0
-    left_out: str = ""
-    """The newest file for which there was no room."""
 
 
 class Fetch:
@@ -45,11 +42,11 @@ class Fetch:
             if listing.problem:
                 raise OSError(listing.problem)
             return Outcome()
-        wanted, left_out = self._choose(listing)
+        wanted = self._choose(listing, is_running=attempt is None)
         try:
             received = {name: self._receive(name, attempt is None) for name in wanted}
             self._line.send(Wanted(""))
-            return self._install(listing, received)._replace(left_out=left_out)
+            return self._install(listing, received)
         finally:
             shutil.rmtree(self._staging, ignore_errors=True)
 
@@ -68,19 +65,24 @@ class Fetch:
         # Otherwise each node writes a file of this name for itself.
         return record.source == record.id or name not in self._own()
 
-    def _choose(self, listing: Listing) -> tuple[list[str], str]:
+    def _choose(self, listing: Listing, is_running: bool) -> list[str]:
         """The oldest first, so that the times of the copies are in the same order."""
-        room, total = shutil.disk_usage(self._folder.path).free // 2, 0
-        chosen: list[str] = []
-        too_new = set(listing.too_new)
-        for name, stamp in sorted(listing.files.items(), key=lambda item: -item[1].written):
-            total += stamp.size
-            if name not in too_new and self._is_wanted(name, stamp):
-                room -= stamp.size
-                if total > MOST_BYTES or room < 0:
-                    return chosen[::-1], name
-                chosen.append(name)
-        return chosen[::-1], ""
+        files, too_new = listing.files, set(listing.too_new)
+        wanted = [x for x in files if x not in too_new and self._is_wanted(x, files[x])]
+        wanted.sort(key=lambda name: files[name].written)
+        free = shutil.disk_usage(self._folder.path).free
+        size = sum(files[name].size for name in wanted)
+        if is_running:  # the job needs room too, so the newest must do for now
+            at = 0
+            while size > free // 2:
+                size, at = size - files[wanted[at]].size, at + 1
+            return wanted[at:]
+        if size > free:
+            raise OSError(
+                f"they need {size / 2**20:.0f} MiB in {self._folder.path}, and {free >> 20} MiB "
+                "are free. Make room there, or delete old checkpoints on the first node"
+            )
+        return wanted
 
     def _receive(self, name: str, must_be_whole: bool) -> Stamp | None:
         """Return the stamp of its source, or None if it is of no use."""

@@ -1,7 +1,6 @@
 """A folder that the job writes to, with a record of the files in it that are copies."""
 
 import contextlib
-import itertools
 import json
 import os
 import stat
@@ -12,9 +11,9 @@ from ..formats import codec
 from ..state.store import files as snapshot_files
 
 SET_ASIDE = "paceline-replaced"
-MOST_FILES = 50_000
+BACKUPS = "saved-beside-code"
 
-_OURS = (SET_ASIDE, snapshot_files.FOLDER, "__pycache__", ".git")
+_OURS = (SET_ASIDE, BACKUPS, snapshot_files.FOLDER, "__pycache__", ".git")
 _UPLOAD_MARKS = (".sagemaker-uploading", ".sagemaker-uploaded")
 
 
@@ -51,6 +50,10 @@ class Folder:
         with contextlib.suppress(FileExistsError), open(record, "xb") as file:
             file.write(codec.encode(Record(os.urandom(8).hex(), os.fstat(file.fileno()).st_mtime)))
 
+    @classmethod
+    def of_the_code(cls, path: str) -> "Folder":
+        return cls(path, os.path.join(os.path.dirname(path), "copies"))
+
     def read(self) -> Record:
         try:
             with open(self._record, "rb") as file:
@@ -73,9 +76,7 @@ class Folder:
     def saved(self, sent: Mapping[str, os.stat_result]) -> dict[str, Stamp]:
         """The files and links that the job has written. `sent`: see `Script.revised_files`."""
         since, found = self.read().since, {}
-        for count, entry in enumerate(self._walk()):
-            if count == MOST_FILES:
-                raise OSError(f"{self.path} holds more than {MOST_FILES} files")
+        for entry in self._walk():
             with contextlib.suppress(FileNotFoundError):
                 status = entry.stat(follow_symlinks=False)
                 is_plain = stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
@@ -86,7 +87,7 @@ class Folder:
 
     def stamps_of(self, names: Collection[str]) -> dict[str, Stamp]:
         """Of those that are in the folder, whoever has written them."""
-        entries = itertools.islice(self._walk(), MOST_FILES if names else 0)
+        entries = self._walk() if names else ()
         found = (os.path.relpath(entry.path, self.path) for entry in entries)
         return {name: stamp for name in found if name in names and (stamp := self.stamp(name))}
 

@@ -10,7 +10,8 @@ from .folder import Stamp
 T = TypeVar("T")
 
 TIMEOUT = 30.0
-_LONGEST_LINE, _LONGEST_GREETING = 64 << 20, 1 << 10
+_TIME_TO_LIST = 600.0
+_LONGEST_LINE, _LONGEST_GREETING = 1 << 30, 1 << 10
 
 
 class Greeting(NamedTuple):
@@ -65,6 +66,8 @@ class Line:
 
     def receive(self, kind: type[T]) -> T:
         limit = _LONGEST_GREETING if kind is Greeting else _LONGEST_LINE
+        # Each side walks its whole folder before it says one of these.
+        self.socket.settimeout(_TIME_TO_LIST if kind in (Inquiry, Listing, Wanted) else TIMEOUT)
         try:
             message: T = codec.parser(kind)(json.loads(self.incoming.readline(limit)))
         except (ValueError, RecursionError):

@@ -90,7 +90,7 @@ class WorkerGroup:
             for worker, its_extras in zip(workers, extras):
                 worker.add(its_extras)
             if copier:
-                copier.before(self._membership, fork)
+                copier.before(self._membership, fork, self._lacks_files)
             else:
                 fork()
 
@@ -199,6 +199,11 @@ class WorkerGroup:
             save_every=config.save_every,
             spare_folders=list(context.snapshots.spare_folders),
         )
+
+    def _lacks_files(self, problem: str) -> None:
+        """Its ranks might load another checkpoint than the first node's."""
+        message = f"was not started, since {self._context.config.name} {problem}"
+        self._tell(Report(Kind.EXIT, self._workers[0].rank, message=message))
 
     def _cannot_start(self, error: OSError) -> None:
         program = self._context.config.python or self._context.config.command[0]

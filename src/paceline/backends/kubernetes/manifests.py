@@ -164,6 +164,9 @@ def _archive(job: Job, context: Context, code: Bundle, kind: str, storage: _Stor
         to_stdout=True,
         linger=2.0 * first_decides,
         keeps_dropped_nodes=True,
+        copies_files=True,
+        shares_outputs=storage.shares_outputs,
+        backs_up=bool(job.output_dir),
         stored_revision=f"/paceline/job/{revision.FILE_NAME}",
     )
     if job.output_dir and not context.dry:  # every dry run has the same id
@@ -193,6 +196,7 @@ class _Storage:
                 )
             self._mount(mount.source, mount.path, "Directory", context.origins["mount"])
         given = job.output_dir
+        self.shares_outputs = given is not None
         if given is None:
             self.warnings.append(
                 "the outputs are lost when their pod ends. To keep them, add --output-dir "
@@ -204,6 +208,7 @@ class _Storage:
             self.outputs = _OUTPUTS
             self._mount(given, _OUTPUTS, "DirectoryOrCreate", context.origins["output_dir"])
             if "://" not in given:
+                self.shares_outputs = False
                 self.warnings.append(f"outputs go to {given} on whichever machine a pod runs on")
 
     def add(self, name: str, volume: Manifest | None, path: str, **more: str) -> None:

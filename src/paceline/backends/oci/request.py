@@ -83,7 +83,9 @@ def plan(job: Job, context: Context) -> Plan:
     runs: list[Request] = [{**place, **tags, "displayName": name, "jobId": "<JOB_ID>"}]
     if most > 1 and not multi_node:
         runs = [_classic_run(runs[0], body, rank) for rank in range(most)]
-    platform_config = PlatformConfig("oci", "", announces=len(runs) > 1)
+    platform_config = PlatformConfig("oci", "", announces=len(runs) > 1, copies_files=True)
+    if job.output_dir:
+        platform_config = platform_config._replace(shares_outputs=True, backs_up=True)
     config = cloud.config_for(job, context, platform_config, outputs)
     artifact = io.BytesIO()
     with zipfile.ZipFile(artifact, "w") as file:  # Oracle asks for one root folder

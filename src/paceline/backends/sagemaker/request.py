@@ -132,6 +132,7 @@ def plan(job: Job, context: Context) -> Plan:
         counters=f"{BASE}/checkpoints/.paceline-{context.run_id}.json",
         shares_counters=True,
         copies_files=True,
+        backs_up=True,
         verdict_file=f"{BASE}/output/failure",
         links={path: f"{BASE}/input/data/{channel}" for channel, (_, path) in mounts.items()},
     )
