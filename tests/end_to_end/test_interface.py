@@ -17,6 +17,7 @@ from paceline.agent.formats.agent_config import AgentConfig
 from paceline.cli.main import paceline as cli
 from paceline.job.spec import Job
 from support.sandbox import PACELINE, ROOT
+from support.stored import without_newer_keys
 
 PINNED = ROOT / "tests/fixtures/interface.txt"
 SCHEMA = ROOT / "docs/job.schema.json"
@@ -86,14 +87,6 @@ def test_the_public_interface_is_the_pinned_one(box):
     if os.environ.get("PIN_THE_INTERFACE"):
         PINNED.write_text("\n".join(sorted(found.union(PINNED.read_text().splitlines()))) + "\n")
     assert found == set(PINNED.read_text().splitlines())
-
-
-def without_newer_keys(now, stored):
-    if isinstance(now, dict) and isinstance(stored, dict):
-        return {key: without_newer_keys(now[key], stored[key]) for key in now.keys() & stored}
-    if isinstance(now, list) and isinstance(stored, list) and len(now) == len(stored):
-        return list(map(without_newer_keys, now, stored))
-    return now
 
 
 def test_a_stored_run_with_progress_and_a_slow_rank_opens_whole(box):
