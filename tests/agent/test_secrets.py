@@ -49,3 +49,38 @@ def test_a_command_for_another_node_is_not_masked():
     mask, command = SecretMask(["1234"]), RunShell(1, "orted -mca ess_base_jobid 2912346112")
     assert _masked(command, mask) == command
     assert _masked(NodeBroken("bad 1234"), mask).message == "bad ***"
+
+
+@pytest.mark.parametrize("on", ["local", "sagemaker-local"])
+def test_a_credential_in_env_is_a_secret_too(box, on):
+    box.script("""
+        import os, sys
+        assert os.environ["HF_TOKEN"] == sys.argv[1] and len(sys.argv[1]) == 15
+        assert os.environ["DATABASE"] == f"postgres://me:{sys.argv[1][3:]}@db/x"
+        print(os.environ["HF_TOKEN"], os.environ["DATABASE"], os.environ["EOS_TOKEN"])
+    """)
+    given = {"HF_TOKEN": f"hf_{CORE}", "DATABASE": f"postgres://me:{CORE}@db/x"}
+    options = [f"--env={x}={y}" for x, y in {**given, "EOS_TOKEN": "<|endoftext|>"}.items()]
+    shell = {"HF_TOKEN": "that-of-the-shell"}
+    result = box.run(f"--on={on}", *options, "train.py", f"hf_{CORE}", env=shell)
+    assert result.lines() == ["*** *** <|endoftext|>"]
+    assert_hidden(box, result)
+
+
+def test_a_run_that_continues_takes_that_credential_from_the_shell(box):
+    box.script("import os; print(os.environ['WANDB_API_KEY'][::-1], os.environ['LABEL_KEY'])")
+    box.run(f"--env=WANDB_API_KEY={CORE}", "--env=LABEL_KEY=input_ids", "train.py")
+    assert "WANDB_API_KEY is not set" in box.paceline("restart", code=2).err
+    result = box.paceline("restart", env={"WANDB_API_KEY": CORE})
+    assert result.lines() == [f"{CORE[::-1]} input_ids"]
+    assert_hidden(box, result)
+
+
+def test_no_baseline_and_no_other_option_takes_that_credential(box):
+    box.script("from paceline.train import metric; metric(loss=1)")
+    check = "check: {hardware: any, run_time: off}"
+    box.write("job.yaml", f"command: train.py\nenv: {{DB_PASSWORD: {CORE}}}\n{check}")
+    assert "the secret DB_PASSWORD" in box.refused("run", "-f", "job.yaml", f"--name={CORE}")
+    box.paceline("check", "--record", "-f", "job.yaml")
+    assert CORE not in (box.work / "job.baseline.json").read_text()
+    box.paceline("check", "-f", "job.yaml")

@@ -281,6 +281,19 @@ def test_ocis_modes_pass_variables_and_arguments_and_make_nothing_twice(
 
 
 @cluster
+@pytest.mark.parametrize("kind", ["none", "secret", "variable", "file"])
+def test_an_artifact_with_secrets_goes_at_the_jobs_end(box, oci, kind):
+    box.env["KEY"] = "made-up-key"
+    box.write(".env" if kind == "file" else "notes", "KEY=made-up-key")
+    options = {"secret": ["--secret=KEY"], "variable": ["--env=HF_TOKEN=made-up-token"]}
+    oci.run(*options.get(kind, ()), "train.py")
+    assert len(oci.jobs) == (kind == "none")
+    assert box.paceline("logs").lines() == ["0 None []"]
+    box.paceline("rm", box.json("status")["id"])
+    assert len(oci.calls("delete_job")) == 1
+
+
+@cluster
 def test_a_refused_multi_node_job_names_classic(box, oci):
     oci.faults["create_job"] = [RefusalError(400, "InvalidParameter", "MULTI_NODE is unknown")]
     options = ("--nodes", 2, "--output-dir", "oci://a@b", "train.py")

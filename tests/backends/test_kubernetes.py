@@ -8,6 +8,7 @@ import pytest
 
 from support.clusters import AT_HOME, STEPS
 from support.gang_scheduler import SCHEDULERS, definition
+from support.leaks import places_of
 from support.sandbox import ROOT, accuracy, wait_for, weights
 
 pytestmark = pytest.mark.cluster
@@ -195,7 +196,7 @@ def test_a_failed_run_ends_though_an_old_operator_never_fails_its_job(box, kubef
     box.write("old.yaml", "metadata: {annotations: {stand-in/version: '1.7'}}")
     box.script("raise SystemExit(3)")
     kubeflow.start("--max-restarts", 0, "-o", "patch=old.yaml", "train.py").finish(3)
-    assert "status" not in kubeflow.items("pytorchjobs")[0]
+    wait_for(lambda: not kubeflow.leftovers(), "the job to be deleted", pause=0.5)
 
 
 def test_a_pod_on_a_dead_machine_is_named_and_does_not_hold_up_the_end(box, kubernetes):
@@ -266,6 +267,29 @@ def test_a_held_job_of_kubeflows_runs_the_edited_code(box, kubeflow, kind):
     box.script("print('mended')")
     box.paceline("restart")
     assert launcher.finish().out.count("mended") == 2
+
+
+@pytest.mark.parametrize("code", [0, 3])
+@pytest.mark.parametrize("kind", ["job", "pytorchjob", "trainjob"])
+def test_no_secret_outlives_the_job(box, request, kind, code):
+    cluster = request.getfixturevalue("kubernetes" if kind == "job" else "kubeflow")
+    box.write(".env", "made-up-file")
+    box.script(f"import os; print(os.environ['HF_TOKEN'][::-1], open('.env').read()); exit({code})")
+    options = ("--env=HF_TOKEN=made-up-token", *([] if kind == "job" else [f"-okind={kind}"]))
+    result = cluster.run(*options, "--max-restarts=0", "train.py", code=code)
+    assert result.lines() == ["nekot-pu-edam made-up-file"]
+    wait_for(lambda: not cluster.items("secrets"), "the Secrets to be deleted", 30, pause=0.5)
+    assert not list(places_of("made-up-token", [box.root, cluster.items(cluster.kinds)]))
+
+
+def test_the_log_of_a_pod_that_nobody_watched_stays_on_the_volume(box, kubernetes):
+    box.script(AT_HOME + "print('hello', flush=True); helpers.mark('up'); helpers.forever()")
+    id = kubernetes.detach("train.py")
+    box.marked("up")
+    kubernetes.kubectl("delete", "job", "--all", "--cascade=foreground")
+    (log,) = box.work.glob(f".paceline-{id}-logs/node-0-*.log")
+    assert "[0] hello\n" in log.read_text() and "this node got SIGTERM" in log.read_text()
+    assert log.parent.stat().st_mode & 0o077 == 0
 
 
 @pytest.fixture
@@ -440,12 +464,14 @@ def test_a_trainjob_succeeds_and_a_failed_one_is_not_trained_again(box, kubeflow
     box.script(AT_HOME + "print('of', os.environ['WORLD_SIZE']); sys.exit(int(sys.argv[1]))")
     options = ("-o", "kind=trainjob", "train.py")
     assert kubeflow.run("--nodes", 2, *options, 0).out.count("of 2") == 2
-    kubeflow.run("--name", "fails", *options, 3, code=3)
+    kubeflow.detach("--name", "fails", *options, 3)
 
     def restarted():
         pods = [
             pod for pod in kubeflow.items("pods") if pod["metadata"]["name"].startswith("fails")
         ]
+        if not (pods and pods[0]["status"].get("containerStatuses")):
+            return None
         status = pods[0]["status"]["containerStatuses"][0]
         ended = status["restartCount"] and "running" not in status["state"]
         return ended and pods[0]["metadata"]["name"]

@@ -1,6 +1,5 @@
 """What would be sent to a cluster, and what is refused first. No cluster is needed."""
 
-import base64
 import functools
 import io
 import json
@@ -27,6 +26,7 @@ from paceline.backends.kubernetes import diagnosis, refusals, remade_pods
 from paceline.job.spec import Job
 from support import kueue
 from support.kubeflow_operator import objections
+from support.leaks import joined_code, places_of
 
 POD = ("--on", "kubernetes", "--image", "x", "--output-dir", "pvc://out")
 FLOW = ("--on", "kubeflow", *POD[2:])
@@ -43,8 +43,7 @@ def requests(box, *options, **more):
 
 
 def archive(manifests):
-    parts = (part for m in manifests for part in m.get("binaryData", {}).values())
-    return zipfile.ZipFile(io.BytesIO(b"".join(map(base64.b64decode, parts))))
+    return zipfile.ZipFile(io.BytesIO(joined_code(manifests)))
 
 
 def sent(box, *options, **more):
@@ -262,9 +261,15 @@ def test_volcanos_group_gets_the_pods_queue_and_priority_and_so_does_the_operato
     assert template["spec"]["schedulerName"] == "ours"
 
 
-def test_a_trainjob_warns_that_its_secret_stays(box):
-    options = ("-o", "kind=trainjob", "--secret", "HOME", "--dry-run", "train.py")
-    assert "Secret stays" in box.run(*FLOW, *options).err
+@pytest.mark.parametrize("on", [POD, FLOW, (*FLOW, "-okind=trainjob")])
+def test_only_secrets_carry_the_code_the_variables_and_the_arguments(box, on):
+    box.write(".env", "KEY=made-up-1")
+    manifests = requests(box, *on, "--env=PLAIN=made-up-2", "train.py", "made-up-3")
+    secrets = [x for x in manifests if x["kind"] == "Secret"]
+    assert all(list(places_of(f"made-up-{n}", joined_code(secrets))) for n in (1, 2, 3))
+    others = [x for x in manifests if x not in secrets]
+    assert {x["kind"] for x in others[1:]} <= {"Service"}
+    assert not list(places_of("made-up", others))
 
 
 def test_a_target_a_job_file_and_flags_are_merged_into_the_script(box):

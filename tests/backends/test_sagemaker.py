@@ -91,6 +91,26 @@ def test_with_a_real_s3_the_code_is_encrypted_and_a_mount_has_no_siblings(box, n
         assert s3.list_objects_v2(**bucket, Prefix="paceline/")["KeyCount"] == 0
 
 
+@cluster
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_a_bucket_with_versioning_keeps_no_upload_unless_it_must(box, need, sagemaker, is_locked):
+    need(minio.PROGRAM.exists(), "tests/testbeds/minio.sh")
+    with contextlib.closing(minio.Minio(box.root / "minio")) as server:
+        sagemaker.use_minio(server)
+        s3, bucket = server.client, {"Bucket": USUAL_BUCKET}
+        s3.create_bucket(**bucket, ObjectLockEnabledForBucket=True)  # it includes versioning
+        box.script("")
+        sagemaker.detach("train.py")
+        (code,) = s3.list_objects_v2(**bucket)["Contents"]
+        upload = {**bucket, "Key": code["Key"]}
+        s3.put_object(**upload, Body=b"as a retry would")
+        if is_locked:
+            s3.put_object_legal_hold(**upload, LegalHold={"Status": "ON"})
+        box.paceline("wait")
+        left = s3.list_object_versions(**bucket).keys() & {"Versions", "DeleteMarkers"}
+        assert bool(left) == is_locked == (f"{code['Key']} stays" in box.paceline("logs").err)
+
+
 @pytest.mark.parametrize("name", ["tags", "encryption", "fastfile", "fsx", "warm_pool", "efa"])
 def test_the_manuals_patches(box, need, name):
     need(GOLDEN.exists(), f"the vendors' models in {GOLDEN}")

@@ -99,7 +99,7 @@ def all_that_is_sent(options, dry):
     if job.on in ("ssh", "slurm"):
         payload = [part for part in payload if not is_the_private_file(part)]
     code = joined_code(planned.requests) if "kube" in job.on else None
-    return [planned._replace(payload=payload), code]
+    return [planned._replace(payload=payload, secrets={}), code]
 
 
 @pytest.mark.parametrize("place", PLANNED)
@@ -191,7 +191,7 @@ def test_the_flags_of_a_front_end(box, monkeypatch, name):
     """They get their secrets from a target."""
 
     def attend(job, context, _, __, warnings):
-        raise Started(plan(job, context), warnings)
+        raise Started(plan(job, context)._replace(secrets={}), warnings)
 
     box.write("paceline.toml", '[targets.mine]\nbackend = "local"\nsecret = ["KEY"]')
     monkeypatch.chdir(box.work)

@@ -55,6 +55,6 @@ def _unpacked(data):
 
 
 def joined_code(manifests):
-    """The archive that Kubernetes' ConfigMaps hold in parts."""
-    parts = (part for x in manifests for part in x.get("binaryData", {}).values())
+    """The archive that Kubernetes' Secrets hold in parts."""
+    parts = (part for x in manifests for part in x.get("data", {}).values())
     return b"".join(map(base64.b64decode, parts))

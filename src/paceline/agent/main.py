@@ -156,6 +156,8 @@ def _open_log(loop: Loop, config: AgentConfig, env: dict[str, str], launcher: in
     if not (config.platform_config and config.platform_config.to_stdout):
         return Log(loop, config.log, launcher, mask)
     log = Log(loop, None, os.dup(1), mask)
+    if folder := config.platform_config.log_copies:
+        log.copy_to(folder, f"node-{config.node_rank}-{time.time():.0f}")
     if config.platform_config.numbered:
         numberer = LineNumberer(f"{config.node_rank}.{time.time_ns() // 1000:014x}")
         log.number_lines = numberer.number_lines

@@ -81,6 +81,8 @@ class Plan(NamedTuple):
     """Why the submission itself will take minutes."""
     digests: Mapping[str, str] | None = None
     """Of the code's files, from just before they are sent, if `revise` can send changes."""
+    secrets: Mapping[str, str] = {}
+    """For the environment of agents that this process starts itself."""
 
 
 class Finding(NamedTuple):

@@ -69,7 +69,8 @@ class Local:
         from paceline.backends.local_plan import plan
 
         nodes = plan(job, context, self._folder)
-        return Plan([config.to_json() for config in nodes], nodes[0].output_dir)
+        requests = [config.to_json() for config in nodes]
+        return Plan(requests, nodes[0].output_dir, secrets=job.secret_values)
 
     def preflight(self, job: Job, context: Context) -> Iterator[Finding]:
         try:
@@ -83,7 +84,7 @@ class Local:
     def submit(self, plan: Plan, attached: bool) -> None:
         requests = plan.requests
         first = requests[0]
-        env = dict(os.environ)
+        env = {**os.environ, **plan.secrets}
         if not (first["independent"] and first["max_nodes"] > 1):
             env[TOKEN_VARIABLE] = os.urandom(16).hex()
         if (output_dir := Path(first["output_dir"])).parent == shared_outputs(self._folder):

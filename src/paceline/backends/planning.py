@@ -34,7 +34,7 @@ CODE_LIMIT = 256 << 20
 def config_for(job: Job, context: Context, choice: Choice, python: str | None) -> AgentConfig:
     """For a job of one node, with its files beside the config."""
     for name in () if context.dry else job.secret:
-        if name not in os.environ:
+        if name not in job.secret_values:
             problem = f"{name} is not set."
             raise UsageError(
                 problem,
@@ -151,8 +151,7 @@ def private_file(job: Job, context: Context) -> str:
     """The token and the secrets."""
     if context.dry:
         return json.dumps({name: f"<{name}>" for name in (TOKEN_VARIABLE, *job.secret)})
-    secrets = {name: os.environ[name] for name in job.secret}
-    return json.dumps({**secrets, TOKEN_VARIABLE: os.urandom(16).hex()})
+    return json.dumps({**job.secret_values, TOKEN_VARIABLE: os.urandom(16).hex()})
 
 
 def object_name(job: Job, context: Context) -> str:

@@ -99,7 +99,7 @@ def compare(
     for subject in subjects:
         subject.refuse_if_wrong()
     job = subjects[0].job
-    refuse_in(metric, job.secret, "--metric")
+    refuse_in(metric, job.secret_values, "--metric")
     mask = mask_for(job)
     comparison = Comparison(
         id=store.new_id(),

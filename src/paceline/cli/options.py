@@ -162,7 +162,7 @@ JOB_OPTIONS: list[Callable[[Any], Any]] = [
         "--env",
         metavar="K=V",
         multiple=True,
-        help="Set a variable for the workers. Its value is stored with the run.",
+        help="Set a variable for the workers. The run stores it, unless it is a credential.",
     ),
     _value(
         SCRIPT,

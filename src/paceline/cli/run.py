@@ -127,7 +127,7 @@ def node(coordinator: str | None, node_rank: int | None, file: str | None, **fla
     if site and site.nodes:
         defaults["nodes"] = Setting(site.nodes, "the platform's number of nodes")
     job, context = prepare(as_settings(flags), None if file is None else Path(file), defaults)
-    secrets.refuse_in(coordinator, job.secret, "--coordinator")
+    secrets.refuse_in(coordinator, job.secret_values, "--coordinator")
     if job.on != "local":
         raise UsageError(
             "`paceline node` runs only on this machine. To submit a job elsewhere, use `paceline "

@@ -28,27 +28,30 @@ def load(
         layers.insert(0, jobfile.read(file))
         if "command" in flags:
             layers[0].pop("no_python", None)  # it belongs to the file's own command
-    secrets.check_settings(layers, _secret_names(layers))  # before an error can quote a value
+    secrets.check_settings(layers, _declared_secrets(layers))  # before an error can quote a value
     chosen = _merge(layers).get("on")
     if chosen and chosen.value not in backends:
         target = _target(chosen, backends)
         layers = [target, *layers, {"on": target["on"]}]
-        secrets.check_settings(layers, _secret_names(layers))
+        secrets.check_settings(layers, _declared_secrets(layers))
     settings = _merge([defaults or {}, *layers])
     if "command" not in settings:
         if file:
             raise UsageError("there is no command. Add one, as in 'command: train.py'.", str(file))
         raise UsageError("no script was named. Try: paceline run train.py")
-    job = _validate(settings)
+    job = secrets.with_the_undeclared(_validate(settings))
+    secrets.check_settings(layers, job.secret_values)
     beside = file.parent if file and "command" not in flags else None
     job = _settle_command(job, settings["command"], beside)
-    secrets.refuse_in((job.title, job.python), job.secret, "the script's name, or its Python")
+    where = "the script's name, or its Python"
+    secrets.refuse_in((job.title, job.python), job.secret_values, where)
     return job, settings
 
 
-def _secret_names(layers: list[Settings]) -> list[str]:
+def _declared_secrets(layers: list[Settings]) -> dict[str, str]:
     given = [layer["secret"] for layer in layers if "secret" in layer]
-    return [name for setting in given for name in _checked(values.secret_names, setting)]
+    names = [name for setting in given for name in _checked(values.secret_names, setting)]
+    return {name: os.environ.get(name, "") for name in names}
 
 
 def _checked(read: Callable[[object], T], setting: Setting) -> T:
@@ -116,7 +119,7 @@ def _validate(settings: Settings) -> Job:
         raise UsageError(problem, settings["resume"].where, remedy="Use --resume-from.")
     for name in job.secret:
         if name in job.env:
-            problem = f"{name} is in env too, where it would be stored. Remove it there."
+            problem = f"{name} is in env too, but a secret comes from your shell. Remove it there."
             raise UsageError(problem, settings["secret"].where)
     return job
 

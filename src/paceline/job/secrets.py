@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -13,45 +15,67 @@ from paceline.job.errors import UsageError
 from paceline.job.settings import Setting, Settings
 from paceline.job.spec import Job
 
+_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.IGNORECASE
+)
+_VALUE = re.compile(r"(?![<\[].*[>\]]$).{8}", re.DOTALL)  # not a switch, nor EOS_TOKEN=<|end|>
+_PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
+
+
+def with_the_undeclared(job: Job) -> Job:
+    """A variable that evidently holds a credential is a secret, whichever option has set it."""
+    mask = mask_for(job)
+    found = [
+        name
+        for name, value in job.env.items()
+        if (_NAME.search(name) and _VALUE.match(value)) or _PASSWORD_IN_URL.search(value)
+        if mask.text(value) == value  # otherwise a placeholder already stands for it
+    ]
+    return job.model_copy(update={"secret": (*job.secret, *found)})
+
 
 def mask_for(job: Job) -> SecretMask:
-    return SecretMask(os.environ.get(name, "") for name in job.secret)
+    return SecretMask(job.secret_values.values())
 
 
-def refuse_in(value: object, names: Iterable[str], where: str) -> None:
-    """For what becomes part of a path, a name or a request. `names` are those of the secrets."""
-    if name := _found_in(value, names):
-        problem = f"this holds the value of the secret {name}, which others could then read."
-        remedy = "Take it out, and let the script read it from its variable."
-        raise UsageError(problem, where, remedy)
+def record_of(job: Job) -> dict[str, Any]:
+    """A run that continues it takes each secret from its own environment."""
+    env = {name: value for name, value in job.env.items() if name not in job.secret}
+    return mask_for(job).message({**job.to_json(), "env": env})
 
 
-def check_settings(layers: Iterable[Settings], names: Sequence[str]) -> None:
+def refuse_in(value: object, secrets: Mapping[str, str], where: str) -> None:
+    """For what becomes part of a path, a name or a request."""
+    for name, secret in secrets.items():
+        if _holds(value, secret):
+            problem = f"this holds the value of the secret {name}, which others could then read."
+            remedy = "Take it out, and let the script read it from its variable."
+            raise UsageError(problem, where, remedy)
+
+
+def check_settings(layers: Iterable[Settings], secrets: Mapping[str, str]) -> None:
     """A value is refused in every option of the job, unless a placeholder can stand for it."""
     for option, setting in (item for layer in layers for item in layer.items()):
-        for name in names:
-            if _found_in(setting.value, [name]) and not _is_safe(option, setting, name):
-                refuse_in(setting.value, [name], setting.where or "the command")
+        for name, secret in secrets.items():
+            if _holds(setting.value, secret) and not _is_safe(option, setting, secret):
+                refuse_in(setting.value, {name: secret}, setting.where or "the command")
 
 
-def _is_safe(option: str, setting: Setting, name: str) -> bool:
+def _is_safe(option: str, setting: Setting, secret: str) -> bool:
     if setting.is_stored or option not in WITH_PLACEHOLDERS:
         return setting.is_stored
     try:
         read = getattr(Job.model_validate({"command": ["-"], option: setting.value}), option)
     except ValidationError:
         return False
-    if isinstance(read, dict) and _found_in(list(read), [name]):
+    if isinstance(read, dict) and _holds(list(read), secret):
         return False
-    return bool(_found_in(read, [name]))  # unless it has been split into words
+    return _holds(read, secret)  # unless it has been split into words
 
 
-def _found_in(value: object, names: Iterable[str]) -> str | None:
-    for name in names:
-        mask = SecretMask([os.environ.get(name, "")])
-        if any(mask.text(text) != text for text in _texts(value)):
-            return name
-    return None
+def _holds(value: object, secret: str) -> bool:
+    mask = SecretMask([secret])
+    return any(mask.text(text) != text for text in _texts(value))
 
 
 def _texts(value: object) -> Iterator[str]:

@@ -143,6 +143,12 @@ class Job(BaseModel):
         """For a platform that wants a number."""
         return _RESTARTS_FOR_AUTO if self.max_restarts == "auto" else self.max_restarts
 
+    @property
+    def secret_values(self) -> dict[str, str]:
+        """By name, of the secrets that are set."""
+        known = {**os.environ, **self.env}
+        return {name: known[name] for name in self.secret if name in known}
+
     def to_json(self) -> dict[str, Any]:
         spelled = {
             "nodes": str(self.nodes),

@@ -16,7 +16,7 @@ from paceline._version import __version__
 from paceline.backends.base import Context, LeftBehindError, Plan
 from paceline.job.errors import UsageError
 from paceline.job.files import write_json
-from paceline.job.secrets import mask_for
+from paceline.job.secrets import mask_for, record_of
 from paceline.runs import store
 from paceline.runs.run import FORMAT, RECORD, Run
 
@@ -71,7 +71,7 @@ def _submit_in(home: Path, job: Job, context: Context, warn: Callable[[str], Non
         "folder": os.getcwd(),
         "output_dir": planned.output_dir,
         "continues": list(context.continues),
-        "job": mask_for(job).message(job.to_json()),
+        "job": record_of(job),
         "given": sorted(context.origins),
     }
     # Made under another name, so that no reader meets a run with no record.

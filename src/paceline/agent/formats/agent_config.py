@@ -69,11 +69,11 @@ def spellings(secret: str) -> list[str]:
     return [secret, *found]
 
 
-def without_secrets(text: str, secrets: Sequence[str]) -> str:
+def without_secrets(text: str, secrets: Sequence[str], env: Mapping[str, str] = os.environ) -> str:
     """For a file. `AgentConfig.with_secrets` puts their values back."""
     places: dict[str, str] = {}
     for name in secrets:
-        for at, spelling in enumerate(spellings(os.environ.get(name, ""))):
+        for at, spelling in enumerate(spellings(env.get(name, ""))):
             if len(spelling) >= SHORTEST_SECRET and spelling in text:
                 places.setdefault(spelling, f"\0{name}={at}\0" if at else f"\0{name}\0")
     if not places or "\0" in text:
@@ -127,6 +127,8 @@ class PlatformConfig(NamedTuple):
     """They are known to share the output folder, so only the files beside the code are copied."""
     backs_up: bool = False
     """The code's folder ends with the node, and the output folder does not."""
+    log_copies: str | None = None
+    """A folder that outlives the node, where the platform's own copy of its log does not."""
 
     @property
     def meets_on_disk(self) -> bool:
@@ -243,7 +245,8 @@ class AgentConfig(NamedTuple):
 
     def to_json(self) -> dict[str, object]:
         """With no secret's value: the agent takes those from its environment."""
-        config = self._map_texts(lambda text: without_secrets(text, self.secrets))
+        env = {**os.environ, **self.env}
+        config = self._map_texts(lambda text: without_secrets(text, self.secrets, env))
         fields = {"format": FORMAT, **config._asdict(), "dialect": self.dialect._asdict()}
         del fields["platform_config"]
         platform = self.platform_config._asdict() if self.platform_config else None

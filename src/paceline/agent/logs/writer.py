@@ -33,6 +33,7 @@ class Log:
         self._all = LogFile(f"{path}.log", SEGMENT_SIZE) if path else None
         self._events = LogFile(f"{path}.events") if path else None
         self._ending = EndingFile(f"{path}.ending") if path else None
+        self._copy: LogFile | None = None
         self._pipe = pipe
         self._needs_the_pipe = path is None
         self._backlog = bytearray()
@@ -44,6 +45,12 @@ class Log:
         self._warned: set[str] = set()
         if pipe is not None:
             os.set_blocking(pipe, False)
+
+    def copy_to(self, folder: str, name: str) -> None:
+        """Of what goes to standard output."""
+        with contextlib.suppress(OSError):  # the first write tells of it
+            os.mkdir(folder, 0o700)
+        self._copy = LogFile(os.path.join(folder, f"{name}.log"), SEGMENT_SIZE)
 
     def output(self, source: str, stream: str, data: bytes) -> None:
         now, mark = time.time(), b""
@@ -105,6 +112,8 @@ class Log:
     def _write(self, data: bytes) -> None:
         if self._all is None:
             self._send(self.number_lines(data))
+            if self._copy and (lost := self._copy.append(data)):
+                self.warn_once(f"cannot copy the log to the output folder ({lost.error.strerror})")
             return
         lost = self._all.append(data)
         self._needs_the_pipe = lost is not None

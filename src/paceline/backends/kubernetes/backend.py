@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import time
 from collections.abc import Iterator
@@ -41,7 +42,7 @@ with open("revision.partial", "w") as file:
 os.replace(file.name, "{FILE_NAME}")
 open("control", "a").write("restart\\n")
 """
-_REVISION_LIMIT = 1000 << 10  # a ConfigMap holds 1 MiB
+_REVISION_LIMIT = 1000 << 10  # a Secret holds 1 MiB
 _TRIES = 3
 _LOOKS_FOR_LOGS = 3
 _NO_OPERATOR = 10.0
@@ -119,7 +120,10 @@ class Kubernetes(Remote):
             self.cancel()  # the Job waits for that pod, which would begin the training anew
             return Observation(verdict["state"])
         if ended and not running:
-            return self._close(ended, has_all_logs)
+            seen = self._close(ended, has_all_logs)
+            if main and seen.state != "running":
+                self._delete_the_secrets(main, pods, has_all_logs)
+            return seen
         if ended or verdict or main is None:
             return Observation("running")
         self._move_dropped_pods(pods)
@@ -134,20 +138,21 @@ class Kubernetes(Remote):
             raise UsageError("no pod is running.", remedy="See: paceline status")
 
     def send_revision(self, revision: Revision) -> None:
-        """A ConfigMap is for later pods. To reach those that run, it would take a minute."""
+        """A Secret is for later pods. To reach those that run, it would take a minute."""
         text, name = codec.encode(revision).decode(), self.handle["name"]
         if len(text) > _REVISION_LIMIT:
             biggest = max(revision.files, key=lambda file: len(file.packed), default=None)
             what = biggest.name.removeprefix("code/") if biggest else "the arguments"
             raise UsageError(
-                f"the changes are over the 1 MiB of a ConfigMap, compressed. The biggest: {what}.",
+                f"the changes are over the 1 MiB of a Secret, compressed. The biggest: {what}.",
                 remedy="Name it in .pacelineignore, or stop the run first.",
             )
         revising.keep(revision, self.folder)
         metadata = {"name": f"{name}-revision", "labels": {RUN_LABEL: name}}
-        stored = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}
+        stored = {"apiVersion": "v1", "kind": "Secret", "metadata": metadata}
         if main := self._api.get(self._path):
-            self._apply(_owned_by(main, {**stored, "data": {FILE_NAME: text}}))
+            data = {FILE_NAME: base64.b64encode(text.encode()).decode()}
+            self._apply(_owned_by(main, {**stored, "data": data}))
         container, command = self._kind.container, [self.handle["python"], "-I", "-c", _REVISE]
         pods = [x["metadata"]["name"] for x in self._pods() if diagnosis.is_running(x, container)]
         with ThreadPoolExecutor(16) as pool:
@@ -172,7 +177,7 @@ class Kubernetes(Remote):
                 raise
             return
         with contextlib.suppress(RefusedError):
-            for kind in ("pod", "configmap", "secret"):
+            for kind in ("pod", "secret"):
                 api.delete(api.path("v1", kind), labelSelector=f"{RUN_LABEL}={name}")
             api.delete(api.path("v1", "service", name))
             if gang := GANGS.get(self.handle.get("gang") or ""):
@@ -305,6 +310,14 @@ class Kubernetes(Remote):
             return Observation("running")  # whoever follows the run wants its last lines now
         self._logs.finish()
         return ended._replace(has_all_logs=has_all_logs)
+
+    def _delete_the_secrets(self, main: Manifest, pods: list[Manifest], has_all_logs: bool) -> None:
+        api, selector = self._api, f"{RUN_LABEL}={self.handle['name']}"
+        with contextlib.suppress(UnreachableError):  # they then go with the job
+            if diagnosis.ending(main, pods, self._kind.container):
+                api.delete(api.path("v1", "secret"), labelSelector=selector)
+            elif has_all_logs:
+                self.cancel()  # its operator may yet make pods, which would wait for them for ever
 
     def _index(self, pod: Manifest) -> int:
         least, most = self.handle["nodes"]

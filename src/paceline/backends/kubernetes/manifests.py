@@ -108,12 +108,12 @@ def plan(job: Job, context: Context) -> Plan:
 
     private = {"private.json": planning.private_file(job, context)}
     owned = [made("Secret", name, immutable=True, stringData=private)]
+    # The code and the arguments may hold credentials too, and the role `view` reads ConfigMaps.
     for at, part in enumerate(parts):
         data = {f"part-{at:03}": base64.b64encode(part).decode()}
-        owned.append(made("ConfigMap", f"{name}-code-{at}", immutable=True, binaryData=data))
-    sources: list[Manifest] = [{"secret": {"name": name}}]
-    sources += [{"configMap": {"name": other["metadata"]["name"]}} for other in owned[1:]]
-    sources.append({"configMap": {"name": f"{name}-revision", "optional": True}})
+        owned.append(made("Secret", f"{name}-code-{at}", immutable=True, data=data))
+    sources: list[Manifest] = [{"secret": {"name": x["metadata"]["name"]}} for x in owned]
+    sources.append({"secret": {"name": f"{name}-revision", "optional": True}})
     storage.add("paceline-job", {"projected": {"sources": sources}}, "/paceline/job")
     if kind_name == "job":
         headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
@@ -137,8 +137,6 @@ def plan(job: Job, context: Context) -> Plan:
         kueue.enqueue(main, job.option["queue"])
     main = patches.merged(main, patch.rest)
     warnings = storage.warnings + kueue.allow_fewer_nodes(main, shape)
-    if kind_name == "trainjob" and job.secret:
-        warnings.append("a TrainJob never expires, so its Secret stays until `paceline rm`")
     requests = [main, *owned]
     facts = {
         "name": name,
@@ -170,8 +168,10 @@ def _archive(job: Job, context: Context, code: Bundle, kind: str, storage: _Stor
         stored_revision=f"/paceline/job/{revision.FILE_NAME}",
     )
     if job.output_dir and not context.dry:  # every dry run has the same id
-        counters = posixpath.join(storage.outputs, f".paceline-{context.run_id}.json")
-        platform_config = platform_config._replace(counters=counters, shares_counters=True)
+        ours = posixpath.join(storage.outputs, f".paceline-{context.run_id}")
+        platform_config = platform_config._replace(
+            counters=f"{ours}.json", shares_counters=True, log_copies=f"{ours}-logs"
+        )
     config = planning.config_in_image(job, context, platform_config, storage.outputs)
     config = config._replace(allows_takeover=job.nodes.min < job.nodes.max)
     return planning.archive(code, context, config, {}, CODE_LIMIT)

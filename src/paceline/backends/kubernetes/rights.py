@@ -10,7 +10,7 @@ from paceline.backends.kubernetes.kinds import Manifest
 
 _OWNED = ("create", "patch", "delete", "deletecollection")
 _NEEDED = {
-    **dict.fromkeys(("configmaps", "secrets", "services"), _OWNED),
+    **dict.fromkeys(("secrets", "services"), _OWNED),
     "pods": ("list", "deletecollection"),
     "pods/log": ("get",),
 }

@@ -17,7 +17,7 @@ from paceline.backends.cloud import Cloud
 from paceline.backends.journal import events_in
 from paceline.backends.mirror import Mirror
 from paceline.backends.oci.client import Client, RefusedError
-from paceline.backends.remote import Observation
+from paceline.backends.remote import Observation, UnreachableError
 from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:
@@ -92,7 +92,13 @@ class Oci(Cloud):
             if not ended or time.time() > ended.timestamp() + _SHUTDOWN_TIME:
                 self._cancel([run.id for run in runs if run.lifecycle_state not in _FINAL])
         ends = [run.time_finished for run in runs if run.time_started and run.time_finished]
-        return self.settled(self._meaning(live), max(ends).timestamp() if ends else None)
+        seen = self.settled(self._meaning(live), max(ends).timestamp() if ends else None)
+        is_over = seen.state not in ("pending", "running") and seen.has_all_logs
+        if is_over and self.handle.get("has_secrets") and "job" in self.handle:
+            with contextlib.suppress(UnreachableError):  # `paceline rm` tries again
+                self._delete(self.handle["job"])  # OCI cannot delete the artifact alone
+                self.update_handle(deleted=True)
+        return seen
 
     def messages(self) -> Iterator[tuple[str, str]]:
         place = Mirror(self.folder, "logging")
@@ -111,7 +117,7 @@ class Oci(Cloud):
 
     def discard(self) -> None:
         """By listing, since the reply that named a job or a run may have been lost."""
-        if "sent" not in self.handle:
+        if "sent" not in self.handle or self.handle.get("deleted"):
             return
         client, compartment = self._client, self.handle["compartment"]
         jobs = [self.handle["job"]] if "job" in self.handle else []

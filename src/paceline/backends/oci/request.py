@@ -87,12 +87,13 @@ def plan(job: Job, context: Context) -> Plan:
     if job.output_dir:
         platform_config = platform_config._replace(shares_outputs=True, backs_up=True)
     config = cloud.config_for(job, context, platform_config, outputs)
-    artifact = io.BytesIO()
+    archive, artifact = cloud.archive(job, context, config), io.BytesIO()
     with zipfile.ZipFile(artifact, "w") as file:  # Oracle asks for one root folder
-        file.writestr("paceline/job.pyz", cloud.archive(job, context, config))
+        file.writestr("paceline/job.pyz", archive)
     facts = {"name": name, "compartment": option["compartment"], **planning.facts(job)}
     facts |= {"sign_in": {key: option[key] for key in SIGN_IN if key in option}}
     facts |= {"multi_node": multi_node, "join_timeout": job.join_timeout}
+    facts["has_secrets"] = bool(job.secret) or _has_a_dotenv(archive)
     warnings = [
         "the outputs are lost when their node ends. To keep them, add --output-dir "
         "oci://BUCKET@NAMESPACE/PREFIX"
@@ -105,6 +106,11 @@ def plan(job: Job, context: Context) -> Plan:
     return Plan(
         [body, *runs], outputs, warnings=warnings, facts=facts, payload=payload, delay=delay
     )
+
+
+def _has_a_dotenv(archive: bytes) -> bool:
+    with zipfile.ZipFile(io.BytesIO(archive)) as file:
+        return any(name.endswith((".env", ".env.local")) for name in file.namelist())
 
 
 def _is_multi_node(job: Job, where: str) -> bool:

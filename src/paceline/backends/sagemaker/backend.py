@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from paceline.job.spec import Job
 
 _TIME_TO_APPEAR = 300.0
+_FOR_VERSIONS = "s3:ListBucketVersions and s3:DeleteObjectVersion"
 _DELETED = Observation("failed", "the job was deleted from SageMaker")
 _WAITING = ["Pending", "Starting", "LaunchingMLInstances", "PreparingTrainingStack", "Downloading"]
 _WAITING += ["DownloadingTrainingImage", "Interrupted", "Restarting"]
@@ -86,8 +87,11 @@ class SageMaker(Cloud):
         self._describe()
         yield Finding("ok", "access", f"SageMaker answers in {self.handle['region']}")
         self._upload(b"")
-        self._call("s3", "delete_object", **self._object)
-        yield Finding("ok", "bucket", f"you can write to {self._object['Bucket']}")
+        if self._delete_the_upload():
+            yield Finding("ok", "bucket", f"you can write to {self._object['Bucket']}")
+        else:
+            detail = f"{self._object['Bucket']} would keep a job's secrets as a version"
+            yield Finding("warning", "bucket", detail, f"Ask for {_FOR_VERSIONS}.")
 
     def create(self, plan: Plan) -> None:
         try:
@@ -177,8 +181,30 @@ class SageMaker(Cloud):
             ) from None
 
     def _delete_the_code(self) -> None:
-        self._call("s3", "delete_object", **self._object)
+        if not self._delete_the_upload():
+            where = "s3://{Bucket}/{Key}".format_map(self._object)
+            text = f"a version of {where} stays, with the job's secrets"
+            text += f". To delete it, you need {_FOR_VERSIONS}, and no object lock"
+            self.journal.add("note", level="warning", text=text, key="upload")
         self.update_handle(uploaded=False)
+
+    def _delete_the_upload(self) -> bool:
+        """Return whether it is gone. A bucket with versioning only hides what is deleted."""
+        if not self._call("s3", "delete_object", **self._object).get("DeleteMarker"):
+            return True
+        bucket = self._object
+        key = bucket.pop("Key")
+        try:
+            # A retry of the upload may have made several.
+            listed = self._call("s3", "list_object_versions", **bucket, Prefix=key)
+            for version in (*listed.get("Versions", ()), *listed.get("DeleteMarkers", ())):
+                if version["Key"] == key:
+                    self._call(
+                        "s3", "delete_object", **self._object, VersionId=version["VersionId"]
+                    )
+        except _RefusedError:
+            return False
+        return True
 
     def _describe(self) -> dict[str, Any] | None:
         try:

@@ -79,7 +79,8 @@ class SageMakerLocal(Local):
             for x in sources
         ]
         facts = revising.inherited(code, context, self._folder)
-        return Plan(requests, results, "", warnings, facts, (code, workdir, configs, sources))
+        payload = (code, workdir, configs, sources)
+        return Plan(requests, results, "", warnings, facts, payload, secrets=job.secret_values)
 
     def revise(self, revision: Revision, load_job: JobLoader) -> None:
         raise cloud.still_going(self._folder.name)

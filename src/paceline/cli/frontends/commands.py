@@ -38,7 +38,7 @@ class _Frontend(click.Command):
         call: Call = import_module(f"{__package__}.{self.name}").translate(ctx.params["arguments"])
         job, context = prepare(call.settings, None)
         launchers_own = (call.placement, call.extras, call.dialect, call.warnings)
-        secrets.refuse_in(launchers_own, job.secret, f"an option of paceline {self.name}")
+        secrets.refuse_in(launchers_own, job.secret_values, f"an option of paceline {self.name}")
         if job.on not in ("local", "ssh"):
             remedy = f"Run it inside the job that {job.on} starts, or use `paceline run`."
             problem = f"paceline {self.name} starts other machines only over ssh."

@@ -51,7 +51,7 @@ def visit(
             framework = next(iter(installed), framework) if job.framework == "auto" else framework
         yield from found
         job = job.model_copy(update={"framework": framework, "command": (script, framework)})
-        for name in (name for name in job.secret if name not in os.environ):
+        for name in (name for name in job.secret if name not in job.secret_values):
             found.append(Finding("problem", "secrets", f"{name} is not set", "Export it first."))
             yield found[-1]
         if not (backend.is_local and any(finding.state == "problem" for finding in found)):

@@ -26,8 +26,8 @@ class Baseline(BaseModel):
     metrics: dict[str, FiniteFloat]
 
     def changes(self, job: Job, path: Path) -> list[str]:
-        now = definition(job, path)
-        return sorted(key for key in {*now, *self.job} if now.get(key) != self.job.get(key))
+        now, then = definition(job, path), mask_for(job).message(self.job)
+        return sorted(key for key in {*now, *then} if now.get(key) != then.get(key))
 
 
 class _File(BaseModel):

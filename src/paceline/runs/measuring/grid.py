@@ -69,7 +69,7 @@ def subject(flags: Settings, file: Path | None, choice: Choice) -> Subject:
         else:
             flags[name] = Setting(value, where)
     job, found = load(flags, file, backends.NAMES)
-    secrets.refuse_in(choice, job.secret, _WHERE)  # it names the variant's runs
+    secrets.refuse_in(choice, job.secret_values, _WHERE)  # it names the variant's runs
     named = job.model_copy(update={"name": f"{job.title} {label(choice)}"[:200]})
     return with_arguments(Subject(named, settings.origins(found)), arguments)
 
