@@ -1,5 +1,7 @@
 """A secret's value is in no file that we store."""
 
+from pathlib import Path
+
 import pytest
 
 from paceline.agent.formats.protocol import NodeBroken, RunShell
@@ -84,3 +86,12 @@ def test_no_baseline_and_no_other_option_takes_that_credential(box):
     box.paceline("check", "--record", "-f", "job.yaml")
     assert CORE not in (box.work / "job.baseline.json").read_text()
     box.paceline("check", "-f", "job.yaml")
+
+
+@pytest.mark.parametrize("nodes", ["1", "1:2"])
+def test_the_default_output_folder_is_private_in_a_store_that_is_not(box, nodes):
+    (box.home / "outputs").mkdir(0o755, parents=True)
+    box.script("import os; print(os.environ['PACELINE_OUTPUT_DIR'])")
+    folder = Path(box.node("--nodes", nodes, "train.py").finish().lines()[0])
+    ours = [x for x in (folder, *folder.parents) if box.home in x.parents]
+    assert any(x.stat().st_mode & 0o077 == 0 for x in ours)

@@ -89,6 +89,7 @@ class Local:
             env[TOKEN_VARIABLE] = os.urandom(16).hex()
         if (output_dir := Path(first["output_dir"])).parent == shared_outputs(self._folder):
             output_dir.parent.mkdir(mode=0o700, exist_ok=True)
+            output_dir.mkdir(mode=0o700, exist_ok=True)  # the one above may have been there
         os.makedirs(output_dir, exist_ok=True)
         for request in requests:
             Path(request["log"] + ".json").write_text(json.dumps(request))
