@@ -505,3 +505,25 @@ def test_writes_that_cancel_out_do_not_end_the_template(box):
     launch(box, "train.py")
     assert launch(box, "train.py")[1] == alike("None True")
     assert "SANDBOX" not in next((box.home / "cache/warm").iterdir()).read_text()
+
+
+@pytest.mark.parametrize(
+    ("late", "value", "is_redone"),
+    [
+        ("from lib import Layer as Kind", "Kind.size", True),
+        ("import lib\nclass Kind(lib.Layer): pass", "Kind.size", True),
+        ("from lib import SIZE", "SIZE", True),
+        ("import lib", "lib.SIZE", False),
+    ],
+)
+def test_a_module_that_a_library_loads_later_sees_the_scripts_patch(box, late, value, is_redone):
+    box.install("late", f"{late}\nsize = lambda: {value}")
+    box.install(
+        "lib", "SIZE = 1\nclass Layer: size = 1\ndef build():\n import late\n return late.size()"
+    )
+    script(
+        box, "import lib\nlib.SIZE, lib.Layer = 2, type('L', (), {'size': 2})\nprint(lib.build())"
+    )
+    results = [box.run("train.py") for _ in range(3)]
+    assert [result.lines()[0] for result in results] == ["2"] * 3
+    assert ["redoing" in result.err for result in results] == [False, is_redone, False]

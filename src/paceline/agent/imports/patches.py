@@ -47,6 +47,9 @@ def _is_our_wrapper(value: object) -> bool:
     )
 
 
+_bases = vars(type)["__bases__"].__get__  # runs no code of a metaclass
+
+
 class _Table:
     """The attributes of one module or class, as they were."""
 
@@ -55,12 +58,12 @@ class _Table:
         self.packages = {top_level(label)}
         """All through which the script can reach it."""
         self._owner = owner
-        self._is_class = issubclass(type(owner), type)
+        self.is_class = issubclass(type(owner), type)
         self._standard = standard
         self.record()
 
     def record(self) -> None:
-        if self._is_class:
+        if self.is_class:
             self._live: Any = vars(self._owner)
             names = [
                 key
@@ -80,7 +83,7 @@ class _Table:
             ]
         self.values = {name: self._live[name] for name in names}
         self._contents: list[tuple[str, object, list[object]]] = []
-        level = [] if self._is_class else list(self.values.items())
+        level = [] if self.is_class else list(self.values.items())
         for _ in range(_DEPTH):
             found = [(n, v, held) for n, v in level if (held := _members(v)) is not None]
             self._contents += found
@@ -91,7 +94,7 @@ class _Table:
 
     def set(self, name: str, value: object) -> None:
         """Change an attribute in a way that counts as no patch."""
-        if self._is_class:
+        if self.is_class:
             if value is _GONE:
                 delattr(self._owner, name)
             else:
@@ -102,13 +105,17 @@ class _Table:
             self._live[name] = value
         self.values[name] = value
 
-    def patches(self) -> list[Patch]:
+    def replaced(self) -> list[Patch]:
         found = []
         now = list(map(self._live.get, self.values, itertools.repeat(_GONE)))
         if not all(map(operator.is_, now, self.values.values())):
             for (name, before), after in zip(self.values.items(), now):
                 if after is not before and not _is_our_wrapper(after):
                     found.append(Patch(self, name, before, after))
+        return found
+
+    def patches(self) -> list[Patch]:
+        found = self.replaced()
         for name, value, held in self._contents:
             if not _same(_members(value), held):
                 found.append(Patch(self, name, value, value))
@@ -129,6 +136,17 @@ class Patch(NamedTuple):
     def in_place(self) -> bool:
         """The attribute is the same object, whose contents have changed."""
         return self.before is self.after
+
+    def is_missed_by(self, module: dict[str, object]) -> bool:
+        """Whether that module took the old value: under the same name, or else as a callable."""
+        if self.in_place or self.table.is_class or self.before is None or self.after is _GONE:
+            return False
+        if not callable(self.before):
+            return module.get(self.name) is self.before
+        values = list(module.values())
+        if isinstance(self.before, type):
+            values += [base for x in values if issubclass(type(x), type) for base in _bases(x)]
+        return id(self.before) in map(id, values)
 
     def undo(self) -> None:
         self.table.set(self.name, self.before)
@@ -177,6 +195,11 @@ class Patches:
             if top_level(table.label) in sys.modules  # else it is preloaded, and still hidden
             for patch in table.patches()
         ]
+
+    def replaced(self) -> list[Patch]:
+        """Those that gave a module's name another value. They are quick to find."""
+        tables = (table for table in list(self._tables.values()) if not table.is_class)
+        return [patch for table in tables for patch in table.replaced()]
 
     def changed_torch_defaults(self) -> bool:
         return (

@@ -33,7 +33,7 @@ from ..imports.module_origin import (
     namespace,
     top_level,
 )
-from ..imports.patches import Patches
+from ..imports.patches import Patch, Patches
 from ..imports.process_state import HOOK, PATCHED, ProcessState, Variables
 from ..system.channel import Channel
 
@@ -72,6 +72,7 @@ class Recorder(importlib_bootstrap.Listener):
                 self._origins.count_as_installed(folder)
         self._patches = preloaded.patches if preloaded else Patches(self._origins)
         self._patched: set[str] = set()
+        self._accepted: list[Patch] = []
         self._patched_by_libraries: set[str] = set()
         """By those that this worker imported itself, and that the template therefore missed."""
         self._process_state = ProcessState()
@@ -160,11 +161,13 @@ class Recorder(importlib_bootstrap.Listener):
     def _accept_patches(self, module: str) -> None:
         """What an import changed is not the script's doing."""
         for patch in self._patches.accept():
+            self._accepted.append(patch)
             if top_level(module) not in patch.table.packages:
                 self._patched_by_libraries.update(PATCHED + name for name in patch.table.packages)
 
     def _claim(self, preloaded: Preloaded, roots: list[str]) -> None:
         circumstances = self._circumstances("")
+        patches = [] if circumstances.by_user else [*self._accepted, *self._patches.replaced()]
         for root in roots:
             if not preloaded.is_unclaimed(root):
                 continue
@@ -174,7 +177,9 @@ class Recorder(importlib_bootstrap.Listener):
                 disturbed |= self._patched_by_libraries
             self._replaying = True
             try:
-                mismatch = preloaded.claim(root, self._variables.changes, disturbed, step.midway)
+                mismatch = preloaded.claim(
+                    root, self._variables.changes, disturbed, step.midway, patches
+                )
             finally:
                 self._replaying = False
             if mismatch and self._guarding:

@@ -7,6 +7,7 @@ import io
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from random import Random
 from typing import Any
@@ -43,6 +44,13 @@ def reseed(generators: Iterable[Random]) -> None:
     for multiprocessing in filter(None, map(sys.modules.get, MULTIPROCESSING)):
         multiprocessing.current_process().authkey = os.urandom(32)
     vars(threading.main_thread())["_native_id"] = threading.get_native_id()
+
+
+def restart_the_log_clock() -> None:
+    """A record's `relativeCreated` counts from it."""
+    logging: Any = sys.modules.get("logging")
+    if hasattr(logging, "_startTime"):
+        logging._startTime = time.time_ns() if type(logging._startTime) is int else time.time()
 
 
 def take_variables(variables: Mapping[str, str]) -> None:

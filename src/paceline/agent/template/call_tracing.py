@@ -11,6 +11,7 @@ import builtins
 import functools
 import gc
 import io
+import operator
 import os
 import sys
 import warnings
@@ -26,7 +27,7 @@ from .journal import CALL, NOTICED, READ, READ_ALL, Journal
 from .plan import Write
 
 
-class _TracedCall:
+class TracedCall:
     """An object, not a function, so that it does not bind where a class keeps it."""
 
     def __init__(self, real: Any, replacement: Callable[..., Any]) -> None:
@@ -41,6 +42,9 @@ class _TracedCall:
 
     def __hash__(self) -> int:
         return hash(self.real)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.real,), 0)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("real"), name)
@@ -73,8 +77,8 @@ class CallTracer:
     def __init__(self, journal: Journal, origins: ModuleOrigins, varying: Collection[str]) -> None:
         self.files: dict[str, set[str]] = {}
         """The files that each import opened."""
-        self.on_path: Callable[[str], None] = lambda _: None
-        """Gets each path that an import opens or looks up."""
+        self.on_path: list[Callable[[str], None]] = []
+        """These get each path that an import opens or looks up."""
         self.deferred = DeferredAssignments(journal)
         self._journal = journal
         self._origins = origins
@@ -93,9 +97,9 @@ class CallTracer:
             self._undo.pop()()
         for module in list(sys.modules.values()):
             attributes = namespace(module)
-            if _TracedCall in map(type, attributes.values()):  # `from os import getpid`
+            if TracedCall in map(type, attributes.values()):  # `from os import getpid`
                 attributes.update(
-                    {k: v.real for k, v in attributes.items() if isinstance(v, _TracedCall)}
+                    {k: v.real for k, v in attributes.items() if isinstance(v, TracedCall)}
                 )
         mark_unsafe = self._journal.mark_unsafe
         if any(placeholder() is not None for placeholder, _ in self._placeholders):
@@ -123,7 +127,7 @@ class CallTracer:
         setattr(owner, name, replacement)
 
         def undo() -> None:
-            if isinstance(replacement, _TracedCall):
+            if isinstance(replacement, TracedCall):
                 replacement.call = real
             if getattr(owner, name, None) is not replacement:
                 return  # a library has wrapped it in turn
@@ -135,7 +139,7 @@ class CallTracer:
         self._undo.append(undo)
 
     def instead(self, owner: Any, name: str, call: Callable[..., Any]) -> None:
-        self.replace(owner, name, _TracedCall(getattr(owner, name), call))
+        self.replace(owner, name, TracedCall(getattr(owner, name), call))
 
     def before(self, owner: Any, name: str, note: Callable[..., None]) -> None:
         real = getattr(owner, name)
@@ -192,7 +196,8 @@ class CallTracer:
             if isinstance(file, (str, bytes, os.PathLike)) and not os.path.isabs(file):
                 self.notice(process_state.CWD)
             elif isinstance(file, str):
-                self.on_path(file)
+                for note in self.on_path:
+                    note(file)
 
         def opened(file: object = None) -> None:
             if not isinstance(file, (str, bytes, os.PathLike)):

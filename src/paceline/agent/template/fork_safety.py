@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _random
 import contextlib
 import functools
 import mmap
@@ -121,11 +122,11 @@ class ForkSafetyCheck:
             return self._redo_numpy_draws(before)
         after = random.getstate()
         bits = (after[1][-1] - before[1][-1]) % 624 * 32
-        trial = random.Random(0)
-        trial.setstate(before)
+        trial = _random.Random(0)  # the native class, which no stand-in watches
+        trial.setstate(before[1])
         trial.getrandbits(bits)
         self._journal.add(CALL, functools.partial(random.getrandbits, bits))
-        return trial.getstate() == after
+        return bool(trial.getstate() == after[1])
 
     def _redo_numpy_draws(self, before: Any) -> bool:
         generator: Any = vars(sys.modules["numpy.random.mtrand"])["_rand"]

@@ -1,28 +1,28 @@
-"""Watches for imports that take what each process needs for itself: its id, or a random value."""
+"""Watches for imports that take what each process needs for itself: its id, or a temporary file."""
 
 from __future__ import annotations
 
 import functools
 import os
-import random
 import sys
 import tempfile
-import weakref
 from typing import Any, Callable
 
-from ..imports.module_origin import STANDARD, ModuleOrigins, top_level
-from .after_fork import MULTIPROCESSING
+from ..imports.module_origin import STANDARD, ModuleOrigins
 from .call_tracing import CallTracer, callers
 from .journal import Journal
 
 # These keep no pid or random number beyond the call, or check the pid before they reuse one.
 _CAREFUL_CALLERS = ("logging", "tempfile")
-# A worker reseeds numpy's generator. The others make private keys, docstring examples and a
-# telemetry label, none of which reaches a result.
-_HARMLESS_ENTROPY = ("numpy", "scipy", "sympy", "torch", "transformers")
-_SHARED_ENTROPY = "makes a random value at import, which all ranks would share"
 # Before 2.10, torch writes a module of its own to a temporary folder, and imports it from there.
 _GENERATES_MODULES = "torch.distributed.nn.jit.instantiator"
+
+
+def is_careful(module: str, origins: ModuleOrigins) -> bool:
+    """Whether the call that is under way in this module's import is the standard library's own."""
+    if origins.of_module(module) == STANDARD:
+        return True
+    return any(caller in _CAREFUL_CALLERS for caller in callers(3))
 
 
 class _Taking:
@@ -57,8 +57,6 @@ class IdentityWatch:
         on_folder: Callable[[str], None],
     ) -> None:
         """`on_folder` gets a temporary folder that all workers share, and none removes."""
-        self.generators: dict[int, weakref.ref[random.Random]] = {}
-        """Those that imports last seeded from the system, so that each worker must again."""
         self.temporary: dict[str, str] = {}
         """Each temporary path, with the module that made it."""
         self._journal = journal
@@ -67,13 +65,9 @@ class IdentityWatch:
         self._pid = os.getpid()
         self._takings: list[_Taking] = []
         self._fork_aware: set[str] = set()
-        self._seeded: list[tuple[str, random.Random, object]] = []
         tracer.instead(os, "getpid", functools.partial(self._getpid, os.getpid))
         tracer.before(os, "register_at_fork", lambda: self._fork_aware.add(callers(1)[0]))
-        tracer.on_path = self._on_path
-        tracer.before(os, "urandom", self._on_entropy)
-        tracer.before(random, "_urandom", self._on_entropy)
-        tracer.replace(random.Random, "seed", self._seeder(random.Random.seed))
+        tracer.on_path.append(self._on_path)
         for name in ("mkdtemp", "_mkstemp_inner"):
             make = functools.partial(self._make_temporary, getattr(tempfile, name))
             tracer.instead(tempfile, name, make)
@@ -83,9 +77,6 @@ class IdentityWatch:
         for taking in self._takings:
             if taking.package not in self._fork_aware and not _only_measured_itself(taking):
                 mark_unsafe("calls getpid at import", taking.owner)
-        for owner, generator, state in self._seeded:
-            if id(generator) in self.generators and generator.getstate() != state:
-                mark_unsafe(_SHARED_ENTROPY, owner)
         for path, owner in self.temporary.items():
             if os.path.lexists(path):
                 mark_unsafe("makes a temporary file or folder at import", owner)
@@ -95,13 +86,8 @@ class IdentityWatch:
             folder._finalizer.detach()
             folder._rmtree = lambda *_, **__: None
 
-    def _is_excused(self) -> bool:
-        if self._origins.of_module(self._journal.current) == STANDARD:
-            return True
-        return any(caller in _CAREFUL_CALLERS for caller in callers(3))
-
     def _getpid(self, real: Callable[[], int]) -> int:
-        if self._is_excused():
+        if is_careful(self._journal.current, self._origins):
             return real()
         pid = _Pid(real())
         pid.taking = _Taking(self._journal.current, callers(1)[0])
@@ -115,27 +101,6 @@ class IdentityWatch:
             known = any(path is other for other in last.paths)
             if last.owner == self._journal.current and not known:
                 last.paths.append(path)
-
-    def _may_be_random(self) -> bool:
-        current = self._journal.current
-        if top_level(current) in _HARMLESS_ENTROPY or current in MULTIPROCESSING:
-            return True
-        return self._is_excused()
-
-    def _on_entropy(self, *_: object) -> None:
-        if not self._may_be_random():
-            self._journal.mark_unsafe(_SHARED_ENTROPY)
-
-    def _seeder(self, real: Callable[..., None]) -> Callable[..., None]:
-        def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
-            real(generator, a, version)
-            self.generators.pop(id(generator), None)
-            if a is None:
-                self.generators[id(generator)] = weakref.ref(generator)
-                if not self._may_be_random():
-                    self._seeded.append((self._journal.current, generator, generator.getstate()))
-
-        return seed
 
     def _make_temporary(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         made = make(*args, **kwargs)

@@ -73,6 +73,7 @@ def _stand_by(line: int) -> None:
     if len(fds) < _FDS_PER_WORKER:
         os._exit(0)
     after_fork.take_descriptors(fds)
+    after_fork.restart_the_log_clock()
 
 
 def _give_up(channel: Channel, why: messages.Result) -> NoReturn:
@@ -114,6 +115,8 @@ def _build(channel: Channel, build: messages.Build) -> tuple[Preloaded, list[Ran
             shutil.rmtree(path, ignore_errors=True)
             with contextlib.suppress(OSError):
                 os.unlink(path)
+        if observer.variation.refusal:
+            _give_up(channel, messages.Refusal(observer.variation.refusal, of_any_plan=True))
         blamed, rest = observer.verdict()
         found_unsafe = messages.FoundUnsafe(
             unsafe_modules={
@@ -135,7 +138,7 @@ def _build(channel: Channel, build: messages.Build) -> tuple[Preloaded, list[Ran
             read.add(file)
             loaded += 1
     freshness = Freshness(origins, site, files)
-    generators = [g for reference in observer.identity.generators.values() if (g := reference())]
+    generators = [g for reference in observer.variation.generators.values() if (g := reference())]
     preloaded = Preloaded(journal, steps, origins, observer.patches, freshness)
     channel.send(messages.Built(loaded, preloaded.packages, observer.own_module))
     return preloaded, generators

@@ -77,6 +77,8 @@ class Refusal(NamedTuple):
     """No template can serve this job."""
 
     reason: str
+    of_any_plan: bool = False
+    """Not even one that was built earlier, with fewer modules."""
 
 
 class Fresh(NamedTuple):

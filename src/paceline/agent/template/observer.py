@@ -25,6 +25,7 @@ from .identity import IdentityWatch
 from .journal import CALL, REDO, Journal
 from .own_packages import OwnPackageWatch, Refused
 from .plan import Import, Step, Write
+from .variation import VariationWatch
 
 _FILTERS = warnings.filters
 # Sampling around every module of torch would add a fifth to the import. Past this many modules
@@ -63,6 +64,7 @@ class Observer(importlib_bootstrap.Listener):
         self._fork_safety = ForkSafetyCheck(self.journal, origins)
         self.tracer = CallTracer(self.journal, origins, varying)
         self.identity = IdentityWatch(self.journal, origins, self.tracer, on_folder)
+        self.variation = VariationWatch(self.journal, origins, self.tracer, own_packages)
         self._cuda = CudaWatch(self.journal, self.tracer)
         self.own_packages = OwnPackageWatch(self.journal, self.tracer, own_packages)
         self._stream_references = self._count_stream_references()
@@ -83,6 +85,7 @@ class Observer(importlib_bootstrap.Listener):
         stop_listening()
         self.tracer.remove()
         self.identity.judge()
+        self.variation.judge()
         self.refusal = self._fork_safety.judge()
         filters: Any = warnings.filters
         filters[:], sys.path[:] = self._original["filters"], self._original["path"]
@@ -139,6 +142,7 @@ class Observer(importlib_bootstrap.Listener):
             journal.mark_unsafe(_NEVER.get(name, ""))
         if process_state.HOOK in journal.disturbed and "." not in name:
             journal.mark_out_of_order(process_state.HOOK)
+        self.variation.follow(journal.current)
         self.own_packages.follow()
 
     def end(self, name: str, error: BaseException | None) -> None:
@@ -155,6 +159,7 @@ class Observer(importlib_bootstrap.Listener):
                 self.tracer.notice(process_state.CPUS)  # thread pools size themselves by them
             if not error:
                 self.identity.on_loaded(name)
+                self.variation.on_loaded(name)
                 self._cuda.on_loaded(name)
         for imported in journal.imports[name] if journal.disturbed else ():
             fact = process_state.PATCHED + top_level(imported)
@@ -162,6 +167,7 @@ class Observer(importlib_bootstrap.Listener):
                 journal.mark_out_of_order(fact)
         self._sample(journal.stack[-2] if journal.stack[1:] else "")
         journal.leave()
+        self.variation.follow(journal.current)
         self.own_packages.follow()
 
     def _write(self, step: Write) -> None:

@@ -1,7 +1,7 @@
 """Lets a large package of the user's own be preloaded, such as a library run from its clone.
 
-A library's import sets things up. The user's code may also note the time, look for a checkpoint or
-make a folder, which each attempt must do for itself. So every call that it makes is looked at.
+A library's import sets things up. The user's code may also look for a checkpoint or make a
+folder, which each attempt must do for itself. So every call that it makes is looked at.
 """
 
 from __future__ import annotations
@@ -22,13 +22,8 @@ from .journal import Journal
 _LARGE = 1_000_000  # bytes of source, which take about a tenth of a second to import
 _MOST_FOLDERS = 2000
 
-_CLOCKS = (
-    *("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns"),
-    *("localtime", "gmtime", "strftime", "ctime", "now", "utcnow", "today"),
-)
 # Libraries do these for themselves, so they count only where the user's code does them directly.
 _DIRECT = {
-    **dict.fromkeys(_CLOCKS, "reads the clock"),
     **dict.fromkeys(("access", "readlink", "statvfs"), "looks at the file system"),
     **dict.fromkeys(("getppid", "getpgid"), "asks about its process"),
 }
@@ -37,7 +32,7 @@ _ANYWHERE = {
     **dict.fromkeys(("fork_exec", "posix_spawn", "system"), "runs a program"),
     **dict.fromkeys(("connect", "bind", "getaddrinfo"), "uses the network or a database"),
 }
-_SYSTEM = ("time", "datetime", "date", "posix", "_posixsubprocess", "socket", "_socket", "_sqlite3")
+_SYSTEM = ("posix", "_posixsubprocess", "socket", "_socket", "_sqlite3")
 _LOG_CALLS = ("debug", "info", "warning", "error", "exception", "critical", "log")
 
 

@@ -14,8 +14,15 @@ from types import ModuleType
 
 from ..formats.worker_messages import Mismatch
 from ..imports import process_state
-from ..imports.module_origin import INSTALLED, STANDARD, ModuleOrigins, lineage, top_level
-from ..imports.patches import Patches
+from ..imports.module_origin import (
+    INSTALLED,
+    STANDARD,
+    ModuleOrigins,
+    lineage,
+    namespace,
+    top_level,
+)
+from ..imports.patches import Patch, Patches
 from ..imports.process_state import Changes
 from . import lazy_packages
 from .freshness import Freshness
@@ -85,11 +92,18 @@ class Preloaded:
         return name in self._unclaimed
 
     def claim(
-        self, root: str, changes: Changes, disturbed: Collection[str], midway: bool
+        self,
+        root: str,
+        changes: Changes,
+        disturbed: Collection[str],
+        midway: bool,
+        patches: Sequence[Patch],
     ) -> Mismatch | None:
         """Make `root` and all that it imported the worker's. Return the first difference.
 
         `midway`: the user's code asks for it, after doing more than importing.
+        `patches`: those so far, if a library asks for it. Libraries change their own packages all
+        the time, so there a patch counts only for a module that is seen to have missed it.
         """
         mismatch = self._reveal(top_level(root))
         claimed = [root]
@@ -110,6 +124,7 @@ class Preloaded:
             or (self._check_contents(claimed) if midway else None)
             or self._check_files(claimed)
             or self._check_patches(claimed, disturbed)
+            or self._check_copies(claimed, patches)
             or self._replay(claimed, changes, disturbed)
         )
 
@@ -172,6 +187,15 @@ class Preloaded:
                 for name in claimed:
                     if package in map(top_level, self._imports[name]):
                         return _out_of_order(name, fact)
+        return None
+
+    def _check_copies(self, claimed: list[str], patches: Sequence[Patch]) -> Mismatch | None:
+        for patch in patches:
+            for name in claimed:
+                is_near = not patch.table.packages.isdisjoint(map(top_level, self._imports[name]))
+                is_missed = is_near and patch.is_missed_by(namespace(sys.modules.get(name)))
+                if is_missed and self.origins.of_module(name) != STANDARD:
+                    return Mismatch(name, f"is imported after {patch.label} is replaced")
         return None
 
     def _replay(

@@ -309,6 +309,8 @@ class WarmStartManager:
             self._why_cold = "the template process could not start"
             if isinstance(answer, messages.Refusal):
                 self._why_cold = answer.reason
+                if answer.of_any_plan:
+                    self._discard()
             self._cache = cache if self._ready else None
             return
         cache.save()
