@@ -17,6 +17,10 @@ from .imports.module_origin import OURS
 
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF + 1) - 1
 
+MULTIPROCESSING = r"/(multiprocessing|multiprocess|billiard)/"
+"""The standard package and its forks. datasets uses the second."""
+PROCESS_CODE = re.compile(MULTIPROCESSING + r"process\.py$")
+
 Frame = tuple[str, int, str]
 
 _DEEPEST = 60
@@ -36,6 +40,7 @@ _MPI_CALL = re.compile(
     r"(?i)\.(barrier|bcast|(all)?(reduce|gather)v?|alltoall[vw]?|(reduce_)?scatterv?|(send)?recv)\("
 )
 _LIBRARIES = ("-packages/", "<frozen ", "<string>", os.path.dirname(os.__file__) + os.sep)
+_WAITS_FOR_WORK = re.compile(MULTIPROCESSING + r"|/(selectors|threading|socket)\.py$|/loky/")
 _DUMPED = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
@@ -58,8 +63,15 @@ def parse_dump(dump: str) -> list[Frame]:
 
 def since_the_fork(frames: Sequence[Frame]) -> Sequence[Frame]:
     """A child of multiprocessing still has its parent's frames below its own."""
-    starts = [at for at, x in enumerate(frames) if x[0].endswith("/multiprocessing/process.py")]
+    starts = [at for at, x in enumerate(frames) if PROCESS_CODE.search(x[0])]
     return frames[starts[-1] + 1 :] if starts else frames
+
+
+def has_a_task(frames: Sequence[Frame]) -> bool:
+    """Of a process in a pool, since the fork."""
+    if not frames:
+        return False
+    return any(is_the_users(x[0]) for x in frames) or not _WAITS_FOR_WORK.search(frames[-1][0])
 
 
 def describe(frames: Sequence[Frame]) -> Position:

@@ -152,6 +152,41 @@ def test_what_keeps_a_finished_script_from_exiting_shows_its_stack(box, holder, 
     launcher.finish()
 
 
+@pytest.mark.parametrize(
+    "work",
+    [
+        "import multiprocess as m; (p := m.Process(target=tokenize, args=[2])).start(); p.join()",
+        "import multiprocess as m; m.get_context('spawn').Pool(3).map(tokenize, range(3), 1)",
+        "import multiprocessing as m; m.Manager(), m.Pool(3).map(tokenize, range(3), 1)",
+        "import concurrent.futures as f; list(f.ProcessPoolExecutor(3).map(tokenize, range(3)))",
+        pytest.param(
+            "import joblib; joblib.Parallel(2)(map(joblib.delayed(tokenize), range(3)))",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "from datasets import Dataset; Dataset.from_dict({'n': [0, 2]})"
+            ".map(tokenize, input_columns='n', num_proc=2)",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_stuck_process_of_a_pool_shows_its_stack(box, work):
+    box.script(f"""
+        def tokenize(number):
+            import helpers
+            if number == 2:
+                helpers.mark("stuck")
+                helpers.forever()
+        if __name__ == "__main__":
+            {work}
+    """)
+    launcher = box.start("train.py")
+    heading = f"Stack of its child process {box.marked('stuck')}:"
+    wait_for(lambda: "in tokenize" in box.paceline("stacks").out.partition(heading)[2], timeout=60)
+    launcher.process.terminate()
+    launcher.finish(143)
+
+
 def test_a_crash_of_faulthandler_does_not_hide_an_abort(box):
     box.script("""
         import faulthandler, os, signal, sys

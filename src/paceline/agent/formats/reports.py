@@ -86,6 +86,8 @@ class Awaited(NamedTuple):
     pid: int = 0
     place: str = ""
     brief: str = ""
+    is_any: bool = False
+    """It is whichever of the rank's processes has a task, which the agent finds out."""
 
 
 class Position(NamedTuple):

@@ -70,6 +70,8 @@ class RunScript(NamedTuple):
     first_attempt_at: float
     """On this node, by the wall clock."""
     resume: ResumeOptions
+    locks: str
+    """The folder of its `HeldLocks`."""
 
 
 class BecomeTemplate(NamedTuple):

@@ -10,6 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .module_origin import OURS, STANDARD, ModuleOrigins, namespace, top_level
+from .traced_call import TracedCall
 
 # Their state is followed in detail elsewhere.
 _UNWATCHED = {"sys", "warnings", "__main__", "os.putenv", "os.unsetenv"}
@@ -42,6 +43,8 @@ def _same(now: Sequence[object] | None, before: Sequence[object]) -> bool:
 
 def _is_our_wrapper(value: object) -> bool:
     """The runner puts it there in every worker, warm or cold, and it changes no result."""
+    if type(value) is TracedCall:
+        value = value.call
     return type(value) is FunctionType and value.__code__.co_filename.startswith(
         (OURS + "runner/", OURS + "libraries/")
     )

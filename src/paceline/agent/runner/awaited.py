@@ -3,40 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import re
 import sys
 from collections.abc import Sequence
-from typing import Any, Callable
+from typing import Any
 
 from .. import stacks
 from ..formats.reports import Awaited
 from ..libraries.torch import loaders
-from ..libraries.wrapping import wrap
 
-# A forked child inherits the handler. One that is a fresh interpreter runs this as it starts.
-_REGISTER = """
-import contextlib, faulthandler, os
-with contextlib.suppress(OSError):
-    faulthandler.register(number, os.open(path, os.O_WRONLY | os.O_NONBLOCK), all_threads=False)
-"""
-
-
-class _Registration:
-    def __init__(self, path: str) -> None:
-        self._path = path
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return exec, (_REGISTER, {"number": int(stacks.DUMP_SIGNAL), "path": self._path})
-
-
-def let_children_show_their_stacks(faults: int) -> None:
-    """Once `multiprocessing.spawn` is loaded. `faults`: the descriptor that the agent reads."""
-    registration = _Registration(f"/proc/{os.getpid()}/fd/{faults}")
-
-    def get_preparation_data(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return {**real(*args, **kwargs), "paceline": registration}
-
-    wrap(sys.modules["multiprocessing.spawn"], get_preparation_data)
+_POOL = re.compile(stacks.MULTIPROCESSING + r"|/joblib/parallel\.py$|/datasets/utils/py_utils\.py$")
 
 
 def find(frames: Sequence[stacks.LiveFrame]) -> Awaited | None:
@@ -48,7 +24,7 @@ def find(frames: Sequence[stacks.LiveFrame]) -> Awaited | None:
                 return _thread(
                     stacks.variables(frame)["self"] if name == "join" else _not_a_daemon()
                 )
-            if file.endswith("/multiprocessing/process.py") and name == "join":
+            if stacks.PROCESS_CODE.search(file) and name == "join":
                 return _process("its child process", stacks.variables(frame)["self"].pid)
             if file.endswith("/subprocess.py") and name in ("wait", "communicate"):
                 return _process("its child process", stacks.variables(frame)["self"].pid)
@@ -60,7 +36,18 @@ def find(frames: Sequence[stacks.LiveFrame]) -> Awaited | None:
                 return _process(
                     "its DataLoader process", loaders.awaited_pid(stacks.variables(frame)["self"])
                 )
-    return None
+    return Awaited("its child process", is_any=True) if _waits_for_a_pool(frames) else None
+
+
+def _waits_for_a_pool(frames: Sequence[stacks.LiveFrame]) -> bool:
+    """Or for a queue. Neither knows which process has the work."""
+    for file, _, _ in reversed(stacks.plain(frames)):
+        if stacks.is_the_users(file):
+            break
+        is_a_future = file.endswith("/concurrent/futures/_base.py")
+        if _POOL.search(file) or (is_a_future and "concurrent.futures.process" in sys.modules):
+            return True
+    return False
 
 
 def _process(what: str, pid: int) -> Awaited:

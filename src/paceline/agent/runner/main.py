@@ -22,8 +22,9 @@ from ..formats.worker_messages import (
 from ..imports.module_origin import ModuleOrigins, OwnPackage
 from ..libraries import catalogue
 from ..system.channel import Channel, move_away
-from . import awaited, ending, own_files, script, seeds, sigterm, spawn_entry
+from . import ending, fresh_children, own_files, script, seeds, sigterm, spawn_entry
 from .hooks import Hooks
+from .locks import LockWatch
 from .probe import Probe
 from .recorder import Recorder
 from .resuming import Resuming
@@ -82,6 +83,7 @@ def _work(
     faulthandler.enable(faults)
     faulthandler.register(stacks.DUMP_SIGNAL, faults, all_threads=False)
     sigterm.watch(channel, tell)
+    locks = LockWatch(greeting.locks)
     probe = vars(sys.modules["_paceline"])["probe"] = Probe(channel, tell)
     resuming = probe.resuming = Resuming(greeting, move_away(MEMORY_FD), tell)
 
@@ -106,6 +108,7 @@ def _work(
 
     def stepped() -> None:
         probe.stepped()
+        locks.stepped()
         if probe.steps.count == 1:
             recorder.settle()
             tell_own_files()
@@ -128,9 +131,9 @@ def _work(
     for module in catalogue.ADAPTERS:
         recorder.when_loaded(module, functools.partial(catalogue.attach, hooks, module))
     recorder.when_loaded(spawn_entry.MODULE, lambda: spawn_entry.install(probe.spawned))
-    recorder.when_loaded(
-        "multiprocessing.spawn", lambda: awaited.let_children_show_their_stacks(faults)
-    )
+    for module in fresh_children.MODULES:
+        equip = functools.partial(fresh_children.equip, module, faults, greeting.locks)
+        recorder.when_loaded(module, equip)
 
     tell_own_files()
     failure: BaseException | None = None

@@ -7,17 +7,16 @@ only their output shows that they are alive.
 from __future__ import annotations
 
 import contextlib
-import operator
 import sys
 import time
 from importlib import import_module
 from typing import Any, Callable
 
 from ..formats.worker_messages import Ask, FromWorker, Pulse, Question, Request
-from ..imports.module_origin import OURS
 from ..libraries.torch import hooks as torch_hooks
 from ..system.channel import Channel
 from . import ending
+from .fresh_children import Call, with_our_package
 from .probe import Probe
 from .spawned import ChildAdvanced, ChildFailure, ChildIsARank, ChildStarted, SpawnedProcesses
 
@@ -25,12 +24,6 @@ MODULE = "torch.multiprocessing.spawn"
 
 _PERIOD = 0.25
 _TRACEBACK_LIMIT = 10_000  # several of them must fit into a socket's buffer
-
-# As `boot.py` does it, since a fresh interpreter has nothing of ours on its path.
-_LOAD_PACKAGE = """
-import sys
-sys.modules.setdefault("_paceline", type(sys)("_paceline")).__path__ = [folder]
-"""
 
 
 def install(spawned: SpawnedProcesses) -> None:
@@ -40,16 +33,6 @@ def install(spawned: SpawnedProcesses) -> None:
             module._wrap = _Entry(module._wrap, spawned.open())
 
 
-class _Call:
-    """Unpickles as what the call returns."""
-
-    def __init__(self, function: Callable[..., Any], *args: object) -> None:
-        self._recipe = (function, args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._recipe
-
-
 class _Entry:
     def __init__(self, real: Callable[..., None], parent: Channel) -> None:
         self._real = real
@@ -57,13 +40,9 @@ class _Entry:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self._parent.is_open():
-            return getattr, (_Call(import_module, MODULE), "_wrap")
+            return getattr, (Call(import_module, MODULE), "_wrap")
         descriptor = sys.modules["multiprocessing.reduction"].DupFd(self._parent.fd)
-        load = _Call(exec, _LOAD_PACKAGE, {"folder": OURS.rstrip("/")})
-        return operator.getitem, (
-            (load, _Call(_in_a_fresh_interpreter, descriptor, ending.secrets)),
-            1,
-        )
+        return with_our_package(_in_a_fresh_interpreter, descriptor, ending.secrets).__reduce__()
 
     def __call__(self, function: Callable[..., Any], process: int, *rest: Any) -> None:
         child = _Child(self._parent, process)

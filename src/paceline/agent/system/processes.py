@@ -164,6 +164,12 @@ def catches(pid: int, number: int) -> bool:
     return bool(int(status(pid, "SigCgt") or "0", 16) >> (number - 1) & 1)
 
 
+def is_handling(pid: int, number: int) -> bool:
+    """The signal is still to arrive, or its handler runs in the main thread."""
+    fields = _status_fields(pid)
+    return any(int(fields.get(x, "0"), 16) >> (number - 1) & 1 for x in ("ShdPnd", "SigBlk"))
+
+
 def send(pid: int, number: int) -> None:
     """Signal a process, or with a negative id its group, if it is still there."""
     with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -11,7 +11,6 @@ import builtins
 import functools
 import gc
 import io
-import operator
 import os
 import sys
 import warnings
@@ -22,32 +21,10 @@ from typing import Any, Callable
 from ..imports import process_state
 from ..imports.module_origin import OURS, STANDARD, ModuleOrigins, namespace, top_level
 from ..imports.process_state import Variables
+from ..imports.traced_call import TracedCall
 from .deferred import DeferredAssignments
 from .journal import CALL, NOTICED, READ, READ_ALL, Journal
 from .plan import Write
-
-
-class TracedCall:
-    """An object, not a function, so that it does not bind where a class keeps it."""
-
-    def __init__(self, real: Any, replacement: Callable[..., Any]) -> None:
-        self.real = real
-        self.call = replacement
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.call(*args, **kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self.real  # for `os.stat in os.supports_fd`
-
-    def __hash__(self) -> int:
-        return hash(self.real)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((self.real,), 0)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("real"), name)
 
 
 class _Walked(str):

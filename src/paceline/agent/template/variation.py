@@ -18,9 +18,10 @@ from collections.abc import Collection
 from typing import Any, Callable
 
 from ..imports.module_origin import STANDARD, ModuleOrigins, namespace, top_level
+from ..imports.traced_call import TracedCall
 from . import literals
 from .after_fork import MULTIPROCESSING
-from .call_tracing import CallTracer, TracedCall, callers
+from .call_tracing import CallTracer, callers
 from .identity import is_careful
 from .journal import Journal
 

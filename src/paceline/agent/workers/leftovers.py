@@ -11,7 +11,7 @@ from ..system import cleaners, processes
 from .worker import Worker
 
 _TIME_TO_CLEAN = 5.0
-_LOADER = "pt_data_worker"  # the name that torch gives to a DataLoader's processes
+LOADER = "pt_data_worker"  # the name that torch gives to a DataLoader's processes
 
 
 class Leftovers:
@@ -67,5 +67,5 @@ class Leftovers:
 
 
 def _is_an_orphaned_loader(pid: int) -> bool:
-    is_loader = processes.status(pid, "Name") == _LOADER
+    is_loader = processes.status(pid, "Name") == LOADER
     return is_loader and processes.status(pid, "PPid") == str(os.getpid())

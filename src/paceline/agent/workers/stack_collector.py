@@ -7,17 +7,19 @@ from collections.abc import Sequence
 from typing import Callable
 
 from .. import stacks
-from ..formats.reports import Awaited, RankSnapshot, RankState
+from ..formats.reports import Awaited, Position, RankSnapshot, RankState
 from ..formats.traffic import Traffic
 from ..formats.worker_messages import Question
 from ..system import processes
 from ..system.loop import Loop
+from .leftovers import LOADER
 from .worker import Worker
 
 _ANSWER_TIME = 1.5
 _TRAFFIC_TIME = 2.5
 _DUMP_TIME = 0.3
 _POLL = 0.02
+_SEARCH_TIME, _SEARCH_POLL = 0.6, 0.002
 
 
 class StackCollector:
@@ -29,7 +31,7 @@ class StackCollector:
         self._loop = loop
         self._workers = [x for x in workers if x.alive and not x.keeps_the_store]
         self._on_done = on_done
-        self._began = time.monotonic()
+        self._began = self._dumped_at = time.monotonic()
         for worker in self._workers:
             worker.position = worker.traffic = None
             worker.ask(Question.POSITION)
@@ -50,10 +52,55 @@ class StackCollector:
         pids = [pid for pid in map(_pid_to_dump, asked) if pid and _can_dump(pid)]
         for pid in pids:
             processes.send(pid, stacks.DUMP_SIGNAL)
-        self._timer = self._loop.after(_DUMP_TIME if pids else 0, self._finish)
+        searches = [_Search(x) for x in asked if x.position and _awaits_any(x.position)]
+        self._dumped_at = time.monotonic()
+        self._await_dumps(searches, _DUMP_TIME if pids else 0)
 
-    def _finish(self) -> None:
-        self._on_done([_snapshot(worker) for worker in self._workers if worker.alive])
+    def _await_dumps(self, searches: list[_Search], at_least: float) -> None:
+        waited = time.monotonic() - self._dumped_at
+        going_on = [search for search in searches if waited < _SEARCH_TIME and search.advance()]
+        if going_on or waited < at_least:
+            pause = _SEARCH_POLL if going_on else at_least - waited
+            self._timer = self._loop.after(pause, lambda: self._await_dumps(going_on, at_least))
+        else:
+            self._on_done([_snapshot(worker) for worker in self._workers if worker.alive])
+
+
+class _Search:
+    """For a process that has a task. They are asked in turn, since they share one pipe."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._pids = [
+            pid
+            for pid in processes.descendants(worker.pid)
+            if _can_dump(pid) and processes.status(pid, "Name") != LOADER
+        ]
+        self._asked = 0
+        self._dump = ""
+
+    def advance(self) -> bool:
+        """Return whether it goes on."""
+        worker, pid = self._worker, self._asked
+        if pid:
+            is_through = not processes.is_handling(pid, stacks.DUMP_SIGNAL)
+            self._dump += worker.read_fault()
+            if not (is_through and (self._dump or not _can_dump(pid))):
+                return True
+            frames = stacks.parse_dump(self._dump)
+            if worker.position and stacks.has_a_task(stacks.since_the_fork(frames)):
+                awaited = _with_its_stack(Awaited(f"its child process {pid}", pid), frames)
+                worker.position = worker.position._replace(awaited=awaited)
+                return False
+        if not self._pids:
+            return False
+        self._asked, self._dump = self._pids.pop(0), ""
+        processes.send(self._asked, stacks.DUMP_SIGNAL)
+        return True
+
+
+def _awaits_any(position: Position) -> bool:
+    return position.awaited is not None and position.awaited.is_any
 
 
 def _pid_to_dump(worker: Worker) -> int | None:
@@ -81,7 +128,9 @@ def _snapshot(worker: Worker) -> RankSnapshot:
         state = RankState.SILENT
     dumped = stacks.parse_dump(worker.read_fault())
     position = worker.position or stacks.describe(dumped)
-    if position.awaited and position.awaited.pid:
+    if _awaits_any(position):  # none was found
+        position = position._replace(awaited=None)
+    elif position.awaited and position.awaited.pid and not position.awaited.brief:
         position = position._replace(awaited=_with_its_stack(position.awaited, dumped))
     if error := worker.printed_error():
         position = position._replace(

@@ -32,6 +32,7 @@ from ..frameworks import WorkerExtras
 from ..logs.output import standard_streams
 from ..system import cleaners, processes
 from ..system.connection import Connection
+from ..system.lock_files import HeldLocks
 from .error_watch import ErrorWatch
 from .worker_spec import WorkerSpec
 
@@ -89,6 +90,7 @@ class Worker:
         """To the question of its occupation."""
         self.long_open_files: set[str] = set()
         """Those that it kept open while it made progress, as one does a log."""
+        self.locks = HeldLocks()
         self._open_files: set[str] = set()
         self._listed_at = (0, 0)
         self._logs_progress = False
@@ -313,6 +315,11 @@ class Worker:
         return error_lines.explain_death(report, self._errors.lines, self._device)
 
     def close(self) -> None:
+        has_succeeded = self.report and self.report.kind is Kind.DONE and not self.handling
+        if not (self.alive or has_succeeded):
+            for path in self.locks.release():
+                self._context.log.note(f"removed the lock file {path}, which rank {self.rank} held")
+        self.locks.close()
         self._close_child_fds()
         self._out.close()
         self._err.close()

@@ -163,6 +163,7 @@ class WorkerGroup:
                 secrets=self._context.config.secrets,
                 first_attempt_at=self._context.began,
                 resume=self._resume_options(),
+                locks=worker.locks.folder,
             )
             worker.started(pid, greeting)
             if self._shutdown:
