@@ -123,3 +123,14 @@ def test_which_hosts_get_an_agent(hosts, least, joins):
     job = JobState(states, 0, least, len(hosts), least < len(hosts), 900, is_ending=False)
     assert [getattr(job.whom_to_join(host), "node", None) for host in states] == joins
     assert not any(job._replace(is_ending=True).whom_to_join(host) for host in states)
+
+
+def test_what_git_ignores_is_named_as_the_job_is_submitted(box):
+    box.script("")
+    box.write(".gitignore", "build\ndata\n.env\n.mypy_cache\nvenv\n")
+    for name in ("build/x", "data/x", ".env", ".mypy_cache/x", "venv/pyvenv.cfg"):
+        box.write(name, "")
+    command = ("--dry-run", "--on", "ssh", "-o", "hosts=a", "train.py", "--data=data")
+    assert "does not get data/, .env, build/, which git ignores" in box.run(*command).err
+    box.write(".pacelineignore", "!/data/\n/.env\n/build/\n")
+    assert "does not get" not in box.run(*command).err

@@ -136,6 +136,25 @@ def gather(job: Job, limit: int, origins: Mapping[str, str], attachment: Path | 
     return Bundle(entries, _name(start, root), command)
 
 
+def left_out(job: Job) -> list[str]:
+    """What only git's ignore files keep from being sent, and the job might need."""
+    found: list[Path] = []
+    root = Path(os.path.realpath(os.path.expanduser(job.code or "")))
+    if job.code is not None:
+        list(_walk(root, root, ignoring.inherited_rules(root), found))
+    return [
+        path.relative_to(root).as_posix() + "/" * path.is_dir()
+        for path in found
+        if not (_is_no_code(path) or _is_a_by_product(path) or ignoring.is_on_purpose(path))
+    ]
+
+
+def _is_a_by_product(path: Path) -> bool:
+    """Of Python or of a tool. Hidden files count too, but for `.env`, which scripts read."""
+    is_hidden = path.name.startswith(".") and not path.name.startswith(".env")
+    return is_hidden or path.suffix in (".pyc", ".egg-info")
+
+
 def _attach(bundle: Bundle, folder: Path) -> Bundle:
     entries = [
         x._replace(name=x.name.replace("code", "call", 1)) for x in _walk(folder, folder, [])
@@ -171,7 +190,10 @@ def _within(job: Job, root: Path, start: Path, names: set[str], where: str) -> l
     return [f"./{relative}" if job.no_python or relative.startswith("-") else relative, *rest]
 
 
-def _walk(folder: Path, root: Path, rules: ignoring.Rules) -> Iterator[Entry]:
+def _walk(
+    folder: Path, root: Path, rules: ignoring.Rules, ignored: list[Path] | None = None
+) -> Iterator[Entry]:
+    """Adds to `ignored` what the rules leave out."""
     pending = [(folder, rules)]
     for folder, rules in pending:
         rules = rules + ignoring.rules_in(folder)
@@ -183,7 +205,11 @@ def _walk(folder: Path, root: Path, rules: ignoring.Rules) -> Iterator[Entry]:
             ) from None
         for path in children:
             is_folder = os.path.isdir(path)
-            if path.name in _NEVER or ignoring.is_ignored(path, is_folder, rules):
+            if path.name in _NEVER:
+                continue
+            if ignoring.is_ignored(path, is_folder, rules):
+                if ignored is not None:
+                    ignored.append(path)
                 continue
             target = Path(os.path.realpath(path))
             if path.is_symlink() and target.is_relative_to(root):

@@ -73,6 +73,12 @@ def is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
     return _ignored_by(path, is_folder, rules) is not None
 
 
+def is_on_purpose(path: Path) -> bool:
+    """Whether a `.pacelineignore` leaves it out, whatever git's files say."""
+    rules = [rule for x in reversed(path.parents) for rule in _rules_of([x / _OUR_FILE], x)]
+    return is_ignored(path, path.is_dir(), rules)
+
+
 def exclusion_of(path: Path, root: Path) -> Exclusion | None:
     """As in git, nothing can be taken back from inside a folder that is itself ignored."""
     rules, reached = inherited_rules(root), root

@@ -17,7 +17,7 @@ from paceline.backends.base import Context, LeftBehindError, Plan
 from paceline.job.errors import UsageError
 from paceline.job.files import write_json
 from paceline.job.secrets import mask_for, record_of
-from paceline.runs import store
+from paceline.runs import store, unsent
 from paceline.runs.run import FORMAT, RECORD, Run
 
 if TYPE_CHECKING:
@@ -27,7 +27,12 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def plan(job: Job, context: Context) -> Plan:
-    return backends.open_backend(job.on, store.runs_folder() / context.run_id).plan(job, context)
+    return _plan_in(store.runs_folder() / context.run_id, job, context)
+
+
+def _plan_in(folder: Path, job: Job, context: Context) -> Plan:
+    planned = backends.open_backend(job.on, folder).plan(job, context)
+    return planned._replace(warnings=[*planned.warnings, *unsent.warnings(job)])
 
 
 def submit(job: Job, context: Context, warn: Callable[[str], None]) -> Run:
@@ -58,7 +63,7 @@ def submit(job: Job, context: Context, warn: Callable[[str], None]) -> Run:
 
 def _submit_in(home: Path, job: Job, context: Context, warn: Callable[[str], None]) -> Run:
     folder = home / context.run_id
-    planned = backends.open_backend(job.on, folder).plan(job, context)
+    planned = _plan_in(folder, job, context)
     if planned.delay:
         warn(planned.delay)
     record = {

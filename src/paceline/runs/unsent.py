@@ -1,4 +1,4 @@
-"""Explains a remote job's failure over a file that was left out of its code."""
+"""Tells of files that are left out of a remote job's code: at once, and if it fails over one."""
 
 from __future__ import annotations
 
@@ -6,12 +6,36 @@ import contextlib
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from paceline.job.errors import UsageError
 from paceline.runs.history import History
 from paceline.runs.run import Run
 
+if TYPE_CHECKING:
+    from paceline.job.spec import Job
+
+_MOST_NAMED = 8
 _MISSING = re.compile(r"FileNotFoundError: .*?'([^']+)'")
+
+
+def warnings(job: Job) -> list[str]:
+    """A script that finds no data may go on without it, so a failure is not enough to go by."""
+    if job.on == "local":
+        return []
+    from paceline.job import bundle
+
+    names = bundle.left_out(job)
+    if not names:
+        return []
+    words = " ".join([*job.command, *job.env.values()])
+    names.sort(key=lambda name: name.rstrip("/") not in words)
+    listed = ", ".join(names[:_MOST_NAMED])
+    listed += f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+    return [
+        f"the job does not get {listed}, which git ignores. In .pacelineignore, a line such as "
+        f"!/{names[0]} sends it, and /{names[0]} leaves it out with no warning"
+    ]
 
 
 def advice(run: Run, history: History) -> str | None:
