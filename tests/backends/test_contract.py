@@ -71,7 +71,7 @@ shutil.copy(os.path.join(sys.path[0], "made"), f"made{{helpers.rank}}")
     assert (status["nodes"], status["attempts"], status["metrics"]) == (2, 1, {"loss": 0.5})
     assert [run["id"] for run in box.json("ls")] == [id] and box.json("why") is None
     assert not [p for p in box.home.rglob("*") if p.is_file() and b"s3cr3t" in p.read_bytes()]
-    box.paceline("rm", id)
+    box.paceline("rm", "--force", id)
     assert not list(box.home.glob("runs/*"))
     wait_for(lambda: not cluster.leftovers(), "the platform to collect the rest", pause=0.2)
 

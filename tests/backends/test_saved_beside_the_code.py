@@ -110,7 +110,11 @@ def test_continued_runs_find_what_was_saved_beside_the_code(box, cluster):
     assert "Remove both" in box.paceline("rm", first, code=2).err
     job.checkpoint().unlink()
     assert job.restart() == "100 edited False", "as the warning says"
-    box.paceline("rm", first, job.stop())
+    last = job.stop()
+    assert (
+        "code/out/ckpt" in box.paceline("rm", first, last, code=2).err and job.checkpoint().exists()
+    )
+    box.paceline("rm", "--force", first, last)
     assert not [*box.home.glob("runs/*"), *box.root.glob("disks/*/user/.paceline/*")]
 
 

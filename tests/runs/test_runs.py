@@ -132,3 +132,12 @@ def test_a_run_stored_in_format_1_opens_whole(box):
     why = box.json("why", "a76e9bb5")
     assert (why["kind"], why["rank"], why["message"]) == ("exception", 1, "ValueError: bad batch")
     assert box.paceline("logs", "a76e9bb5", "--rank", 0).lines() == ["attempt 0", "attempt 1"]
+
+
+def test_rm_deletes_saved_files_only_with_force(box):
+    box.script("import os; open(os.environ['PACELINE_OUTPUT_DIR'] + '/model', 'w').close()")
+    box.run("train.py")
+    (model,) = box.home.glob("runs/*/outputs/model")
+    assert str(model) in box.paceline("rm", "train", code=2).err and model.exists()
+    box.paceline("rm", "--force", "train")
+    assert not model.exists() and box.json("ls") == []

@@ -89,7 +89,7 @@ class Run:
         self._run.scale(nodes)
 
     def remove(self) -> None:
-        """Kill it if it is still going, and delete it."""
+        """Kill it if it is still going, and delete it with its files, as `rm --force` does."""
         self._run.remove()
 
 

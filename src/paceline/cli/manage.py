@@ -75,25 +75,22 @@ def stop(references: tuple[str, ...], now: bool) -> None:
     "-f",
     "--force",
     is_flag=True,
-    help="Remove a run even if it is still going, or if a later run keeps its outputs there.",
+    help="Remove a run even if it is still going, or if it holds files that a job has saved.",
 )
 def rm(references: tuple[str, ...], force: bool) -> None:
-    """Remove runs, with their logs and the outputs kept inside them.
+    """Remove runs, with their logs.
 
-    A comparison's id stands for the comparison and all its runs.
+    A run that holds saved files needs --force, which deletes those too. A comparison's id stands
+    for the comparison and all its runs.
     """
-    from paceline.job.errors import UsageError
-    from paceline.runs import continuing, store
+    from paceline.runs import removing, store
 
     comparisons = {x: path for x in references if (path := store.find_comparison(x))}
     wanted = [x for x in references if x not in comparisons]
     wanted += [id for path in comparisons.values() for id in store.runs_of(path)]
     runs = {run.id: run for run in map(store.find, wanted)}
-    for run in runs.values():
-        if not force and not run.wait(0):
-            raise UsageError(f"run {run.id} is still going. Stop it first, or add --force.")
     if not force:
-        continuing.check_the_removal(runs.values())
+        removing.check(runs.values())
     for run in runs.values():
         run.remove()
         print(f"run {run.id} removed")

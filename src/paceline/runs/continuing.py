@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from paceline import backends
@@ -49,18 +49,6 @@ def warning_for(run: Run) -> str | None:
             f"only what was saved in {run.output_dir}"
         )
     return None
-
-
-def check_the_removal(runs: Collection[Run]) -> None:
-    """Refuse it while a later run keeps its outputs or its code in one of their folders."""
-    ids = {run.id for run in runs}
-    for other in store.all_runs():
-        for run in () if other.id in ids else runs:
-            if run.holds(other.output_dir) or revising.id_of_the_home(other.folder) == run.id:
-                raise UsageError(
-                    f"run {other.id} continues run {run.id}, and what it saves is in that run's "
-                    "folder. Remove both, or add --force."
-                )
 
 
 def _check_the_record(run: Run) -> None:

@@ -220,7 +220,9 @@ def test_the_default_folder_of_such_nodes_is_private_and_goes_with_their_runs(bo
     (file,) = box.home.glob("**/checkpoint-*/paceline.json")
     folders = [x for x in file.parents if box.home in x.parents]
     assert any(x.stat().st_mode & 0o077 == 0 for x in folders)
-    box.paceline("rm", *(x.name for x in box.home.glob("runs/*")))
+    runs = [x.name for x in box.home.glob("runs/*")]
+    assert "add --force" in box.paceline("rm", *runs, code=2).err and file.exists()
+    box.paceline("rm", "--force", *runs)
     assert not file.exists()
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from paceline.agent.formats.agent_config import AgentConfig
+from paceline.agent.system import results
 from paceline.backends.base import Finding
 from paceline.backends.ssh import meeting, site
 from paceline.backends.ssh.launcher import run_folder
@@ -29,6 +30,29 @@ def examine(handle: Mapping[str, Any], config: AgentConfig) -> Iterator[Finding]
         elif visit.facts:
             reached = f", and the others reach it at {visit.address}" if good[1:] else ""
             yield Finding("ok", "hosts", f"{visit.session.name} has {visit.facts.python}{reached}")
+
+
+def find_a_result(
+    handle: Mapping[str, Any], run_id: str, addresses: Sequence[str], submitted: Mapping[str, str]
+) -> str:
+    """`HOST:PATH` of a file that `remove` would delete and that the job has saved, or nothing."""
+    if not addresses:
+        return ""
+    place, found = site.parse(handle["site"]), {}
+    visits = [visit for visit in meeting.visits_to(place) if addresses[visit.node]]
+
+    def look(visit: meeting.Visit) -> None:
+        visit.log_in([])
+        if path := visit.session.call(results.one_of, run_folder(place, visit, run_id), submitted):
+            found[visit.node] = f"{visit.session.name}:{path}"
+
+    try:
+        meeting.on_each(visits, look)
+    finally:
+        meeting.close(visits)
+    if not all(visit.is_good for visit in visits):
+        raise meeting.failure(visits)
+    return found[min(found)] if found else ""
 
 
 def remove(handle: Mapping[str, Any], run_id: str, addresses: Sequence[str]) -> None:

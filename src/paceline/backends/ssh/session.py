@@ -63,7 +63,7 @@ serving.serve()
 """
 _FROM_THE_AGENT = (
     *("formats/codec.py", "system/code_folder.py", "system/digests.py", "system/network.py"),
-    "unpack.py",
+    *("system/results.py", "unpack.py"),
 )
 
 
