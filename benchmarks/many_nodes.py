@@ -17,6 +17,7 @@ from paceline.agent.formats import protocol
 from paceline.agent.formats.electors import Views
 from paceline.agent.system.connection import Connection
 from paceline.agent.system.loop import Loop
+from paceline.agent.transport.credentials import Credentials
 from paceline.agent.transport.server import AdmissionPolicy, Server, ServerCallbacks
 
 TOKEN = "benchmark"
@@ -26,7 +27,7 @@ PROCS = 8
 def coordinate(size: int, pipe: Pipe) -> None:
     loop, listener = Loop(), socket.create_server(("127.0.0.1", 0), backlog=4096)
     rules = Rules(1, size, Limits(0, restart_delay=0), last_call=60)
-    admission = AdmissionPolicy("job", TOKEN, "0", 600, "torch")
+    admission = AdmissionPolicy("job", Credentials(TOKEN), "0", 600, "torch")
     Server(loop, listener, rules, admission, ServerCallbacks(print)).lead(Views(), ())
     pipe.send(listener.getsockname())
     loop.run()
@@ -100,7 +101,8 @@ class Crowd:
             procs=PROCS,
             node_rank=None,
             counters=protocol.JobCounters(),
-            proof=protocol.proof(TOKEN, "node", challenge),
+            has_token=True,
+            proofs=Credentials(TOKEN).offer("node", challenge),
         )
 
 

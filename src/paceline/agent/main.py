@@ -42,8 +42,10 @@ from .platforms import MisplacedError
 from .script import Script
 from .state.store import spares
 from .state.store.keeper import SnapshotKeeper
-from .system import cleaners, devices, guard, network, processes
+from .system import cleaners, devices, folder_lock, guard, network, processes
+from .system.folder_lock import FolderLock
 from .system.loop import Loop
+from .transport.credentials import Credentials
 from .transport.link import LinkConfig
 from .transport.server import AdmissionPolicy
 from .workers import last_state
@@ -54,6 +56,10 @@ if TYPE_CHECKING:
     from .saved_files.backup import Backups
 
 _FDS_PER_WORKER = 15
+
+
+class _TakenError(Exception):
+    """The job's address or its output folder is."""
 
 
 def main(arguments: list[str]) -> None:
@@ -100,14 +106,13 @@ def main(arguments: list[str]) -> None:
     backups = _restore_or_exit(context)
 
     control, kept = None, last_state.Kept()
+    folder = FolderLock(config, agent=os.urandom(6).hex())
     try:
-        listener = _claim_the_address(config)
-    except OSError as error:
-        where = network.endpoint(config.host, config.port)
-        reason = f"cannot listen on {where}: {os.strerror(error.errno or 0)}. Choose another port"
-        ending: Ending = Left("failed", 2, reason)
+        listener = _take_our_place(config, folder)
+    except _TakenError as error:
+        ending: Ending = Left("failed", 2, str(error))
     else:
-        node = _make_node(context, framework, listener, token)
+        node = _make_node(context, framework, listener, token, folder)
         _listen(loop, node, guard_pipe, launcher)
         if platform_config:
             control = remote_control.RemoteControl(context, node, platform_config)
@@ -118,7 +123,9 @@ def main(arguments: list[str]) -> None:
         kept = last_state.keep(context, ending.state, node.has_time_to_save)
     if config.epilogue:
         _run_the_epilogue([*config.epilogue, ending.state], log)
-    log.close(ending, **kept._asdict(), lost_files=backups.close() if backups else "")
+    lost_files = backups.close() if backups else ""
+    folder.release()
+    log.close(ending, **kept._asdict(), lost_files=lost_files)
     sys.exit(control.close(ending) if control else remote_control.exit_status(ending))
 
 
@@ -213,6 +220,19 @@ def _settle_variables(context: AgentContext, framework: Framework) -> None:
             env.update({**TRIPWIRE, **env})
 
 
+def _take_our_place(config: AgentConfig, folder: FolderLock) -> socket.socket | None:
+    """Return the job's socket, if this is the first node."""
+    try:
+        listener = _claim_the_address(config)
+    except OSError as error:
+        where = network.endpoint(config.host, config.port)
+        reason = f"cannot listen on {where}: {os.strerror(error.errno or 0)}. Choose another port"
+        raise _TakenError(reason) from None
+    if listener and (refusal := folder.look(folder_lock.job_id(config), takes=True).refusal):
+        raise _TakenError(refusal)
+    return listener
+
+
 def _claim_the_address(config: AgentConfig) -> socket.socket | None:
     """Node rank 0 coordinates; with no ranks, whoever owns the address and binds it first."""
     if config.coordinates is not None:
@@ -225,14 +245,27 @@ def _claim_the_address(config: AgentConfig) -> socket.socket | None:
         raise
 
 
+def _credentials(context: AgentContext, token: str | None) -> Credentials:
+    script = None
+    if token is None:
+        from .transport.script_versions import ScriptVersions
+
+        script = ScriptVersions(context.config, context.env)
+    return Credentials(token, script, folder_lock.job_id(context.config))
+
+
 def _make_node(
-    context: AgentContext, framework: Framework, listener: socket.socket | None, token: str | None
+    context: AgentContext,
+    framework: Framework,
+    listener: socket.socket | None,
+    token: str | None,
+    folder: FolderLock,
 ) -> Node:
     config, is_first = context.config, listener is not None
     if is_first and token is None and not network.is_loopback(config.host):
         context.log.warn(
             f"port {config.port} is open to the network with no token. Set one {TOKEN_VARIABLE} on "
-            "all nodes, so that nobody else can join or stop the job"
+            "all nodes, so that nobody else who has the script can join or stop the job"
         )
     others = platforms.other_nodes(config)
     if listener is None and config.allows_takeover:
@@ -243,8 +276,8 @@ def _make_node(
         rules=_rules(config),
         admission=AdmissionPolicy(
             job=config.job,
-            token=token,
-            own_id=os.urandom(6).hex(),
+            credentials=_credentials(context, token),
+            own_id=folder.agent,
             node_timeout=config.node_timeout,
             framework=config.framework,
             expects_probes=_is_over_ssh(config) or _meets_on_disk(config),
@@ -255,7 +288,7 @@ def _make_node(
         warn=context.log.warn,
         find_checkpoint=CheckpointFinder(context).newest,
     )
-    return Node(context, framework, link)
+    return Node(context, framework, link, folder)
 
 
 def _is_over_ssh(config: AgentConfig) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ipaddress
+import random
 import time
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Union
 
 from .context import AgentContext
+from .decisions.quorum import MOST_ELECTORS
 from .formats import protocol
 from .formats.agent_config import MACHINE_VARIABLE
 from .formats.memory import Work
@@ -17,6 +19,7 @@ from .formats.reports import TERMINATED, Kind, StopMode
 from .frameworks import Framework, Service, ServiceCallbacks
 from .logs.masking import SecretMask
 from .system import digests, network
+from .system.folder_lock import FolderLock
 from .system.loop import Timer
 from .system.states import StateMachine
 from .transport import pulse
@@ -36,6 +39,7 @@ _SHARED_EVENTS = (
 _SHOWN = ("message", "traceback", "stack", "brief", "place", "what")
 _SHUTDOWN_TIME, _LONGEST_FAREWELL = 2.0, 5.0
 _LOOK_FOR_CODE = 0.05
+_LOOK_AT_THE_FOLDER = (0.1, 0.3)
 
 
 class Left(NamedTuple):
@@ -78,7 +82,9 @@ _TRANSITIONS = {
 
 
 class Node:
-    def __init__(self, context: AgentContext, framework: Framework, link: LinkConfig) -> None:
+    def __init__(
+        self, context: AgentContext, framework: Framework, link: LinkConfig, folder: FolderLock
+    ) -> None:
         self.ending: Ending | None = None
         self.ended_as_the_coordinator = False
         self.last_failure: Event | None = None
@@ -94,7 +100,9 @@ class Node:
         self._specs = WorkerSpecs(context, framework)
         self._warm_start = WarmStartManager(context, self._specs.varying())
         self._group: WorkerGroup | None = None
-        self._trusted = link.admission.token is not None
+        self._credentials = link.admission.credentials
+        self._trusted = self._credentials.token is not None
+        self._folder = folder
         self._service: Service | None = None
         """Of the last attempt, which other nodes may still be in."""
         self._next_service: Service | None = None
@@ -109,8 +117,10 @@ class Node:
         self._wanted_revision = 0
         self._revision_timer = Timer()
         self._is_set_up = self._is_abandoned = False
-        self._copier = _copier_for(context, link.admission.token)
+        self._copier = _copier_for(context, self._credentials.token)
         self.link = Link(context.loop, link, self)
+        if link.is_first:
+            context.loop.after(0, self._mind_the_folder)
         self._prepare()
 
     def stop(self, reason: str, at_once: bool = False) -> None:
@@ -248,7 +258,7 @@ class Node:
             self._renew_the_service()
 
     def on_unreachable(self, problem: str, final: bool) -> None:
-        if self.ending:
+        if self.ending or (not self._coordinator and self._yields_the_folder()):
             return
         if not final:
             self._context.log.note(f"waiting for {problem}", awaited=problem)
@@ -257,6 +267,23 @@ class Node:
         message = f"after --join-timeout ({timeout:g}s), there is still no sign of {problem}"
         self._report_the_first_node(message, provisional=False)
         self._end(Left("failed", 1, ""), StopMode.KILL)
+
+    def _mind_the_folder(self) -> None:
+        """A first node that has only just started knows of the job's other nodes by this alone."""
+        if self.ending or not self.link.leads:
+            return
+        outlook = self._folder.look(self._credentials.job_id, takes=True)
+        if outlook.refusal:
+            self._end(Left("failed", 2, outlook.refusal))
+            return
+        self.link.wait_for(outlook.awaited)
+        if outlook.awaited and not self._round:
+            self._context.loop.after(random.uniform(*_LOOK_AT_THE_FOLDER), self._mind_the_folder)
+
+    def _yields_the_folder(self) -> bool:
+        if refusal := self._folder.look(self._credentials.job_id, takes=False).refusal:
+            self._end(Left("failed", 2, refusal))
+        return bool(refusal)
 
     def _explain_the_loss(self, reason: str) -> None:
         log, frozen = self._context.log, self._context.loop.recent_freeze()
@@ -304,6 +331,7 @@ class Node:
             if self._state.is_in(NodeState.PREPARING, NodeState.READY, NodeState.CHECKING):
                 self._state.go_to(NodeState.BROKEN)
             self._warm_start.close()
+            self._folder.release()
             self.link.stay_out()
         else:
             self._end(Left("failed", 1, f"this node was dropped, since {dropped.reason}"))
@@ -434,6 +462,11 @@ class Node:
         except ValueError:
             self._end(Left("failed", 1, "the coordinator named no valid address"))
             return
+        if membership.node_rank < MOST_ELECTORS:  # thousands must not hammer a shared disk
+            if not self._folder.is_taken and self._yields_the_folder():
+                return
+            self._folder.hold(self._credentials.job_id)
+        self._credentials.note_a_start()
         self._state.go_to(NodeState.RUNNING)
         self._round = start.round
         self.on_start(membership.node_rank)

@@ -27,6 +27,7 @@ from paceline.agent.formats.agent_config import (
     AgentConfig,
 )
 from paceline.agent.formats.revision import FILE_NAME, Revision
+from paceline.backends import local_folder
 from paceline.backends.base import Context, Finding, JobLoader, Logs, Plan, shared_outputs
 from paceline.backends.local_logs import LocalLogs
 from paceline.job.errors import UsageError, quote
@@ -93,8 +94,9 @@ class Local:
         os.makedirs(output_dir, exist_ok=True)
         for request in requests:
             Path(request["log"] + ".json").write_text(json.dumps(request))
-        for request in requests:
-            self._start_agent(request["log"], env, attached, request is first, self._workdir)
+        with local_folder.reserved(AgentConfig.read(first["log"] + ".json"), self._started):
+            for request in requests:
+                self._start_agent(request["log"], env, attached, request is first, self._workdir)
 
     def scale(self, nodes: int) -> None:
         agents = {_slot(lock): pid for lock, pid in self._agents().items()}

@@ -55,12 +55,24 @@ class Coordinator:
         """Why the last node that was turned away cannot run workers."""
         self._hold_until: float | None = None
         self._could_start_at: float | None = None
+        self._awaited: dict[str, str] = {}
         self._short_since: float | None = now
         self._waiting_since, self._reminder = now, _FIRST_REMINDER
 
     @property
     def has_quorum(self) -> bool:
-        return self.quorum.holds(self.roster.voters)
+        return self.quorum.holds(self.roster.voters) and not self._may_be_a_double
+
+    @property
+    def has_trained(self) -> bool:
+        """The job has, under this coordinator or an earlier one."""
+        return self._has_started or self._has_a_past
+
+    @property
+    def _may_be_a_double(self) -> bool:
+        """A node that comes back brings the job's electors, who decide from then on."""
+        is_new = not (self._has_started or self.quorum.views.views)
+        return bool(is_new and self._awaited and self.roster.voters.isdisjoint(self._awaited))
 
     @property
     def deadline(self) -> float | None:
@@ -108,6 +120,11 @@ class Coordinator:
         if id in self.roster.members:
             self._remove(self.roster.members[id], how)
             self.tick(now)
+
+    def wait_for(self, now: float, agents: dict[str, str]) -> None:
+        """These, given with their names, hold the output folder, and may be training into it."""
+        self._awaited = agents
+        self.tick(now)
 
     def is_dead(self, now: float, id: str) -> None:
         """That node's agent has ended, so it cannot be on the other side of a partition."""
@@ -174,6 +191,7 @@ class Coordinator:
         is_worth_it = (
             self._rules.allows_takeover and roster.fit + roster.first_is_out > roster.least
         )
+        is_worth_it = is_worth_it and not self._may_be_a_double
         if (quorum.views.views or is_worth_it) and self._id in roster.voters:
             quorum.count(self._now)
             wanted = roster.choose_electors(electors(quorum.views))
@@ -269,7 +287,7 @@ class Coordinator:
             if self.quorum.is_confirmed(now):
                 self._start()
                 return
-        if rules.max_nodes == 1 or self._is_over:
+        if (rules.max_nodes == 1 and self.has_quorum) or self._is_over:
             return
         if self._short_since is not None and now >= self._short_since + self._join_timeout:
             self._give_up_waiting()
@@ -299,6 +317,8 @@ class Coordinator:
             return self.roster.shortfall(self._ledger.memory.revision > 0)
         known = electors(self.quorum.views)
         away = [x.name for x in known if x.id not in self.roster.voters | self.quorum.dead]
+        if self._may_be_a_double:
+            away = sorted(set(self._awaited.values()))
         return f"no word from {', '.join(away)}, which may be training on without this node"
 
     def _give_up_waiting(self) -> None:
@@ -431,7 +451,7 @@ class Coordinator:
 
     def _resign(self) -> None:
         self.has_resigned = True
-        if self._has_started or self._has_a_past:
+        if self.has_trained:
             self._have_all_remember(is_decided=True)
         self.outbox.send(None, protocol.Resigned())
 

@@ -12,7 +12,7 @@ from .electors import Address, Standing, Views
 from .memory import Memory, Work
 from .reports import RankSnapshot, Report, StopMode
 
-VERSION = 5
+VERSION = 6
 
 
 class JobCounters(NamedTuple):
@@ -86,21 +86,31 @@ class Hello(NamedTuple):
     pulse_port: int = 0
     machine: str = ""
     """The platform's name for the host, if that is another."""
-    proof: Optional[str] = None
+    has_token: bool = False
+    proofs: list[str] = []  # noqa: RUF012
+    """One for each of its keys. See `transport.credentials`."""
     challenge: str = ""
     version: int = VERSION
 
 
 class Welcome(NamedTuple):
     coordinator: str
-    proof: Optional[str]
+    proof: str
+    sealed: str
+    job_id: str
     pulse_port: int = 0
+
+
+class Unrelated(NamedTuple):
+    """In place of `Welcome`, with no token: the node has another script or other arguments."""
+
+    reason: str
 
 
 class NotCoordinating(NamedTuple):
     """In place of `Welcome`."""
 
-    proof: Optional[str]
+    proof: str
     leader: Optional[Address]
 
 
@@ -109,14 +119,14 @@ class Inquiry(NamedTuple):
 
     job: str
     standing: Standing
-    proof: Optional[str]
+    proofs: list[str]
     challenge: str
     version: int = VERSION
 
 
 class Answer(NamedTuple):
     standing: Standing
-    proof: Optional[str]
+    proof: str
 
 
 class Refused(NamedTuple):
@@ -368,23 +378,19 @@ Command = Union[
     InRound,
 ]
 FromNode = Union[Heartbeat, InRound]
-FromCoordinator = Union[Challenge, Welcome, NotCoordinating, Answer, Heartbeat, Command]
+FromCoordinator = Union[Challenge, Welcome, Unrelated, NotCoordinating, Answer, Heartbeat, Command]
 
 parse_greeting: Callable[[object], Union[Hello, Inquiry]] = codec.parser(Union[Hello, Inquiry])
 parse_from_node: Callable[[object], FromNode] = codec.parser(FromNode)
 parse_from_coordinator: Callable[[object], FromCoordinator] = codec.parser(FromCoordinator)
 
 
-def proof(token: Optional[str], role: str, challenge: str) -> Optional[str]:
+def proof(token: str, role: str, challenge: str) -> str:
     """The role keeps one side's proof from being played back as the other's."""
-    if token is None:
-        return None
     key, text = (x.encode(errors="backslashreplace") for x in (token, f"{role}:{challenge}"))
     return hmac.new(key, text, "sha256").hexdigest()
 
 
-def proves(offered: Optional[str], token: Optional[str], role: str, challenge: str) -> bool:
+def proves(offered: Optional[str], token: str, role: str, challenge: str) -> bool:
     expected = proof(token, role, challenge)
-    if offered is None or expected is None:
-        return offered is expected
-    return hmac.compare_digest(offered.encode(errors="replace"), expected.encode())
+    return hmac.compare_digest((offered or "").encode(errors="replace"), expected.encode())

@@ -13,11 +13,12 @@ from ..system import network
 from ..system.connection import Connection
 from ..system.loop import Loop
 from . import pulse
+from .credentials import Credentials
 from .dialling import Dialled, dial
 
 _CONNECT_TIMEOUT = 3.0
 _LONGEST_PAUSE = 0.25
-_UNPROVEN = "could not prove PACELINE_TOKEN"
+_UNPROVEN = "could not prove that it belongs to this job"
 _FIRST_REMINDER, _LONGEST_REMINDER = 3.0, 60.0
 
 
@@ -43,7 +44,7 @@ class Client:
     def __init__(
         self,
         loop: Loop,
-        token: str | None,
+        credentials: Credentials,
         node_timeout: float,
         join_timeout: float,
         listener: ClientListener,
@@ -52,7 +53,7 @@ class Client:
         self.own_address = ""
         self.target = Address("", 0)
         self._loop = loop
-        self._token = token
+        self._credentials = credentials
         self._node_timeout, self._join_timeout = node_timeout, join_timeout
         self._is_own = False
         self._listener = listener
@@ -120,6 +121,8 @@ class Client:
             self._introduce(message.challenge)
         elif isinstance(message, (protocol.Welcome, protocol.NotCoordinating)):
             self._on_reply(message)
+        elif isinstance(message, protocol.Unrelated):
+            self._on_unrelated(message.reason)
         elif isinstance(message, protocol.Answer) or not (
             self.connected or isinstance(message, protocol.Refused)
         ):
@@ -130,17 +133,26 @@ class Client:
     def _introduce(self, challenge: str) -> None:
         assert self._connection
         self._challenge = os.urandom(16).hex()
-        proof = protocol.proof(self._token, "node", challenge)
-        hello = self._listener.hello()
-        self._connection.send(hello._replace(proof=proof, challenge=self._challenge))
+        proofs = self._credentials.offer("node", challenge)
+        hello = self._listener.hello()._replace(has_token=self._credentials.token is not None)
+        self._connection.send(hello._replace(proofs=proofs, challenge=self._challenge))
+
+    def _on_unrelated(self, reason: str) -> None:
+        """Another job that has taken the address must not end a node that has trained."""
+        if self._listener.hello().counters.coordinator:
+            self._lose(f"refused this node: {reason}")
+        else:
+            self._listener.on_command(protocol.Refused(reason))
 
     def _on_reply(self, reply: protocol.Welcome | protocol.NotCoordinating) -> None:
-        if not protocol.proves(reply.proof, self._token, "coordinator", self._challenge):
+        key = self._credentials.match([reply.proof], "coordinator", self._challenge)
+        if key is None:
             self._lose(_UNPROVEN)
         elif isinstance(reply, protocol.NotCoordinating):
             self._lose("does not coordinate")
             self._listener.on_not_coordinating(reply.leader)
         else:
+            self._credentials.adopt(reply, key, self._challenge)
             self.connected, self._last_connected = True, self._heard
             self._pulse = Address(self.target.host, reply.pulse_port) if reply.pulse_port else None
             self._listener.on_connected(reply.coordinator)

@@ -12,6 +12,7 @@ from ..formats import protocol
 from ..formats.electors import Address, Standing
 from ..system.connection import Connection
 from ..system.loop import Loop
+from .credentials import Credentials
 from .dialling import Dialled, dial
 
 _TIMEOUT = 1.0
@@ -24,14 +25,14 @@ class Inquiries:
         self,
         loop: Loop,
         job: str,
-        token: str | None,
+        credentials: Credentials,
         own_standing: Callable[[], Standing],
         on_result: Callable[[Address, Standing | None, bool], None],
     ) -> None:
         """`on_result` also gets whether the connection was refused."""
         self._loop = loop
         self._job = job
-        self._token = token
+        self._credentials = credentials
         self._own_standing = own_standing
         self._on_result = on_result
         self._answers: dict[Address, tuple[float, Standing | None]] = {}
@@ -84,11 +85,12 @@ class Inquiries:
 
         def receive(message: protocol.FromCoordinator) -> None:
             if isinstance(message, protocol.Challenge):
-                proof = protocol.proof(self._token, "inquirer", message.challenge)
-                connection.send(protocol.Inquiry(self._job, self._own_standing(), proof, challenge))
+                proofs = self._credentials.offer("inquirer", message.challenge)
+                standing = self._own_standing()
+                connection.send(protocol.Inquiry(self._job, standing, proofs, challenge))
             elif isinstance(message, protocol.Answer):
-                is_proven = protocol.proves(message.proof, self._token, "answer", challenge)
-                end(message.standing if is_proven else None)
+                key = self._credentials.match([message.proof], "answer", challenge)
+                end(message.standing if key and key.is_full else None)
             else:
                 end(None)
 

@@ -62,10 +62,10 @@ class Link:
         """Until when a refused connection proves that each has. It may also be a firewall's."""
         self._succession = Succession(self._id, admission.node_timeout)
         self._inquiries = Inquiries(
-            loop, admission.job, admission.token, self._standing, self._on_answer
+            loop, admission.job, admission.credentials, self._standing, self._on_answer
         )
         self._client = Client(
-            loop, admission.token, admission.node_timeout, rules.join_timeout, self
+            loop, admission.credentials, admission.node_timeout, rules.join_timeout, self
         )
         self._pulse_port = pulse.serve(config.home.host) if rules.max_nodes > 1 else 0
         self._server, self._own = None, Address("", 0)
@@ -119,6 +119,11 @@ class Link:
 
     def send(self, message: protocol.FromNode) -> None:
         self._client.send(message)
+
+    def wait_for(self, agents: dict[str, str]) -> None:
+        """See `Coordinator.wait_for`."""
+        if self._server:
+            self._server.wait_for(agents)
 
     def stay_out(self) -> None:
         """This node has been dropped, and only waits to hear how the job ends."""

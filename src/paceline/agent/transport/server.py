@@ -18,6 +18,7 @@ from ..system import connection, network
 from ..system.connection import Connection
 from ..system.loop import Loop, Timer
 from . import pulse
+from .credentials import Credentials, Key
 
 _HANDSHAKE_LIMIT = 4096
 _HANDSHAKE_TIMEOUT = 10.0
@@ -25,6 +26,10 @@ _MOST_UNAUTHENTICATED = 2048
 _MOST_COMPLAINTS = 50
 _MOST_PROCS = 1024
 _MOST_PULSES_AT_ONCE = 8
+_REMEDY = (
+    "Give each job its own port. If it does belong to this job, set one PACELINE_TOKEN on all "
+    "nodes, which admits it"
+)
 _HUNG_UP = f"it {connection.CLOSED}"
 
 
@@ -32,7 +37,7 @@ class AdmissionPolicy(NamedTuple):
     """Who may come in."""
 
     job: str
-    token: str | None
+    credentials: Credentials
     own_id: str
     """Of the node that runs this coordinator."""
     node_timeout: float
@@ -49,6 +54,15 @@ class ServerCallbacks(NamedTuple):
     on_inquiry: Callable[[Address, Standing], None] = lambda *_: None
     on_closed: Callable[[str], None] = lambda _: None
     """That node has hung up, or has died."""
+
+
+class _Candidate(NamedTuple):
+    """A node that has proven itself."""
+
+    peer: Connection[Any]
+    hello: protocol.Hello
+    key: Key
+    since: float
 
 
 def _wrong_version(version: object) -> str | None:
@@ -85,6 +99,8 @@ class Server:
         self._pulses: dict[str, Address] = {}
         """Of the nodes whose pulse is not being taken."""
         self._unauthenticated: dict[Connection[Any], tuple[float, str]] = {}
+        self._candidates: dict[Connection[Any], _Candidate] = {}
+        """Those that ask for a rank whose holder may be dead."""
         self._complaints: set[tuple[str, str]] = set()
         self._timer, self._due = Timer(), 0.0
         self._sweeper = Timer()
@@ -120,6 +136,11 @@ class Server:
             self.core.is_dead(time.monotonic(), id)
             self._deliver()
 
+    def wait_for(self, agents: dict[str, str]) -> None:
+        if self.core:
+            self.core.wait_for(time.monotonic(), agents)
+            self._deliver()
+
     def _accept(self) -> None:
         for _ in range(64):
             try:
@@ -147,10 +168,8 @@ class Server:
         if len(self._unauthenticated) > min(_MOST_UNAUTHENTICATED, 64 + 2 * self._rules.max_nodes):
             self._reject(next(iter(self._unauthenticated)), "it said nothing")
 
-    def _reason_to_reject(self, challenge: str, hello: protocol.Hello) -> str | None:
+    def _reason_to_reject(self, hello: protocol.Hello) -> str | None:
         admission, rules = self._admission, self._rules
-        if not protocol.proves(hello.proof, admission.token, "node", challenge):
-            return "its token is not the coordinator's. Set one PACELINE_TOKEN on all nodes"
         if hello.job != admission.job:
             return (
                 f"it belongs to job {hello.job!r}, not {admission.job!r}. Give each job its own "
@@ -184,26 +203,69 @@ class Server:
         if isinstance(hello, protocol.Inquiry):
             self._answer(peer, challenge, hello)
             return
-        if reason := _wrong_version(hello.version) or self._reason_to_reject(challenge, hello):
+        if reason := _wrong_version(hello.version):
             self._refuse(peer, reason)
-            return
-        origin = self._unauthenticated.pop(peer)[1]
-        proof = protocol.proof(self._admission.token, "coordinator", hello.challenge)
+        elif key := self._authenticate(peer, challenge, hello):
+            peer.on_message = lambda _: None
+            self._consider(_Candidate(peer, hello, key, time.monotonic()))
+
+    def _authenticate(
+        self, peer: Connection[Any], challenge: str, hello: protocol.Hello
+    ) -> Key | None:
+        credentials = self._admission.credentials
+        key = credentials.match(hello.proofs, "node", challenge)
+        has_trained = hello.counters.coordinator or (self.core and self.core.has_trained)
+        if key and (key.is_full or not has_trained):
+            return key
+        if hello.has_token or credentials.token is not None:
+            reason = "its token is not the coordinator's. Set one PACELINE_TOKEN on all nodes"
+            self._refuse(peer, reason)
+            return None
+        if key:
+            reason = f"its arguments differ from those of a job that is already training. {_REMEDY}"
+        else:
+            reason = f"its script differs from the coordinator's. {_REMEDY}"
+        peer.send(protocol.Unrelated(reason))
+        self._reject(peer, reason)
+        return None
+
+    def _consider(self, candidate: _Candidate) -> None:
+        """With no token, a rank is free only once its holder is lost."""
+        peer, hello = candidate.peer, candidate.hello
+        holder = self.core.roster.holder(hello.node_rank) if self.core else None
+        if reason := self._reason_to_reject(hello):
+            self._refuse(peer, reason)
+        elif not holder or holder.id == hello.id or self._admission.credentials.token is not None:
+            self._welcome(peer, hello, candidate.key)
+        elif self._heard[holder.id] > candidate.since and not holder.leaving:
+            self._refuse(
+                peer,
+                f"node rank {hello.node_rank} belongs to {holder.name}, which still answers. Give "
+                "each node its own rank and each job its own port. To replace a live node, set one "
+                "PACELINE_TOKEN on all nodes, which admits this one",
+            )
+        else:
+            self._candidates[peer] = candidate
+
+    def _welcome(self, peer: Connection[Any], hello: protocol.Hello, key: Key) -> None:
+        self._candidates.pop(peer, None)
+        origin, credentials = self._unauthenticated.pop(peer)[1], self._admission.credentials
+        proof = protocol.proof(key.secret, "coordinator", hello.challenge)
         if self.core is None or self.core.has_resigned:
             peer.send(protocol.NotCoordinating(proof, self._callbacks.standing().leader))
             peer.close()
         else:
-            peer.send(protocol.Welcome(self._admission.own_id, proof, self._pulse_port))
+            own_id, sealed = self._admission.own_id, credentials.seal(key, hello.challenge)
+            peer.send(protocol.Welcome(own_id, proof, sealed, credentials.job_id, self._pulse_port))
             self._join(self.core, peer, hello, origin)
 
     def _answer(self, peer: Connection[Any], challenge: str, inquiry: protocol.Inquiry) -> None:
-        token = self._admission.token
-        is_proven = protocol.proves(inquiry.proof, token, "inquirer", challenge)
-        if not is_proven or inquiry.job != self._admission.job:
+        key = self._admission.credentials.match(inquiry.proofs, "inquirer", challenge)
+        if not (key and key.is_full) or inquiry.job != self._admission.job:
             self._refuse(peer, "it belongs to another job, or lacks this one's token")
             return
         origin = self._unauthenticated.pop(peer)[1]
-        proof = protocol.proof(token, "answer", inquiry.challenge)
+        proof = protocol.proof(key.secret, "answer", inquiry.challenge)
         peer.send(protocol.Answer(self._callbacks.standing(), proof))
         peer.close()
         self._callbacks.on_inquiry(Address(origin, inquiry.standing.port), inquiry.standing)
@@ -241,6 +303,7 @@ class Server:
 
     def _reject(self, peer: Connection[Any], reason: str) -> None:
         peer.close()
+        self._candidates.pop(peer, None)
         complaint = (self._unauthenticated.pop(peer)[1], reason)
         # A health probe comes every few seconds, and is worth one line.
         is_news = complaint not in self._complaints and len(self._complaints) < _MOST_COMPLAINTS
@@ -298,7 +361,9 @@ class Server:
                 pulses_left -= 1
                 self._take_its_pulse(id, heard)
         for peer, (since, _) in list(self._unauthenticated.items()):
-            if now - since > _HANDSHAKE_TIMEOUT:
+            if peer in self._candidates:
+                self._consider(self._candidates[peer])
+            elif now - since > _HANDSHAKE_TIMEOUT:
                 self._reject(peer, "it said nothing")
         self._sweeper = self._loop.after(min(0.5, timeout / 4), self._sweep)
 
