@@ -479,7 +479,13 @@ class Node:
         self._service, self._next_service = self._next_service, None
         assert self._service
         self._group = WorkerGroup(
-            self._context, membership, self._warm_start, self._service, self._tell, self._on_gone
+            self._context,
+            membership,
+            self._warm_start,
+            self._service,
+            self._tell,
+            self._on_gone,
+            self._trusted,
         )
         specs = self._specs.for_attempt(membership, interface)
         self._group.start(specs, self._specs.rank_info(membership, interface), self._copier)

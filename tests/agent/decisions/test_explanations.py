@@ -1,5 +1,6 @@
 """Hangs and native errors in real processes. The calls are gloo's, and NCCL's lines are printed."""
 
+import os
 import shutil
 
 import pytest
@@ -126,6 +127,37 @@ def test_only_a_module_that_both_nodes_load_is_compared(box):
         nodes.append(box.node("--nodes=2", f"--node-rank={node}", script))
     assert "the module model differs" in nodes[0].finish().err
     nodes[1].finish()
+
+
+def test_with_no_token_a_module_that_differs_fails_the_job_at_once(box):
+    nodes, options = [], ("--nodes=2", "--max-restarts=5")
+    for node in range(2):
+        box.write(f"{node}/model.py", f"WIDTH = {node}")
+        script = box.write(f"{node}/train.py", "import model")
+        nodes.append(box.node(*options, f"--node-rank={node}", script, env={"PACELINE_TOKEN": ""}))
+    for node in nodes:
+        err = node.finish(1).err
+        assert "the module model differs between node 0" in err and "attempt 1" not in err
+
+
+def test_an_edit_during_the_training_is_no_difference_between_nodes(box):
+    box.write("model.py", "WIDTH = 0")
+    box.script("""
+        import helpers, model
+        helpers.mark(str(helpers.rank))
+        helpers.until(f"go{helpers.rank}")
+    """)
+    nodes = [
+        box.node("--nodes=2", f"--node-rank={node}", "train.py", env={"PACELINE_TOKEN": ""})
+        for node in range(2)
+    ]
+    last, first = box.marked("0"), box.marked("1")
+    box.mark("go1")
+    wait_for(lambda: not os.path.exists(f"/proc/{first}"), "rank 1 to end")
+    box.write("model.py", "WIDTH = 1")
+    assert os.path.exists(f"/proc/{last}")
+    box.mark("go0")
+    assert not any("differs" in node.finish().err for node in nodes)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ class Attempt:
         self.number = number
         self.round = round
         """Counts every start of workers. An attempt that is redone cold keeps its number."""
+        self.members = members
         self.nodes = [member.id for member in members]
         self.node_ranks = {member.id: rank for rank, member in enumerate(members)}
         self.ranks: dict[str, range] = {}

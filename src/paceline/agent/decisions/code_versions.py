@@ -1,4 +1,4 @@
-"""Notices nodes that run different code. Pure."""
+"""Notices nodes that run other code than the first node. Pure."""
 
 from __future__ import annotations
 
@@ -7,18 +7,17 @@ from collections.abc import Mapping
 
 class CodeVersions:
     def __init__(self) -> None:
-        self._first: dict[str, tuple[str, str]] = {}
-        """For each file, the digest that was heard first, and its node."""
-        self._has_warned = False
+        self._digests: dict[int, dict[str, str]] = {0: {}}
+        """For each node and file, the digest that was heard first."""
+        self._has_found_one = False
 
-    def add(self, node: str, digests: Mapping[str, str]) -> str | None:
-        """Return a warning, for the first difference."""
-        for file, digest in digests.items():
-            first_digest, first_node = self._first.setdefault(file, (digest, node))
-            if digest != first_digest and not self._has_warned:
-                self._has_warned = True
-                return (
-                    f"the nodes run different code: {file} differs between {first_node} and "
-                    f"{node}. Copy the same files to all nodes"
-                )
+    def add(self, node: int, digests: Mapping[str, str]) -> tuple[int, str] | None:
+        """Return the node and the file, for the first difference."""
+        self._digests[node] = {**digests, **self._digests.get(node, {})}
+        first = self._digests[0]
+        for other in [node] if node else self._digests:
+            for file, digest in self._digests[other].items():
+                if first.get(file, digest) != digest and not self._has_found_one:
+                    self._has_found_one = True
+                    return other, file
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..formats import protocol
+from ..formats.agent_config import TOKEN_VARIABLE
 from ..formats.memory import Work
 from ..formats.reports import Kind, RankSnapshot, Report
 from . import blame, diagnosis, hangs, progress, slow_ranks
@@ -69,8 +70,7 @@ class Monitor:
         elif isinstance(news, protocol.BlockedInCleanUp) and attempt.stop_mode is None:
             self.ask(now, Purpose.CLEAN_UP)
         elif isinstance(news, protocol.CodeDigests):
-            if warning := attempt.code.add(f"node {node} ({member.name})", news.digests):
-                self._outbox.announce("note", level="warning", text=warning)
+            self._compare(node, news)
         elif isinstance(news, protocol.Stranded) and news.stranded:
             attempt.stranded.add(member.id)
         elif isinstance(news, protocol.Stranded):
@@ -80,6 +80,23 @@ class Monitor:
             self.watchdog.meeting(now, attempt.ranks_wait_to_meet)
         elif isinstance(news, protocol.Snapshots):
             self._answered(member.id, news)
+
+    def _compare(self, sender: int, code: protocol.CodeDigests) -> None:
+        attempt = self._attempt
+        if not (found := attempt.code.add(sender, code.digests)):
+            return
+        node, file = found
+        member = attempt.members[node]
+        text = (
+            f"the nodes run different code: {file} differs between node 0 "
+            f"({attempt.members[0].name}) and node {node} ({member.name}). Copy the same files to "
+            "all nodes"
+        )
+        if code.may_differ:
+            self._outbox.announce("note", level="warning", text=text)
+        else:
+            text += f". If they are meant to differ, set one {TOKEN_VARIABLE} on all nodes"
+            attempt.is_unfit(member, Report(Kind.EXIT, node=node, message=text))
 
     def _judge_lateness(self, member: Member, phases: protocol.Phases) -> None:
         attempt = self._attempt

@@ -256,6 +256,8 @@ class CodeDigests(NamedTuple):
     """Of the user's own modules on this node, by name."""
 
     digests: dict[str, str]
+    may_differ: bool
+    """A token has admitted the node, whatever it runs."""
 
 
 NodeNews = Union[

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 from collections.abc import Mapping
 
 
-def of(paths: Mapping[str, str]) -> dict[str, str]:
+def of(paths: Mapping[str, str], since: float) -> dict[str, str]:
+    """Without those edited `since` the workers began, which may have read an earlier version."""
     digests = {}
     for name, path in paths.items():
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            digests[name] = hashlib.sha256(file.read().replace(b"\r\n", b"\n")).hexdigest()[:16]
+            contents = file.read().replace(b"\r\n", b"\n")
+            if os.fstat(file.fileno()).st_ctime < since:
+                digests[name] = hashlib.sha256(contents).hexdigest()[:16]
     return digests

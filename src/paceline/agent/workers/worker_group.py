@@ -54,6 +54,7 @@ class WorkerGroup:
         service: Service,
         tell: Callable[[NodeNews], None],
         on_gone: Callable[[Work], None],
+        has_a_token: bool,
     ) -> None:
         self._context = context
         self._membership = membership
@@ -61,6 +62,8 @@ class WorkerGroup:
         self._service = service
         self._tell = tell
         self._on_gone = on_gone
+        self._has_a_token = has_a_token
+        self._began = time.time()
         self._oom = OomCounter()
         self._workers: list[Worker] = []
         self._leftovers = Leftovers(context.children, self._workers)
@@ -242,7 +245,8 @@ class WorkerGroup:
         elif isinstance(message, RankSnapshot):
             self._last_seen(worker, message._replace(rank=worker.rank))
         elif isinstance(message, worker_messages.OwnFiles):
-            self._tell(protocol.CodeDigests(code_digests.of(message.paths)))
+            own = code_digests.of(message.paths, self._began)
+            self._tell(protocol.CodeDigests(own, may_differ=self._has_a_token))
         elif isinstance(message, worker_messages.Metrics):
             if worker.rank == 0:
                 self._metrics.note_metrics(message.values, message.step)
