@@ -166,6 +166,25 @@ def test_the_first_host_is_lost_with_its_disk_out_of_reach_and_comes_back(box, t
     launcher.finish(143)
 
 
+def test_a_run_that_is_continued_after_a_take_over_goes_on_from_the_newer_files(box, three):
+    box.script(COUNTER)
+    launcher = three.start("--nodes", "2:3", "--node-timeout", 4, "train.py")
+    beginnings(launcher, 3, 3)
+    three.hosts[0].power_off()
+    beginnings(launcher, 2, 2)
+    old, new = (host.disk / "work/step" for host in three.hosts[:2])
+    behind = int(old.read_text()) if old.exists() else 0
+    wait_for(lambda: new.exists() and int(new.read_text()) > behind + 20, "newer files")
+    box.paceline("stop", launcher.run_id, code=None)
+    three.hosts[0].boot()
+    launcher.finish(143)
+    reached = new.read_text()
+    second = box.background(PACELINE, "restart")
+    assert set(beginnings(second, 3, 3)) == {reached}
+    box.paceline("stop", second.run_id)
+    second.finish(143)
+
+
 def test_with_no_connection_the_job_goes_on_and_a_stop_arrives_later(box, ssh):
     box.script(COUNTER)
     id = ssh.detach("train.py")

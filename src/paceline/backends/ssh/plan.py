@@ -13,6 +13,7 @@ from paceline.agent.formats import codec
 from paceline.agent.formats.agent_config import AgentConfig, PlatformConfig
 from paceline.backends import planning, revising
 from paceline.backends.base import Context, Plan, Request
+from paceline.backends.journal import events_in
 from paceline.backends.known_settings import SETTINGS
 from paceline.backends.ssh import forwarding, meeting, session, site
 from paceline.backends.ssh.on_host import installing, machine
@@ -46,6 +47,8 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
         names = ", ".join(host.name for host in spare[:5]) + ", ..." * bool(spare[5:])
         warnings.append(f"with --nodes {job.nodes}, these hosts are not used: {names}")
     hosts = place.hosts[: job.nodes.max]
+    if ranks := _last_node_ranks(context, folder):
+        hosts.sort(key=lambda host: ranks.get(host.name, job.nodes.max))
     if job.procs != "auto":
         hosts = [host._replace(procs=job.procs) for host in hosts]
     place = place._replace(hosts=hosts)
@@ -60,6 +63,16 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
     facts |= revising.inherited(code, context, folder)
     payload = Payload(config, code, private)
     return Plan(requests, output_dir, "", warnings, facts, payload, digests=code.digests())
+
+
+def _last_node_ranks(context: Context, folder: Path) -> dict[str, int]:
+    """In the run that this one continues. After a take-over, another host has the newest files."""
+    for id in reversed(context.continues):
+        events = (x for path in folder.with_name(id).glob("*.events") for x in events_in(path))
+        if starts := [x for x in events if x["type"] == "workers" and "name" in x]:
+            last = max(event["attempt"] for event in starts)
+            return {x["name"]: x["node"] for x in starts if x["attempt"] == last}
+    return {}
 
 
 def _request(place: site.Site, host: Host, config: AgentConfig) -> Request:
