@@ -139,6 +139,8 @@ class Node:
         """End this node's part in it."""
         reason = "this node got SIGTERM" if preempted else reason
         self._leaving = Left("stopped", TERMINATED, reason)
+        if self._group:
+            self._group.has_a_deadline = True
         self._tell(protocol.Leave(preempted))
         if not self.link.connected:
             self._end(self._leaving)
@@ -224,7 +226,7 @@ class Node:
         elif isinstance(command, protocol.Halt) and self._group:
             if command.mode is StopMode.KILL and not self._is_abandoned:
                 self.has_time_to_save = False
-            self._group.halt(command.mode)
+            self._group.halt(command.mode, command.is_the_last)
         elif isinstance(command, protocol.AllDone) and self._group:
             self._group.release_the_store()
         elif isinstance(command, protocol.InRound) and command.round == self._round:
@@ -250,6 +252,7 @@ class Node:
         else:
             self._explain_the_loss(reason)
             if self._group:
+                self._group.has_a_deadline = True
                 self._group.halt(StopMode.SHORT_GRACE)
 
     def on_new_role(self, text: str) -> None:

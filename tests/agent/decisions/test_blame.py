@@ -48,13 +48,13 @@ EXCEPTION = ("exception", "ValueError: bad batch", 1)
 def test_the_culprit_among_real_collectives(box, fault, teardown, expected):
     box.script(GLOO.format(fault=fault, teardown=teardown))
     kind, message, code = expected
-    result = box.run("--procs", 3, "train.py", code=code)
+    result = box.run("--procs", 3, "--grace", 5, "train.py", code=code)
     why = box.json("why")
     assert (why["kind"], why["rank"], why["node"], why["attempt"]) == (kind, 1, 0, 0)
     assert why["message"].startswith(message)
     assert result.err.count("failed: rank 1") == 1
     assert "gloo/transport" not in result.err, "the peers' errors belong in the folded line"
-    assert result.err.count("\n") < 16
+    assert result.err.count("\n") < 18
     if kind == "exception" or message == "SIGSEGV":
         assert 'train.py", line 6' in why["traceback"] and "paceline" not in why["traceback"]
     if teardown != "pass":
@@ -216,5 +216,5 @@ def test_a_culprit_that_is_killed_in_a_slow_exit_has_its_files_flushed(box, endi
         log.write("last words")
         {ending}
     """)
-    box.run("train.py", code=1)
+    box.run("--grace", 1, "train.py", code=1)
     assert (box.work / "log").read_text() == "last words"

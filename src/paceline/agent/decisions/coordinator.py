@@ -478,7 +478,9 @@ class Coordinator:
     def _halt(self, attempt: Attempt, mode: StopMode) -> None:
         if attempt.stop_mode is None or mode.is_quicker_than(attempt.stop_mode):
             attempt.stop_mode, attempt.guess_at = mode, None
-            self.outbox.send(None, protocol.Halt(mode))
+            limits, ledger = self._rules.limits, self._ledger
+            is_the_last = policy.may_give_up(attempt.cause, limits, ledger.restarts, ledger.memory)
+            self.outbox.send(None, protocol.Halt(mode, is_the_last))
 
     def _conclude(self, attempt: Attempt, monitor: Monitor) -> None:
         monitor.close(self._now)

@@ -101,6 +101,13 @@ def decide(
     return decision, memory
 
 
+def may_give_up(cause: Report | None, limits: Limits, restarts: int, memory: Memory) -> bool:
+    """While the workers still run, and their progress is not known."""
+    if cause is None:
+        return False
+    return isinstance(_decide(Outcome(cause), limits, restarts, memory, None)[0], Finish)
+
+
 def after_a_revision(memory: Memory, revision: int) -> Memory:
     """The old code's failures and progress say nothing of the new."""
     return Memory(longest_pause=memory.longest_pause, revision=revision)

@@ -333,6 +333,8 @@ class Requeue(NamedTuple):
 
 class Halt(NamedTuple):
     mode: StopMode
+    is_the_last: bool = False
+    """The attempt has failed, and no other may follow."""
 
 
 class AllDone(NamedTuple):

@@ -146,11 +146,29 @@ def files_being_written(pid: int) -> list[OpenFile]:
     return found
 
 
+def _fact(path: str, name: str) -> str:
+    with contextlib.suppress(OSError), open(path) as facts:
+        return next((line.split()[1] for line in facts if line.startswith(f"{name}:")), "0")
+    return "0"
+
+
 def appends(file: OpenFile) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/{file.pid}/fdinfo/{file.fd}") as facts:
-        flags = next(line.split()[1] for line in facts if line.startswith("flags:"))
-        return bool(int(flags, 8) & os.O_APPEND)
-    return False
+    return bool(int(_fact(f"/proc/{file.pid}/fdinfo/{file.fd}", "flags"), 8) & os.O_APPEND)
+
+
+def bytes_moved(pid: int) -> dict[int, int]:
+    """How far it has got in each open file, by inode, and under 0 all that it has written.
+
+    The kernel does not count what is sent to a socket, and counts a monitor's reading of /proc.
+    """
+    found = {0: int(_fact(f"/proc/{pid}/io", "wchar"))}
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                file = os.stat(f"/proc/{pid}/fd/{fd}")
+                if stat.S_ISREG(file.st_mode) and file.st_size:
+                    found[file.st_ino] = int(_fact(f"/proc/{pid}/fdinfo/{fd}", "pos"))
+    return found
 
 
 def group_of(pid: int) -> int | None:

@@ -71,10 +71,9 @@ class SaveDetector:
 
 def open_checkpoints(worker: Worker) -> list[processes.OpenFile]:
     """The files that it has open for writing, as far as they may be checkpoints."""
-    return [
-        file
-        for file in worker.files_being_written()
-        if not _NO_CHECKPOINT.search(file.path)
-        and file.path not in worker.long_open_files
-        and not processes.appends(file)
-    ]
+    return [file for file in worker.files_being_written() if may_be_a_checkpoint(file, worker)]
+
+
+def may_be_a_checkpoint(file: processes.OpenFile, worker: Worker) -> bool:
+    is_a_log = _NO_CHECKPOINT.search(file.path) or file.path in worker.long_open_files
+    return not is_a_log and not processes.appends(file)

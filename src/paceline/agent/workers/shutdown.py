@@ -11,13 +11,14 @@ from ..formats.protocol import NodeNews, Stranded
 from ..formats.reports import StopMode
 from ..system import processes
 from .deadlock import DeadlockDetector
+from .overtime import LONGEST, Overtime
 from .saves import SaveDetector, open_checkpoints
 from .worker import Worker
 
 SHORT_GRACE_TIME = 2.0
 """From SIGTERM to SIGKILL, for a process that is saving nothing."""
 
-_WORTH_TELLING = 1.0
+_WORTH_TELLING, _NEWS_PERIOD = 1.0, 5.0
 _STRANDED = 0.015
 _STRANDED_FOR_LONG = 0.25  # longer than anything is on its way between nodes
 _SHORTEST_POLL, _LONGEST_POLL = 0.008, 0.05
@@ -32,16 +33,21 @@ class Shutdown:
         tell: Callable[[NodeNews], None],
     ) -> None:
         self.stop_mode = stop_mode
+        self.is_the_last = False
+        """No restart may follow, so there is no hurry."""
+        self.has_a_deadline = False
+        """The node must be gone soon after --grace, whatever is being saved."""
+        self.overtime = Overtime()
         self._context = context
         self._tell = tell
-        self._began = time.monotonic()
+        self._began = self._told_at = time.monotonic()
         self._nodes = nodes
         self._forced_at: float | None = None
         self._deadlock = DeadlockDetector()
         self._stranded = False
         self._saves: dict[Worker, SaveDetector] = {}
         self._awaited: set[Worker] = set()
-        """Those whose save the user has been told of."""
+        """Those of which the user has been told that they are waited for."""
         self._due_since: dict[Worker, float] = {}
         """When each had no save under way any more."""
 
@@ -54,11 +60,20 @@ class Shutdown:
         return time.monotonic() - self._began
 
     @property
+    def is_overdue(self) -> bool:
+        """--grace counts from when a save or an upload last advanced."""
+        spent = self.waited if self.has_a_deadline else self.overtime.idle_for
+        grace = self._context.config.grace
+        return spent >= grace or self.waited >= grace + LONGEST
+
+    @property
     def pause(self) -> float:
         """Until `enforce` is due again. Most shutdowns are over in a moment."""
         return min(max(self.waited / 20, _SHORTEST_POLL), _LONGEST_POLL)
 
     def enforce(self, alive: Sequence[Worker]) -> None:
+        self.overtime.look(alive, asks=self.stop_mode is StopMode.FULL_GRACE)
+        self.tell_of_overtime()
         for worker in alive:
             if self.stop_mode is StopMode.KILL:
                 worker.kill()
@@ -71,21 +86,32 @@ class Shutdown:
         if self.stop_mode in (StopMode.SHORT_GRACE, StopMode.BREAK_DEADLOCK):
             self._break_a_deadlock(alive)
 
+    def tell_of_overtime(self) -> None:
+        """So that `paceline stop` does not have the platform cancel the job meanwhile."""
+        now, idle_for = time.monotonic(), self.overtime.idle_for
+        if now - self._told_at >= _NEWS_PERIOD and idle_for < _NEWS_PERIOD:
+            self._told_at = now
+            self._context.log.event("saving", seconds=float(self._context.config.grace))
+
     def _waits_for_a_save(self, worker: Worker) -> bool:
         if worker not in self._saves:
             self._saves[worker] = SaveDetector(worker)
-        detector, grace = self._saves[worker], self._context.config.grace
+        detector = self._saves[worker]
         if not detector.may_be_saving(peers_can_answer=self.stop_mode is StopMode.FULL_GRACE):
             return False
         if not detector.has_seen_a_save:  # its answer is still to come
             return True
-        if self.waited >= grace:
+        if self.is_overdue:
             self._cut_off(worker, "in the middle of a save, whose file may be damaged,")
-        elif self.waited >= _WORTH_TELLING and worker not in self._awaited:
-            self._awaited.add(worker)
-            awaited = f"rank {worker.rank} to finish its save"
-            self._context.log.note(f"waiting for {awaited}", awaited=awaited)
+        elif self.waited >= _WORTH_TELLING:
+            self._tell_of_the_wait(worker, "its save")
         return True
+
+    def _tell_of_the_wait(self, worker: Worker, task: str) -> None:
+        if worker not in self._awaited:
+            self._awaited.add(worker)
+            awaited = f"rank {worker.rank} to finish {task}"
+            self._context.log.note(f"waiting for {awaited}", awaited=awaited)
 
     def _break_a_deadlock(self, alive: Sequence[Worker]) -> None:
         deadlock = self._deadlock
@@ -136,16 +162,30 @@ class Shutdown:
 
     def _hold_to_its_time(self, worker: Worker) -> None:
         now, grace = time.monotonic(), self._context.config.grace
+        # One that ended by itself is in its exit handlers, which flush and upload.
+        has_ended = worker.report is not None and not worker.report.consequence
         if worker not in self._due_since:
             self._due_since[worker] = now
-            # One that ended by itself is in its exit handlers, which flush and upload.
-            if worker.report is None or worker.report.consequence:
+            if not has_ended:
                 worker.terminate()
-        if self.stop_mode is StopMode.FULL_GRACE or worker.in_its_handler:
-            if self.waited >= grace:
-                self._cut_off(worker, "still running")
-        elif now - self._due_since[worker] >= SHORT_GRACE_TIME or self.waited >= grace:
-            worker.kill()
+        is_exiting = has_ended and worker.has_runner and not worker.finished
+        is_patient = self.stop_mode is StopMode.FULL_GRACE or worker.in_its_handler
+        if is_exiting and not is_patient and self.is_the_last:
+            is_patient, self._due_since[worker] = True, now  # for the teardown that follows
+        if is_patient and self.is_overdue:
+            self._cut_off(worker, "still running")
+        elif is_patient:
+            if worker.report and is_exiting and self.waited >= SHORT_GRACE_TIME:
+                # The failure itself is told only once all workers are gone.
+                error = worker.report.message.partition("\n")[0]
+                after = f", after {error}" if error else ""
+                self._tell_of_the_wait(worker, f"its threads and exit handlers{after}")
+            elif self.waited >= grace + _WORTH_TELLING:
+                self._tell_of_the_wait(worker, "its save")
+        elif now - self._due_since[worker] >= SHORT_GRACE_TIME or self.is_overdue:
+            is_uploading = is_exiting and self.overtime.idle_for < SHORT_GRACE_TIME
+            if not is_uploading or self.waited >= grace:
+                worker.kill()
 
     def _cut_off(self, worker: Worker, doing: str) -> None:
         if worker.killed_at is None:

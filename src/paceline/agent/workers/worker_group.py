@@ -20,7 +20,7 @@ from ..system.loop import Timer
 from ..system.oom import OomCounter
 from ..warm.manager import Start, WarmStartManager
 from . import code_digests, periodic_saves
-from .leftovers import Leftovers
+from .leftovers import Leftovers, Lingering
 from .metrics import MetricsRecorder
 from .polling import ProgressPoller
 from .shutdown import SHORT_GRACE_TIME, Shutdown
@@ -67,11 +67,14 @@ class WorkerGroup:
         self._oom = OomCounter()
         self._workers: list[Worker] = []
         self._leftovers = Leftovers(context.children, self._workers)
+        self._lingering = Lingering(context, self._workers, self._on_progress)
         self._metrics = MetricsRecorder(context, membership, self._workers, tell)
         self._saves = periodic_saves.PeriodicSaves(context)
         self._helpers: list[_Helper] = [self._metrics, self._saves]
         self._work = WorkLedger()
         self._starting = True
+        self.has_a_deadline = False
+        """The node's platform is about to end it, or the job may be going on without it."""
         self._copier: Copier | None = None
         self._clean_up_patience = _CLEAN_UP_TIME
         self._shutdown: Shutdown | None = None
@@ -99,7 +102,7 @@ class WorkerGroup:
 
         self._service.begin(first, prepare)
 
-    def halt(self, stop_mode: StopMode) -> None:
+    def halt(self, stop_mode: StopMode, is_the_last: bool = False) -> None:
         if self._shutdown is None:
             self._shutdown = Shutdown(self._context, stop_mode, self._membership.nodes, self._tell)
             self._metrics.note_trouble()
@@ -108,6 +111,7 @@ class WorkerGroup:
                 self._copier.cancel()
             self.release_the_store()
         self._shutdown.escalate(stop_mode)
+        self._shutdown.is_the_last = is_the_last
         if self._starting:
             self._warm_start.cancel()
             self._starting = False
@@ -367,7 +371,8 @@ class WorkerGroup:
             return
         self._timer.cancel()
         alive = [worker for worker in self._workers if worker.alive]
-        shutdown = self._shutdown
+        if shutdown := self._shutdown:
+            shutdown.has_a_deadline = self.has_a_deadline
         if not alive:
             self._sweep()
         elif all(x.killed_at and time.monotonic() - x.killed_at > _UNKILLABLE for x in alive):
@@ -384,14 +389,20 @@ class WorkerGroup:
 
     def _sweep(self) -> None:
         now, grace, shutdown = time.monotonic(), self._context.config.grace, self._shutdown
+        if not (shutdown or self._swept_at) and self._lingering.is_waited_for():
+            self._context.children.on_reaped = self._check
+            self._timer = self._context.loop.after(_POLL, self._check)
+            return
         self._swept_at = self._swept_at or now
         overdue = wrapped_overdue = now - self._swept_at >= SHORT_GRACE_TIME
         if shutdown and shutdown.stop_mode == StopMode.KILL:
             overdue = wrapped_overdue = True
         elif shutdown and shutdown.stop_mode == StopMode.FULL_GRACE:
-            wrapped_overdue = shutdown.waited >= grace
+            shutdown.overtime.look_below_wrappers(self._leftovers.wrapped())
+            shutdown.tell_of_overtime()
+            wrapped_overdue = shutdown.is_overdue
         any_left = self._leftovers.sweep(overdue, wrapped_overdue)
-        if any_left and now - self._swept_at <= grace + _UNKILLABLE:
+        if any_left and (not wrapped_overdue or now - self._swept_at <= grace + _UNKILLABLE):
             self._context.children.on_reaped = self._check
             self._timer = self._context.loop.after(_POLL, self._check)
         else:
