@@ -9,6 +9,7 @@ from .formats.agent_config import BOOT, AgentConfig
 from .logs.writer import Log
 from .script import Script
 from .state.store.keeper import SnapshotKeeper
+from .system.checkpoint_locks import CheckpointLocks
 from .system.loop import Loop
 from .system.processes import Children
 
@@ -26,6 +27,7 @@ class AgentContext(NamedTuple):
     began: float
     """When the agent did, by the wall clock."""
     snapshots: SnapshotKeeper
+    checkpoint_locks: CheckpointLocks
     script: Script
 
     def command_line(self, command: list[str]) -> list[str]:

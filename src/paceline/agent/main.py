@@ -43,6 +43,7 @@ from .script import Script
 from .state.store import spares
 from .state.store.keeper import SnapshotKeeper
 from .system import cleaners, devices, folder_lock, guard, network, processes
+from .system.checkpoint_locks import CheckpointLocks
 from .system.folder_lock import FolderLock
 from .system.loop import Loop
 from .transport.credentials import Credentials
@@ -99,6 +100,7 @@ def main(arguments: list[str]) -> None:
         devices=found.ids,
         began=time.time(),
         snapshots=SnapshotKeeper(procs, config.output_dir, spares.folders(config)),
+        checkpoint_locks=CheckpointLocks(folder_lock.job_id(config), config.run_id),
         script=Script(config),
     )
     _settle_variables(context, framework)

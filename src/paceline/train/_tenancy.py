@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from paceline.agent import emit
 from paceline.agent.libraries.torch.ranks import Ranks
-from paceline.train import _homes
+from paceline.train import _homes, _sagemaker
 
 
 class Tenancy:
@@ -26,15 +26,17 @@ class Tenancy:
         self._steps = 0
         self._is_anothers = False
         folders = [given] if given else _homes.default_folders()
+        self._runner = emit.resuming()
+        self._take(folders[0])  # the first default folder stands for them all
         homes = {path: _homes.read(path) for path in folders} if self._ranks.rank == 0 else {}
         homes = self._ranks.gather(homes)[0]
         if given:  # the ranks may have been given different ones
             homes = {given: next(iter(homes.values()))}
-        self._runner = emit.resuming()
         if self._runner and self._runner.world_size == self._ranks.size:
             self.folder = self._recognise(homes, given)
         else:
             self.folder = given or self._choose_alone(homes)
+        self._take(self.folder)
 
     def begin(self, has_resumed: bool) -> None:
         earlier = Tenancy._holders.get(self.folder)
@@ -77,6 +79,14 @@ class Tenancy:
                 "this model has taken no step, since it went on from the checkpoint that an "
                 f"earlier model of this script left in {self.folder}. Give each a folder of its own"
             )
+
+    def _take(self, folder: Path) -> None:
+        """On SageMaker, each instance has a copy of its own."""
+        refusal = ""
+        if self._ranks.rank == 0 and not _sagemaker.folder_for(folder, keep=1).is_uploaded:
+            refusal = emit.library("torch.own_folder").take(str(folder), self._runner)
+        if refusal := self._ranks.gather(refusal)[0]:
+            raise RuntimeError(refusal)
 
     def _choose_alone(self, homes: dict[Path, _homes.Contents]) -> Path:
         found = _homes.find(homes, _homes.owner(self._identity), Tenancy._holders)

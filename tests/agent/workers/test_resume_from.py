@@ -44,7 +44,8 @@ def test_a_run_that_continues_another_takes_its_checkpoints_and_a_new_one_does_n
     assert first.lines() == ["-x"]
     second = box.paceline("restart", "--", "-y", env={"LAST": "0"})
     assert second.lines() == ["-y|--from=out dir/1.json|a $b"]
-    assert box.run(*OPTIONS, "train.py", "-x", env={"LAST": "0"}).lines() == ["-x"]
+    third = box.run(*OPTIONS, "train.py", "-x", env={"LAST": "0"})
+    assert third.lines() == ["-x"] and "1.json is not this run's" in third.err
 
 
 def test_a_folder_that_lacks_a_file_of_the_one_before_is_not_whole(box):

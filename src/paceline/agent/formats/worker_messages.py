@@ -47,6 +47,8 @@ class ResumeOptions(NamedTuple):
     is_fresh: bool
     procs: int
     output_dir: str
+    job: str
+    """The same on all nodes, even where each has a run of its own."""
     run: str
     continues: list[str]
     revision: int
@@ -230,6 +232,12 @@ class SnapshotSaved(NamedTuple):
     step: int
 
 
+class FolderTaken(NamedTuple):
+    """By a `Checkpoint`."""
+
+    folder: str
+
+
 class TrainerWillSave(NamedTuple):
     """At a stop, since there are no snapshots. It is sent again once that is no longer so."""
 
@@ -356,6 +364,7 @@ FromWorker = Union[
     TrainingSaved,
     SaveSnapshot,
     SnapshotSaved,
+    FolderTaken,
     TrainerWillSave,
     StateRefused,
     Value,

@@ -41,12 +41,15 @@ def machine_id() -> str:
 class FolderClaims:
     """No trouble with the file system is an error: there is then no claim."""
 
-    def __init__(self, folder: str, patience: float) -> None:
-        """`patience`: for how long a locked claim that nobody touches still counts."""
+    def __init__(self, folder: str, patience: float, use: str = "") -> None:
+        """`patience`: for how long a locked claim that nobody touches still counts.
+
+        Claims for another `use` of the folder are not seen.
+        """
         self._folder = os.path.realpath(folder)
         parent, name = os.path.split(self._folder)
-        self._beside = os.path.join(parent, f"{_FOLDER}-{digests.of_value(name)}")
-        self._inside = os.path.join(self._folder, _FOLDER)
+        self._beside = os.path.join(parent, f"{_FOLDER}-{digests.of_value(name)}{use}")
+        self._inside = os.path.join(self._folder, _FOLDER + use)
         self._patience = patience
         self._machine = machine_id()
         self._own: _OwnClaim | None = None
@@ -70,6 +73,12 @@ class FolderClaims:
     def release(self) -> None:
         if self._own:
             self._own.end()
+        self._own = None
+
+    def disown(self) -> None:
+        """In a forked child, whose copy of the lock would otherwise outlast the parent."""
+        if self._own:
+            os.close(self._own.fd)
         self._own = None
 
     def others(self) -> Iterator[Holder]:
@@ -116,13 +125,13 @@ class _OwnClaim:
             os.mkdir(place)
         unborn = os.path.join(place, os.urandom(8).hex())
         self.path = unborn + _SUFFIX
-        self._fd = os.open(unborn, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
+        self.fd = os.open(unborn, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
         try:
             # Locked and filled before it gets its name, so that nobody takes it for ended.
             with contextlib.suppress(OSError):
-                fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            os.write(self._fd, codec.encode(claim))
-            os.fsync(self._fd)
+                fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.write(self.fd, codec.encode(claim))
+            os.fsync(self.fd)
             os.rename(unborn, self.path)
         except OSError:
             self._remove(unborn)
@@ -140,11 +149,11 @@ class _OwnClaim:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while not self._has_ended.wait(TOUCH_EVERY):
             with contextlib.suppress(OSError):
-                os.utime(self._fd)
+                os.utime(self.fd)
 
     def _remove(self, path: str) -> None:
         with contextlib.suppress(OSError):
-            os.close(self._fd)
+            os.close(self.fd)
         with contextlib.suppress(OSError):
             os.unlink(path)
         with contextlib.suppress(OSError):

@@ -15,7 +15,7 @@ from ..formats.reports import TERMINATED, Clue, Kind, Position, RankSnapshot, Re
 from ..formats.traffic import Traffic
 from ..formats.worker_messages import FromWorker, Mismatch, ResumeOptions, RunScript
 from ..frameworks import RankInfo, Service, WorkerExtras, catalogue
-from ..system import digests, processes
+from ..system import digests, folder_lock, processes
 from ..system.loop import Timer
 from ..system.oom import OomCounter
 from ..warm.manager import Start, WarmStartManager
@@ -198,6 +198,7 @@ class WorkerGroup:
             is_fresh=config.fresh,
             procs=context.procs,
             output_dir=config.output_dir,
+            job=folder_lock.job_id(config),
             run=config.run_id,
             continues=config.continues,
             revision=context.script.revision,
@@ -283,6 +284,8 @@ class WorkerGroup:
             self._saves.hear(message)
         elif isinstance(message, (worker_messages.SaveSnapshot, worker_messages.SnapshotSaved)):
             self._saves.hear(message)
+        elif isinstance(message, worker_messages.FolderTaken):
+            self._context.checkpoint_locks.hold(message.folder)
         elif isinstance(message, worker_messages.TrainerWillSave):
             self._context.snapshots.hear(message)
         elif isinstance(message, worker_messages.StateRefused):
