@@ -63,3 +63,16 @@ def test_on_kubernetes_a_pod_that_is_killed_loses_no_work(box, kubernetes):
     assert resuming.resumed_steps(second.so_far())[0] >= reached
     box.paceline("stop", second.run_id)
     second.finish(143)
+
+
+@pytest.mark.parametrize("platform", ["slurm", "ssh", "plugin"])
+def test_a_job_fails_while_another_run_trains_into_its_folder(box, request, platform):
+    cluster = request.getfixturevalue(platform)
+    box.script("import helpers; helpers.mark('up'); helpers.until('done')")
+    first = box.start("--resume", "--output-dir", box.work, "train.py")
+    box.marked("up")
+    second = cluster.run("--resume", "--nodes", 2, "train.py", code=None)
+    assert second.code and f"run {first.run_id} on " in second.err, second
+    assert "attempt 0:" not in second.err
+    box.mark("done")
+    first.finish()
