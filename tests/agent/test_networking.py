@@ -74,3 +74,44 @@ def test_a_partitioned_node_is_dropped_stops_its_workers_and_comes_back(box, net
     box.mark("done")
     first.finish()
     assert "[0] " not in second.finish().out, "it never trained by itself"
+
+
+LISTENING = """
+    import os, psutil, torch, torch.distributed as dist
+    {before}
+    for port in (os.environ["MASTER_PORT"], "{port}"):
+        os.environ["MASTER_PORT"] = port
+        dist.init_process_group("gloo")
+        dist.barrier()
+        found = psutil.Process().net_connections()
+        print(*sorted({{x.laddr.ip for x in found if x.status == "LISTEN"}}))
+        dist.barrier()
+        dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("launch", "before"),
+    [
+        (("run", "--procs", 2), ""),
+        (("run", "--cold", "--nodes", 2), "os.environ['USE_LIBUV'] = '0'"),
+        (("torchrun", "--standalone"), "os.environ['MASTER_ADDR'] = 'localhost'"),
+    ],
+    ids=["one node", "local nodes", "by name"],
+)
+def test_the_workers_of_one_machine_listen_on_loopback_alone(box, launch, before):
+    box.script(LISTENING.format(before=before, port=box.port))
+    lines = box.paceline(*launch, "train.py").out.splitlines()
+    assert {line.rpartition("] ")[2] for line in lines} == {"127.0.0.1"}
+
+
+@pytest.mark.slow
+def test_rank_0_may_call_itself_localhost_while_other_machines_take_part(box, network):
+    own_name = "\n    import os; os.environ['MASTER_ADDR'] = os.environ['CALL']"
+    box.script(own_name + REDUCE + END)
+    hosts = [network.add(f"h{n}", f"198.51.100.{n}") for n in (1, 2)]
+    options = ("--nodes", 2, "--coordinator", "198.51.100.1", "train.py")
+    calls = zip(hosts, ("localhost", "198.51.100.1"), strict=True)
+    nodes = [box.node(*options, host=host.enter, env={"CALL": call}) for host, call in calls]
+    assert [node.finish().out[:6] for node in nodes] == ["[0] 2 ", "[1] 2 "]

@@ -1,4 +1,6 @@
-"""The warning that every rank trains alone."""
+"""Ranks that each train alone."""
+
+import os
 
 import pytest
 
@@ -26,6 +28,17 @@ def test_it_is_said_once_for_all_ranks_and_attempts(box):
     assert result.err.count(f"warning: each of the 2 {WARNING}") == 1
     assert "init_process_group" in result.err
     assert result.err.index(WARNING) < result.err.index("attempt 0 failed")
+
+
+@pytest.mark.parametrize("more", [0, 10**9])
+def test_it_fails_a_job_whose_workers_the_user_did_not_ask_for(box, more):
+    script(box, more=more)
+    box.write("bin/nvidia-smi", "#!/bin/sh\n" + "echo GPU 0: a\n" * 2, executable=True)
+    env = {"PATH": f"{box.work}/bin:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0,1"}
+    box.run("--cold", "--max-restarts", 3, "train.py", env=env, code=1)
+    message = box.json("why")["message"]
+    assert WARNING in message and "--procs 1" in message and "--procs 2" in message
+    assert box.json("status")["restarts"] == 0
 
 
 def test_a_very_short_job_gets_it_at_its_end(box):

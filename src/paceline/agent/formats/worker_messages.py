@@ -74,6 +74,8 @@ class RunScript(NamedTuple):
     resume: ResumeOptions
     locks: str
     """The folder of its `HeldLocks`."""
+    is_on_one_machine: bool
+    """All ranks of this attempt are."""
 
 
 class BecomeTemplate(NamedTuple):
@@ -181,6 +183,12 @@ class WarnUser(NamedTuple):
     text: str
     from_any_rank: bool = False
     """Otherwise every rank says it, and only rank 0 is heard."""
+
+
+class TrainsAlone(NamedTuple):
+    """Nothing joins this rank to the others."""
+
+    reason: str
 
 
 class NoteForUser(NamedTuple):
@@ -357,6 +365,7 @@ FromWorker = Union[
     HandlerSet,
     HandlerBegan,
     WarnUser,
+    TrainsAlone,
     NoteForUser,
     NotFinite,
     Resumed,

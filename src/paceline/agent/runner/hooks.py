@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, Callable
 
-from ..formats.worker_messages import Meeting, Tell
+from ..formats.worker_messages import Meeting, RunScript, Tell
 from ..libraries.logged_values import Values
 from ..libraries.torch.lone_ranks import LoneRanks
 from ..libraries.torch.store import StoreKeeper
@@ -17,23 +17,23 @@ from .resuming import Resuming
 class Hooks:
     def __init__(
         self,
-        framework: str,
+        greeting: RunScript,
         tell: Tell,
         stepped: Callable[[], None],
         resuming: Resuming,
         probe: Probe,
     ) -> None:
         self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ["WORLD_SIZE"])
-        self.framework = framework
+        self.framework = greeting.framework
         self.resumes = resuming.options.is_on
-        self.store_keeper = StoreKeeper()
+        self.store_keeper = StoreKeeper(greeting.is_on_one_machine)
         self.traffic = probe.whereabouts.traffic
         self.after_a_failure: list[Callable[[], None]] = []
         self._tell = tell
         self._stepped = stepped
         self._resuming = resuming
         self._probe = probe
-        self._lone_ranks = LoneRanks(framework, tell)
+        self._lone_ranks = LoneRanks(self.framework, tell)
 
     def succeeded(self) -> None:
         self._lone_ranks.decide()

@@ -114,7 +114,7 @@ def _work(
             tell_own_files()
             probe.check_for_distribute()
 
-    hooks = Hooks(greeting.framework, tell, stepped, resuming, probe)
+    hooks = Hooks(greeting, tell, stepped, resuming, probe)
     has_succeeded = False
 
     def finish() -> None:

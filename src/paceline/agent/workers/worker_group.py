@@ -15,7 +15,7 @@ from ..formats.reports import TERMINATED, Clue, Kind, Position, RankSnapshot, Re
 from ..formats.traffic import Traffic
 from ..formats.worker_messages import FromWorker, Mismatch, ResumeOptions, RunScript
 from ..frameworks import RankInfo, Service, WorkerExtras, catalogue
-from ..system import digests, folder_lock, processes
+from ..system import digests, folder_lock, network, processes
 from ..system.loop import Timer
 from ..system.oom import OomCounter
 from ..warm.manager import Start, WarmStartManager
@@ -171,6 +171,7 @@ class WorkerGroup:
                 first_attempt_at=self._context.began,
                 resume=self._resume_options(),
                 locks=worker.locks.folder,
+                is_on_one_machine=network.is_loopback(self._membership.address),
             )
             worker.started(pid, greeting)
             if self._shutdown:
@@ -272,6 +273,8 @@ class WorkerGroup:
         elif isinstance(message, worker_messages.WarnUser):
             if worker.rank == 0 or message.from_any_rank:
                 log.warn_once(message.text)
+        elif isinstance(message, worker_messages.TrainsAlone):
+            self._on_alone(worker, message.reason)
         elif isinstance(message, worker_messages.NoteForUser):
             if worker.rank == 0:
                 log.note_once(message.text)
@@ -316,6 +319,16 @@ class WorkerGroup:
         if worker.last_seen is None and not self._shutdown:
             worker.last_seen = snapshot
             self._tell(protocol.LastSeen(snapshot))
+
+    def _on_alone(self, worker: Worker, reason: str) -> None:
+        """A user who chose the number of workers may want separate trainings, as in a sweep."""
+        config, procs = self._context.config, self._context.procs
+        text = f"each of the {self._membership.world_size} ranks trains alone: {reason}"
+        if config.procs is not None or procs == 1 or config.torchrun:
+            if worker.rank == 0:
+                self._context.log.warn_once(text)
+        elif worker.local_rank == 0 and not self._shutdown:
+            self._tell(NodeBroken(f"{text}. For one training on each GPU, give --procs {procs}"))
 
     def _on_missing(self, module: str) -> None:
         if module in catalogue.REMEDIES and not self._shutdown:

@@ -103,10 +103,17 @@ def _watch_rendezvous(
     refusal, which is several times all the rest of a warm restart.
     """
     module: Any = sys.modules.get("torch.distributed.rendezvous")
-    create = getattr(module, "_create_c10d_store", None)
-    if create is None:
+    real = getattr(module, "_create_c10d_store", None)
+    if real is None:
         return
     ours = (os.environ.get("MASTER_PORT"), str(world_size))
+
+    def create(hostname: str, port: int, rank: int, size: int, *args: Any, **kwargs: Any) -> Any:
+        # A group that is larger than the job has members elsewhere.
+        serves_us_alone = rank == 0 and size <= world_size
+        private = keeper.kept_private(module, hostname, port)
+        with private if serves_us_alone else contextlib.nullcontext():
+            return real(hostname, port, rank, size, *args, **kwargs)
 
     def _create_c10d_store(
         hostname: str, port: int, rank: int, size: int, *args: Any, **kwargs: Any

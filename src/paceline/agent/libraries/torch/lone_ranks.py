@@ -1,11 +1,11 @@
-"""Warns when nothing joins the ranks of a torch job, so that each trains a model of its own."""
+"""Notices when nothing joins the ranks of a torch job, so that each trains a model of its own."""
 
 from __future__ import annotations
 
 import os
 import sys
 
-from ...formats.worker_messages import Tell, WarnUser
+from ...formats.worker_messages import Tell, TrainsAlone
 from . import hooks as torch_hooks
 
 # Not the first: a script may take a step to fill an optimiser's state before it joins the others.
@@ -25,8 +25,7 @@ _ACCELERATE = (
 class LoneRanks:
     def __init__(self, framework: str, tell: Tell) -> None:
         self._tell = tell
-        self._size = int(os.environ["WORLD_SIZE"])
-        self._decided = framework != "torch" or self._size == 1
+        self._decided = framework != "torch" or int(os.environ["WORLD_SIZE"]) == 1
         self._has_met = False
         self._steps = 0
         self._collectives = 0
@@ -50,7 +49,7 @@ class LoneRanks:
             return
         self._decided = True
         if reason := self._reason():
-            self._tell(WarnUser(f"each of the {self._size} ranks trains alone: {reason}"))
+            self._tell(TrainsAlone(reason))
 
     def _reason(self) -> str:
         if any(name in sys.modules for name in _OTHER_COLLECTIVES):

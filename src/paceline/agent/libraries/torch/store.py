@@ -1,6 +1,7 @@
-"""Keeps rank 0's store up until every rank has ended, as torchrun's agent does its own.
+"""Keeps rank 0's store off the network if it can, and up until every rank has ended.
 
 Other ranks may need it late: a new group meets through it, and so does NCCL's first collective.
+torchrun's agent keeps its own store up as long.
 """
 
 from __future__ import annotations
@@ -9,7 +10,10 @@ import contextlib
 import os
 import stat
 import sys
+from collections.abc import Iterator
 from typing import Any, Callable
+
+from ..wrapping import replaced
 
 _USUAL_LAG = 1.0  # between the ends of ranks that finish together
 # These talk to the other ranks once more, after the last exit handler.
@@ -17,10 +21,27 @@ _NEED_THEIR_SOCKETS = ("mpi4py.MPI", "horovod", "jax")
 
 
 class StoreKeeper:
-    def __init__(self) -> None:
+    def __init__(self, is_on_one_machine: bool) -> None:
         self.store: object = None
         """Its server runs for as long as anything holds it."""
         self._port = os.environ.get("MASTER_PORT")
+        self._is_on_one_machine = is_on_one_machine
+
+    @contextlib.contextmanager
+    def kept_private(self, rendezvous: Any, host: str, port: int) -> Iterator[None]:
+        """Around the making of the store, which torch would open to anyone on every interface."""
+        from ...system import network  # not before torch has loaded what this imports
+
+        def make(real: Any, *args: Any, **kwargs: Any) -> Any:
+            takes_a_socket = "master_listen_fd" in (real.__init__.__doc__ or "")
+            if takes_a_socket and self._is_on_one_machine and network.is_loopback(host):
+                # If the port is taken, torch shares its earlier server, or gives its own error.
+                with contextlib.suppress(OSError):
+                    kwargs["master_listen_fd"] = network.listen(host, port).detach()
+            return real(*args, **kwargs)
+
+        with replaced(rendezvous, "TCPStore", make):
+            yield
 
     @property
     def is_needed(self) -> bool:
