@@ -68,11 +68,12 @@ def test_on_kubernetes_a_pod_that_is_killed_loses_no_work(box, kubernetes):
 @pytest.mark.parametrize("platform", ["slurm", "ssh", "plugin"])
 def test_a_job_fails_while_another_run_trains_into_its_folder(box, request, platform):
     cluster = request.getfixturevalue(platform)
-    box.script("import helpers; helpers.mark('up'); helpers.until('done')")
-    first = box.start("--resume", "--output-dir", box.work, "train.py")
-    box.marked("up")
-    second = cluster.run("--resume", "--nodes", 2, "train.py", code=None)
-    assert second.code and f"run {first.run_id} on " in second.err, second
-    assert "attempt 0:" not in second.err
-    box.mark("done")
-    first.finish()
+    box.script("import time; print('up'); time.sleep(600)")
+    # An SSH host has a disk of its own.
+    into_it = cluster.options() if platform == "ssh" else ("--output-dir", box.work)
+    first = box.start(*into_it, "--resume", "train.py")
+    first.wait_for("[0] up")
+    second = cluster.run("--resume", "--nodes", 2, "train.py", code=2)
+    assert f"run {first.run_id} on " in second.err and not second.out, second
+    box.paceline("stop", first.run_id)
+    first.finish(143)

@@ -59,10 +59,6 @@ if TYPE_CHECKING:
 _FDS_PER_WORKER = 15
 
 
-class _TakenError(Exception):
-    """The job's address or its output folder is."""
-
-
 def main(arguments: list[str]) -> None:
     config = AgentConfig.read(arguments[0])
     launcher = int(arguments[1]) if arguments[1:] else None
@@ -110,9 +106,11 @@ def main(arguments: list[str]) -> None:
     control, kept = None, last_state.Kept()
     folder = FolderLock(config, agent=os.urandom(6).hex())
     try:
-        listener = _take_our_place(config, folder)
-    except _TakenError as error:
-        ending: Ending = Left("failed", 2, str(error))
+        listener = _claim_the_address(config)
+    except OSError as error:
+        where = network.endpoint(config.host, config.port)
+        reason = f"cannot listen on {where}: {os.strerror(error.errno or 0)}. Choose another port"
+        ending: Ending = Left("failed", 2, reason)
     else:
         node = _make_node(context, framework, listener, token, folder)
         _listen(loop, node, guard_pipe, launcher)
@@ -220,19 +218,6 @@ def _settle_variables(context: AgentContext, framework: Framework) -> None:
             from .frameworks.horovod import TRIPWIRE  # in a Python worker, the runner sees to it
 
             env.update({**TRIPWIRE, **env})
-
-
-def _take_our_place(config: AgentConfig, folder: FolderLock) -> socket.socket | None:
-    """Return the job's socket, if this is the first node."""
-    try:
-        listener = _claim_the_address(config)
-    except OSError as error:
-        where = network.endpoint(config.host, config.port)
-        reason = f"cannot listen on {where}: {os.strerror(error.errno or 0)}. Choose another port"
-        raise _TakenError(reason) from None
-    if listener and (refusal := folder.look(folder_lock.job_id(config), takes=True).refusal):
-        raise _TakenError(refusal)
-    return listener
 
 
 def _claim_the_address(config: AgentConfig) -> socket.socket | None:

@@ -119,9 +119,10 @@ class Node:
         self._is_set_up = self._is_abandoned = False
         self._copier = _copier_for(context, self._credentials.token)
         self.link = Link(context.loop, link, self)
-        if link.is_first:
-            context.loop.after(0, self._mind_the_folder)
-        self._prepare()
+        self._is_refused = False
+        self._mind_the_folder()
+        if not self._is_refused:
+            self._prepare()
 
     def stop(self, reason: str, at_once: bool = False) -> None:
         """End the whole job."""
@@ -261,7 +262,7 @@ class Node:
             self._renew_the_service()
 
     def on_unreachable(self, problem: str, final: bool) -> None:
-        if self.ending or (not self._coordinator and self._yields_the_folder()):
+        if self.ending or self._yields_the_folder():
             return
         if not final:
             self._context.log.note(f"waiting for {problem}", awaited=problem)
@@ -277,7 +278,8 @@ class Node:
             return
         outlook = self._folder.look(self._credentials.job_id, takes=True)
         if outlook.refusal:
-            self._end(Left("failed", 2, outlook.refusal))
+            self._is_refused = True
+            self.link.refuse_the_job(outlook.refusal)
             return
         self.link.wait_for(outlook.awaited)
         if outlook.awaited and not self._round:

@@ -126,6 +126,12 @@ class Coordinator:
         self._awaited = agents
         self.tick(now)
 
+    def refuse_the_job(self, reason: str) -> None:
+        """Another run is training into its output folder."""
+        self._awaited = {}
+        if not self._is_over:
+            self._finish(Finish("failed", 2, reason))
+
     def is_dead(self, now: float, id: str) -> None:
         """That node's agent has ended, so it cannot be on the other side of a partition."""
         self.quorum.dead.add(id)

@@ -125,6 +125,10 @@ class Link:
         if self._server:
             self._server.wait_for(agents)
 
+    def refuse_the_job(self, reason: str) -> None:
+        if self._server:
+            self._server.refuse_the_job(reason)
+
     def stay_out(self) -> None:
         """This node has been dropped, and only waits to hear how the job ends."""
         self._is_out = True

@@ -141,6 +141,11 @@ class Server:
             self.core.wait_for(time.monotonic(), agents)
             self._deliver()
 
+    def refuse_the_job(self, reason: str) -> None:
+        if self.core:
+            self.core.refuse_the_job(reason)
+            self._deliver()
+
     def _accept(self) -> None:
         for _ in range(64):
             try:
