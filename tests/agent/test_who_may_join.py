@@ -78,12 +78,12 @@ def test_a_token_admits_another_script_and_other_arguments(box):
     finish(box, first, second)
 
 
-@pytest.mark.parametrize("script", ["train.py", "same/train.py"])
-def test_after_an_edit_both_versions_are_the_jobs(box, script):
+def test_after_an_edit_only_the_new_script_may_join(box):
     first = node(box, "train.py")
     box.marked("a0r0")
     box.script(MEMBER + "    # edited\n")
-    second = node(box, script)
+    assert "its script differs" in node(box, "same/train.py").finish(2).err
+    second = node(box, "train.py")
     second.wait_for("up 2")
     finish(box, first, second)
 

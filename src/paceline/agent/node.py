@@ -471,7 +471,6 @@ class Node:
             if not self._folder.is_taken and self._yields_the_folder():
                 return
             self._folder.hold(self._credentials.job_id)
-        self._credentials.note_a_start()
         self._state.go_to(NodeState.RUNNING)
         self._round = start.round
         self.on_start(membership.node_rank)

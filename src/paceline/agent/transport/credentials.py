@@ -35,10 +35,6 @@ class Credentials:
         self._membership = os.urandom(_HALF // 2).hex()
         """Lets a node back in that was admitted once, whatever has been edited since."""
 
-    def note_a_start(self) -> None:
-        if self._script:
-            self._script.note_a_start()
-
     def offer(self, role: str, challenge: str) -> list[str]:
         return [protocol.proof(key.secret, role, challenge) for key in self._keys()]
 

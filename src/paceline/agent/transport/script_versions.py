@@ -30,7 +30,7 @@ sys.stdout.buffer.write(b"\\0" + os.fsencode(spec.origin))
 
 
 class ScriptVersions:
-    """The script may be edited while the job lives, so more than one version can be the job's."""
+    """The script may be edited while the job lives. What the next attempt would run counts."""
 
     def __init__(self, config: AgentConfig, env: Mapping[str, str]) -> None:
         command = config.command
@@ -45,16 +45,11 @@ class ScriptVersions:
             self.arguments = [word for word in self.arguments if word != self._path]
         self._stamp: object = None
         self._on_disk = _digest(os.fsencode(self._name))
-        self._started = self._read()
         # A node calls in before its `--setup` has run, which may change the script.
-        self._before_the_setup = [self._started] if config.setup else []
-
-    def note_a_start(self) -> None:
-        self._started = self._read()
+        self._before_the_setup = [self._read()] if config.setup else []
 
     def digests(self) -> list[str]:
-        """Of what the last attempt ran, and of what the next would."""
-        return list(dict.fromkeys([self._read(), self._started, *self._before_the_setup]))
+        return list(dict.fromkeys([self._read(), *self._before_the_setup]))
 
     def _read(self) -> str:
         if self._path and os.path.isfile(self._path):
