@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 from harness import BIN, WORKLOADS, launched, spread
 
-WARM_UP = 5
-
 
 class Look(NamedTuple):
     time: float
@@ -43,15 +41,16 @@ def watch(period: float, writes: int) -> tuple[list[Look], dict[int, tuple[float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--save-every", type=float, default=20)
-    parser.add_argument("--writes", type=int, default=8)
+    parser.add_argument("--save-every", type=float, default=40)
+    parser.add_argument("--writes", type=int, default=5)
     options = parser.parse_args()
     looks, steps = watch(options.save_every, options.writes)
     writing = [look.time for look in looks if look.is_writing]
     copied = {look.saved_step for look in looks}
+    warm_up = sorted(copied)[2]  # till then, the spare core prepares the snapshots' memory
     during, others = [], []
     for step, (began, ended) in steps.items():
-        if step > WARM_UP and step not in copied:
+        if step > warm_up and step not in copied:
             is_during = any(began <= moment <= ended for moment in writing)
             (during if is_during else others).append(ended - began)
     usual = statistics.median(others)

@@ -24,6 +24,7 @@ _POLL = 0.05
 # Shares of the period. A write must have ended by the time that the one before is a period old,
 # and how long the first will take is not known.
 _FIRST, _LATER = 0.6, 0.9
+_GENTLE = 0.2
 
 
 class PeriodicSaves:
@@ -110,8 +111,8 @@ class PeriodicSaves:
                     self._keeper.prune(training, parts[-1].header.step)
 
     def _write(self, parts: list[FilledSlot], folder: str) -> str:
-        spares = self._keeper.spare_folders
-        place, problem = writing.write(parts, folder, spares, lambda: self._is_open, True)
+        spares, until = self._keeper.spare_folders, time.monotonic() + _GENTLE * self._period
+        place, problem = writing.write(parts, folder, spares, lambda: self._is_open, until)
         if problem:
             result = f"They go to {place}" if place else "If this machine fails, they are lost"
             self._problems.put(f"cannot write snapshots to {problem}. {result}")

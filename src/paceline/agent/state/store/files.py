@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import os
 import re
+import time
 import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -20,6 +21,7 @@ SUPPLEMENTS = "supplements"
 """Below it too: snapshots of all that a trainer's checkpoint of the same step lacks."""
 
 CHUNK = 16 << 20  # between two chunks, a signal can end the writing
+_REST = 0.03
 _NAME = re.compile("([0-9a-f]+)-step-([0-9]+)-")
 
 
@@ -94,9 +96,16 @@ def listing(folder: str, training: str | None = None) -> Listing:
 
 
 def write(
-    folder: str, header: SnapshotHeader, index: bytes | memoryview, data: Iterable[memoryview]
+    folder: str,
+    header: SnapshotHeader,
+    index: bytes | memoryview,
+    data: Iterable[memoryview],
+    gently_until: float = 0.0,
 ) -> PartFile:
-    """The folder's parent must exist: a run that was deleted stays deleted."""
+    """The folder's parent must exist: a run that was deleted stays deleted.
+
+    Until that moment, the disk gets it bit by bit, since one burst would hold up a step.
+    """
     with contextlib.suppress(FileExistsError):
         os.mkdir(folder)
     name = f"{header.training}-step-{header.step}-{header.writer}-rank-{header.rank}"
@@ -111,6 +120,9 @@ def write(
                 for start in range(0, len(piece), CHUNK):
                     checksum = zlib.crc32(piece[start : start + CHUNK], checksum)
                     file.write(piece[start : start + CHUNK])
+                    if time.monotonic() < gently_until:
+                        os.fsync(file.fileno())
+                        time.sleep(_REST)
             header = header._replace(checksum=checksum)
             file.seek(0)
             file.write(snapshot_header.encode(header))

@@ -29,15 +29,15 @@ def write(
     folder: str,
     spare_folders: Iterable[str],
     is_wanted: Callable[[], bool] = lambda: True,
-    leaves_room: bool = False,
+    gently_until: float = 0.0,
 ) -> Written:
-    """`leaves_room`: the script goes on, and must still be able to write a checkpoint."""
+    """`gently_until` is given if the script goes on. It then also keeps room for a checkpoint."""
     problem = ""
     for place in itertools.chain([folder], spare_folders):
         if place != folder and not spares.make(place):
             continue
         try:
-            _write_all(parts, place, is_wanted, leaves_room)
+            _write_all(parts, place, is_wanted, gently_until)
             return Written(place, problem)
         except OSError as error:
             if error.filename2 and error.errno == errno.ENOENT:  # a worker has pruned it
@@ -49,7 +49,7 @@ def write(
 
 
 def _write_all(
-    parts: Sequence[FilledSlot], folder: str, is_wanted: Callable[[], bool], leaves_room: bool
+    parts: Sequence[FilledSlot], folder: str, is_wanted: Callable[[], bool], gently_until: float
 ) -> None:
     there = {(x.header.id, x.header.rank): x for x in files.listing(folder).parts}
     missing = []
@@ -58,11 +58,12 @@ def _write_all(
             file.amend(part.header)
         else:
             missing.append(part)
-    if leaves_room:
+    if gently_until:
         _check_the_room(folder, 2 * sum(part.header.data_size for part in missing))
     with contextlib.ExitStack() as undo:  # half a snapshot would only take up room
         for part in missing:
-            file = files.write(folder, part.header, part.view_index(), _data(part, is_wanted))
+            data = _data(part, is_wanted)
+            file = files.write(folder, part.header, part.view_index(), data, gently_until)
             undo.callback(files.discard, file.path)
         undo.pop_all()
 
