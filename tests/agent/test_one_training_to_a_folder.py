@@ -156,3 +156,24 @@ def test_a_first_node_that_is_started_again_while_cut_off_does_not_train(box, ne
     hosts[0].reconnect()
     nodes[0].wait_for("up 3")
     assert finish(box, *nodes)[0].out == "[1] up 3 []\n"
+
+
+@pytest.mark.slow
+def test_nodes_that_are_replaced_beyond_a_partition_are_not_taken_for_dead(box, network):
+    hosts = [network.add(f"host{n}", f"10.9.0.{n + 1}") for n in range(3)]
+
+    def start(n, host):
+        options = ("--nodes", "1:3", "--node-rank", n, "--node-timeout", 3, "--output-dir", "out")
+        options += ("--join-timeout", 20)
+        return box.node("--coordinator", "10.9.0.1", *options, "train.py", n, host=host.enter)
+
+    nodes = [start(n, hosts[n]) for n in range(3)]
+    nodes[2].wait_for("up 3")
+    hosts[0].cut_off()
+    nodes[2].wait_for("up 2")
+    new = [start(n, hosts[0]) for n in (1, 2)]
+    wait_for(lambda: new[0].so_far().out or new[0].process.poll() is not None)
+    assert new[0].so_far().out == ""
+    assert "may be training on without this node" in nodes[0].finish(1).err
+    new[0].finish(1), new[1].finish(1)
+    finish(box, *nodes[1:])

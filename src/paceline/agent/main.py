@@ -274,6 +274,7 @@ def _make_node(
         others=others if is_first else [],
         warn=context.log.warn,
         find_checkpoint=CheckpointFinder(context).newest,
+        claimants=folder.claimants,
     )
     return Node(context, framework, link, folder)
 

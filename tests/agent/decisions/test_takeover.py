@@ -182,6 +182,8 @@ class Takeover(RuleBasedStateMachine):
             line.down.append(message)
         else:
             leader.core.receive(self.now, id, message)
+            for dead in sorted(leader.core.replaced):
+                leader.core.is_dead(self.now, dead)
 
     def flow(self):
         for _ in range(50):

@@ -56,6 +56,8 @@ class Coordinator:
         self._hold_until: float | None = None
         self._could_start_at: float | None = None
         self._awaited: dict[str, str] = {}
+        self.replaced: set[str] = set()
+        """Electors whose place a new agent has taken. They may yet be alive beyond a partition."""
         self._short_since: float | None = now
         self._waiting_since, self._reminder = now, _FIRST_REMINDER
 
@@ -135,6 +137,7 @@ class Coordinator:
     def is_dead(self, now: float, id: str) -> None:
         """That node's agent has ended, so it cannot be on the other side of a partition."""
         self.quorum.dead.add(id)
+        self.replaced.discard(id)
         self.tick(now)
 
     def receive(self, now: float, sender: str, message: InRound) -> None:
@@ -153,7 +156,9 @@ class Coordinator:
         elif isinstance(news, protocol.Accept):
             self.roster.voters.add(sender)
             self.quorum.answered(now, sender, news)
-            self.quorum.dead.update(self.roster.replaced(electors(self.quorum.views)))
+            known = electors(self.quorum.views)
+            self.replaced.update(self.roster.replaced(known))
+            self.replaced &= {x.id for x in known} - self.roster.members.keys()
         elif isinstance(news, protocol.ShowStacks) and self._monitor:
             self._monitor.ask(now, Purpose.USER)
         elif isinstance(news, protocol.ShowStacks):

@@ -54,6 +54,9 @@ class FolderLock:
         ours = [x for x in holders if x.claim.agent and self._is_ours(job, x.claim)]
         return Outlook(awaited=_names(ours))
 
+    def claimants(self) -> set[str]:
+        return {x.claim.agent for x in self._claims.others()} if self.is_needed else set()
+
     def hold(self, job: str) -> None:
         """Whoever else does."""
         config, self.is_taken = self._config, True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import time
+from collections.abc import Collection
 from typing import Callable, NamedTuple, Protocol
 
 from ..decisions import quorum
@@ -48,6 +49,7 @@ class LinkConfig(NamedTuple):
     """Where nodes of this job may be running already, for a first node that is a replacement."""
     warn: Callable[[str], None]
     find_checkpoint: Callable[[], str | None]
+    claimants: Callable[[], Collection[str]]
 
 
 class Link:
@@ -78,6 +80,7 @@ class Link:
                 self._standing,
                 self._inquiries.note,
                 self._on_closed,
+                config.claimants,
             )
             self._server = Server(
                 loop, config.listener, rules, admission, callbacks, self._pulse_port

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, Callable, NamedTuple
 
 from ..decisions.coordinator import Coordinator
@@ -54,6 +54,8 @@ class ServerCallbacks(NamedTuple):
     on_inquiry: Callable[[Address, Standing], None] = lambda *_: None
     on_closed: Callable[[str], None] = lambda _: None
     """That node has hung up, or has died."""
+    claimants: Callable[[], Collection[str]] = lambda: ()
+    """The job's agents that hold its output folder."""
 
 
 class _Candidate(NamedTuple):
@@ -325,6 +327,9 @@ class Server:
             self._peers[id].send(message)
         elif self.core:
             self.core.receive(now, id, message)
+            if self.core.replaced and isinstance(message.news, protocol.Accept):
+                for dead in self.core.replaced.difference(self._callbacks.claimants()):
+                    self.core.is_dead(now, dead)
             self._deliver()
 
     def _drop(self, id: str, how: str) -> None:
