@@ -69,6 +69,13 @@ def test_a_credential_in_env_is_a_secret_too(box, on):
     assert_hidden(box, result)
 
 
+def test_a_tokenizers_settings_are_no_credentials(box):
+    box.script("import sys; print(*sys.argv[1:])")
+    options = ("--env=PAD_TOKEN=eos_token", "--env=MAX_TOKEN=10000000")
+    box.run(*options, "train.py", "eos_token", 10000000)
+    assert box.paceline("restart").lines() == ["eos_token 10000000"]
+
+
 def test_a_run_that_continues_takes_that_credential_from_the_shell(box):
     box.script("import os; print(os.environ['WANDB_API_KEY'][::-1], os.environ['LABEL_KEY'])")
     box.run(f"--env=WANDB_API_KEY={CORE}", "--env=LABEL_KEY=input_ids", "train.py")

@@ -11,13 +11,15 @@ from support.sandbox import wait_for
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
-    import os, sys, time, torch
+    import os, subprocess, sys, time, torch
     from paceline.train import Checkpoint
 
     checkpoint = Checkpoint(model=torch.nn.Linear(1, 1), folder=os.environ.get("FOLDER"))
     print("begins", checkpoint.steps, flush=True)
     checkpoint.step()
     checkpoint.save()
+    if "--evaluate" in sys.argv:
+        subprocess.run([sys.executable, "train.py"], check=True)
     if "--fork" in sys.argv and os.fork() == 0:
         time.sleep(3600)
     open("saved", "w").close()
@@ -52,20 +54,29 @@ def test_the_folder_stays_the_jobs_while_it_has_no_workers(box):
     assert "begins 1" in first.finish(0).out
 
 
+def test_a_program_that_the_training_starts_may_load_its_checkpoint(box):
+    box.script(SCRIPT)
+    box.mark("end")
+    result = box.run("train.py", "--evaluate", env={"FOLDER": "ours"})
+    assert result.lines() == ["begins 0", "begins 1"]
+
+
 def test_the_lock_ends_with_a_killed_process_whatever_its_children_do(box):
     box.script(SCRIPT)
     line = [sys.executable, "train.py"]
-    first = psutil.Popen([*line, "--fork"], cwd=box.work)
+    first = psutil.Popen([*line, "--fork"], cwd=box.work, env=box.env)
     family = [first]
     try:
         wait_for((box.work / "saved").exists)
         family += first.children()
-        refused = subprocess.run(line, cwd=box.work, capture_output=True, text=True, check=False)
+        refused = subprocess.run(
+            line, cwd=box.work, capture_output=True, env=box.env, text=True, check=False
+        )
         assert refused.returncode == 1 and f"process {first.pid} on " in refused.stderr
         family.pop(0).kill()
         first.wait()
         box.mark("end")
-        assert subprocess.check_output(line, cwd=box.work, text=True) == "begins 1\n"
+        assert subprocess.check_output(line, cwd=box.work, env=box.env, text=True) == "begins 1\n"
     finally:
         for process in family:
             process.kill()

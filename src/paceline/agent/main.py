@@ -34,6 +34,7 @@ from .formats.agent_config import (
 )
 from .formats.electors import Address
 from .formats.numbered_lines import LineNumberer
+from .formats.reports import LAUNCHER_KILLED
 from .frameworks import Framework, catalogue, foreign, torch
 from .logs.masking import SecretMask
 from .logs.writer import Log
@@ -377,4 +378,4 @@ def _listen(loop: Loop, node: Node, guard_pipe: int, launcher: int | None) -> No
 
     when_closed(guard_pipe, AGENT_KILLED, whole_job=False)
     if launcher is not None:
-        when_closed(launcher, "the launcher was killed", whole_job=True)
+        when_closed(launcher, LAUNCHER_KILLED, whole_job=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import sys
 from pathlib import Path
@@ -76,11 +77,25 @@ def _after_a_kill(job: Job, context: Context) -> tuple[Job, Context]:
     from paceline.cli.console import Console
     from paceline.runs.narration import Remark
 
-    if not (job.resume or job.resume_from):
+    if job.output_dir or job.fresh or not (job.resume or job.resume_from):
         return job, context
-    from paceline.runs.continuing import cut_off_twin
+    from paceline.runs.continuing import unfinished_twin
 
-    if (twin := cut_off_twin(job)) is None:
+    if (found := unfinished_twin(job)) is None:
+        return job, context
+    twin, was_killed = found
+    if job.on == "local" and job.resume_from and any(glob.iglob(job.resume_from, recursive=True)):
+        raise UsageError(
+            f"run {twin.id} of the same command has not finished, and a new run could write over "
+            f"its checkpoints in {job.resume_from}.",
+            remedy=f"To continue it, use: paceline restart {twin.id}. To start over, add --fresh.",
+        )
+    if not (was_killed and job.resume):  # only --resume checks whose state it is
+        text = (
+            f"this run starts over, though run {twin.id} of the same command has not finished. To "
+            f"continue that one instead, use: paceline restart {twin.id}"
+        )
+        Console(live=False).remark(Remark("notable", text))
         return job, context
     text = (
         f"run {twin.id} of the same command was cut off, so this run takes over its output folder. "

@@ -19,6 +19,7 @@ _NAME = re.compile(
     r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.IGNORECASE
 )
 _VALUE = re.compile(r"(?![<\[].*[>\]]$).{8}", re.DOTALL)  # not a switch, nor EOS_TOKEN=<|end|>
+_OF_A_TOKENIZER = re.compile(r"(?i:TOKEN)=([a-z]+(_[a-z]+)+|[0-9]+)$")  # PAD_TOKEN=eos_token
 _PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
 
 
@@ -29,6 +30,7 @@ def with_the_undeclared(job: Job) -> Job:
         name
         for name, value in job.env.items()
         if (_NAME.search(name) and _VALUE.match(value)) or _PASSWORD_IN_URL.search(value)
+        if not _OF_A_TOKENIZER.search(f"{name}={value}")
         if mask.text(value) == value  # otherwise a placeholder already stands for it
     ]
     return job.model_copy(update={"secret": (*job.secret, *found)})

@@ -9,6 +9,7 @@ from typing import Any
 
 from paceline import backends
 from paceline.agent.formats.agent_config import AgentConfig, with_arguments
+from paceline.agent.formats.reports import LAUNCHER_KILLED
 from paceline.agent.logs.masking import MASK
 from paceline.backends import revising
 from paceline.backends.base import Placement
@@ -16,13 +17,15 @@ from paceline.job import values
 from paceline.job.errors import UsageError
 from paceline.job.files import read_json
 from paceline.job.hosts import Host
-from paceline.job.secrets import mask_for
+from paceline.job.secrets import record_of
 from paceline.job.settings import Setting, Settings, field_of
 from paceline.job.spec import Job
 from paceline.runs import store
+from paceline.runs.history import History
 from paceline.runs.run import Run
 
-_WHAT_IS_TRAINED = ("command", "env", "option", "resume", "resume_from")
+_WHAT_IS_TRAINED = ("name", "command", "env", "option", "resume", "resume_from")
+_FROM_OUTSIDE = ("node-lost", "preempted", "signal", "out-of-memory")
 
 
 def check(run: Run) -> None:
@@ -56,21 +59,28 @@ def _check_the_record(run: Run) -> None:
         raise UsageError(f"the record of run {run.id} is damaged.", remedy="Use paceline run.")
 
 
-def cut_off_twin(job: Job) -> Run | None:
-    """The last run of the same line, if it was killed, and has its state in a default folder."""
-    if job.output_dir or job.fresh or not (job.resume or job.resume_from):
-        return None
-    runs, now = store.all_runs(), mask_for(job).message(job.to_json())
+def unfinished_twin(job: Job) -> tuple[Run, bool] | None:
+    """The last run of the same line that has a default output folder, and whether it was killed."""
+    runs, now = store.all_runs(), record_of(job)
     for run in runs:
         is_the_line = all(run.job.get(key) == now.get(key) for key in _WHAT_IS_TRAINED)
         is_here = (run.workdir, run.backend_name) == (os.getcwd(), job.on)
-        if is_the_line and is_here and any(x.holds(run.output_dir) for x in runs):
-            if not (backends.keeps_outputs(job.on, run.folder) and run.wait(0)):
-                return None
-            history = run.history()
-            was_killed = history.state == "failed" and history.failures[-1:]
-            return run if was_killed and history.failures[-1].kind == "node-lost" else None
+        if not (is_the_line and is_here and any(x.holds(run.output_dir) for x in runs)):
+            continue
+        if not (backends.keeps_outputs(job.on, run.folder) and run.wait(0)):
+            return None
+        if any(run.id in x.continues for x in runs):
+            return None
+        history = run.history()
+        if history.start:  # otherwise it has not touched the state of the one before it
+            return None if history.state == "succeeded" else (run, _was_killed(history))
     return None
+
+
+def _was_killed(history: History) -> bool:
+    if history.state == "stopped":
+        return history.reason == LAUNCHER_KILLED
+    return any(x.kind in _FROM_OUTSIDE for x in history.failures[-1:])
 
 
 def enter_its_folder(run: Run) -> None:

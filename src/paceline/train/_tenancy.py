@@ -82,11 +82,8 @@ class Tenancy:
 
     def _take(self, folder: Path) -> None:
         """On SageMaker, each instance has a copy of its own."""
-        refusal = ""
-        if self._ranks.rank == 0 and not _sagemaker.folder_for(folder, keep=1).is_uploaded:
-            refusal = emit.library("torch.own_folder").take(str(folder), self._runner)
-        if refusal := self._ranks.gather(refusal)[0]:
-            raise RuntimeError(refusal)
+        is_needed = not _sagemaker.folder_for(folder, keep=1).is_uploaded
+        emit.library("torch.own_folder").take(str(folder), self._runner, self._ranks, is_needed)
 
     def _choose_alone(self, homes: dict[Path, _homes.Contents]) -> Path:
         found = _homes.find(homes, _homes.owner(self._identity), Tenancy._holders)

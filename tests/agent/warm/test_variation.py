@@ -7,7 +7,7 @@ import pytest
 from support.warm import PRELOADED, TRUE, alike, install_base, launch, script
 
 SEED, CLOCK, ENTROPY = "seeds a generator", "reads the clock", "random value"
-IMPORTS = "import copy, datetime, os, random, threading, time, uuid\n"
+IMPORTS = "import copy, datetime, os, random, tempfile, threading, time, uuid\n"
 
 VARYING = {
     "random.Random(time.time_ns()).random()": SEED,
@@ -20,6 +20,9 @@ VARYING = {
     "os.getrandom(8)": ENTROPY,
     "open('/dev/urandom', 'rb').read(8)": ENTROPY,
     "uuid.uuid1()": ENTROPY,
+    "tempfile.mktemp()": ENTROPY,
+    "open('/proc/sys/kernel/random/uuid').readline().strip()": ENTROPY,
+    "random.getstate()[1][1]": SEED,
     "time.time()": CLOCK,
     "time.perf_counter_ns()": CLOCK,
     "datetime.datetime.now()": CLOCK,
@@ -31,6 +34,8 @@ VARYING_IN_LIBRARIES = {
     "numpy.random.RandomState(time.time_ns() % 2**32).rand()": ENTROPY,
     "numpy.random.seed(time.time_ns() % 2**32) or numpy.random.rand()": "",
     "torch.Generator().manual_seed(time.time_ns()).initial_seed()": SEED,
+    "torch.initial_seed()": SEED,
+    "numpy.random.get_state()[1][1]": SEED,
     "torch.Generator().seed()": ENTROPY,
     "torch.manual_seed(time.time_ns()).initial_seed()": SEED,
 }

@@ -41,7 +41,6 @@ def test_torchs_lock_on_a_build_does_not_block_the_next_attempt(box):
     [
         TAKE,
         "held = filelock.SoftFileLock('build.lock').acquire(timeout=0)",
-        "pathlib.Path('build.lock').touch(exist_ok=False)",
     ],
 )
 @pytest.mark.parametrize("holder", ["hold()", "child('fork')", "child('spawn')"])
@@ -82,10 +81,14 @@ def test_a_stop_frees_the_lock_and_leaves_no_note_behind(box, tmp_path, start):
     ("source", "name", "code"),
     [
         (TAKE, "build.lock", 0),
+        ("import pathlib; pathlib.Path('0.lock').touch(exist_ok=False)", "0.lock", 1),
+        (f"os.fdopen({TAKE}).close(); {TAKE.replace('build', 'next')}", "build.lock", 1),
+        ("os.open('lock_pick.json', os.O_CREAT | os.O_EXCL)", "lock_pick.json", 1),
+        (f"os.write({TAKE.replace(')', ' | os.O_WRONLY)')}, bytes(999))", "build.lock", 1),
         ("os.open('block', os.O_CREAT | os.O_EXCL)", "block", 1),
         ("open('uv.lock', 'w').write('pins'); os.open('uv.lock', os.O_RDWR)", "uv.lock", 1),
         pytest.param(
-            f"import torch; os.close({TAKE}); torch.optim.SGD([torch.ones(1)]).step()",
+            f"import torch; os.fdopen({TAKE}).close(); torch.optim.SGD([torch.ones(1)]).step()",
             "build.lock",
             1,
             marks=pytest.mark.slow,

@@ -42,6 +42,8 @@ def test_a_run_that_continues_another_takes_its_checkpoints_and_a_new_one_does_n
     box.script(SAVER)
     first = box.run(*OPTIONS, "train.py", "-x", env={"LAST": "1", "IN_0": writes("1.json")}, code=1)
     assert first.lines() == ["-x"]
+    again = box.run(*OPTIONS, "train.py", "-x", code=2)
+    assert "could write over its checkpoints" in again.err and "--fresh" in again.err
     second = box.paceline("restart", "--", "-y", env={"LAST": "0"})
     assert second.lines() == ["-y|--from=out dir/1.json|a $b"]
     third = box.run(*OPTIONS, "train.py", "-x", env={"LAST": "0"})

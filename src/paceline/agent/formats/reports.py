@@ -8,6 +8,8 @@ from .traffic import Traffic
 TERMINATED = 143
 """The exit code of what SIGTERM has ended, and so of a job that was stopped."""
 KILLED = 137
+LAUNCHER_KILLED = "the launcher was killed"
+"""The reason of such a stop, as it is stored."""
 
 
 class Kind(Enum):

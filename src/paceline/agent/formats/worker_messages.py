@@ -241,7 +241,7 @@ class SnapshotSaved(NamedTuple):
 
 
 class FolderTaken(NamedTuple):
-    """By a `Checkpoint`."""
+    """By a `Checkpoint` or a `Trainer`."""
 
     folder: str
 

@@ -1,4 +1,4 @@
-"""One live training to the folder of a `Checkpoint`.
+"""One live training to a folder of checkpoints.
 
 Rank 0 takes the folder. Its agent holds it too, so that it stays the job's between two attempts.
 """

@@ -23,7 +23,7 @@ from . import digests
 
 TOUCH_EVERY = 1.0
 _PATIENCE_WITH_NO_LOCK = 4 * TOUCH_EVERY
-_FOLDER, _SUFFIX = ".paceline-locks", ".claim"
+_FOLDER, SUFFIX = ".paceline-locks", ".claim"
 
 
 class Holder(NamedTuple):
@@ -85,7 +85,7 @@ class FolderClaims:
         """Also removes the claims that have ended."""
         for place in (self._beside, self._inside):
             try:
-                paths = [os.path.join(place, x) for x in os.listdir(place) if x.endswith(_SUFFIX)]
+                paths = [os.path.join(place, x) for x in os.listdir(place) if x.endswith(SUFFIX)]
             except OSError:
                 continue
             for path in sorted(set(paths) - {self._own.path if self._own else ""}):
@@ -124,7 +124,7 @@ class _OwnClaim:
         with contextlib.suppress(FileExistsError):
             os.mkdir(place)
         unborn = os.path.join(place, os.urandom(8).hex())
-        self.path = unborn + _SUFFIX
+        self.path = unborn + SUFFIX
         self.fd = os.open(unborn, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
         try:
             # Locked and filled before it gets its name, so that nobody takes it for ended.

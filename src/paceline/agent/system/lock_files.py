@@ -9,6 +9,9 @@ from __future__ import annotations
 import contextlib
 import os
 
+_LARGEST = 256
+"""In bytes. A lock holds at most its owner's name, so a larger file is somebody's work."""
+
 
 def _name(file: os.stat_result) -> str:
     return f"{file.st_dev}-{file.st_ino}"
@@ -35,7 +38,8 @@ class HeldLocks:
         for name in self._names():
             with contextlib.suppress(OSError):
                 path = os.readlink(f"{self.folder}/{name}")
-                if _name(os.lstat(path)) == name:
+                file = os.lstat(path)
+                if _name(file) == name and file.st_size <= _LARGEST:
                     os.unlink(path)
                     released.append(path)
         return released

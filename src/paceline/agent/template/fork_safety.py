@@ -25,6 +25,7 @@ _DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri", "/dev/accel")
 # Their native code reads the rank when a process group is made, not when it is loaded.
 _LATE_RANK_READERS = ("torch", "jaxlib", "tensorflow", "horovod", "nvidia", "triton")
 _BAD_FORK = 17
+_getstate = random.getstate  # before it is watched
 
 
 def _numpy_state(generator: Any) -> object:
@@ -33,7 +34,7 @@ def _numpy_state(generator: Any) -> object:
 
 
 def _random_states() -> dict[str, object]:
-    states: dict[str, object] = {"random": random.getstate()}
+    states: dict[str, object] = {"random": _getstate()}
     numpy_generator: Any = namespace(sys.modules.get("numpy.random.mtrand")).get("_rand")
     if numpy_generator:
         states["numpy.random"] = _numpy_state(numpy_generator)
@@ -120,7 +121,7 @@ class ForkSafetyCheck:
             return False
         if generator == "numpy.random":
             return self._redo_numpy_draws(before)
-        after = random.getstate()
+        after = _getstate()
         bits = (after[1][-1] - before[1][-1]) % 624 * 32
         trial = _random.Random(0)  # the native class, which no stand-in watches
         trial.setstate(before[1])

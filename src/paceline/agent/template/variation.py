@@ -41,7 +41,7 @@ _CLOCKS = [
 ] + ["clock_gettime", "clock_gettime_ns"]
 # Each reads the clock only if it gets fewer arguments than this.
 _CALENDARS = {"localtime": 1, "gmtime": 1, "ctime": 1, "asctime": 1, "strftime": 2}
-_RANDOM_DEVICES = ("/dev/random", "/dev/urandom")
+_RANDOM_DEVICES = ("/dev/random", "/dev/urandom", "/proc/sys/kernel/random/uuid")
 _STANDARD = getattr(sys, "stdlib_module_names", ())
 
 _SHARED_ENTROPY = "makes a random value at import, which all ranks would share"
@@ -111,6 +111,7 @@ class VariationWatch:
             if hasattr(owner, name):
                 tracer.before(owner, name, self._on_entropy)
         tracer.replace(random.Random, "seed", self._seeder(random.Random.seed))
+        self._watch(random, "getstate", self._on_state)
         self._watch(random, "setstate", self._on_state)
         self._watch(random.Random, "setstate", self._on_state)
         self._watch(os, "times", self._on_clock)
@@ -118,7 +119,7 @@ class VariationWatch:
             self._watch(time, name, self._on_clock)
         for name, needed in _CALENDARS.items():
             self._watch(time, name, functools.partial(self._on_calendar, needed))
-        for name in ("datetime", "uuid"):
+        for name in ("datetime", "uuid", "tempfile"):
             self.on_loaded(name)
 
     def on_loaded(self, name: str) -> None:
@@ -128,16 +129,20 @@ class VariationWatch:
                 self._watch(namespace(module).get("datetime"), method, self._on_clock)
         elif name == "uuid":
             self._watch(module, "uuid1", self._on_entropy)
+        elif name == "tempfile":
+            self._watch(module, "mktemp", self._on_entropy)
         elif name == "numpy.random.bit_generator":
             # Every seed passes it. The classes are native, and have no other way in.
             self._watch(module, "_coerce_to_uint32_array", self._on_seed)
         elif name == "numpy.random":
+            self._watch(module, "get_state", self._on_state)
             self._watch(module, "set_state", self._on_state)
         elif name == "torch._C":
             generator = namespace(module).get("Generator")
             self._watch(generator, "manual_seed", lambda _, *seed: self._on_seed(seed))
             self._watch(generator, "seed", self._on_entropy)
-            self._watch(generator, "set_state", self._on_state)
+            for method in ("set_state", "initial_seed"):
+                self._watch(generator, method, self._on_state)
 
     def follow(self, module: str) -> None:
         """That module's code is about to run, or go on."""

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import signal
 from typing import NamedTuple
 
 from ..context import AgentContext
 from ..formats.agent_config import STOP_AT_ONCE
+from ..formats.reports import Report
 from ..formats.snapshot_header import is_whole
 from ..state.store import files, writing
 
 _SLOWEST_DISK = 5e6
 """In bytes a second. A stop from afar waits so long before it has the platform end the job."""
+_CANNOT_WRITE = re.compile(  # torch's own words are the last two
+    "No space left on device|Disk quota exceeded|Read-only file system|Input/output error"
+    "|unexpected pos|file write failed"
+)
 
 
 class Kept(NamedTuple):
@@ -28,6 +34,13 @@ class _GivenUpError(Exception):
     """A stop must always work, so `stop --now` or one more Ctrl-C ends the writing."""
 
 
+def note_a_failed_save(context: AgentContext, report: Report) -> None:
+    """Other errors of a worker that is being stopped mostly come of the stop itself."""
+    if _CANNOT_WRITE.search(report.message):
+        error = report.message.partition("\n")[0][:300]
+        context.snapshots.failed_save = f"what rank {report.rank} was saving: {error}"
+
+
 def keep(context: AgentContext, state: str, has_time: bool) -> Kept:
     """`state`: how the node has ended."""
     keeper, outcomes = context.snapshots, []
@@ -40,12 +53,15 @@ def keep(context: AgentContext, state: str, has_time: bool) -> Kept:
                 outcomes = [_write(context, training) for training in reversed(keeper.folders)]
             finally:
                 signal.signal(STOP_AT_ONCE, earlier)
-        if keeper.awaits_a_trainer and state == "stopped":
+    lost = next((x.lost for x in outcomes if x.lost), "")
+    if has_time and state == "stopped":
+        if keeper.failed_save and not (lost or any(x.has_saved_all for x in outcomes)):
+            return Kept(keeper.failed_save)
+        if keeper.awaits_a_trainer:
             return Kept(
                 "the steps since the last checkpoint, since no other was written within "
                 f"--grace ({context.config.grace:g}s)"
             )
-    lost = next((x.lost for x in outcomes if x.lost), "")
     return Kept(lost, any(x.has_saved_all for x in outcomes) and not lost)
 
 

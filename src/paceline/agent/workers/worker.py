@@ -30,7 +30,7 @@ from ..formats.worker_messages import (
 )
 from ..frameworks import WorkerExtras
 from ..logs.output import standard_streams
-from ..system import cleaners, processes
+from ..system import cleaners, folder_claims, processes
 from ..system.connection import Connection
 from ..system.lock_files import HeldLocks
 from .error_watch import ErrorWatch
@@ -165,7 +165,8 @@ class Worker:
     def files_being_written(self) -> list[processes.OpenFile]:
         """With no runner, the worker may be a wrapper around the real one."""
         pids = [self.pid] if self.has_runner else [self.pid, *processes.descendants(self.pid)]
-        return [file for pid in pids for file in processes.files_being_written(pid)]
+        files = (file for pid in pids for file in processes.files_being_written(pid))
+        return [file for file in files if not file.path.endswith(folder_claims.SUFFIX)]
 
     def list_open_files(self) -> None:
         """If it has made progress since the last list."""

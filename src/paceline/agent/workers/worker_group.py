@@ -19,7 +19,7 @@ from ..system import digests, folder_lock, network, processes
 from ..system.loop import Timer
 from ..system.oom import OomCounter
 from ..warm.manager import Start, WarmStartManager
-from . import code_digests, periodic_saves
+from . import code_digests, last_state, periodic_saves
 from .leftovers import Leftovers, Lingering
 from .metrics import MetricsRecorder
 from .polling import ProgressPoller
@@ -142,7 +142,7 @@ class WorkerGroup:
                 processes.send(worker.pid, number)
 
     def _launch(self, start: Start) -> None:
-        self._starting = False
+        self._starting, self._context.snapshots.failed_save = False, ""
         children = self._context.children
         for worker in self._workers:
             on_exit = self._on_exit(worker)
@@ -342,6 +342,8 @@ class WorkerGroup:
         report = worker.explain(report, origin)
         if report.clue is Clue.LOADER_KILLED and self._oom.rose():
             report = report._replace(message=f"{report.message} (the machine ran out of memory)")
+        if self._shutdown:
+            last_state.note_a_failed_save(self._context, report)
         if report.kind is Kind.DONE and worker.was_told_to_end:
             # Someone else's SIGTERM, as under Slurm. To save and exit with 0 is no success then.
             words = "exited with 0 on a SIGTERM from outside"

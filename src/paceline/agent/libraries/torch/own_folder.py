@@ -1,4 +1,4 @@
-"""Takes the folder of a `paceline.train.Checkpoint`, with or without a runner."""
+"""Takes the folder of a `Trainer`, or of a `Checkpoint` with or without a runner."""
 
 from __future__ import annotations
 
@@ -9,11 +9,21 @@ from typing import Any
 
 from ...formats.worker_messages import FolderTaken
 from ...system.checkpoint_locks import CheckpointLocks
+from .ranks import Ranks
+
+_HOLDER = "PACELINE_FOLDER_HOLDER"
+"""A program that the script starts, such as its evaluation, belongs to the same training."""
 
 
-def take(folder: str, worker: Any) -> str:
-    """On rank 0. Return why that is refused, if it is."""
-    with contextlib.suppress(OSError):  # the `Checkpoint` reports that
+def take(folder: str, worker: Any, ranks: Ranks, is_needed: bool = True) -> None:
+    """On every rank. Raises if another live training has it."""
+    refusal = _take(folder, worker) if is_needed and ranks.rank == 0 else ""
+    if refusal := ranks.gather(refusal)[0]:
+        raise RuntimeError(refusal)
+
+
+def _take(folder: str, worker: Any) -> str:
+    with contextlib.suppress(OSError):  # whoever saves there reports that
         os.makedirs(folder, exist_ok=True)
     refusal = _locks(os.getpid(), worker).take(os.path.realpath(folder))
     if worker and not refusal:
@@ -24,6 +34,8 @@ def take(folder: str, worker: Any) -> str:
 @functools.cache
 def _locks(pid: int, worker: Any) -> CheckpointLocks:
     if worker is None:
-        return CheckpointLocks(f"{pid}-{os.urandom(4).hex()}", "")
+        job = os.environ.setdefault(_HOLDER, f"{pid}-{os.urandom(4).hex()}")
+        return CheckpointLocks(job, "", f"process {pid}")
     options = worker.options
+    os.environ[_HOLDER] = options.job
     return CheckpointLocks(options.job, options.run, f"attempt {worker.attempt}", options.continues)

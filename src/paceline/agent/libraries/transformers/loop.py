@@ -22,7 +22,15 @@ from ...state.search import kinds
 from ...state.search.walk import Scope
 from ...state.starting import NamedCheckpoint
 from ...state.training import Training
-from ..torch import data_cursor, data_identity, model_parts, models, optimizer_parts, trainer_loop
+from ..torch import (
+    data_cursor,
+    data_identity,
+    model_parts,
+    models,
+    optimizer_parts,
+    own_folder,
+    trainer_loop,
+)
 from ..torch.arrays import TorchArrays
 from ..torch.data_cursor import DataCursor
 from ..torch.optimizer_parts import Others
@@ -158,6 +166,8 @@ class _TrainerLoop:
             if asked_for
             else None
         )
+        if trainer.args.save_strategy != "no":
+            own_folder.take(trainer.args.output_dir, training.worker, self.ranks)
         start = training.resume(named, self)
         if _is_too_old():
             training.turn_off("they need transformers 4.57 or later")

@@ -24,6 +24,8 @@ class SnapshotKeeper:
         """Of the last attempt."""
         self.awaits_a_trainer = False
         """It takes no snapshots, and has not yet saved for a stop."""
+        self.failed_save = ""
+        """What a worker could not write, as it was being stopped."""
         self._procs = procs
         self._saved_steps: dict[str, int] = {}
         """Of each training, the step up to which `Checkpoint` has saved it already."""

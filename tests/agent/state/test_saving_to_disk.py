@@ -1,6 +1,7 @@
 """What reaches the disk: every `--save-every`, at a stop, and when that disk is full."""
 
 import json
+import os
 import re
 import signal
 
@@ -67,21 +68,39 @@ def test_the_same_line_goes_on_after_every_process_was_killed(box, script, layou
 
 def test_the_same_line_needs_no_output_folder_after_a_kill(box):
     box.script(COUNTING)
-    line = ("--resume", "--save-every", "0.2", "train.py", 10)
+    line = ("--resume", "--save-every", "0.2", "--env=HF_TOKEN=made-up-1234567", "train.py", 10)
     reached = 0
-    for _ in range(2):
+    for whom in ("all", "the launcher", "the worker"):
         launcher = box.start(*line)
         launcher.wait_for("begins")
         wait_for(lambda: max(steps_on_disk(box), default=0) > reached + 5)  # noqa: B023
-        kill_everything(box, launcher)
-        assert begins_consistently(launcher.finish(-signal.SIGKILL)) >= reached
-        reached = min(steps_on_disk(box))
+        if whom == "all":
+            kill_everything(box, launcher)
+        else:
+            worker = box.json("status")["workers"][0]["pid"]
+            os.kill(worker if whom == "the worker" else launcher.pid, signal.SIGKILL)
+        assert begins_consistently(launcher.finish(None)) >= reached
+        wait_for(lambda: not box.processes())
+        reached = min(steps_on_disk(box), default=reached)
 
     box.mark("end")
     assert begins_consistently(box.run(*line[:-1], 11)) == 0
+    assert begins_consistently(box.run("--name", "another", *line)) == 0
+    box.run("--setup", "false", *line, code=None)
     result = box.run(*line)
-    assert begins_consistently(result) >= reached and "takes over its output folder" in result.err
+    assert begins_consistently(result) >= reached > 0 and "takes over its" in result.err
     assert "takes over" not in box.run(*line).err
+
+
+def test_the_same_line_starts_over_after_a_stop_and_says_how_to_go_on(box):
+    box.script("import helpers; helpers.mark('up'); helpers.until('end')")
+    first = box.start("--resume", "train.py")
+    box.marked("up")
+    box.paceline("stop", first.run_id)
+    first.finish(143)
+    box.mark("end")
+    result = box.run("--resume", "train.py")
+    assert f"use: paceline restart {first.run_id}" in result.err and "takes over" not in result.err
 
 
 def test_a_write_neither_holds_up_training_nor_harms_the_one_before(box):
@@ -183,7 +202,24 @@ def test_a_stop_with_neither_snapshots_nor_room_says_so(box, need):
     (box.work / "small").mkdir()
     shell = f'{STOP_ON_A_FULL_DISK} $paceline stop train || echo "status $?"'
     result = with_a_tmpfs(box, need, "small", "2m", shell)
-    assert "status 1" in result.out and "has lost the steps since the last checkpoint" in result.err
+    assert "status 1" in result.out and "has lost what rank 0 was saving" in result.err
+
+
+def test_a_stop_at_which_the_scripts_own_save_fails_says_so(box):
+    box.script("""
+        import helpers, signal
+        def save(*_):
+            with open("/dev/full", "w") as file:
+                file.write("weights")
+        signal.signal(signal.SIGTERM, save)
+        helpers.mark("up")
+        helpers.forever()
+    """)
+    launcher = box.start("train.py")
+    box.marked("up")
+    lost = "lost what rank 0 was saving: OSError: [Errno 28] No space left on device"
+    assert lost in box.paceline("stop", launcher.run_id, code=1).err
+    assert lost in launcher.finish(143).err
 
 
 UNCOVERED = {
@@ -228,6 +264,16 @@ def test_a_training_that_must_begin_anew_keeps_a_copy_of_its_checkpoint(box):
     assert not (box.work / "out/trainer/checkpoint-10").exists()
     copy = re.search(r"checkpoint-10 is kept as (\S+)", result.err)[1]
     assert (box.work / copy / "model.safetensors").read_bytes() == weights
+
+
+def test_a_second_trainer_that_saves_into_the_same_folder_is_refused(box):
+    options = {"output_dir": "theirs", "save_strategy": "steps"}
+    first = box.start("--resume", TRAINER, env=settings("found", "hang:0:2", OPTIONS=options))
+    wait_for((box.work / "hanging").exists)
+    second = box.run("--resume", TRAINER, env=settings("found", OPTIONS=options), code=1)
+    assert f"run {first.run_id} on " in second.err and "already training into" in second.err
+    box.run("--resume", TRAINER, env=settings("found", OPTIONS={"output_dir": "theirs"}))
+    resuming.stop_at_the_hang(box, first)
 
 
 def test_a_child_of_the_script_still_ends_on_sigterm(box):
