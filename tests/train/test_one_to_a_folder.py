@@ -1,6 +1,5 @@
 """A second live training on the folder of a `Checkpoint` is refused."""
 
-import subprocess
 import sys
 
 import psutil
@@ -63,20 +62,19 @@ def test_a_program_that_the_training_starts_may_load_its_checkpoint(box):
 
 def test_the_lock_ends_with_a_killed_process_whatever_its_children_do(box):
     box.script(SCRIPT)
+    box.env["PACELINE_FOLDER_HOLDER"] = "a-common-parent"
     line = [sys.executable, "train.py"]
     first = psutil.Popen([*line, "--fork"], cwd=box.work, env=box.env)
     family = [first]
     try:
         wait_for((box.work / "saved").exists)
         family += first.children()
-        refused = subprocess.run(
-            line, cwd=box.work, capture_output=True, env=box.env, text=True, check=False
-        )
-        assert refused.returncode == 1 and f"process {first.pid} on " in refused.stderr
+        refused = box.execute(*line, code=1)
+        assert f"process {first.pid} on " in refused.err
         family.pop(0).kill()
         first.wait()
         box.mark("end")
-        assert subprocess.check_output(line, cwd=box.work, env=box.env, text=True) == "begins 1\n"
+        assert box.execute(*line).out == "begins 1\n"
     finally:
         for process in family:
             process.kill()

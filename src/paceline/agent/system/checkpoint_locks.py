@@ -19,10 +19,13 @@ from .folder_claims import TOUCH_EVERY, FolderClaims, Holder, machine_id
 class CheckpointLocks:
     """Those of one process. They last as long as it does."""
 
-    def __init__(self, job: str, run: str, attempt: str = "", continues: Collection[str] = ()):
-        """`run`: empty under another launcher. `attempt`: empty for an agent."""
+    def __init__(self, job: str, run: str, attempt: str = "", kin: Collection[str] = ()):
+        """`run`: empty under another launcher. `attempt`: empty for an agent.
+
+        `kin`: the runs that it continues, or the jobs that have started it.
+        """
         self._claim = Claim(job, run, False, socket.gethostname(), machine_id(), attempt)
-        self._continues = continues
+        self._kin = set(kin)
         self._held: dict[str, FolderClaims] = {}
         atexit.register(self._release)
         os.register_at_fork(after_in_child=self._leave_them_to_the_parent)
@@ -55,7 +58,7 @@ class CheckpointLocks:
         return [
             x
             for x in claims.others()
-            if x.claim.run not in self._continues
+            if self._kin.isdisjoint((x.claim.run, x.claim.job_id))
             and (x.claim.job_id != own.job_id or x.claim.agent == own.agent)
         ]
 

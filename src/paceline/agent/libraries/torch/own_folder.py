@@ -34,8 +34,9 @@ def _take(folder: str, worker: Any) -> str:
 @functools.cache
 def _locks(pid: int, worker: Any) -> CheckpointLocks:
     if worker is None:
-        job = os.environ.setdefault(_HOLDER, f"{pid}-{os.urandom(4).hex()}")
-        return CheckpointLocks(job, "", f"process {pid}")
+        job, parents = f"{pid}-{os.urandom(4).hex()}", os.environ.get(_HOLDER, "").split()
+        os.environ[_HOLDER] = " ".join([*parents, job])
+        return CheckpointLocks(job, "", kin=parents)
     options = worker.options
     os.environ[_HOLDER] = options.job
     return CheckpointLocks(options.job, options.run, f"attempt {worker.attempt}", options.continues)
