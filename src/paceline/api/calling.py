@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from paceline.agent.formats.records import FOLDED, STDOUT, Output
+from paceline.agent.system.digests import OWN_LINE
 from paceline.api.called import KEY_VARIABLE, decrypted, encrypted
 from paceline.api.jobs import Job, JobFailedError
 from paceline.api.sigterm import DelayedSigterm
@@ -128,7 +129,7 @@ def _prepare(
     (folder / "call.pickle").write_bytes(pickle.dumps(sys.version_info[:2]) + payload)
     # After the libraries, which can then be preloaded, and before the function's own module.
     own = _own_paths(job._spec.on == "local")
-    paths = f"import os, sys\nsys.path[1:1] = map(os.path.abspath, {own!a})\n"
+    paths = f"import os, sys\nsys.path[1:1] = map(os.path.abspath, {own!a})  {OWN_LINE}\n"
     lines = [*(f"import {name}\n" for name in libraries), paths]
     if by_name:
         lines.append(f"import {home}\n")

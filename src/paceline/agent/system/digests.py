@@ -6,6 +6,8 @@ import os
 import stat
 from collections.abc import Sequence
 
+OWN_LINE = "# paceline: of this machine"
+"""Ends a line that may differ between nodes, in a script that each of them writes."""
 _LARGEST = 256 << 20
 """No file of a job's code is larger, and a checkpoint must not be read to find that out."""
 

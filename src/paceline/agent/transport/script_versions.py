@@ -10,6 +10,7 @@ import subprocess
 from collections.abc import Mapping
 
 from ..formats.agent_config import AgentConfig
+from ..system.digests import OWN_LINE
 
 _TIME_TO_FIND = 60.0
 _COMPILED = b"\x7fELF"
@@ -65,7 +66,8 @@ def _digest(contents: bytes) -> str:
     """Unlike any that is logged or sent. A `#!` line names an interpreter of this machine's."""
     if contents.startswith(b"#!"):
         contents = contents.partition(b"\n")[2]
-    return hashlib.sha256(b"admission\0" + contents.replace(b"\r\n", b"\n")).hexdigest()
+    lines = (x for x in contents.splitlines() if not x.endswith(OWN_LINE.encode()))
+    return hashlib.sha256(b"admission\0" + b"\n".join(lines)).hexdigest()
 
 
 def _is_a_script(word: str) -> bool:
