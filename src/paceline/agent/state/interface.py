@@ -27,7 +27,10 @@ class Captured(NamedTuple):
     weights: Any = None
     """They must be finite. When loaded they are views of the snapshot, to be copied from."""
     replicated: Any = None
-    """Like the weights, it is stored once for a node if it is the same on all ranks."""
+    """Like the weights, it is stored once for a node if it is the same on all ranks.
+
+    When loaded, its arrays and those of `own` are copies on their devices, unless the part has
+    asked for views (with torch, by `loading.Uncopied`)."""
     own: Any = None
     """What differs by rank: buffers, random states, counters."""
 

@@ -246,6 +246,7 @@ class _Fit:
             self._begin_the_epoch_anew()
         elif training.has_changed_settings:
             self._schedule.impose(training.restoring())
+        del start  # or the snapshot would stay mapped for the whole fit
         training.begin(trainer.global_step)
         self._replace(loop.epoch_loop, "advance", self._advance)
         self._replace(trainer.strategy, "batch_to_device", self._note_the_batch)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...state.interface import Captured, Restoring
-from . import models, sampling
+from . import loading, models, sampling
 from .arrays import TorchArrays
 
 _SMALL = 32 << 20
@@ -43,7 +43,7 @@ class Weights:
         weights = {name: found[name] for name in self.note_trained(found)}
         # A frozen one need not be finite: it may be a mask.
         frozen = {k: x for k, x in found.items() if k in self._frozen and k not in weights}
-        return Captured(weights, frozen)
+        return Captured(weights, {name: loading.Uncopied(x) for name, x in frozen.items()})
 
     def restore(self, saved: Captured, how: Restoring) -> None:
         found = self._arrays.inventory().parameters
@@ -52,17 +52,14 @@ class Weights:
         stored = {**saved.replicated, **saved.weights}
         if unset := {name for name, x in found.items() if x.requires_grad} - stored.keys():
             raise ValueError(f"the snapshot lacks the parameter {min(unset)}")
-        with torch.no_grad():
-            for name, value in stored.items():
-                parameter = found[name]
-                if isinstance(parameter, torch.nn.parameter.UninitializedParameter):
-                    parameter.materialize(value.shape)
-                if (parameter.shape, parameter.dtype) == (value.shape, value.dtype):
-                    models.local(parameter).copy_(models.local(value))
-                elif parameter.shape == value.shape and how.is_asked_for:
-                    parameter.copy_(value)
-                else:  # the script has changed it as it trained
-                    parameter.data = value.to(parameter.device, copy=True)
+        for name, value in stored.items():
+            parameter = found[name]
+            if isinstance(parameter, torch.nn.parameter.UninitializedParameter):
+                parameter.materialize(value.shape)
+            keeps_its_type = parameter.dtype == value.dtype or how.is_asked_for
+            if parameter.shape != value.shape or not keeps_its_type:  # changed as it trained
+                parameter.data = torch.empty_like(loading.values_of(value), device=parameter.device)
+        loading.copy_all((found[name], value) for name, value in stored.items())
         self.note_trained(found, saved.weights)
 
 

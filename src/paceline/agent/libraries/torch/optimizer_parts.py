@@ -9,6 +9,7 @@ from typing import Any, Callable
 import torch
 
 from ...state.interface import Captured, Restoring
+from . import loading
 from .arrays import TorchArrays
 from .schedule import Schedule, without_parameters
 
@@ -32,7 +33,7 @@ class Moments:
             }
             for optimizer in optimizers
         ]
-        return Captured(replicated=[optimizer.state_dict() for optimizer in optimizers], own=own)
+        return Captured(replicated=[_state_of(optimizer) for optimizer in optimizers], own=own)
 
     def restore(self, saved: Captured, how: Restoring) -> None:
         found, optimizers = self._arrays.inventory().parameters, self._arrays.optimizers
@@ -119,23 +120,53 @@ def _regroup(optimizer: Any, groups: list[list[str | None]], found: dict[str, An
     del optimizer.param_groups[len(wanted) :]
 
 
-def _load(optimizer: Any, stored: dict[str, Any], has_strides: bool) -> None:
+def _by_number(optimizer: Any, state_dict: dict[str, Any]) -> dict[Any, Any]:
     parameters = _parameters(optimizer)
-    if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
+    numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+    if len(numbers) != len(parameters):
+        raise ValueError(f"the optimiser had {len(numbers)} parameters")
+    return dict(zip(numbers, parameters))
+
+
+def _is_torchs(optimizer: Any, method: str) -> bool:
+    return getattr(type(optimizer), method) is getattr(torch.optim.Optimizer, method)
+
+
+def _state_of(optimizer: Any) -> Any:
+    """A moment that is like its parameter returns straight to that one's device."""
+    found = optimizer.state_dict()
+    if _is_torchs(optimizer, "state_dict") and _is_torchs(optimizer, "load_state_dict"):
+        wrapped: dict[int, loading.Uncopied] = {}  # so that two names for one tensor stay that
+        for number, parameter in _by_number(optimizer, found).items():
+            if type(state := found["state"].get(number)) is dict:
+                alike = {k: x for k, x in state.items() if loading.is_like(x, parameter)}
+                found["state"][number] = state | {
+                    k: wrapped.setdefault(id(x), loading.Uncopied(x)) for k, x in alike.items()
+                }
+    return found
+
+
+def _load(optimizer: Any, stored: dict[str, Any], has_strides: bool) -> None:
+    if not _is_torchs(optimizer, "load_state_dict"):
         optimizer.load_state_dict(stored)
         return
     # torch's own load would round float32 moments to the type of half-precision weights.
-    numbers = [number for group in stored["param_groups"] for number in group["params"]]
-    if len(numbers) != len(parameters):
-        raise ValueError(f"the optimiser had {len(numbers)} parameters")
-    by_number = dict(zip(numbers, parameters))
+    by_number = _by_number(optimizer, stored)
+    pairs: dict[int, tuple[Any, Any]] = {}
     optimizer.state.clear()
     for key, state in stored["state"].items():
-        optimizer.state[by_number.get(key, key)] = state
+        parameter = by_number.get(key, key)
+        optimizer.state[parameter] = state
         for name, value in state.items() if key in by_number else ():
-            if type(value) is not torch.Tensor:
-                continue
-            if not has_strides and value.ndim and value.shape == by_number[key].shape:
-                state[name] = torch.empty_like(by_number[key], dtype=value.dtype).copy_(value)
-            elif value.is_cuda and by_number[key].is_cuda:  # a model may span several GPUs
-                state[name] = value.to(by_number[key].device)
+            is_plain = type(value) is torch.Tensor
+            lacks_strides = is_plain and not has_strides and value.ndim
+            if type(value) is loading.Uncopied or (
+                lacks_strides and value.shape == parameter.shape
+            ):
+                # A script may move its model to the GPU later, and its moments would not follow.
+                device = None if parameter.is_cuda else value.device
+                room = torch.empty_like(parameter, dtype=value.dtype, device=device)
+                state[name] = pairs.setdefault(id(value), (room, value))[0]
+            elif is_plain and value.is_cuda and parameter.is_cuda:  # a model may span several GPUs
+                state[name] = value.to(parameter.device)
+    loading.copy_all(pairs.values())

@@ -18,6 +18,7 @@ import torch
 
 from ...state.finding import OWN
 from ...state.interface import Captured, Shapes
+from .loading import Uncopied, copy_all, values_of
 from .sampling import PLAIN
 
 _ALIGNMENT = 64
@@ -36,6 +37,11 @@ def stored_tensor(*_: object) -> Any:
     raise TypeError("a snapshot's index must be read by `unpack`")
 
 
+def stored_uncopied(*_: object) -> Any:
+    """The same for an `Uncopied`."""
+    raise TypeError("a snapshot's index must be read by `unpack`")
+
+
 def stored_shard(*_: object) -> Any:
     """The same for a DTensor."""
     raise TypeError("a snapshot's index must be read by `unpack`")
@@ -46,16 +52,26 @@ class _Pickler(pickle.Pickler):
         super().__init__(file, protocol=4)
         self.tensors: list[torch.Tensor] = []
         self.has_shards = False
+        self._uncopied: dict[int, tuple[object, ...]] = {}
+        """Their places, by id. Another part may hold the same tensor bare."""
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind in PLAIN and value.layout is torch.strided and not value.is_quantized:
-            return stored_tensor, self._add(value)
+            return stored_tensor, self._uncopied.get(id(value)) or self._add(value)
+        if kind is Uncopied and type(value.tensor) in PLAIN:
+            place = self._uncopied[id(value.tensor)] = self._add(value.tensor)
+            return stored_uncopied, place
+        if kind is Uncopied:
+            return self._add_shard(value.tensor, Uncopied(values_of(value)))
         if kind.__name__ == "DTensor":
-            self.has_shards = True
-            mesh, local = _describe(value.device_mesh), value.to_local()
-            return stored_shard, (local, mesh, value.placements, value.shape, value.stride())
+            return self._add_shard(value, values_of(value))
         return NotImplemented
+
+    def _add_shard(self, whole: Any, local: object) -> Any:
+        self.has_shards = True
+        mesh = _describe(whole.device_mesh)
+        return stored_shard, (local, mesh, whole.placements, whole.shape, whole.stride())
 
     def _add(self, tensor: torch.Tensor) -> tuple[object, ...]:
         """A fused optimiser pairs elements by their place in memory, so strides are kept."""
@@ -156,13 +172,16 @@ def unpack(
 ) -> Captured:
     """`data`: by share, and under `OWN` that of the part whose index this is.
 
+    The weights are views of `data`, and so is an `Uncopied`. The rest is copied to its device.
     With no model it only looks: nothing is copied, and shards are left out.
     """
     _, entries, pickles = pickle.loads(index)
     unpickler = _Unpickler(pickles, [Entry(*x) for x in pickle.loads(entries)], data, model)
     weights = unpickler.load()
     unpickler.copies = model is not None
-    return Captured(weights, unpickler.load(), unpickler.load())
+    saved = Captured(weights, unpickler.load(), unpickler.load())
+    unpickler.memo.clear()  # its methods are in there, so all would live until a collection
+    return saved
 
 
 class _Unpickler(pickle.Unpickler):
@@ -185,22 +204,38 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name == stored_tensor.__name__:
             return self._tensor
+        if name == stored_uncopied.__name__:
+            return self._uncopied
         if name == stored_shard.__name__:
             return self._shard
         return super().find_class(module, name)
 
-    def _tensor(self, number: int, shape: Any = None, strides: Any = None) -> torch.Tensor:
+    def _view(self, number: int, shape: Any = None, strides: Any = None) -> torch.Tensor:
         entry = self._entries[number]
         tensor = view(self._data[entry.share], entry)
-        if self.copies:
-            tensor = tensor.to("cpu" if entry.device == "cpu" else self._gpu, copy=True)
         return tensor if shape is None else tensor.as_strided(shape, strides)
+
+    def _tensor(self, number: int, *layout: Any) -> torch.Tensor:
+        source = self._view(number, *layout)
+        if not self.copies:
+            return source
+        copy = torch.empty_like(source, device=self._device(number))
+        copy_all([(copy, source)])
+        return copy
+
+    def _uncopied(self, number: int, *layout: Any) -> Uncopied:
+        return Uncopied(self._view(number, *layout), device=self._device(number))
+
+    def _device(self, number: int) -> Any:
+        return "cpu" if self._entries[number].device == "cpu" else self._gpu
 
     def _shard(self, local: Any, described: str, placements: Any, shape: Any, stride: Any) -> Any:
         if self._model is None:
             return None
         meshes = (getattr(parameter, "device_mesh", None) for parameter in self._model.parameters())
         mesh = next(x for x in meshes if x is not None and _describe(x) == described)
+        if isinstance(local, Uncopied) or not self.copies:  # a DTensor would move it to the GPU
+            return Uncopied(values_of(local), shape)
         sharded = sys.modules["torch.distributed.tensor"].DTensor
         return sharded.from_local(local, mesh, placements, shape=shape, stride=stride)
 
