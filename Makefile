@@ -44,10 +44,13 @@ reference: .venv/docs.done
 	$(BIN)/python tools/reference.py > docs/reference.md
 	$(BIN)/paceline schema > docs/job.schema.json
 
-bench: .venv/engines.done compiled
+bench: .venv/engines.done .venv/peers.done compiled
+	$(BIN)/python benchmarks/kills.py mlp --rounds 4
+	$(BIN)/python benchmarks/kills.py gpt2-trainer --rounds 2
+	$(BIN)/python benchmarks/kills.py mlp --nodes
+	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/one_machine.py
 	$(BIN)/python benchmarks/first_launch.py
-	$(BIN)/python benchmarks/snapshots.py
 	$(BIN)/python benchmarks/saves.py
 	$(BIN)/python benchmarks/resume_cost.py
 	$(BIN)/python benchmarks/elastic.py
@@ -93,6 +96,13 @@ $(BIN)/pip:
 	tests/testbeds/apptainer.sh
 	tests/testbeds/slurm/install-current.sh
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/old-oci oci==2.157.1
+	@touch $@
+
+# NVIDIA's wheels begin at Python 3.12, but the part that we use is pure Python. 0.7.1 lacks it.
+.venv/peers.done: .venv/dev.done
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/peers --only-binary :all: \
+		--python-version 3.12 --platform manylinux_2_39_$$(uname -m) \
+		nvidia-resiliency-ext==0.7.0 defusedxml==0.7.1 httpx==0.28.1
 	@touch $@
 
 # As an install from a wheel would be, also where Python may not write bytecode by itself.

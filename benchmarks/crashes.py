@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import BIN, TORCHRUN_AT_ITS_BEST, WORKLOADS, Steps, launched
+from harness import BIN, FRESH_STORE, WORKLOADS, Steps, launched
 
 WORKERS, PAUSE = 2, 20
 SCRIPTS = {"`Checkpoint`": "resuming", "`Trainer`": "hf_trainer", "Lightning": "lightning_fit"}
@@ -44,7 +44,7 @@ def training(launcher: list[str], script: str, every: int = 0) -> Iterator[Steps
         env = {"STEP_LOG": str(steps.path), "PACELINE_HOME": folder, "SAVE_EVERY": str(every)}
         command = [*launcher, f"--nproc-per-node={WORKERS}", "--max-restarts=1000"]
         command.append(str(WORKLOADS / f"{script}.py"))
-        with launched(command, {**TORCHRUN_AT_ITS_BEST, **env}, Path(folder, "output")):
+        with launched(command, {**FRESH_STORE, **env}, Path(folder, "output")):
             yield steps
 
 

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import BIN, TORCHRUN_AT_ITS_BEST, WORKLOADS, Steps, launched, spread
+from harness import BIN, FRESH_STORE, WORKLOADS, Steps, launched, spread
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.clusters import IMAGE, TESTBEDS
@@ -71,7 +71,7 @@ class Project:
     def __init__(self, folder: Path, place: Place) -> None:
         self._folder, self._place, self._edits = folder, place, 0
         self._steps = Steps(folder / "steps")
-        self._env = {**place.env, "PACELINE_HOME": str(folder / "home"), **TORCHRUN_AT_ITS_BEST}
+        self._env = {**place.env, "PACELINE_HOME": str(folder / "home"), **FRESH_STORE}
         (folder / "code").mkdir()
         os.chdir(folder / "code")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from harness import BIN, TORCHRUN_AT_ITS_BEST, WORKLOADS, Steps, family, kill_tree, launched, spread
+from harness import BIN, FRESH_STORE, WORKLOADS, Steps, family, kill_tree, launched, spread
 from paceline.agent.system.network import free_port
 
 TUNED = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
@@ -40,7 +40,7 @@ def longest_gap(steps: Steps, world: int, since: float) -> float:
 
 def measure(launcher: list[str], folder: Path, freeze: bool) -> dict[str, float]:
     steps = Steps(folder / "steps")
-    env = {**TORCHRUN_AT_ITS_BEST, "STEP_LOG": str(steps.path), "PACELINE_HOME": str(folder)}
+    env = {**FRESH_STORE, "STEP_LOG": str(steps.path), "PACELINE_HOME": str(folder)}
     command = [*launcher, "--nnodes=1:3", "--max-restarts=9"]
     command += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", str(WORKLOADS / "ddp.py")]
     with contextlib.ExitStack() as stack:

@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import BIN, TORCHRUN_AT_ITS_BEST, WORKLOADS, Steps, launched, spread
+from harness import BIN, FRESH_STORE, WORKLOADS, Steps, launched, spread
 
 WORKERS = 4
 LAYOUTS = ["clock", "settings", "own_modules"]
@@ -15,7 +15,7 @@ LAYOUTS = ["clock", "settings", "own_modules"]
 def time_to_first_step(launcher: list[str], script: Path) -> float:
     with tempfile.TemporaryDirectory() as folder:
         steps = Steps(Path(folder, "steps"))
-        env = {**TORCHRUN_AT_ITS_BEST, "PACELINE_HOME": folder, "STEP_LOG": str(steps.path)}
+        env = {**FRESH_STORE, "PACELINE_HOME": folder, "STEP_LOG": str(steps.path)}
         command = [*launcher, "--nproc-per-node", str(WORKERS), str(script)]
         began = time.monotonic()
         with launched(command, env, Path(folder, "output")):

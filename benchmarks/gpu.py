@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import BIN, TORCHRUN_AT_ITS_BEST, WORKLOADS, Steps, launched
+from harness import BIN, FRESH_STORE, WORKLOADS, Steps, launched
 
 LAUNCHERS = {
     "torchrun": [sys.executable, "-m", "torch.distributed.run", "--standalone"],
@@ -31,7 +31,7 @@ def notes_of(steps: Steps, pid: int) -> dict[str, float]:
 def measure(launcher: str, loop: str, seconds: float, folder: Path) -> list[str]:
     steps = Steps(folder / "steps")
     line = [*LAUNCHERS[launcher], "--max-restarts", "1", str(WORKLOADS / "llama.py"), loop]
-    env = {**TORCHRUN_AT_ITS_BEST, "STEP_LOG": str(steps.path), "PACELINE_HOME": str(folder)}
+    env = {**FRESH_STORE, "STEP_LOG": str(steps.path), "PACELINE_HOME": str(folder)}
     with launched(["env", "-C", str(folder), *line], env, folder / "output"):
         steps.wait_for(WARM_UP)
         time.sleep(SETTLING if launcher == "Paceline" else 0)

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import BIN, TORCHRUN_AT_ITS_BEST, WORKLOADS, Steps, launched, spread
+from harness import BIN, FRESH_STORE, WORKLOADS, Steps, launched, spread
 from paceline.agent.decisions import blame, diagnosis
 from paceline.agent.formats import codec, protocol
 from paceline.runs import narration
@@ -57,10 +57,10 @@ def compare(rounds: int, seconds: float) -> None:
     with tempfile.TemporaryDirectory() as folder:
         launches = {
             "Paceline": ([str(BIN / "paceline"), "run", *shared], {"PACELINE_HOME": folder}),
-            "torchrun": (torchrun, TORCHRUN_AT_ITS_BEST),
+            "torchrun": (torchrun, FRESH_STORE),
             "torchrun, recorder off": (
                 torchrun,
-                {**TORCHRUN_AT_ITS_BEST, "TORCH_FR_BUFFER_SIZE": "0"},
+                {**FRESH_STORE, "TORCH_FR_BUFFER_SIZE": "0"},
             ),
         }
         rates: dict[str, list[float]] = {name: [] for name in launches}

@@ -14,7 +14,8 @@ import psutil
 
 BIN = Path(sys.executable).parent
 WORKLOADS = Path(__file__).parent / "workloads"
-TORCHRUN_AT_ITS_BEST = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+FRESH_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+"""Without it, torchrun's restarted workers may read the addresses of the dead ones, and fail."""
 
 _PATIENCE = 180
 
@@ -42,7 +43,7 @@ class Steps:
 
     def wait_for(self, number: int) -> float:
         """Return when that step was first taken."""
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + _PATIENCE
         while number not in self.numbers:
             if time.monotonic() > deadline:
                 raise TimeoutError((self.path.parent / "output").read_text()[-3000:])
@@ -111,8 +112,9 @@ def memory(process: psutil.Process) -> float:
     return total / 1e6
 
 
-def spread(values: list[float], unit: str) -> str:
+def spread(values: list[float], unit: str, digits: int | None = None) -> str:
     """The median, with the lowest and the highest."""
     median = statistics.median(values)
-    digits = 0 if median >= 100 else 1 if median >= 10 else 2 if median >= 1 else 3
+    if digits is None:
+        digits = 0 if median >= 100 else 1 if median >= 10 else 2 if median >= 1 else 3
     return f"{median:.{digits}f}{unit} ({min(values):.{digits}f}-{max(values):.{digits}f})"

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import BIN, TORCHRUN_AT_ITS_BEST, WORKLOADS, Steps, family, launched, spread
+from harness import BIN, FRESH_STORE, WORKLOADS, Steps, family, launched, spread
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.ssh_hosts import SshHosts
@@ -52,7 +52,7 @@ class Lab:
 
     def torchrun(self, script: str, hosts: int, procs: int) -> float:
         """The code is on the hosts already, and the user knows their address and interface."""
-        variables = [f"{name}={value}" for name, value in TORCHRUN_AT_ITS_BEST.items()]
+        variables = [f"{name}={value}" for name, value in FRESH_STORE.items()]
         words = [*variables, "GLOO_SOCKET_IFNAME=fabric", str(BIN / "torchrun")]
         words += [f"--nnodes={hosts}", f"--nproc-per-node={procs}", "--master-addr=10.9.0.1"]
         return self._by_hand([[*words, f"--node-rank={n}", script] for n in range(hosts)], procs)

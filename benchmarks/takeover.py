@@ -14,7 +14,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from elastic import GIVE_UP, LAUNCHERS, longest_gap
-from harness import TORCHRUN_AT_ITS_BEST, WORKLOADS, Steps, family, kill_tree, launched, spread
+from harness import FRESH_STORE, WORKLOADS, Steps, family, kill_tree, launched, spread
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.hosts import Network
@@ -27,7 +27,7 @@ _TIME_TO_WARM_UP = 15
 
 def measure(launcher: list[str], event: str, folder: Path) -> float:
     steps, network = Steps(folder / "steps"), Network(folder)
-    env = {**TORCHRUN_AT_ITS_BEST, "STEP_LOG": str(steps.path), "PACELINE_HOME": str(folder)}
+    env = {**FRESH_STORE, "STEP_LOG": str(steps.path), "PACELINE_HOME": str(folder)}
     env["GLOO_SOCKET_IFNAME"] = "fabric"
     command = [*launcher, "--nnodes=2" if event == SPARE else "--nnodes=2:3", "--max-restarts=9"]
     command += ["--rdzv-endpoint=host0:29400", str(WORKLOADS / "ddp.py")]
