@@ -19,7 +19,7 @@ class HostMemory:
     """Samples the memory that the kernel cannot drop, in MB beyond that at the start.
 
     It reads the whole machine's totals, so nothing else may run. They count each page once, also
-    shared memory that no process maps. To add up the processes would miss that, and would slow them.
+    shared memory that no process maps. A sum over processes would miss that, and slow them.
     """
 
     def __enter__(self) -> "HostMemory":

@@ -9,11 +9,17 @@ import sys
 import torch
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
+_LLAMA = {
+    "vocab_size": 16384,
+    "hidden_size": 512,
+    "intermediate_size": 1408,
+    "num_hidden_layers": 8,
+}
 # A config, and the rows and tokens of one rank's batch.
 MODELS = {
     "gpt2": (GPT2Config(), 1, 32),
     "mini": (GPT2Config(vocab_size=8192, n_positions=128, n_embd=256, n_layer=4, n_head=4), 2, 128),
-    "llama": (LlamaConfig(16384, 512, 1408, num_hidden_layers=8, num_attention_heads=8), 1, 64),
+    "llama": (LlamaConfig(**_LLAMA, num_attention_heads=8), 1, 64),
 }
 CONFIG, BATCH, LENGTH = MODELS[sys.argv[1]]
 
