@@ -32,7 +32,7 @@ class Checkpoint:
     checkpoint or snapshot, if there is one. Call `step` on every rank after each optimiser step.
 
     Args:
-        model: A module, plain or wrapped for DDP or FSDP.
+        model: A module, plain or wrapped for DDP or FSDP, or DeepSpeed's engine.
         optimizer: The model's optimiser.
         folder: Default: `checkpoints` in `$PACELINE_OUTPUT_DIR`, or else in the current folder.
             Ranks that do not share rank 0's send their parts there.
@@ -75,7 +75,8 @@ class Checkpoint:
         )
         self._position.before_a_pass = self._loop.before_the_first_batch
         self._tenancy = Tenancy(self._loop, None if folder is None else Path(folder).absolute())
-        self._storage = Storage(_sagemaker.folder_for(self._tenancy.folder, keep), model, optimizer)
+        home = _sagemaker.folder_for(self._tenancy.folder, keep)
+        self._storage = Storage(home, model, optimizer, self._loop.shards)
         self._agreement = Agreement(dist.new_group(backend="gloo") if world > 1 else None)
         self._training = self._tenancy.training
         with self._loop.loading_in_place():

@@ -18,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as states
 
 from paceline.agent import emit
-from paceline.agent.libraries.torch.models import unwrap
+from paceline.agent.libraries.torch.models import lasting, unwrap
 from paceline.train import _by_rank, _checksums, _contents, _tensors
 from paceline.train._changes import Changes, MisfitError
 from paceline.train._checksums import DamagedError
@@ -61,8 +61,16 @@ class _Verdict(NamedTuple):
 
 class Storage:
     def __init__(
-        self, folder: Folder, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None
+        self,
+        folder: Folder,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        shards: Any = None,
     ) -> None:
+        """`shards`: the loop's `OwnShards`, if it has any. They hold the optimiser's state."""
+        if shards:
+            model, optimizer = unwrap(model), None
+        self._shards = shards
         self.rank, self.world = 0, 1
         if dist.is_available() and dist.is_initialized():
             self.rank, self.world = dist.get_rank(), dist.get_world_size()
@@ -169,9 +177,16 @@ class Storage:
             path / f"random-{self.rank if is_own else 0}.pt", "cpu", weights_only=False
         )
         more = own.pop(_STORAGE, {}) if own else {}
+        if (path / "shards-0.pt").exists() != bool(self._shards):
+            raise MisfitError(
+                f"it was saved {'without' if self._shards else 'with'} DeepSpeed or "
+                "ZeroRedundancyOptimizer. Train as it was saved, or use another folder"
+            )
         if more:
             self._changes.restore(more["changes"])
         self._load_states(path, more.get("by_rank", {}) if is_own else {})
+        if self._shards:
+            self._load_shards(self._own_shards(path) or path / "shards-0.pt")
         position = {**more.get("position", {}), **{name: facts[name] for name in _COUNTERS}}
         own = own if is_own and own else None
         return Extras(position, others, own, facts.get("origin"), more.get("parts"))
@@ -193,7 +208,26 @@ class Storage:
             _by_rank.put_back(state, aside, by_rank)
             if self._optimizer and "optimizer" in state:
                 states.set_optimizer_state_dict(self._model, self._optimizer, state["optimizer"])
-            states.set_model_state_dict(self._model, state["model"])
+            options = states.StateDictOptions(strict=not self._partitioned())
+            states.set_model_state_dict(self._model, state["model"], options=options)
+
+    def _load_shards(self, file: Path) -> None:
+        def placed(storage: Any, device: str) -> Any:
+            return storage if device == "cpu" else storage.cuda()  # this rank's, whichever it is
+
+        try:
+            self._shards.restore(torch.load(file, placed, weights_only=False))
+        except ValueError as error:
+            raise MisfitError(f"{error}. Train as it was saved, or use another folder") from None
+
+    def _own_shards(self, folder: Path) -> Path | None:
+        """The file, if this rank writes one."""
+        has_one = self._shards and (self._shards.differs_by_rank or self.rank == 0)
+        return folder / f"shards-{self.rank}.pt" if has_one else None
+
+    def _partitioned(self) -> set[str]:
+        """The parameters that ZeRO 3 has left empty."""
+        return {name for name, x in self._changes.parameters().items() if lasting(x) is not x}
 
     def save(self, extras: Extras, background: bool) -> Saved | None:
         """None if it goes on in the background."""
@@ -216,6 +250,8 @@ class Storage:
             torch.save({**(extras.own or {}), _STORAGE: more}, partial / f"random-{self.rank}.pt")
             if self.rank == 0:
                 torch.save(extras.others, partial / "others.pt")
+            if file := self._own_shards(partial):
+                torch.save(self._shards.capture(), file)
         except (OSError, RuntimeError) as error:
             raise self._cannot_save(serial, error) from None
         if not background:
@@ -226,6 +262,8 @@ class Storage:
     def _facts(self, extras: Extras, by_rank: dict[_by_rank.Key, Any]) -> dict[str, Any]:
         ignored = getattr(unwrap(self._model), "_ddp_params_and_buffers_to_ignore", ())
         bound = _by_rank.binding(by_rank, {*self._changes.parameters(), *ignored})
+        if self._shards and self._shards.differs_by_rank:
+            bound = ["the optimiser's state"]
         findings = self._nodes.gather((self._changes.are_finite(), bound[:1]))
         facts = {"format": _checksums.FORMAT, "world_size": self.world}
         facts.update({name: extras.position[name] for name in _COUNTERS})
@@ -261,6 +299,7 @@ class Storage:
         try:
             self._call(_dcp.save, state, partial)
             mine = [*partial.glob(f"__{self.rank}_*.distcp"), partial / f"random-{self.rank}.pt"]
+            mine += filter(None, [self._own_shards(partial)])
             if self.rank == 0:
                 mine += [partial / ".metadata", partial / "others.pt"]
             by_rank = self._nodes.gather(_checksums.of_files(mine))
@@ -296,6 +335,8 @@ class Storage:
 
     def _state(self, with_optimizer: bool) -> dict[str, Any]:
         state: dict[str, Any] = {"model": states.get_model_state_dict(self._model)}
+        for name in self._partitioned():
+            state["model"].pop(name, None)
         if self._optimizer and with_optimizer:
             state["optimizer"] = states.get_optimizer_state_dict(self._model, self._optimizer)
         return state

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.agent.libraries.torch import models
+
 _CHUNK = 1 << 22
 _SAMPLE = 256
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -15,7 +17,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def local(tensor: Any) -> Tensor:
     """This rank's part."""
-    part: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    part: Tensor = models.local(tensor)
     return part.detach()
 
 

@@ -18,6 +18,7 @@ TRAINERS = {
 }
 ADAPTERS = {
     "torch": "torch.hooks",
+    "deepspeed.runtime.engine": "deepspeed",
     "jax": "jax",
     "horovod.common.basics": "horovod",
     "mpi4py.MPI": "mpi4py",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any, Callable, Protocol
 
 from .logged_values import Values
@@ -30,6 +31,9 @@ class Runner(Protocol):
     def before_step(self, optimizer: Any) -> None: ...
 
     def after_step(self, optimizer: Any) -> None: ...
+
+    def counting_at_most(self, steps: int) -> AbstractContextManager[None]:
+        """However often an optimiser steps meanwhile."""
 
     def replayed_a_graph(self) -> None: ...
 

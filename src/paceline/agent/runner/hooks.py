@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
+from collections.abc import Iterator
 from typing import Any, Callable
 
 from ..formats.worker_messages import Meeting, RunScript, Tell
@@ -34,6 +37,7 @@ class Hooks:
         self._resuming = resuming
         self._probe = probe
         self._lone_ranks = LoneRanks(self.framework, tell)
+        self._steps_left = math.inf
 
     def succeeded(self) -> None:
         self._lone_ranks.decide()
@@ -54,12 +58,23 @@ class Hooks:
         self._tell(Meeting(met))
 
     def before_step(self, optimizer: Any) -> None:
-        self._resuming.before_step(optimizer)
+        if self._counts(optimizer):
+            self._resuming.before_step(optimizer)
 
     def after_step(self, optimizer: Any) -> None:
-        self._resuming.after_step(optimizer)
-        self._stepped()
-        self._lone_ranks.stepped()
+        if self._counts(optimizer):
+            self._steps_left -= 1
+            self._resuming.after_step(optimizer)
+            self._stepped()
+            self._lone_ranks.stepped()
+
+    @contextlib.contextmanager
+    def counting_at_most(self, steps: int) -> Iterator[None]:
+        self._steps_left = steps
+        try:
+            yield
+        finally:
+            self._steps_left = math.inf
 
     def replayed_a_graph(self) -> None:
         self._probe.replayed_a_graph()
@@ -72,3 +87,7 @@ class Hooks:
 
     def train(self, loop: str, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self._resuming.train(loop, real, *args, **kwargs)
+
+    def _counts(self, optimizer: Any) -> bool:
+        """`ZeroRedundancyOptimizer` steps an optimiser of its own, and that one is counted."""
+        return self._steps_left > 0 and not hasattr(optimizer, "_overlap_with_ddp")

@@ -10,6 +10,7 @@ import os
 from typing import Any
 
 from ...state.interface import Captured, Restoring
+from ..torch import models
 from ..torch.leaves import TorchLeaves
 from ..wrapping import replaced
 
@@ -90,7 +91,7 @@ class CheckpointHooks:
 
     def _live_state(self) -> dict[str, Any]:
         model = self._trainer.lightning_module
-        is_gathered = any(type(x).__name__ == "FullyShardedDataParallel" for x in model.modules())
+        is_gathered = any(map(models.is_fsdp_1, model.modules()))
         return {} if is_gathered else dict(model.state_dict(keep_vars=True))
 
     def _has_hooks(self) -> bool:

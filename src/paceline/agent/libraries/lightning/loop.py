@@ -39,7 +39,8 @@ from .checkpoint_hooks import CheckpointHooks
 from .limits import Limits
 from .metrics import RunningMetrics
 
-_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy"}
+_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}
+"""That of DeepSpeed is a `DDPStrategy`."""
 _TUNERS = {"LearningRateFinder", "BatchSizeFinder"}
 _KEEP_THEIR_OWN = {"Checkpoint", "Timer", "ModelSummary", "ThroughputMonitor"}
 _MODULES_OWN = (
@@ -72,14 +73,13 @@ def _fetches_by_itself(trainer: Any) -> bool:
     return "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
 
 
-def _unsupported_reason(trainer: Any) -> str:
+def _unsupported_reason(trainer: Any, arrays: TorchArrays) -> str:
     """Why snapshots cannot cover this trainer. Empty if they can."""
-    kinds = _kinds(trainer.strategy)
-    if not kinds & _STRATEGIES or "DeepSpeedStrategy" in kinds:
+    if not _kinds(trainer.strategy) & _STRATEGIES:
         return f"they do not cover {type(trainer.strategy).__name__}"
     if _fetches_by_itself(trainer):
         return "training_step fetches its own batches"
-    return models.unsupported_reason(trainer.lightning_module, *trainer.optimizers)
+    return trainer_loop.unsupported_reason(arrays)
 
 
 def _loops(loop: Any) -> Iterator[Any]:
@@ -98,7 +98,10 @@ class _Fit:
     def __init__(self, worker: WorkerHandle, trainer: Any, stack: contextlib.ExitStack) -> None:
         self._worker, self._trainer, self._stack = worker, trainer, stack
         self._connector, self._loop = trainer._checkpoint_connector, trainer.fit_loop
-        self.arrays = TorchArrays(lambda: trainer.lightning_module, lambda: trainer.optimizers)
+        self.arrays = TorchArrays(
+            lambda: models.with_its_shards(trainer.lightning_module, trainer.model),
+            lambda: trainer.optimizers,
+        )
         stack.callback(self.arrays.close)
         self._cursor = DataCursor(loads_ahead=False)
         self._metrics = RunningMetrics(trainer)
@@ -116,7 +119,7 @@ class _Fit:
 
     def describe(self) -> Description:
         trainer, model = self._trainer, self._trainer.lightning_module
-        shapes = {**models.shapes(model), **models.optimizer_shapes(trainer.optimizers)}
+        shapes = {**models.shapes(self.arrays.model), **models.optimizer_shapes(trainer.optimizers)}
         data = [data_identity.of(getattr(x, "dataset", x)) for x in self._loaders()]
         numbers = [
             (k, x) for k, x in sorted(model.hparams.items()) if type(x) in (int, float, bool)
@@ -137,7 +140,7 @@ class _Fit:
         return [*self._parts.all(), self._limits, self._hooks, self._metrics, self._data]
 
     def is_replicated(self) -> bool:
-        return models.is_replicated(self._trainer.model)
+        return models.is_replicated(self._trainer.model) and self.arrays.sharding.is_replicated
 
     def upgrade(self, saved: Captured) -> State:
         own, found = saved.own, self.training.start.snapshot
@@ -232,7 +235,7 @@ class _Fit:
         self._limits = Limits(trainer)
         self.training = training = Training(self._worker, self)
         start = training.resume(self._named, self)
-        if reason := _unsupported_reason(trainer):
+        if reason := _unsupported_reason(trainer, self.arrays):
             training.turn_off(f"{reason}. A restart goes on from Lightning's own checkpoint")
         assert self._schedule
         self._parts = TorchParts(self.arrays, self._schedule, self._scope())

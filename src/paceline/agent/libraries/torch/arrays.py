@@ -11,7 +11,7 @@ import torch
 
 from ...state.interface import Captured, Shapes, State
 from ...state.store.shared_memory import Slot
-from . import copying, gpu_copy, models, packing, sampling
+from . import copying, gpu_copy, models, packing, sampling, sharding
 from .copying import Copier, Packed
 from .sampling import Sampler
 from .steps import PendingWitness, StepWatch
@@ -34,6 +34,11 @@ class TorchArrays:
     def steps(self) -> StepWatch:
         """Not before it is needed, since it hooks into torch."""
         return StepWatch(self._copier.before_the_update)
+
+    @functools.cached_property
+    def sharding(self) -> sharding.Sharding:
+        """Not before the model is wrapped and the optimisers exist."""
+        return sharding.of(self._model(), self.optimizers)
 
     @property
     def model(self) -> Any:
@@ -84,7 +89,8 @@ class TorchArrays:
         self.steps.close()
 
     def sample(self) -> list[torch.Tensor]:
-        return self._checked.of(self._weights(), count=2)
+        weights = self._weights()  # a few flat ones may hold the whole model
+        return self._checked.of(weights, count=max(2 * _CHECKED // max(len(weights), 1), 2))
 
     def matches(self, sample: Any) -> bool:
         return sampling.digest(sample) == sampling.digest(self.sample())
@@ -99,6 +105,8 @@ class TorchArrays:
         self.steps.between_steps()
 
     def has_pending_gradients(self) -> bool:
+        if self.sharding.keeps_its_own_gradients:
+            return self.sharding.has_pending_gradients()
         return self.steps.has_pending_gradients(self._have_weights_moved)
 
     def computes_exactly(self) -> bool:

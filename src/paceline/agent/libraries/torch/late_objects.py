@@ -35,9 +35,7 @@ class LateObjects:
             is_a_wrapper = hasattr(value, "_parameters") and not weights.isdisjoint(
                 map(id, models.parameters(value).values())
             )
-            is_the_same = models.unwrap_optimizer(value) is not value and any(
-                models.unwrap_optimizer(value) is x for x in self._arrays.optimizers
-            )
+            is_the_same = any(models.unwrap_optimizer(value) is x for x in self._arrays.optimizers)
             if not (id(value) in early or is_a_wrapper or is_the_same):
                 self._objects[name] = value
         self._frame, self._early = None, {}

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Callable
 
 import torch
 from torch.utils import data
 
 from ...state.search.kinds import HOOKS
-from . import sampling
+from . import models, sampling
 from .models import local
 
 _WHOLE, _BUDGET, _SAMPLE = 4096, 1 << 18, 32
 """Small tensors are compared whole, up to a budget of values. Of the rest, a sample is."""
 _LARGEST_FROZEN = 1 << 22
 _STATEFUL = (torch.nn.Module, torch.optim.Optimizer, data.Dataset, data.Sampler, data.DataLoader)
-_WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "OptimizedModule"}
+_WRAPPERS = {"DistributedDataParallel", "OptimizedModule"}
 _MODULES_OWN = frozenset(
     name
     for name in vars(torch.nn.Module())
     if name == "_compiled_call_impl" or ("hook" in name and f".{name}" not in HOOKS)
-)
+) | {  # ZeRO 3 follows each pass with these
+    *("applied_pre_backward_ref_cnt", "ds_grads_remaining", "ds_recompute_parameters"),
+    *("ds_inflight_param_registry", "_external_params", "_original_parameters"),
+    *("pre_bwd_fn", "post_bwd_fn"),
+}
 _OPTIMIZERS_OWN = frozenset(
     f"_optimizer_{call}_{moment}_hooks"
     for call in ("step", "state_dict", "load_state_dict")
@@ -31,6 +35,10 @@ _OPTIMIZERS_OWN = frozenset(
 
 
 class TorchLeaves:
+    def __init__(self) -> None:
+        self._views: dict[int, set[str]] = {}
+        """By the id of a module: the attributes that FSDP 1 points at its flat parameter."""
+
     def is_array(self, value: object) -> bool:
         return issubclass(type(value), torch.Tensor)
 
@@ -70,11 +78,12 @@ class TorchLeaves:
         )
         if not (is_there or (type(tensor) is torch.Tensor and tensor.is_sparse)):
             return None
+        values = models.lasting(array)
         if frozen:
             if tensor.numel() > _LARGEST_FROZEN:
                 return None
-            array = array.detach().clone()
-        return array, isinstance(array, torch.nn.Parameter), array.requires_grad and array.is_leaf
+            array = values = values.detach().clone()
+        return values, isinstance(array, torch.nn.Parameter), array.requires_grad and array.is_leaf
 
     def load(self, stored: Any, present: Any) -> Any:
         tensor, is_a_parameter, requires_grad = stored
@@ -86,7 +95,7 @@ class TorchLeaves:
         return torch.nn.Parameter(tensor.detach().clone(), requires_grad)
 
     def put_back(self, array: Any, stored: Any) -> None:
-        tensor = stored[0]
+        array, tensor = models.lasting(array), stored[0]
         with torch.inference_mode() if array.is_inference() else torch.no_grad():
             if (array.shape, array.dtype) != (tensor.shape, tensor.dtype):
                 array.data = tensor.to(array.device, copy=True)
@@ -100,9 +109,34 @@ class TorchLeaves:
         return issubclass(type(value), (data.Dataset, data.DataLoader))
 
     def skipped(self, value: object) -> Collection[str]:
-        if type(value).__name__ in _WRAPPERS:
-            return vars(value).keys() - {"_modules"} | {"_has_rebuilt_buckets"}
-        return _skipped(type(value))  # type: ignore[arg-type]
+        """A wrapper is asked about before the modules inside it."""
+        if models.is_fsdp_1(value) and (handle := vars(value).get("_handle")):
+            for view in (*handle.flat_param._param_infos, *handle.flat_param._shared_param_infos):
+                self._views.setdefault(id(view.module), set()).add(view.param_name)
+        if (
+            type(value).__name__ in _WRAPPERS
+            or models.is_fsdp_1(value)
+            or models.is_an_engine(value)
+        ):
+            return _AllButTheModule(value)
+        skipped = _skipped(type(value))  # type: ignore[arg-type]
+        return {*skipped, *self._views[id(value)]} if id(value) in self._views else skipped
+
+
+class _AllButTheModule(Collection[str]):
+    """The attributes of a wrapper, which gets more of them as it runs."""
+
+    def __init__(self, wrapper: object) -> None:
+        self._attributes = vars(wrapper)
+
+    def __contains__(self, name: object) -> bool:
+        return name != "_modules"
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._attributes.keys() - {"_modules"})
+
+    def __len__(self) -> int:
+        return len(self._attributes) - 1
 
 
 @functools.cache

@@ -22,7 +22,7 @@ class Weights:
         self._arrays = arrays
         found = models.parameters(arrays.model)
         frozen = {k: x for k, x in found.items() if not x.requires_grad and _can_be_copied(x)}
-        size = sum(x.numel() * x.itemsize for x in frozen.values())
+        size = sum(x.numel() * x.itemsize for x in map(models.lasting, frozen.values()))
         self._frozen = set(frozen) if keeps_frozen or size <= _SMALL else set()
         self._trained: set[str] = set()
         """Now or earlier."""
@@ -35,32 +35,45 @@ class Weights:
     def note_trained(self, found: dict[str, Any], earlier: Any = ()) -> list[str]:
         self._trained.update(earlier, (name for name, x in found.items() if x.requires_grad))
         trained = [name for name in found if name in self._trained]
-        self._arrays.note_trained([found[name] for name in trained])
+        masters = self._arrays.sharding.masters().values()
+        self._arrays.note_trained([*(found[name] for name in trained), *masters])
         return trained
 
     def capture(self) -> Captured:
         found = self._arrays.inventory().parameters
-        weights = {name: found[name] for name in self.note_trained(found)}
+        trained, own = {*self.note_trained(found), *self._masters()}, self._own(found)
+        weights = {k: x for k, x in own.items() if k in trained}
         # A frozen one need not be finite: it may be a mask.
-        frozen = {k: x for k, x in found.items() if k in self._frozen and k not in weights}
+        frozen = {k: x for k, x in own.items() if k in self._frozen and k not in weights}
         return Captured(weights, {name: loading.Uncopied(x) for name, x in frozen.items()})
 
     def restore(self, saved: Captured, how: Restoring) -> None:
         found = self._arrays.inventory().parameters
-        if unused := (saved.weights.keys() | saved.replicated.keys()) - found.keys():
+        own = self._own(found)
+        if unused := (saved.weights.keys() | saved.replicated.keys()) - own.keys():
             raise ValueError(f"the model has no parameter {min(unused)}")
         stored = {**saved.replicated, **saved.weights}
-        if unset := {name for name, x in found.items() if x.requires_grad} - stored.keys():
+        trained = (name for name in own if name not in found or found[name].requires_grad)
+        if unset := set(trained) - stored.keys():
             raise ValueError(f"the snapshot lacks the parameter {min(unset)}")
         for name, value in stored.items():
-            parameter = found[name]
+            parameter = own[name]
             if isinstance(parameter, torch.nn.parameter.UninitializedParameter):
                 parameter.materialize(value.shape)
             keeps_its_type = parameter.dtype == value.dtype or how.is_asked_for
             if parameter.shape != value.shape or not keeps_its_type:  # changed as it trained
                 parameter.data = torch.empty_like(loading.values_of(value), device=parameter.device)
-        loading.copy_all((found[name], value) for name, value in stored.items())
+        loading.copy_all((own[name], value) for name, value in stored.items())
         self.note_trained(found, saved.weights)
+
+    def _masters(self) -> dict[str, Any]:
+        return self._arrays.sharding.masters()
+
+    def _own(self, found: dict[str, Any]) -> dict[str, Any]:
+        """The tensors that this rank can store and restore."""
+        derived = self._arrays.sharding.derived()
+        own = {k: models.lasting(x) for k, x in found.items() if id(x) not in derived}
+        return {**own, **self._masters()}
 
 
 class Buffers:

@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 
 from ...state.interface import Captured, Restoring
-from . import loading
+from . import loading, models
 from .arrays import TorchArrays
 from .schedule import Schedule, without_parameters
 
@@ -22,8 +22,18 @@ class Moments:
         self._arrays = arrays
 
     def capture(self) -> Captured:
+        with self._arrays.sharding.with_its_parameters():
+            return self._capture()
+
+    def restore(self, saved: Captured, how: Restoring) -> None:
+        with self._arrays.sharding.with_its_parameters():
+            self._restore(saved)
+
+    def _capture(self) -> Captured:
         names = {id(x): name for name, x in self._arrays.inventory().parameters.items()}
         optimizers, carriers = self._arrays.optimizers, self._arrays.steps.carriers()
+        if self._arrays.sharding.keeps_its_own_gradients:
+            carriers = []
         own = [
             {
                 "groups": [[names.get(id(x)) for x in g["params"]] for g in optimizer.param_groups],
@@ -33,9 +43,10 @@ class Moments:
             }
             for optimizer in optimizers
         ]
-        return Captured(replicated=[_state_of(optimizer) for optimizer in optimizers], own=own)
+        states = [_state_of(models.local_optimizer(optimizer)) for optimizer in optimizers]
+        return Captured(replicated=states, own=own)
 
-    def restore(self, saved: Captured, how: Restoring) -> None:
+    def _restore(self, saved: Captured) -> None:
         found, optimizers = self._arrays.inventory().parameters, self._arrays.optimizers
         if len(optimizers) != len(saved.replicated):
             raise ValueError(f"there were {len(saved.replicated)} optimisers")
@@ -43,7 +54,7 @@ class Moments:
         for optimizer, stored, own in zip(optimizers, saved.replicated, saved.own):
             if own["groups"] is not None:
                 _regroup(optimizer, own["groups"], found)
-            _load(optimizer, stored, has_strides=own["groups"] is not None)
+            _load(models.local_optimizer(optimizer), stored, has_strides=own["groups"] is not None)
             for parameter, gradient in zip(_parameters(optimizer), own["gradients"]):
                 parameter.grad = gradient
                 self._arrays.steps.carry(optimizer)

@@ -19,13 +19,13 @@ from ...state.resume import Candidate, Known
 from ...state.search.walk import Scope
 from ...state.starting import OwnFolders, Start
 from ...state.training import Training
-from . import data_identity, model_parts, models, optimizer_parts
+from . import data_identity, model_parts, models, optimizer_parts, own_shards
 from .arrays import TorchArrays
 from .late_objects import LateObjects
 from .optimizer_parts import Others
 from .ranks import Ranks
 from .schedule import Schedule, is_a_scheduler
-from .trainer_loop import OwnPart, TorchParts
+from .trainer_loop import OwnPart, TorchParts, unsupported_reason
 
 SNAPSHOTS = "snapshots"
 """Below a folder of checkpoints."""
@@ -45,12 +45,20 @@ class OwnLoop:
         place: Callable[[], Any],
         go_to: Callable[[Any, bool], None],
     ) -> None:
-        optimizers = [optimizer, *(x for x in others.values() if hasattr(x, "param_groups"))]
+        own_shards.require_the_engine(model, optimizer)
         schedulers = [x for x in others.values() if is_a_scheduler(x)]
+        if models.is_an_engine(model):
+            optimizer = models.unwrap_optimizer(model.optimizer)
+            schedulers += {model.lr_scheduler}.difference(schedulers)
+        optimizers = [optimizer, *(x for x in others.values() if hasattr(x, "param_groups"))]
         self.arrays = TorchArrays(lambda: model, lambda: optimizers)
         self._model, self._optimizer, self._given = model, optimizer, others
         self._schedule = Schedule(lambda: self.arrays.optimizers, lambda: schedulers)
         self._parts = TorchParts(self.arrays, self._schedule, _scope(others), keeps_frozen=True)
+        self.shards = None
+        """What its checkpoints hold beside torch's format, if anything."""
+        if not self.arrays.sharding.is_in_torchs_format:
+            self.shards = own_shards.OwnShards(self.arrays, self._parts)
         self._others = Others(lambda: others)
         self._place = OwnPart("place", place, lambda saved, how: go_to(saved, how.is_own))
         self._late = LateObjects(self.arrays)
@@ -72,7 +80,7 @@ class OwnLoop:
         return [*self._parts.all(), self._others, self._late, self._place]
 
     def is_replicated(self) -> bool:
-        return models.is_replicated(self._model)
+        return models.is_replicated(self._model) and self.arrays.sharding.is_replicated
 
     def upgrade(self, saved: Captured) -> State:
         own = saved.own
@@ -114,7 +122,7 @@ class OwnLoop:
         training.variables = self._parts.changes.variables()
         training.series.checkpoint = serial
         training.series.is_on = with_snapshots
-        if reason := models.unsupported_reason(self._model, self._optimizer):
+        if reason := unsupported_reason(self.arrays):
             training.turn_off(reason)
         elif starting.is_disproved:
             training.turn_off("the last one did not hold all of the script's state")

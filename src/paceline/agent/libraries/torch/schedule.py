@@ -210,7 +210,10 @@ def _unwrapped(scheduler: Any) -> Any:
 
 def _is_of(scheduler: Any, optimizer: Any) -> bool:
     its = models.unwrap_optimizer(getattr(scheduler, "optimizer", optimizer))
-    return its is optimizer or getattr(optimizer, "optimizer", None) is its
+    if its is optimizer or getattr(optimizer, "optimizer", None) is its:
+        return True
+    # DeepSpeed makes an Adagrad anew, from the groups of the one that it was given.
+    return any(x is optimizer.param_groups[0] for x in getattr(its, "param_groups", ()))
 
 
 def _step_of(state: dict[str, Any]) -> int:

@@ -18,6 +18,7 @@ from .leaves import TorchLeaves
 from .model_parts import Buffers, Weights
 from .optimizer_parts import Moments
 from .schedule import Schedule
+from .sharding import Sharding
 
 _OURS_TO_KNOW = {"torch", "transformers", "lightning", "pytorch_lightning", "builtins", "peft"}
 _HELD_BY_MOMENTS = ("state", "param_groups", "defaults")
@@ -31,6 +32,13 @@ def spans_the_workers(worker: WorkerHandle, trainers_world: int) -> bool:
         f"Paceline's workers ({worker.world_size})"
     )
     return False
+
+
+def unsupported_reason(arrays: TorchArrays) -> str:
+    """Why a raw copy cannot hold the state. Empty if it can. Ask once the model is wrapped."""
+    if any(x.device.type not in ("cpu", "cuda") for x in arrays.model.parameters()):
+        return "they cover only CPUs and CUDA"
+    return arrays.sharding.unsupported
 
 
 class OwnPart:
@@ -67,24 +75,42 @@ class TorchParts:
         self.changes = Changes(self._widened(scope), TorchLeaves())
 
     def all(self) -> list[Part]:
-        return [self.changes, self.weights, self.buffers, self.moments, self.schedule]
+        parts: list[Part] = [self.changes, self.weights, self.buffers, self.moments, self.schedule]
+        return [self._arrays.sharding, *parts] if self._arrays.sharding.layout else parts
 
     def restore_the_model_early(self, training: Training) -> None:
         """For the script's hooks at the start of training. They may change it again."""
         state = training.saved_state()
+        self._restore_the_sharding(training)
         with training.loading(), contextlib.suppress(ValueError):  # the search may bring a module
             for part in (self.weights, self.buffers):
                 if part.name in state:
                     part.restore(state[part.name], training.restoring())
             self._versions = self._read_versions()
+        self._spread(training)
 
     def restore(self, training: Training, first: Sequence[Part], data: Part) -> None:
         """Just before the first batch. `first`: the library's own parts."""
+        self._restore_the_sharding(training)
         training.restore([self.changes])
         if self._versions != self._read_versions() or not training.has_the_saved_weights():
             training.restore([self.weights])
+        self._spread(training)
         # To load the epoch's earlier batches again may change what the search had put back.
         training.restore([self.buffers, *first, self.moments, self.schedule, data, self.changes])
+
+    def _restore_the_sharding(self, training: Training) -> None:
+        state, sharding = training.saved_state(), self._arrays.sharding
+        if self.weights.name in state:  # a supplement has none
+            with training.loading():
+                saved = state.get(sharding.name) or Sharding().capture()
+                sharding.restore(saved, training.restoring())
+
+    def _spread(self, training: Training) -> None:
+        """Whether or not this rank has had to restore its weights, since the others wait for it."""
+        if self.weights.name in training.saved_state():
+            with training.loading():
+                self._arrays.sharding.spread()
 
     def _read_versions(self) -> list[int]:
         return [x._version for x in models.parameters(self._arrays.model).values()]
@@ -94,11 +120,11 @@ class TorchParts:
         held = {**self.weights.held(), **self.buffers.held()}
         foreign = {**{f"the model's {name}": x for name, x in held.items()}, **scope.foreign}
         roots, skipped = {"model": model}, dict(scope.skipped)
-        if _holds_its_parameters_elsewhere(model):
-            foreign["model"] = model
         for number, optimizer in enumerate(optimizers):
+            if (inner := models.local_optimizer(optimizer)) is not optimizer:
+                foreign[f"divided optimizer {number}"], optimizer = optimizer, inner
             is_plain = not (
-                kinds.is_a_service(type(optimizer)) or models.unsupported_reason(model, optimizer)
+                kinds.is_a_service(type(optimizer)) or self._arrays.sharding.unsupported
             )
             (roots if is_plain else foreign)[f"optimizer {number}"] = optimizer
             skipped[id(optimizer)] = _HELD_BY_MOMENTS
@@ -126,10 +152,3 @@ def by_class(objects: Iterable[object]) -> dict[str, object]:
 
 def _packages(roots: Iterable[object]) -> Collection[str]:
     return {type(root).__module__.partition(".")[0] for root in roots} - _OURS_TO_KNOW
-
-
-def _holds_its_parameters_elsewhere(model: Any) -> bool:
-    """FSDP 1 and ZeRO 3 swap a module's tensors in and out at every step."""
-    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
-        return True
-    return any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())

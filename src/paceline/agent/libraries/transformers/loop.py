@@ -82,24 +82,22 @@ def _is_too_old() -> bool:
     return tuple(map(int, version[:2])) < _OLDEST
 
 
-def _unsupported_reason(trainer: Any) -> str:
+def _unsupported_reason(trainer: Any, arrays: TorchArrays) -> str:
     """Why snapshots cannot cover this trainer. Empty if they can."""
-    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
-    if trainer.is_deepspeed_enabled:
-        return "DeepSpeed holds the optimiser's state"
-    if trainer.is_fsdp_enabled and getattr(plugin, "fsdp_version", 1) != 2:
-        return "they cover FSDP only in its version 2"
     if trainer.args.auto_find_batch_size:
         return "auto_find_batch_size may change the batches"
     if trainer.args.device.type not in ("cpu", "cuda"):
         return "they cover only CPUs and CUDA"
-    return models.unsupported_reason(trainer.model, trainer.optimizer)
+    return trainer_loop.unsupported_reason(arrays)
 
 
 class _TrainerLoop:
     def __init__(self, worker: WorkerHandle, trainer: Any, stack: contextlib.ExitStack) -> None:
         self._trainer, self._stack = trainer, stack
-        self.arrays = TorchArrays(lambda: trainer.model, lambda: [trainer.optimizer])
+        self.arrays = TorchArrays(
+            lambda: models.with_its_shards(trainer.model, trainer.model_wrapped),
+            lambda: [trainer.optimizer],
+        )
         self.ranks = Ranks()
         self._cursor = DataCursor(loads_ahead=True)
         self._counters = Counters(trainer)
@@ -144,7 +142,8 @@ class _TrainerLoop:
         return [*self._parts.all(), self._counters, self._scaler, self._data]
 
     def is_replicated(self) -> bool:
-        return models.is_replicated(self._trainer.model_wrapped)
+        wrapped = self._trainer.model_wrapped
+        return models.is_replicated(wrapped) and self.arrays.sharding.is_replicated
 
     def upgrade(self, saved: Captured) -> State:
         own, found = saved.own, self.training.start.snapshot
@@ -173,8 +172,6 @@ class _TrainerLoop:
             training.turn_off("they need transformers 4.57 or later")
         else:
             self._replace("get_batch_samples", self._fetch)
-        if reason := _unsupported_reason(trainer):
-            training.turn_off(f"{reason}. A restart goes on from the trainer's own checkpoint")
         callback = _Callback(self)
         trainer.callback_handler.callbacks.insert(0, callback)
         self._stack.callback(trainer.callback_handler.remove_callback, callback)
@@ -199,6 +196,8 @@ class _TrainerLoop:
         """Before the script's own `on_train_begin`."""
         trainer, training = self._trainer, self.training
         self._stub.close()
+        if reason := _unsupported_reason(trainer, self.arrays):
+            training.turn_off(f"{reason}. A restart goes on from the trainer's own checkpoint")
         self._parts = parts = TorchParts(self.arrays, self._fresh_schedule(), self._scope())
         training.variables = parts.changes.variables()
         if training.start.snapshot:
@@ -287,7 +286,9 @@ class _TrainerLoop:
     def _load(self, real: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """In place of the trainer's ways to load an optimiser."""
         self._fresh_schedule()
-        if self.training.start.checkpoint or not self.training.start.snapshot:
+        if self._parts:  # training is over, and it loads its best model
+            real(*args, **kwargs)
+        elif self.training.start.checkpoint or not self.training.start.snapshot:
             self._load_weights(real, *args, **kwargs)
 
     def _load_weights(self, real: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -301,7 +302,8 @@ class _TrainerLoop:
         self._loader = loader
         self._cursor.use(self._torch_loaders(), self.ranks.size)
         if start.snapshot:
-            saved = self.training.saved_state(looks=self._trainer.is_fsdp_enabled)
+            is_sharded = self._trainer.is_fsdp_enabled or self._trainer.is_deepspeed_enabled
+            saved = self.training.saved_state(looks=is_sharded)
             with self.training.loading():
                 plan = self._plan_the_rest(lengths, saved[self._data.name].own)
             lengths = plan.lengths

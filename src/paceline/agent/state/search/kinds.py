@@ -107,6 +107,8 @@ def is_own(module: str) -> bool:
 
 def _is_a_service(kind: type) -> bool:
     names = {base.__name__ for base in kind.__mro__}
+    if "DeepSpeedEngine" in names:  # it may hold a second model, as a reference
+        return False
     is_a_display = not names.isdisjoint(("Logger", "ProgressBar", "SummaryWriter", "Profiler"))
     is_a_display = is_a_display and not is_own(kind.__mro__[-2].__module__)
     return is_a_display or issubclass(kind, io.IOBase) or not _SERVICES.isdisjoint(packages(kind))
