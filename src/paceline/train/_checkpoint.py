@@ -225,13 +225,8 @@ class Checkpoint:
     def _offer_a_snapshot(self, samples: tuple[int, ...]) -> None:
         """`samples`: where the step began."""
         training = self._training
-        if training.is_watching and self._has_loader_processes():
+        if training.is_watching and emit.library("torch.steps").has_loader_processes():
             training.worker.note("after a restart, loader processes draw other random numbers")
             self._loop.arrays.steps.note_batch(None, hash(samples))
         training.reached(self.steps)
         training.between_steps(self.steps, knows_its_place=not self._ends_an_epoch)
-
-    @staticmethod
-    def _has_loader_processes() -> bool:
-        loaders = sys.modules.get("multiprocessing")
-        return bool(loaders and any(child.daemon for child in loaders.active_children()))

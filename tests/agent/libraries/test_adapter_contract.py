@@ -90,6 +90,16 @@ def test_state_that_no_search_reaches_is_refused_and_spends_no_restart(box, scri
 
 
 @EVERY_ADAPTER
+def test_survivors_keep_every_step_that_has_ended(box, script):
+    arguments = ("--procs", 2, script)
+    line = (*RESUME, "--max-restarts", 2, *arguments, "--rare-snapshots")
+    found = follow(box, *line, faults="kill:7 raise:12", pause=0)
+    assert found.beginnings() == [0, 6, 11], found.result
+    assert found.results() == unbroken(*arguments)
+    assert box.json("status")["verified"] == "exact"
+
+
+@EVERY_ADAPTER
 def test_no_fold_gets_the_state_of_another(box, script):
     """They differ only in their labels, they share a folder, and the restart skips the first."""
     line = (*RESUME, "--max-restarts", 1, script, "--folds", 7, "--save-every", 8)

@@ -13,7 +13,7 @@ from paceline.agent.formats.snapshot_header import SnapshotHeader
 from paceline.agent.libraries.torch import packing
 from paceline.agent.libraries.torch.copying import Copier
 from paceline.agent.state import reach, resume
-from paceline.agent.state.cadence import Cadence
+from paceline.agent.state.cadence import FOR_A_LOOP, FOR_A_TRAINER, Cadence
 from paceline.agent.state.finding import OWN, Finder
 from paceline.agent.state.interface import Captured
 from paceline.agent.state.steps import PLAIN_LOOP, StepMarks
@@ -84,18 +84,29 @@ def test_sharded_state_needs_every_rank():
 
 
 @given(st.floats(1e-4, 10), st.floats(1e-4, 10))
-def test_snapshots_come_as_often_as_two_percent_of_the_time_allow(step, cost):
-    cadence = Cadence()
+def test_a_trainers_snapshots_come_as_often_as_one_percent_of_the_time_allows(step, cost):
+    cadence = Cadence(FOR_A_TRAINER)
     for _ in range(5):
         cadence.note_step(step)
         cadence.note_cost(cost)
     interval = cadence.interval()
-    assert cost <= 0.02 * step * interval
-    assert interval == 1 or cost > 0.012 * step * (interval - 1)
+    assert cost <= 0.01 * step * interval
+    assert interval == 1 or cost > 0.005 * step * (interval - 1)
+
+
+@pytest.mark.parametrize(("cost", "expected"), [(0.0005, range(1000, 1001)), (0.005, range(4, 15))])
+def test_bookmarks_follow_every_step_or_hardly_any(cost, expected):
+    cadence, count = Cadence(FOR_A_TRAINER), 0
+    for _ in range(1000):
+        cadence.note_step(0.1)
+        if cadence.affords_a_bookmark():
+            cadence.note_bookmark(cost)
+            count += 1
+    assert count in expected
 
 
 def test_the_search_keeps_to_its_own_share_of_the_time():
-    cadence = Cadence()
+    cadence = Cadence(FOR_A_LOOP)
     for _ in range(5):
         cadence.note_step(0.1)
         cadence.note_search(0.003)
@@ -104,7 +115,7 @@ def test_the_search_keeps_to_its_own_share_of_the_time():
 
 
 def test_a_slow_first_snapshot_does_not_put_off_the_next():
-    cadence, intervals = Cadence(), []
+    cadence, intervals = Cadence(FOR_A_LOOP), []
     for cost in (0.075, 0.004, 0.003):
         cadence.note_step(0.1)
         cadence.note_cost(cost)

@@ -59,6 +59,8 @@ class Witness(NamedTuple):
     losses: list[float] = []  # noqa: RUF012
     weights: list[float] = []  # noqa: RUF012
     """A sample, after the step."""
+    settings: Optional[int] = None
+    """Only of a step that a failure cut off after its first loss: a digest of the optimisers'."""
 
 
 @codec.stored_as("noted-checkpoint")

@@ -60,6 +60,10 @@ class SnapshotHeader(NamedTuple):
     """None until the next step has ended."""
     is_last_finite: bool = False
     """The weights were not finite after it, so it is kept even if the run succeeds."""
+    is_rescued: bool = False
+    """Survivors took it after a failure, so the next step never ended."""
+    is_proven: bool = False
+    """An earlier resume of this code has passed the proof of a whole step."""
     format: int = FORMAT
 
     @property

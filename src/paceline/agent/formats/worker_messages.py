@@ -86,6 +86,7 @@ class Question(Enum):
     PULSE = "pulse"
     POSITION = "position"
     OCCUPATION = "occupation"
+    RESCUE = "rescue"
 
 
 class Ask(NamedTuple):
@@ -240,6 +241,12 @@ class SnapshotSaved(NamedTuple):
     step: int
 
 
+class Rescuing(NamedTuple):
+    """For how many seconds it may yet be copying its state, after a failure."""
+
+    seconds: float
+
+
 class FolderTaken(NamedTuple):
     """By a `Checkpoint` or a `Trainer`."""
 
@@ -373,6 +380,7 @@ FromWorker = Union[
     TrainingSaved,
     SaveSnapshot,
     SnapshotSaved,
+    Rescuing,
     FolderTaken,
     TrainerWillSave,
     StateRefused,

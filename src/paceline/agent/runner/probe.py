@@ -23,6 +23,7 @@ from ..formats.worker_messages import (
     Question,
     Reached,
     Request,
+    Rescuing,
     Tell,
     Value,
     WarnUser,
@@ -178,6 +179,13 @@ class Probe:
         if question is Question.OCCUPATION:
             occupation, save = stacks.occupation(self._main), stacks.save_under_way(self._main)
             self._tell(Occupied(occupation, save, self.steps.count, stillness.since(self._main)))
+            return
+        if question is Question.RESCUE:
+            rescue = self.resuming.rescue if self.resuming else None
+            if rescue and (seconds := rescue.begin()):
+                self._tell(Rescuing(seconds))
+                rescue.wait()
+            self._tell(Rescuing(0.0))
             return
         self.spawned.catch_up()
         pulse = Pulse(

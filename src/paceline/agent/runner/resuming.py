@@ -12,7 +12,7 @@ import time
 import zlib
 from collections import Counter
 from importlib import import_module
-from typing import Any, Callable, NoReturn
+from typing import TYPE_CHECKING, Any, Callable, NoReturn
 
 from ..formats.worker_messages import (
     FromWorker,
@@ -27,6 +27,9 @@ from ..libraries import repeated_steps
 from ..libraries.catalogue import TRAINERS
 from ..libraries.torch.plain_loop import FirstStep, Start
 from ..state.steps import PLAIN_LOOP, StepMarks
+
+if TYPE_CHECKING:
+    from ..state.interface import Rescuer
 
 _STUCK = 3
 _UNCOUNTED = 0
@@ -44,6 +47,7 @@ class Resuming:
         self.began_at = greeting.first_attempt_at
         self.options = greeting.resume
         self.opened: list[str] = []
+        self.rescue: Rescuer | None = None
         self.step: int | None = None
         """How many steps the training has behind it, over all attempts."""
         self.after_an_error: Callable[[BaseException], None] = lambda _: None

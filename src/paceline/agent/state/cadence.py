@@ -4,22 +4,34 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from typing import NamedTuple
 
-# Of the 2% that snapshots may cost, the rest is left for what a rank cannot time: the thread of
-# its vote, and the caches that a copy has emptied.
-_BUDGET = 0.013
-_SEARCH_BUDGET = 0.004  # of that. With frozen weights, to look at them is most of a snapshot.
+
+class Budget(NamedTuple):
+    """As shares of the training's time."""
+
+    snapshots: float
+    bookmarks: float
+
+
+FOR_A_TRAINER = Budget(0.006, 0.008)
+FOR_A_LOOP = Budget(0.013, 0.035)
+"""A script that was edited for `Checkpoint` has asked for the quickest restart."""
+
+_RETRY_BUDGET = 0.0005  # for a bookmark now and then, which may show that they have become cheap
+_SEARCH_BUDGET = 0.004  # with frozen weights, to look at them is most of a snapshot.
 _MEMORY = 0.98  # how much of the earlier steps' weight is left after one more step
 _CHEAP = 0.5  # seconds. However small the state, a first snapshot in a fork can take a tenth.
 
 
 class Cadence:
-    def __init__(self, longest: float = math.inf) -> None:
+    def __init__(self, budget: Budget, longest: float = math.inf) -> None:
         """`longest`: the most seconds between two snapshots, whatever they cost."""
-        self._longest = longest
+        self.budget, self._longest = budget, longest
         self._costs: deque[float] = deque(maxlen=5)
         self._searches: deque[float] = deque(maxlen=5)
-        self._seconds = self._steps = 0.0
+        self._bookmarks: deque[float] = deque(maxlen=5)
+        self._seconds = self._steps = self._since_a_bookmark = 0.0
 
     @property
     def step_time(self) -> float:
@@ -29,6 +41,7 @@ class Cadence:
         """Without the time of any snapshot."""
         self._seconds = self._seconds * _MEMORY + seconds
         self._steps = self._steps * _MEMORY + 1
+        self._since_a_bookmark += seconds
 
     def note_search(self, seconds: float) -> None:
         """The part of a snapshot's cost that went to finding the state."""
@@ -37,6 +50,16 @@ class Cadence:
     def note_cost(self, seconds: float) -> None:
         self._costs.append(seconds)
 
+    def note_bookmark(self, seconds: float) -> None:
+        self._bookmarks.append(seconds)
+        self._since_a_bookmark = 0.0
+
+    def affords_a_bookmark(self) -> bool:
+        """After every step. Steps that are too short for one cost little to take again."""
+        cost = _median(self._bookmarks) if len(self._bookmarks) > 2 else 0.0
+        is_cheap = cost <= self.budget.bookmarks * self.step_time
+        return is_cheap or cost <= _RETRY_BUDGET * self._since_a_bookmark
+
     def interval(self) -> int:
         """This rank's wish. The ranks take the longest."""
         cost = _median(self._costs)
@@ -44,7 +67,7 @@ class Cadence:
             return 1
         if len(self._costs) < 3 and cost < _CHEAP:
             return 1  # the first are several times slower than the rest, and say little
-        seconds = max(cost / _BUDGET, _median(self._searches) / _SEARCH_BUDGET)
+        seconds = max(cost / self.budget.snapshots, _median(self._searches) / _SEARCH_BUDGET)
         return max(math.ceil(min(seconds, self._longest) / self.step_time), 1)
 
 

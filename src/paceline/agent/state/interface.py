@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import Any, Callable, NamedTuple, NoReturn, Protocol, TypeVar
 
 from ..formats.origin import Witness
@@ -135,6 +135,45 @@ class PendingWitness(Protocol):
     def result(self) -> Witness: ...
 
 
+class Conduct(IntEnum):
+    """What a step does to the weights. The worst that has been seen counts."""
+
+    PLAIN = 1
+    """Between its gradients and its end, nothing but the library's own code touches them."""
+    OWN_UPDATE = 2
+    RESTLESS = 3
+    """It writes to them before the update."""
+
+
+class RescuedPart(NamedTuple):
+    """These fields of its header."""
+
+    layout: int
+    index_size: int
+    data_size: int
+
+
+class Standstill(Protocol):
+    """The replicated state after a step. It stays where it is, until the next update."""
+
+    own: bytes
+    """A copy of all the rest."""
+    digest: int
+
+    def is_whole(self) -> bool: ...
+
+    def wait_for_the_step(self) -> float:
+        """Until the device has done the next. Return the seconds that this bookmark has cost."""
+
+    def opening(self) -> Witness | None:
+        """Of the next step, once it has a loss."""
+
+    def copy_to(
+        self, slot: Slot, shapes: Shapes, share: int, shares: int, own: bytes
+    ) -> RescuedPart | None:
+        """`own`: of the rank whose share it is. None unless it is whole and finite."""
+
+
 class Arrays(Protocol):
     """Packs, copies, samples and checks the arrays of one training."""
 
@@ -182,6 +221,17 @@ class Arrays(Protocol):
 
     def end_witness(self) -> PendingWitness: ...
 
+    def opening(self) -> Witness:
+        """Of the watched step, up to its first backward pass."""
+
+    def stand_still(self, capture: Callable[[], State]) -> Standstill | None:
+        """None if this training can have no bookmarks."""
+
+    def inspect_the_step(self, is_the_first: bool) -> None: ...
+
+    def move_on(self) -> Conduct | None:
+        """End both of those. Return what an inspection has shown."""
+
 
 class Loop(Protocol):
     """`Trainer`, Lightning's, or a script's own with a `Checkpoint`."""
@@ -214,6 +264,12 @@ class Trainer(Protocol):
         """Between two steps. Return the path."""
 
 
+class Rescuer(Protocol):
+    def begin(self) -> float: ...
+
+    def wait(self) -> None: ...
+
+
 class WorkerHandle(Protocol):
     """What a training needs of the runner around the script."""
 
@@ -227,6 +283,8 @@ class WorkerHandle(Protocol):
     options: ResumeOptions
     opened: list[str]
     """The trainings of this attempt so far."""
+    rescue: Rescuer | None
+    """That of the training under way."""
 
     def tell(self, message: FromWorker) -> None: ...
 

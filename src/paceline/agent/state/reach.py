@@ -47,6 +47,10 @@ def _judge(snapshot: SnapshotId, reachable: Sequence[Sequence[SnapshotHeader]]) 
     own = [[x for x in by_rank[rank] if is_own(x, rank, len(ranks))] for rank in ranks]
     is_exact = all(own)
     is_witnessed = all(any(x.witness is not None for x in headers) for headers in own)
+    if parts[0].is_rescued:  # the dead have seen nothing
+        is_witnessed = any(x.witness is not None for x in parts)
+        if len({x.layout for x in parts}) > 1:
+            return None
     if not parts[0].shares:
         return Reachable(parts[0], True, is_witnessed, list(ranks)) if is_exact else None
     holders = [rank for rank in ranks if is_whole(by_rank[rank])]

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 import time
 from enum import IntEnum
 from typing import Callable, NamedTuple
@@ -18,7 +19,7 @@ from typing import Callable, NamedTuple
 from ..formats.origin import Origin, Witness
 from ..formats.snapshot_header import SnapshotHeader
 from ..system import free_memory
-from .cadence import Cadence
+from .cadence import Budget, Cadence
 from .interface import (
     Copied,
     Copy,
@@ -58,12 +59,22 @@ class Series:
     """Make it on every rank, and call its methods on every rank at the same steps."""
 
     def __init__(
-        self, worker: WorkerHandle, loop: Loop, origin: Origin, shapes: Shapes, folder: str
+        self,
+        worker: WorkerHandle,
+        loop: Loop,
+        origin: Origin,
+        shapes: Shapes,
+        folder: str,
+        budget: Budget,
     ) -> None:
         self.is_on = True
         self.checkpoint = 0
         """See `SnapshotHeader`."""
-        self.cadence = Cadence(worker.options.save_every / 2)
+        self.is_proven = False
+        """See `SnapshotHeader`."""
+        self.node_size = 0
+        """Of the last snapshot in this node's memory, in bytes, if its state is replicated."""
+        self.cadence = Cadence(budget, worker.options.save_every / 2)
         self._worker = worker
         self._loop = loop
         self._origin = origin
@@ -82,16 +93,33 @@ class Series:
         self._witnessed: tuple[int, Witness] | None = None
         self._held = HeldSnapshot(worker)
         self._interval = 1
-        self._due = self._last_whole = self._step = 0
+        self._due = self._last_whole = self.step = 0
         self._returned_at: float | None = None
-        self._has_been_poisoned = self._keeps_a_file = False
+        self._has_been_poisoned = self._keeps_a_file = self._has_lent_the_spare = False
+        self._lending = threading.Lock()
+
+    @property
+    def is_replicated(self) -> bool:
+        return self._loop.is_replicated() and not self._ranks_differ
+
+    @property
+    def spare(self) -> Slot | None:
+        """The slot that survivors may fill, since the other holds a snapshot of such state."""
+        is_backed = self.is_on and self.node_size and not (self._is_on_disk or self._ranks_differ)
+        return self._slots[0] if is_backed and self._slots else None
+
+    def lend_the_spare(self) -> Slot:
+        """For good, since the attempt is ending. From any thread."""
+        with self._lending:
+            self._has_lent_the_spare = True
+        return self._slots[0]
 
     def begin(self, step: int, resumed: SnapshotHeader | None) -> None:
         """The next snapshot will spare the one that training goes on from."""
         if resumed:
             self._interval, self._last_whole = resumed.interval, resumed.step
             self._keeps_a_file = resumed.is_last_finite
-        self._step, self._due = step, step + self._interval
+        self.step, self._due = step, step + self._interval
         if self.is_on:
             self._slots = self._take_a_pair_of_slots(resumed)
 
@@ -103,9 +131,9 @@ class Series:
 
         Return whether a snapshot of this step was begun.
         """
-        if step == self._step or not self.is_on:
+        if step == self.step or not self.is_on:
             return False
-        now, self._step = time.perf_counter(), step
+        now, self.step = time.perf_counter(), step
         if self._returned_at is not None:
             self.cadence.note_step(now - self._returned_at)
         if self._copying:
@@ -114,6 +142,8 @@ class Series:
             self._count_votes(self._voted_on)
         is_due = self.is_on and not (self._copying or self._voted_on) and step >= self._due
         if is_due and self._slots and self._loop.arrays.is_preparing(self._slots[0]):
+            capture = None
+        if self._has_lent_the_spare:
             capture = None
         if is_due:
             self._take(step, capture)
@@ -143,6 +173,7 @@ class Series:
             index_size=len(packed.index) if packed else 0,
             data_size=packed.size if packed else 0,
             checkpoint=self.checkpoint,
+            is_proven=self.is_proven,
         )
 
     def finish(self, origin: Origin) -> None:
@@ -185,7 +216,7 @@ class Series:
             header = slot.header()
             if header and resumed and header.id == resumed.id:
                 slots.sort(key=lambda x: x is slot)
-                self._newest = slot, header
+                self._newest, self.node_size = (slot, header), header.data_size * header.shares
             elif header and header.training != self._origin.training:
                 slot.free()
         return slots
@@ -197,11 +228,11 @@ class Series:
         self._loop.arrays.wait_for_the_device()  # the step's own work is no cost of a snapshot
         began, worker = self._clock(), self._worker
         try:
-            is_shared = self._loop.is_replicated() and not self._ranks_differ
-            shares = worker.options.procs if is_shared else 0
+            shares = worker.options.procs if self.is_replicated else 0
             state = capture()
             self.cadence.note_search(self._clock() - began)
             packed = self._loop.arrays.pack(state, self._shapes, worker.local_rank, shares)
+            self._ranks_differ = self._ranks_differ or not packed.shares
             header = self.header(step, packed)
             if self._is_on_disk:
                 self._write_a_file(packed, header, began)
@@ -264,7 +295,9 @@ class Series:
     def _set_header(self, slot: Slot, header: SnapshotHeader) -> None:
         if self._witnessed and self._witnessed[0] == header.step:
             header = header._replace(witness=self._witnessed[1])
-        slot.set_header(header)
+        with self._lending:
+            if not self._has_lent_the_spare:
+                slot.set_header(header)
         self._newest = slot, header
 
     def _vote(self, header: SnapshotHeader, trouble: _Trouble, cost: float | None = None) -> None:
@@ -298,7 +331,8 @@ class Series:
             if self._worker.local_rank == 0:  # the one before stays until this has its witness
                 files.remove(self._folder, header.training, before_step=self._last_whole)
             self._last_whole = header.step
-        else:
+        elif not self._has_lent_the_spare:
+            self.node_size = header.data_size * header.shares
             header = header._replace(is_trusted=True, is_everywhere=True, interval=self._interval)
             self._set_header(self._slots[0], header)
             if not self._held.stays(saving):
@@ -338,10 +372,11 @@ class Series:
                     files.write(self._folder, part.header, part.view_index(), [part.view_data()])
 
     def _move_to_disk(self) -> None:
-        self._is_on_disk, self.cadence = True, Cadence(self._worker.options.save_every / 2)
+        self._is_on_disk = True
+        self.cadence = Cadence(self.cadence.budget, self._worker.options.save_every / 2)
         self._worker.warn(
             "two snapshots do not fit into half of the free memory, so they go to "
-            f"{self._folder}, as often as 2% of the time allows"
+            f"{self._folder}, and are taken less often"
         )
 
 

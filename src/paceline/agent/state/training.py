@@ -17,9 +17,20 @@ from ..formats.worker_messages import (
     TrainingOpened,
     TrainingSaved,
 )
-from . import checkpoints, resume, verify
+from . import cadence, checkpoints, resume, verify
 from .checkpoints import TrainerCheckpoints
-from .interface import Captured, Loop, Part, PendingWitness, Restoring, State, Trainer, WorkerHandle
+from .interface import (
+    Captured,
+    Conduct,
+    Loop,
+    Part,
+    PendingWitness,
+    Restoring,
+    State,
+    Trainer,
+    WorkerHandle,
+)
+from .rescue import Rescue
 from .series import Series, headline
 from .starting import MOST_TRIALS, NamedCheckpoint, Start, Starting
 from .stopping import STOPPED, StopRequest, StopVote
@@ -49,6 +60,7 @@ class Training:
         """While a step is taken again: the sample of the weights before it."""
         self._witness_then: Witness | None = None
         self._edits: list[str] = []
+        self._is_rescued = self._inspects_the_first_step = False
         self._is_edited = self._is_in_memory = self._is_asked_for = self._is_a_loops = False
         self._watched: int | None = None
         """The step after which a witness is being taken."""
@@ -78,7 +90,9 @@ class Training:
         self._is_asked_for = starting.was_asked_for(since or starting.origin)
         starting.clear_the_way(start)
         self.start, self._folder, origin = start, folder, starting.origin
-        self.series = Series(worker, self._loop, origin, self._description.shapes, folder)
+        budget = cadence.FOR_A_LOOP if is_a_loops else cadence.FOR_A_TRAINER
+        self.series = Series(worker, self._loop, origin, self._description.shapes, folder, budget)
+        self._rescue = Rescue(worker, self._loop, self.series, self._description.shapes)
         self._checkpoints = TrainerCheckpoints(starting.folder, origin, starting.noted)
         self._checkpoints.undo_after(start.step)
         for noted in self._checkpoints.noted:
@@ -170,6 +184,10 @@ class Training:
             self._is_edited = self._is_edited or state[_VARIABLES].own != self.variables
         witness = start.snapshot.header.witness if start.snapshot.is_own else None
         self._witness_then, self._is_in_memory = witness, start.snapshot.is_in_memory
+        self._is_rescued = self._inspects_the_first_step = start.snapshot.header.is_rescued
+        if self._is_rescued:
+            self._arrays.inspect_the_step(is_the_first=True)
+        self.series.is_proven = start.snapshot.header.is_proven and not self._is_edited
         if all(self._loop.ranks.gather(start.snapshot.is_own)):
             self._trial = self._arrays.weights_of_witness()
             self._watch(start.step)
@@ -178,9 +196,13 @@ class Training:
     def between_steps(self, step: int, knows_its_place: bool = True) -> None:
         """`step` steps are done, and the next has not fetched its batch."""
         self._arrays.between_steps()
+        is_new = step != self.series.step
+        if is_new:
+            self._rescue.step_has_ended()
         is_the_last = self._saves_for_a_stop(step, knows_its_place)
         wants_a_supplement = self._unsupplemented == step
-        is_due = self.series.may_be_due_after(step) or wants_a_supplement
+        wants_a_bookmark = is_new and self._rescue.wants_a_bookmark
+        is_due = self.series.may_be_due_after(step) or wants_a_supplement or wants_a_bookmark
         can_be_kept = is_due and knows_its_place and not self._arrays.has_pending_gradients()
         self._settle(wait=self._pending is not None and self._pending[0] < step - 1)
         if can_be_kept and wants_a_supplement:
@@ -189,12 +211,15 @@ class Training:
             self._watch(step)
         if self.series.between_steps(step, self._capture if can_be_kept else None):
             self._watch(step)
+        if is_new:
+            self._rescue.mark(step, self._capture if can_be_kept else None)
         if is_the_last:
             self._end_for_the_stop()
 
     def may_be_due_after(self, step: int) -> bool:
         """With no snapshots, a stop may need a supplement after any step."""
-        return self.series.may_be_due_after(step) or not self.series.is_on
+        series = self.series
+        return series.may_be_due_after(step) or self._rescue.wants_a_bookmark or not series.is_on
 
     @property
     def is_watching(self) -> bool:
@@ -203,6 +228,10 @@ class Training:
     def reached(self, step: int) -> None:
         """As soon as the step is done, which may be long before `between_steps`."""
         self.worker.reached(step)
+        if self._inspects_the_first_step and step > self.start.step:
+            self._inspects_the_first_step = False
+            if self._rescue.end_the_inspection() is Conduct.RESTLESS:  # so it has done that twice
+                self._refuse(Flaw.UNLOADABLE, "the next step changes weights before its update")
         if self._watched is not None and step > self._watched:
             self._settle(wait=True)
             self._pending, self._watched = (self._watched, self._arrays.end_witness()), None
@@ -241,6 +270,7 @@ class Training:
         self.worker.tell(TrainerWillSave(self._is_awaited))
 
     def give_up_its_snapshots(self) -> None:
+        self._rescue.close()
         self.series.close()
         self.series.free()
 
@@ -273,13 +303,17 @@ class Training:
     def failed(self, error: BaseException) -> None:
         """The script has raised. In a step that had once ended well, this does not return."""
         is_binding = self._trial is not None and self._witness_then and not self._is_edited
-        if is_binding and self._witness_then != Witness() and _may_be_the_state(error):
+        is_binding = is_binding and self._witness_then != Witness() and not self._is_rescued
+        if is_binding and _may_be_the_state(error):
             self._refuse(Flaw.RAISED, f"the step after it raised {headline(error)}")
+        self._rescue.begin()
+        self._rescue.close()
 
     def close(self, is_finished: bool) -> None:
         if not self._is_open:
             return
         self._is_open = False
+        self._rescue.close()
         if self._stop:
             self._stop[0].close()
         if self._stop and is_finished:
@@ -369,17 +403,21 @@ class Training:
     def _judge(self, step: int, now: Witness, before: list[float]) -> None:
         self._trial = None
         is_strict = self._is_in_memory and self._arrays.computes_exactly()
-        own = verify.compare(
-            self._witness_then, now, before, verify.ROUNDING if is_strict else verify.HARDWARE
-        )
+        then = self._witness_then
+        if then and then.settings is not None:
+            now = self._arrays.opening()
+        own = verify.compare(then, now, before, verify.ROUNDING if is_strict else verify.HARDWARE)
         by_rank = self._loop.ranks.gather((own, self._is_edited))
         verdict = verify.combine([verdict for verdict, _ in by_rank])
         if verdict.verified:
+            self.series.is_proven |= not self._is_rescued
             self.worker.verified(verdict.verified)
         elif verdict.difference and any(is_edited for _, is_edited in by_rank):
             self.worker.note(f"with the change, step {step} is not as it was: {verdict.difference}")
         elif verdict.difference:
-            self._refuse(Flaw.DIFFERENT, f"when step {step} was taken again, {verdict.difference}")
+            # The fault may be the survivors' alone, so the snapshot before it gets its own trial.
+            flaw = Flaw.UNLOADABLE if self._is_rescued else Flaw.DIFFERENT
+            self._refuse(flaw, f"when step {step} was taken again, {verdict.difference}")
 
     def _refuse(self, flaw: Flaw, reason: str) -> NoReturn:
         worker, start, origin = self.worker, self.start, self.starting.origin

@@ -41,6 +41,8 @@ def compare(
         return Verdict(EXACT)
     if now == Witness():
         return Verdict(None, "its numbers were not finite")
+    if then.settings != now.settings:
+        return Verdict(None, "its optimiser had other settings")
     if then.samples != now.samples:
         return Verdict(None, "it got other samples")
     losses = list(zip(then.losses, now.losses))

@@ -17,6 +17,7 @@ from .loop import Callback, Loop
 LINUX = sys.platform == "linux"
 _PR_SET_CHILD_SUBREAPER = 36
 _CPUCLOCK_SCHED = 2
+_EXITING = 4  # PF_EXITING
 
 
 def adopt_orphans() -> bool:
@@ -104,6 +105,12 @@ def main_thread(pid: int) -> Thread | None:
         return None
     ticks = int(fields[11]) + int(fields[12])
     return Thread(fields[0] == b"S", ticks, status(pid, "voluntary_ctxt_switches"), int(fields[7]))
+
+
+def has_ended(pid: int) -> bool:
+    """Also while the kernel is still freeing its memory."""
+    fields = _thread_stat(pid, pid)
+    return not fields or bool(int(fields[6]) & _EXITING)
 
 
 def all_asleep(pid: int) -> bool:

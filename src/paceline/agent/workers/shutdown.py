@@ -44,7 +44,7 @@ class Shutdown:
         self._nodes = nodes
         self._forced_at: float | None = None
         self._deadlock = DeadlockDetector()
-        self._stranded = False
+        self._stranded = self._has_asked_for_a_rescue = False
         self._saves: dict[Worker, SaveDetector] = {}
         self._awaited: set[Worker] = set()
         """Those of which the user has been told that they are waited for."""
@@ -74,6 +74,8 @@ class Shutdown:
     def enforce(self, alive: Sequence[Worker]) -> None:
         self.overtime.look(alive, asks=self.stop_mode is StopMode.FULL_GRACE)
         self.tell_of_overtime()
+        if self._waits_for_a_rescue(alive):
+            return
         for worker in alive:
             if self.stop_mode is StopMode.KILL:
                 worker.kill()
@@ -92,6 +94,16 @@ class Shutdown:
         if now - self._told_at >= _NEWS_PERIOD and idle_for < _NEWS_PERIOD:
             self._told_at = now
             self._context.log.event("saving", seconds=float(self._context.config.grace))
+
+    def _waits_for_a_rescue(self, alive: Sequence[Worker]) -> bool:
+        """All wait, since a rank that is still copying would take a stopped one's share too."""
+        if self.stop_mode is not StopMode.SHORT_GRACE or not self._context.snapshots.folders:
+            return False
+        if not self._has_asked_for_a_rescue:
+            self._has_asked_for_a_rescue = True
+            for worker in alive:
+                worker.ask_for_a_rescue()
+        return any(worker.is_rescuing for worker in alive) and not self.is_overdue
 
     def _waits_for_a_save(self, worker: Worker) -> bool:
         if worker not in self._saves:

@@ -38,6 +38,7 @@ from .worker_spec import WorkerSpec
 
 _FAULT_LIMIT = 1 << 16
 _TAIL_LINES = 15
+_RESCUE_ANSWER_TIME = 1.0
 _PULSES_OF_CPU_TIME, _IDLE_LOAD = 20, 0.05
 
 
@@ -86,6 +87,7 @@ class Worker:
         self.blocked_in_clean_up_since: float | None = None
         self.occupied: Occupied | None = None
         """Once it has been asked."""
+        self.rescues_until = 0.0
         self.owed_answers = 0
         """To the question of its occupation."""
         self.long_open_files: set[str] = set()
@@ -153,6 +155,18 @@ class Worker:
     def ask_occupation(self) -> None:
         self.owed_answers += 1
         self.send(Ask(Question.OCCUPATION))
+
+    def ask_for_a_rescue(self) -> None:
+        if self.has_runner and self.report is None:  # one that has raised has made its own
+            self.note_rescue(_RESCUE_ANSWER_TIME)
+            self.send(Ask(Question.RESCUE))
+
+    def note_rescue(self, seconds: float) -> None:
+        self.rescues_until = time.monotonic() + seconds
+
+    @property
+    def is_rescuing(self) -> bool:
+        return time.monotonic() < self.rescues_until and not self.finished
 
     def note_occupation(self, occupied: Occupied) -> None:
         self.owed_answers -= 1

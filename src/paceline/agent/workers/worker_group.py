@@ -244,6 +244,9 @@ class WorkerGroup:
             worker.note_occupation(message)
             if is_first_answer:  # its SIGTERM waits for this
                 self._check_soon()
+        elif isinstance(message, worker_messages.Rescuing):
+            worker.note_rescue(message.seconds)
+            self._check_soon()
         elif isinstance(message, Position):
             worker.position = message
         elif isinstance(message, Traffic):

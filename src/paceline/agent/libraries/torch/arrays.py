@@ -9,11 +9,14 @@ from typing import Any, Callable
 
 import torch
 
-from ...state.interface import Captured, Shapes, State
+from ...formats.origin import Witness
+from ...state.interface import Captured, Conduct, Shapes, State
 from ...state.store.shared_memory import Slot
-from . import copying, gpu_copy, models, packing, sampling, sharding
+from . import copying, gpu_copy, models, packing, sampling, sharding, standstill
 from .copying import Copier, Packed
+from .inspection import Inspection
 from .sampling import Sampler
+from .standstill import Bookmarker, Standstill
 from .steps import PendingWitness, StepWatch
 
 _CHECKED, _WITNESSED = 256, 16
@@ -25,6 +28,8 @@ class TorchArrays:
         self._model = model
         self._optimizers = optimizers
         self._copier = Copier()
+        self._bookmarker = Bookmarker(self._copier)
+        self._standstill: Standstill | None = None
         self._trained: list[Any] | None = None
         self._versions: list[int] = []
         self._inventory: models.Inventory | None = None
@@ -33,7 +38,7 @@ class TorchArrays:
     @functools.cached_property
     def steps(self) -> StepWatch:
         """Not before it is needed, since it hooks into torch."""
-        return StepWatch(self._copier.before_the_update)
+        return StepWatch(self._before_the_update)
 
     @functools.cached_property
     def sharding(self) -> sharding.Sharding:
@@ -70,7 +75,24 @@ class TorchArrays:
         return self._copier.pack(state, shapes, share, shares)
 
     def unpack(self, index: memoryview, data: Mapping[int, memoryview], looks: bool) -> Captured:
-        return packing.unpack(index, data, None if looks else self.model)
+        model = None if looks else self.model
+        saved = packing.unpack(index, data, model)
+        if isinstance(saved.own, torch.Tensor):
+            return saved._replace(own=standstill.unpack_own(saved.own, model))
+        return saved
+
+    def stand_still(self, capture: Callable[[], State]) -> Standstill | None:
+        self._standstill = self._bookmarker.stand_still(capture, self.steps)
+        return self._standstill
+
+    def inspect_the_step(self, is_the_first: bool) -> None:
+        if is_the_first or self.steps.has_seen_a_step:  # a compiled one runs no hook
+            weights = list(self.inventory().parameters.values())
+            self.steps.inspection = Inspection(weights, self.optimizers)
+
+    def move_on(self) -> Conduct | None:
+        inspection, self.steps.inspection, self._standstill = self.steps.inspection, None, None
+        return inspection.end() if inspection else None
 
     def shapes_in(self, index: memoryview) -> Shapes:
         return {models.plain_name(name): x for name, x in packing.shapes_in(index).items()}
@@ -120,6 +142,14 @@ class TorchArrays:
 
     def end_witness(self) -> PendingWitness:
         return self.steps.end_witness(self._witnessed())
+
+    def opening(self) -> Witness:
+        return self.steps.opening.result() if self.steps.opening else Witness()
+
+    def _before_the_update(self) -> list[Callable[[], None]]:
+        copy = self._copier.under_way
+        calls = [x.before_the_update for x in (self.steps.inspection, self._standstill) if x]
+        return [*calls, copy.hold_back_the_update] if copy else calls
 
     def _witnessed(self) -> list[torch.Tensor]:
         weights = self._weights()

@@ -35,8 +35,7 @@ class Copier:
         self._shapes: tuple[Shapes, bytes] = ({}, pickle.dumps({}))
 
     def pack(self, state: State, shapes: Shapes, share: int, shares: int) -> Packed:
-        fields = ({name: part[at] for name, part in state.items()} for at in range(3))
-        pickled = Pickled(Captured(*fields))
+        pickled = Pickled(by_field(state))
         self.gpus = {x for x in map(gpu_copy.gpu_of, pickled.tensors) if x is not None}
         is_a_snapshot = bool(shapes)
         shares = 0 if pickled.has_shards else shares
@@ -50,8 +49,17 @@ class Copier:
     def sample(self, pickled: Pickled) -> list[torch.Tensor]:
         return self._sampler.of(pickled.tensors[: pickled.replicated_end], count=2)
 
-    def before_the_update(self) -> Callable[[], None] | None:
-        return self.under_way.hold_back_the_update if self.under_way else None
+    def copy_at_once(self, pickled: Pickled, layout: Layout, index: bytes, slot: Slot) -> bool:
+        """Into any rank's slot, from any thread. Return whether it is there, and is finite."""
+        if under_way := self.under_way:
+            under_way.join()
+        slot.clear()
+        slot.write_index(index)
+        buffer = self.buffers.get(slot)
+        if buffer is None or buffer.size < layout.size or buffer.is_being_prepared:
+            buffer = Buffer(slot, layout.size, None, at_once=True)
+        with torch.no_grad():
+            return buffer.lay_out(layout) and _fill(buffer, pickled, layout)
 
     def unmap(self) -> None:
         while self.buffers:
@@ -105,6 +113,17 @@ class Packed:
             end = offset + tensor.numel() * tensor.element_size()
 
 
+def by_field(state: State) -> Captured:
+    return Captured(*({name: part[at] for name, part in state.items()} for at in range(3)))
+
+
+def _fill(buffer: Buffer, pickled: Pickled, layout: Layout) -> bool:
+    """Return whether the weights are finite."""
+    if buffer.views:
+        _copy_all(buffer.views, [pickled.tensors[number] for number in layout.mine])
+    return all(are_finite(buffer.weights))
+
+
 def are_finite(weights: list[torch.Tensor]) -> list[torch.Tensor]:
     """For each device. A sum is one pass, and is not finite if any of its terms is not."""
     sums: dict[object, list[torch.Tensor]] = {}
@@ -118,9 +137,7 @@ class _HostCopy:
     is_instant = True
 
     def __init__(self, copier: Copier, buffer: Buffer, pickled: Pickled, layout: Layout) -> None:
-        if buffer.views:
-            _copy_all(buffer.views, [pickled.tensors[number] for number in layout.mine])
-        is_finite = all(are_finite(buffer.weights))
+        is_finite = _fill(buffer, pickled, layout)
         self._copied = Copied(is_finite, sampling.digest(copier.sample(pickled)))
 
     def wait(self) -> Copied:
@@ -149,6 +166,10 @@ class _OverlappedCopy:
     def hold_back_the_update(self) -> None:
         for copy in self._copies:
             copy.hold_back_the_update()
+
+    def join(self) -> None:
+        for copy in self._copies:
+            copy.join()
 
     def wait(self) -> Copied:
         torn, delays = zip(*(copy.wait() for copy in self._copies))

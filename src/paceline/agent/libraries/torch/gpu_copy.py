@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Callable
 
 import torch
@@ -30,6 +30,23 @@ def gpu_of(tensor: torch.Tensor) -> int | None:
 
 def wait_for(gpu: int) -> None:
     _cuda.current_stream(gpu).synchronize()
+
+
+def mark(gpu: int) -> Any:
+    """An event, at the end of what the training has queued so far."""
+    event = _cuda.Event(enable_timing=True)
+    event.record(_cuda.current_stream(gpu))
+    return event
+
+
+@contextlib.contextmanager
+def beside_the_training(gpus: Iterable[int]) -> Iterator[None]:
+    """For a thread whose work must not queue behind a collective that never ends."""
+    with contextlib.ExitStack() as stack:
+        for gpu in gpus:
+            _cuda.set_device(gpu)  # or this thread would make a context on GPU 0
+            stack.enter_context(_cuda.stream(_side_streams(gpu)[1]))
+        yield
 
 
 def pieces(address: int, size: int) -> Iterator[tuple[int, int]]:
@@ -73,23 +90,27 @@ class GpuCopy:
         self._gpu, self._late = gpu, late  # none of them may be freed while it is read
         self._versions = [source._version for _, source in late]
         self._is_held_back = self._is_whole = False
-        self._delays = [self._mark()]
+        self._delays = [mark(self._gpu)]
         for targets, sources, _ in _by_piece(at_once):
             _copy_all(targets, sources, non_blocking=True)
-        self._before = _on_the_host([_checksum(source) for _, source in late])
-        self._delays.append(self._mark())
+        self._before = _on_the_host([checksum(source) for _, source in late])
+        self._delays.append(mark(self._gpu))
         self._thread = in_a_thread(self._read, gpu)
 
     def hold_back_the_update(self) -> None:
         if not (self._is_held_back or _cuda.is_current_stream_capturing()):  # that computes nothing
             self._is_held_back = True
-            self._delays.append(self._mark())
-            self._thread.join()
-            self._delays.append(self._mark())
+            self._delays.append(mark(self._gpu))
+            self.join()
+            self._delays.append(mark(self._gpu))
+
+    def join(self) -> None:
+        """Until nothing more is written to the host."""
+        self._thread.join()
 
     def wait(self) -> tuple[bool, float]:
         """Whether it is torn, and for how many seconds it held up the training's stream."""
-        self._thread.join()
+        self.join()
         self._delays[-1].synchronize()
         spans = zip(self._delays[::2], self._delays[1::2])
         delay = sum(began.elapsed_time(ended) for began, ended in spans) / 1000
@@ -106,18 +127,13 @@ class GpuCopy:
                 _copy_all(targets, sources, non_blocking=True)
                 summing.wait_stream(copying)
                 with _cuda.stream(summing):
-                    sums += map(_checksum, finished)
+                    sums += map(checksum, finished)
         with _cuda.stream(summing):
             after = _on_the_host(sums)
         summing.synchronize()
         # Weights that were swapped out and back in, as for an evaluation, have the old sums.
         is_unwritten = self._versions == [source._version for _, source in self._late]
         self._is_whole = is_unwritten and all(map(torch.equal, self._before, after))
-
-    def _mark(self) -> Any:
-        event = _cuda.Event(enable_timing=True)
-        event.record(_cuda.current_stream(self._gpu))
-        return event
 
 
 def _by_piece(pairs: Pairs) -> Iterator[tuple[list[Any], list[Any], list[Any]]]:
@@ -141,7 +157,7 @@ def _by_piece(pairs: Pairs) -> Iterator[tuple[list[Any], list[Any], list[Any]]]:
         yield targets, sources, finished
 
 
-def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
     """Of integers, so that nothing is rounded away."""
     if tensor.itemsize == 4:
         return tensor.view(torch.int32).sum(dtype=torch.int32)

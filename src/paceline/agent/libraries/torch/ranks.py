@@ -21,6 +21,14 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def nccl_is_healthy() -> bool:
+    """Its watchdog notes an error before it aborts a call. False if this torch cannot tell."""
+    c10d: Any = dist.distributed_c10d
+    groups = (x for x in c10d._world.pg_map if "nccl" in str(dist.get_backend_config(x)))
+    backends = [group._get_backend(torch.device("cuda")) for group in groups]
+    return all(hasattr(x, "get_error") and x.get_error().name == "SUCCESS" for x in backends)
+
+
 class Ranks:
     """Make it on every rank."""
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any, Callable
@@ -14,6 +16,7 @@ from torch.optim import optimizer as optimizers_module
 from ...formats.origin import Witness
 from ..wrapping import wrap
 from . import sampling
+from .inspection import Inspection, settings_of
 
 _cuda: Any = torch.cuda
 
@@ -79,12 +82,18 @@ class _Gradients:
 
 
 class StepWatch:
-    def __init__(self, before_the_update: Callable[[], Callable[[], None] | None]) -> None:
-        """`before_the_update` gives what must then be called, if anything."""
+    def __init__(self, before_the_update: Callable[[], list[Callable[[], None]]]) -> None:
+        """`before_the_update` gives what must then be called."""
+        self.has_seen_a_step = False
+        self.inspection: Inspection | None = None
+        self.opening: PendingWitness | None = None
+        """Of a step up to its first backward pass, which is as far as a survivor gets."""
+        self.opened_at = 0.0
+        """When that step had its first batch, or else its loss."""
+        self._awaits_an_opening = False
         self._before_the_update = before_the_update
         self._gradients: dict[int, _Gradients] = {}
         self._backward_came_last = False
-        self._has_seen_a_step = False
         self._is_watching = False
         self._losses: list[torch.Tensor] = []
         self._batch: list[torch.Tensor] = []
@@ -112,7 +121,7 @@ class StepWatch:
         """A compiled optimiser runs no hook, so its step shows only in the weights."""
         if not (self._backward_came_last and any(x.exist() for x in self._gradients.values())):
             return False
-        return self._has_seen_a_step or not have_weights_moved()
+        return self.has_seen_a_step or not have_weights_moved()
 
     def carriers(self) -> list[Any]:
         """The optimisers whose gradients are state, as when one of two steps less often."""
@@ -129,19 +138,32 @@ class StepWatch:
         self._backward_came_last = True
         for gradients in self._gradients.values():
             gradients.before_backward()
-        if self._is_watching and len(self._losses) < _MOST_LOSSES:
+        if (self._is_watching or self._awaits_an_opening) and len(self._losses) < _MOST_LOSSES:
             losses = [x for x in outputs if isinstance(x, torch.Tensor) and x.numel() == 1]
             self._losses += sampling.of(losses, _MOST_LOSSES)
+        if self._awaits_an_opening:
+            self._awaits_an_opening = False
+            self._end_the_opening()
 
     def after_backward(self) -> None:
         for gradients in self._gradients.values():
             gradients.note()
+        if self.inspection:
+            self.inspection.after_backward()
 
     def begin_witness(self) -> None:
-        self._is_watching, self._losses, self._batch, self._samples = True, [], [], None
+        self._is_watching = False
+        self.begin_an_opening()
+        self._is_watching = True
+
+    def begin_an_opening(self) -> None:
+        if not self._is_watching:
+            self._awaits_an_opening, self.opening, self.opened_at = True, None, 0.0
+            self._losses, self._batch, self._samples = [], [], None
 
     def note_batch(self, batch: object, samples: int | None) -> None:
-        if self._is_watching and len(self._batch) < _MOST_TENSORS:
+        if (self._is_watching or self._awaits_an_opening) and len(self._batch) < _MOST_TENSORS:
+            self.opened_at = self.opened_at or time.perf_counter()
             tensors = [x for _, x in zip(range(_MOST_TENSORS), _tensors(batch, depth=4))]
             self._batch += sampling.of(tensors, _MOST_TENSORS, _BATCH_SAMPLE)
             if samples is not None:
@@ -151,10 +173,24 @@ class StepWatch:
         self._is_watching = False
         return PendingWitness(self._batch, self._samples, self._losses[:_MOST_LOSSES], weights)
 
+    def _end_the_opening(self) -> None:
+        if _cuda.is_initialized() and _cuda.is_current_stream_capturing():
+            return
+        self.opened_at, samples = self.opened_at or time.perf_counter(), self._samples
+        if not self._batch and has_loader_processes():  # no trainer has shown the batch
+            samples = 0
+        settings = settings_of([x.optimizer for x in self._gradients.values()])
+        self.opening = PendingWitness(self._batch, samples, self._losses, [], settings)
+
     def _before_step(self, _: object, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """Lightning runs forward and backward in a closure, and the update comes after those."""
-        if torch.compiler.is_compiling() or not (hold_back := self._before_the_update()):
+        if torch.compiler.is_compiling() or not (calls := self._before_the_update()):
             return None
+
+        def hold_back() -> None:
+            for call in calls:
+                call()
+
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": _followed_by(kwargs["closure"], hold_back)}
         if len(args) == 2 and isinstance(args[1], (FunctionType, MethodType, functools.partial)):
@@ -165,8 +201,10 @@ class StepWatch:
     def _after_step(self, optimizer: Any, *_: object) -> None:
         """Not before it, since Lightning runs backward inside the step."""
         if not torch.compiler.is_compiling() and id(optimizer) in self._gradients:
-            self._has_seen_a_step, self._backward_came_last = True, False
+            self.has_seen_a_step, self._backward_came_last = True, False
             self._gradients[id(optimizer)].after_step()
+            if self.inspection:
+                self.inspection.after_the_update()
 
 
 class PendingWitness:
@@ -178,8 +216,9 @@ class PendingWitness:
         samples: int | None,
         losses: list[torch.Tensor],
         weights: list[torch.Tensor],
+        settings: int | None = None,
     ) -> None:
-        self._samples = samples
+        self._samples, self._settings = samples, settings
         self._batch, self._losses, self._weights = map(sampling.to_host, (batch, losses, weights))
         gpus = {tensor.device for tensor in (*batch, *losses, *weights) if tensor.is_cuda}
         self._events: list[Any] = [_cuda.current_stream(gpu).record_event() for gpu in gpus]
@@ -193,7 +232,12 @@ class PendingWitness:
         losses, weights = sampling.numbers(self._losses), sampling.numbers(self._weights)
         if not all(map(math.isfinite, (*losses, *weights))):
             return Witness()
-        return Witness(sampling.digest(self._batch), self._samples, losses, weights)
+        return Witness(sampling.digest(self._batch), self._samples, losses, weights, self._settings)
+
+
+def has_loader_processes() -> bool:
+    loaders = sys.modules.get("multiprocessing")
+    return bool(loaders and any(child.daemon for child in loaders.active_children()))
 
 
 def _followed_by(closure: Callable[..., Any], then: Callable[[], None]) -> Callable[..., Any]:

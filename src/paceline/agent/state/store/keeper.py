@@ -79,7 +79,7 @@ class SnapshotKeeper:
                 continue
             chosen += parts
             on_all = len(parts) == headers[0].world_size or any(x.is_everywhere for x in headers)
-            if on_all and all(x.witness is not None for x in headers):
+            if on_all and all(x.witness is not None and not x.is_rescued for x in headers):
                 break
         return chosen
 

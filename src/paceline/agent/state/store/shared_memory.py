@@ -25,7 +25,8 @@ _NAME, _CLOSE_ON_EXEC = "paceline-snapshots", 1
 _MOST_PROCS = 1024
 _SLOT_SIZE = 1 << 40
 _INDEX_ROOM = 1 << 36
-_SIZE = (1 + KEPT_TRAININGS * 2 * _MOST_PROCS) * _SLOT_SIZE
+_BOOKMARKS = (1 + KEPT_TRAININGS * 2 * _MOST_PROCS) * _SLOT_SIZE
+_SIZE = _BOOKMARKS + _SLOT_SIZE
 _DUE, _OUTCOME = struct.Struct("<d"), struct.Struct("<qI?")
 _DUE_AT, _OUTCOME_AT = 4072, 4080  # at the end of the first page
 
@@ -94,6 +95,16 @@ def end_saving(fd: int, snapshot: SnapshotId, is_done: bool) -> None:
     os.pwrite(fd, _OUTCOME.pack(snapshot.step, int(snapshot.writer, 16), is_done), _OUTCOME_AT)
 
 
+def bookmark_at(local_rank: int) -> int:
+    return _BOOKMARKS + local_rank * (_SLOT_SIZE // _MOST_PROCS)
+
+
+def write_all(fd: int, data: bytes, at: int) -> None:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(fd, memoryview(data)[written:], at + written)
+
+
 def pairs(fd: int, local_rank: int) -> list[list[Slot]]:
     """A pair for each training. A rank writes its two by turns, so that a kill leaves one whole."""
     places = range(KEPT_TRAININGS if is_usable(fd) else 0)
@@ -113,6 +124,10 @@ class Slot:
         self._fd = fd
         self._start = start
 
+    @property
+    def start(self) -> int:
+        return self._start
+
     def header(self) -> SnapshotHeader | None:
         return snapshot_header.decode(os.pread(self._fd, snapshot_header.SIZE, self._start))
 
@@ -129,10 +144,7 @@ class Slot:
             x.madvise(mmap.MADV_REMOVE)
 
     def write_index(self, index: bytes) -> None:
-        written = 0
-        while written < len(index):
-            at = self._start + snapshot_header.SIZE + written
-            written += os.pwrite(self._fd, memoryview(index)[written:], at)
+        write_all(self._fd, index, self._start + snapshot_header.SIZE)
 
     def allocate(self, size: int) -> mmap.mmap:
         """A lack of memory is an OSError here, and so no SIGBUS in the middle of a copy."""
