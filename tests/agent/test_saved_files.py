@@ -13,7 +13,8 @@ from paceline.agent.formats import protocol
 from paceline.agent.saved_files import fetching
 from paceline.agent.saved_files.folder import Folder
 from paceline.agent.saved_files.serving import FileServer
-from paceline.agent.saved_files.wire import Greeting, Inquiry, Line, Listing
+from paceline.agent.saved_files.wire import SERVICE, Inquiry, Listing
+from paceline.agent.system.line import Greeting, Line
 
 
 def saved(folder):
@@ -38,14 +39,12 @@ class Node:
         found = (x for x in self.path.rglob("*") if x.is_file() and x.name != ".paceline-copies")
         return {str(x.relative_to(self.path)): x.read_text() for x in found}
 
-    def dial(self, token="token"):
-        line = Line(socket.create_connection(self.listener.getsockname()))
-        line.send(Greeting("", protocol.proof(token, "reader", line.receive(Greeting).challenge)))
-        return contextlib.closing(line)
+    def dial(self):
+        return contextlib.closing(Line(socket.create_connection(self.listener.getsockname())))
 
     def fetch_from(self, first, attempt=0):
         with first.dial() as line:
-            line.receive(Greeting)
+            line.greet("token", SERVICE)
             return fetching.Fetch(line, self.folder, saved).run(0, attempt)
 
 
@@ -126,6 +125,8 @@ def test_an_attempt_needs_every_file_and_a_spare_copy_takes_the_newest(a, b, mon
 
 
 def test_a_caller_without_the_token_gets_nothing(a):
-    with a.dial("guess") as line, pytest.raises(OSError):
+    with a.dial() as line, pytest.raises(OSError):
+        challenge = line.receive(Greeting).challenge
+        line.send(Greeting("", protocol.proof("guess", f"caller of {SERVICE}", challenge)))
         line.send(Inquiry(0, "", None))
         line.receive(Greeting), line.receive(Listing)

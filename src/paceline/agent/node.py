@@ -31,6 +31,7 @@ from .workers.worker_spec import WorkerSpecs
 
 if TYPE_CHECKING:
     from .saved_files.copier import Copier
+    from .shard_copies.ring import Ring
 
 _SHARED_EVENTS = (
     *("attempt", "delay", "dropped", "failure", "hold"),
@@ -118,6 +119,7 @@ class Node:
         self._revision_timer = Timer()
         self._is_set_up = self._is_abandoned = False
         self._copier = _copier_for(context, self._credentials.token)
+        self._ring = _ring_for(context, self._credentials.secret)
         self.link = Link(context.loop, link, self)
         self._is_refused = False
         self._mind_the_folder()
@@ -252,6 +254,9 @@ class Node:
             self._end(self._leaving)
         else:
             self._explain_the_loss(reason)
+            self._context.snapshots.has_lost_a_node = True
+            if self._ring:
+                self._ring.end()
             if self._group:
                 self._group.has_a_deadline = True
                 self._group.halt(StopMode.SHORT_GRACE)
@@ -315,6 +320,8 @@ class Node:
             self._context.log.write_event(event)
         if event.get("type") == "failure":
             self.last_failure = event
+            if event.get("kind") == Kind.NODE_LOST.value:
+                self._context.snapshots.has_lost_a_node = True
 
     def _report_the_first_node(self, message: str, provisional: bool) -> None:
         """`provisional`: if that node is alive, the cause that it gives stands instead."""
@@ -448,8 +455,8 @@ class Node:
         seed = self._context.snapshots.first_seed(
             digests.of_command(script.command), [config.run_id, *config.continues], config.fresh
         )
-        port = network.free_port(ports)
-        self._tell(protocol.Ready(port, ports, script.revision, files_port, seed))
+        port, shards_port = network.free_port(ports), self._ring.port if self._ring else 0
+        self._tell(protocol.Ready(port, ports, script.revision, files_port, seed, shards_port))
 
     def _abort(self, local_rank: int, code: int) -> None:
         if self._group:
@@ -461,8 +468,10 @@ class Node:
 
     def _start(self, start: protocol.Start) -> None:
         membership = start.membership
+        addresses = [membership.address, *(peer.address for peer in membership.peers)]
+        addresses += [membership.next_node.host] if membership.next_node else []
         try:
-            for address in (membership.address, *(peer.address for peer in membership.peers)):
+            for address in addresses:
                 ipaddress.ip_address(address)
         except ValueError:
             self._end(Left("failed", 1, "the coordinator named no valid address"))
@@ -476,6 +485,8 @@ class Node:
         self.on_start(membership.node_rank)
         self._context.snapshots.last_seed = membership.first_seed
         self._last_work = Work()
+        if self._ring:
+            self._ring.begin(start.round, membership)
         own = self.link.own_address
         interface = network.interface_of(membership.address if network.is_loopback(own) else own)
         if self._service:
@@ -498,6 +509,8 @@ class Node:
         self._group, self._last_work = None, work
         if self._copier:
             self._copier.cancel()
+        if self._ring:
+            self._ring.end()
         if work != Work():
             self._tell(work)
         self._warm_start.attempt_over()
@@ -547,6 +560,14 @@ def _copier_for(context: AgentContext, token: str | None) -> Copier | None:
     from .saved_files.copier import Copier
 
     return Copier(context, token)
+
+
+def _ring_for(context: AgentContext, secret: Callable[[], str]) -> Ring | None:
+    if context.config.max_nodes == 1:
+        return None
+    from .shard_copies.ring import Ring
+
+    return Ring(context, secret)
 
 
 def _masked(value: Any, mask: SecretMask) -> Any:

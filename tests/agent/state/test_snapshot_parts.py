@@ -46,7 +46,8 @@ def test_all_ranks_go_on_at_one_cadence_though_a_kill_came_between_their_notes_o
     headers = (first._replace(interval=3), second)
     on_disk = [files.write(str(tmp_path), header, b"", []) for header in headers]
     for rank in (0, 1):
-        finder = Finder(None, SimpleNamespace(rank=rank, size=2, gather=lambda x: [x, x]), on_disk)
+        ranks = SimpleNamespace(rank=rank, size=2, gather=lambda x: [x, x])
+        finder = Finder(None, SimpleNamespace(ranks=ranks), on_disk)
         assert finder.fetch(finder.reachable()[0]).header.interval == 3
 
 
@@ -81,6 +82,16 @@ def test_sharded_state_needs_every_rank():
     first, second = parts(8, [0, 1], shares=0), parts(8, [2, 3], shares=0)
     assert chosen(first, second) == (8, True, [0, 1, 2, 3])
     assert chosen(first, []) is None and chosen(first) is None
+
+
+def test_shards_serve_wherever_they_lie_and_for_any_number_of_ranks():
+    own, copied = parts(8, [0, 1], shares=0), parts(8, [2, 3], shares=0)
+    newer = parts(9, [0, 1], shares=0)
+    assert chosen([*own, *newer, *copied], []) == (8, True, [0, 1])
+    assert chosen([], [*own, *copied]) == (8, True, [2, 3])
+    assert chosen([*own, *copied])[:2] == (8, False)
+    [found] = reach.snapshots([[*own, *copied]] * 2 + [[]] * 2)
+    assert found.suppliers == [0, 1, 0, 1]
 
 
 @given(st.floats(1e-4, 10), st.floats(1e-4, 10))

@@ -5,9 +5,11 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterable, Iterator
 
+from ..formats.electors import Address
 from ..formats.memory import Work
 from ..formats.protocol import Membership, Peer, Redo
 from ..formats.reports import TERMINATED, Clue, Kind, RankSnapshot, Report, StopMode
+from ..system import digests
 from . import blame, diagnosis
 from .code_versions import CodeVersions
 from .diagnosis import Evidence
@@ -96,8 +98,11 @@ class Attempt:
         # A node that reached us over loopback must still use an address that the others can reach.
         public = next((member.via for member in members if member.remote), members[0].via)
         seed = max((member.first_seed for member in members), key=lambda x: x.has_state)
+        digest = digests.of_value([member.id for member in members])
         for node_rank, member in enumerate(members):
             address = member.via if member.remote else public
+            after = members[(node_rank + 1) % len(members)]
+            next_node = Address(after.address if after.remote else address, after.shards_port)
             peers = []
             if member.ports:
                 peers = [
@@ -115,6 +120,8 @@ class Attempt:
                 peers=peers,
                 files_port=members[0].files_port,
                 first_seed=seed.value,
+                next_node=None if after is member else next_node,
+                members=digest,
             )
 
     @property

@@ -30,7 +30,7 @@ class Member:
         self.port = 0
         self.ports: list[int] = []
         """For its framework."""
-        self.files_port = 0
+        self.files_port = self.shards_port = 0
         self.first_seed = FirstSeed()
         self.own_port = 0
         """Where it would coordinate."""
@@ -77,7 +77,7 @@ class Roster:
 
     def offer(self, member: Member, ready: Ready) -> None:
         member.port, member.ports, member.files_port = ready.port, ready.ports, ready.files_port
-        member.first_seed = ready.first_seed
+        member.first_seed, member.shards_port = ready.first_seed, ready.shards_port
         if not member.leaving:
             self.ready.add(member.id)
             self._fit[member.id] = member

@@ -12,7 +12,7 @@ from .electors import Address, Standing, Views
 from .memory import Memory, Work
 from .reports import RankSnapshot, Report, StopMode
 
-VERSION = 6
+VERSION = 7
 
 
 class JobCounters(NamedTuple):
@@ -63,6 +63,10 @@ class Membership(NamedTuple):
     files_port: int = 0
     """Where the first node hands out the files that the job has saved, if it does."""
     first_seed: int = 0
+    next_node: Optional[Address] = None
+    """Where this node's shards are copied to."""
+    members: str = ""
+    """A digest of who takes part."""
 
 
 # The handshake.
@@ -164,6 +168,7 @@ class Ready(NamedTuple):
     revision: int = 0
     files_port: int = 0
     first_seed: FirstSeed = FirstSeed()
+    shards_port: int = 0
 
 
 class Leave(NamedTuple):

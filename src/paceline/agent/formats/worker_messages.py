@@ -234,6 +234,14 @@ class SaveSnapshot(NamedTuple):
     writer: str
 
 
+class CopySnapshot(NamedTuple):
+    """The ranks have chosen it for the next node."""
+
+    training: str
+    step: int
+    writer: str
+
+
 class SnapshotSaved(NamedTuple):
     """On every node, so older ones are no longer needed."""
 
@@ -379,6 +387,7 @@ FromWorker = Union[
     TrainingOpened,
     TrainingSaved,
     SaveSnapshot,
+    CopySnapshot,
     SnapshotSaved,
     Rescuing,
     FolderTaken,

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import socket
 import threading
 import time
 from typing import Callable
 
 from ..context import AgentContext
-from ..formats import protocol
 from ..formats.agent_config import AgentConfig
 from ..formats.protocol import Membership
 from ..system import code_folder, network
+from ..system.line import TIMEOUT, Line, cut
 from ..system.loop import Callback, Timer
 from .fetching import Fetch, Outcome
 from .folder import SET_ASIDE, Folder, Stamp
 from .serving import FileServer
-from .wire import TIMEOUT, Greeting, Line
+from .wire import SERVICE
 
 _SECOND_TRY = 2.0  # by then, a first node that has died is known to be lost
 _SHORTEST_PAUSE = 5.0
@@ -90,9 +89,7 @@ class Copier:
     def cancel(self) -> None:
         self._attempt = None
         self._timer.cancel()
-        if self._line:
-            with contextlib.suppress(OSError):
-                self._line.shutdown(socket.SHUT_RDWR)
+        cut(self._line)
 
     def _saved(self, folder: Folder) -> dict[str, Stamp]:
         return folder.saved(self._context.script.revised_files)
@@ -105,23 +102,17 @@ class Copier:
     ) -> None:
         """With no callbacks, the workers are running."""
         loop, began = self._context.loop, time.monotonic()
-        ended, ending = os.pipe()
         results: dict[str, Outcome] = {}
         errors: list[OSError] = []
 
         def work() -> None:
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             try:
                 with self._turn:
                     self._fetch_all(attempt, results, is_running=then is None)
             except OSError as error:
                 errors.append(error)
-            finally:
-                os.close(ending)
 
-        def done() -> None:
-            loop.on_readable(ended, None)
-            os.close(ended)
+        def done(_: None) -> None:
             if self._attempt is not attempt:
                 return
             if then:
@@ -135,8 +126,7 @@ class Copier:
                 pause = max(_SHORTEST_PAUSE, _PAUSE_PER_SECOND * (time.monotonic() - began))
                 self._timer = loop.after(pause, lambda: self._copy(attempt))
 
-        loop.on_readable(ended, done)
-        threading.Thread(target=work, daemon=True).start()
+        loop.in_a_thread(work, done)
 
     def _fetch_all(
         self, attempt: Membership, results: dict[str, Outcome], is_running: bool
@@ -147,11 +137,7 @@ class Copier:
             self._line.settimeout(TIMEOUT)
             self._line.connect((attempt.address, attempt.files_port))
             with contextlib.closing(Line(self._line)) as line:
-                proof = protocol.proof(self._token, "reader", line.receive(Greeting).challenge)
-                line.send(Greeting(challenge := os.urandom(16).hex(), proof))
-                theirs = line.receive(Greeting).proof
-                if not protocol.proves(theirs, self._token, "files", challenge):
-                    raise OSError("another program answers")
+                line.greet(self._token, SERVICE)
                 for index, folder in enumerate(self._folders):
                     fetch = Fetch(line, folder, self._saved)
                     results[folder.path] = fetch.run(index, None if is_running else attempt.attempt)

@@ -11,8 +11,9 @@ import time
 from typing import Callable, NamedTuple
 
 from ..state import whole_files
+from ..system.line import Line
 from .folder import Copy, Folder, Record, Stamp
-from .wire import Header, Inquiry, Line, Listing, Wanted
+from .wire import TIME_TO_LIST, Header, Inquiry, Listing, Wanted
 
 _STAGING = ".paceline-incoming"
 
@@ -36,7 +37,7 @@ class Fetch:
         """With no `attempt`, the workers are running, and may be in the middle of a save."""
         record = self._record
         self._line.send(Inquiry(index, record.id, attempt, record.source, list(record.copies)))
-        listing = self._line.receive(Listing)
+        listing = self._line.receive(Listing, TIME_TO_LIST)
         if listing.problem or listing.id == self._record.id:
             self._line.send(Wanted(""))
             if listing.problem:

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import socket
 import stat
-import threading
-import time
 from collections.abc import Sequence
 from typing import Callable
 
-from ..formats import protocol
+from ..system.line import Line, serve
 from .folder import Folder, Stamp, stamp_of
-from .wire import Greeting, Header, Inquiry, Line, Listing, Wanted
-
-_MOST_CALLERS = 64
+from .wire import SERVICE, TIME_TO_LIST, Header, Inquiry, Listing, Wanted
 
 
 class FileServer:
@@ -28,33 +23,18 @@ class FileServer:
         self._folders = folders
         self._token = token
         self._saved = saved
-        self._room = threading.Semaphore(_MOST_CALLERS)
 
     def serve(self, listener: socket.socket) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        while self._room.acquire():
-            try:
-                caller = listener.accept()[0]
-            except OSError:
-                self._room.release()
-                time.sleep(0.1)
-                continue
-            threading.Thread(target=self._attend, args=(caller,), daemon=True).start()
+        serve(listener, lambda: self._token, SERVICE, self._attend)
 
-    def _attend(self, caller: socket.socket) -> None:
-        with contextlib.suppress(OSError), caller, contextlib.closing(Line(caller)) as line:
-            line.send(Greeting(challenge := os.urandom(16).hex()))
-            theirs = line.receive(Greeting)
-            if protocol.proves(theirs.proof, self._token, "reader", challenge):
-                line.send(Greeting("", protocol.proof(self._token, "files", theirs.challenge)))
-                while True:
-                    self._answer(line, line.receive(Inquiry))
-        self._room.release()
+    def _attend(self, line: Line) -> None:
+        while True:
+            self._answer(line, line.receive(Inquiry, TIME_TO_LIST))
 
     def _answer(self, line: Line, inquiry: Inquiry) -> None:
         listing = self._listing(inquiry)
         line.send(listing)
-        while (name := line.receive(Wanted).name) in listing.files:
+        while (name := line.receive(Wanted, TIME_TO_LIST).name) in listing.files:
             _send(line, os.path.join(self._folders[inquiry.folder].path, name))
 
     def _listing(self, inquiry: Inquiry) -> Listing:

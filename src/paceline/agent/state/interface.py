@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 Shapes = dict[str, str]
 """For each parameter and optimiser, what must be the same for saved state to fit."""
+Transfers = Sequence[tuple[int, memoryview]]
+"""Each with the rank at the other end."""
 
 
 class UnkeepableError(Exception):
@@ -78,7 +80,8 @@ class Ranks(Protocol):
 
     def gather(self, value: T) -> list[T]: ...
 
-    def broadcast(self, data: memoryview, source: int) -> None: ...
+    def exchange(self, sent: Transfers, received: Transfers) -> None:
+        """Two ranks must list what goes between them in the same order."""
 
     def vote(self, numbers: Sequence[int]) -> None:
         """It waits for nobody. By the next step the others have voted too."""
@@ -174,6 +177,11 @@ class Standstill(Protocol):
         """`own`: of the rank whose share it is. None unless it is whole and finite."""
 
 
+class Resharded(Protocol):
+    def unpack(self, looks: bool) -> Captured:
+        """Call it on every rank."""
+
+
 class Arrays(Protocol):
     """Packs, copies, samples and checks the arrays of one training."""
 
@@ -182,6 +190,14 @@ class Arrays(Protocol):
 
     def unpack(self, index: memoryview, data: Mapping[int, memoryview], looks: bool) -> Captured:
         """Each field is by part, except in format 1. `looks`: for its plain values alone."""
+
+    def reshard(
+        self, ranks: Ranks, parts: Mapping[int, tuple[memoryview, memoryview]]
+    ) -> Resharded | None:
+        """For another number of ranks, each of which gives the index and data of some old ranks.
+
+        None if the shards cannot be cut anew.
+        """
 
     def shapes_in(self, index: memoryview) -> Shapes: ...
 

@@ -39,6 +39,7 @@ class Known(NamedTuple):
     is_in_memory: bool = False
     has_the_named_checkpoint: bool = False
     """It wrote the one that the script names, so that one's weights are not the first."""
+    is_sharded: bool = False
 
 
 class Asker(NamedTuple):
@@ -194,6 +195,8 @@ def _changes(known: Known, old: Identity, origin: Origin, new: Identity) -> list
         excused.add("weights")
     if known.origin.world_size != origin.world_size:  # scripts scale these by the number of ranks
         excused.add("settings")
+        if known.is_sharded:  # the sample is of the first rank's shards
+            excused.add("weights")
         if ":" in old.data + new.data:
             excused.add("data")
     return [name for name in changes if name not in excused]

@@ -9,7 +9,8 @@ from typing import Callable
 
 from ..formats.snapshot_header import SnapshotHeader
 from .interface import WorkerHandle
-from .store import files, shared_memory, spares, writing
+from .store import copies, files, shared_memory, spares, writing
+from .store.shared_memory import FilledSlot
 
 Condition = Callable[[SnapshotHeader], bool]
 
@@ -38,7 +39,7 @@ def set_aside(
 
 def discard(worker: WorkerHandle, folders: Iterable[str], is_meant: Condition) -> None:
     """For snapshots whose steps are about to be taken again, with the same result."""
-    for part in shared_memory.filled_slots(worker.memory, [worker.local_rank]):
+    for part in _in_memory(worker):
         if is_meant(part.header):
             part.slot.clear()
     for folder in dict.fromkeys(folders) if worker.local_rank == 0 else ():
@@ -47,8 +48,18 @@ def discard(worker: WorkerHandle, folders: Iterable[str], is_meant: Condition) -
                 files.discard(file.path)
 
 
+def _in_memory(worker: WorkerHandle) -> list[FilledSlot]:
+    """This rank's parts. A node's first rank also looks after the copies of another node's."""
+    own = shared_memory.filled_slots(worker.memory, [worker.local_rank])
+    origins = {part.header.id: part.header.origin for part in own}  # they tell if it has finished
+    return own + [
+        FilledSlot(header._replace(origin=origins.get(header.id, header.origin)), slot)
+        for header, slot in (copies.filled(worker.memory) if worker.local_rank == 0 else ())
+    ]
+
+
 def _empty(worker: WorkerHandle, folder: str, is_meant: Condition, keeps_the_witness: bool) -> None:
-    for part in shared_memory.filled_slots(worker.memory, [worker.local_rank]):
+    for part in _in_memory(worker):
         if not is_meant(part.header):
             continue
         header = part.header if keeps_the_witness else part.header._replace(witness=None)

@@ -4,7 +4,8 @@ A snapshot goes through three stages, each at the end of a step, and on all rank
 starts its copy. Once that has ended, it writes the header and votes. At the next step it counts
 the votes, which say whether all ranks have the snapshot, and when the next one is due. Only then
 may the one before it be overwritten. While the agents write a snapshot to disk, that one stands in
-for the one before, and the other slot takes each new one.
+for the one before, and the other slot takes each new one. So does a sharded one that they have
+copied to the next node.
 """
 
 from __future__ import annotations
@@ -31,7 +32,9 @@ from .interface import (
     UnkeepableError,
     WorkerHandle,
 )
+from .next_node import NextNode
 from .periodic import HeldSnapshot
+from .reach import is_own
 from .store import files, shared_memory
 from .store.files import PartFile
 from .store.shared_memory import Slot
@@ -92,6 +95,7 @@ class Series:
         self._newest: tuple[Slot, SnapshotHeader] | None = None
         self._witnessed: tuple[int, Witness] | None = None
         self._held = HeldSnapshot(worker)
+        self._next_node = NextNode(worker)
         self._interval = 1
         self._due = self._last_whole = self.step = 0
         self._returned_at: float | None = None
@@ -122,6 +126,8 @@ class Series:
         self.step, self._due = step, step + self._interval
         if self.is_on:
             self._slots = self._take_a_pair_of_slots(resumed)
+            if self._next_node.begin(self._loop.ranks, resumed, self._newest is not None):
+                self._due = step + 1
 
     def may_be_due_after(self, step: int) -> bool:
         return self.is_on and step >= self._due
@@ -144,6 +150,8 @@ class Series:
         if is_due and self._slots and self._loop.arrays.is_preparing(self._slots[0]):
             capture = None
         if self._has_lent_the_spare:
+            capture = None
+        if self._next_node.is_being_sent_to:  # a vote will tell when that has ended
             capture = None
         if is_due:
             self._take(step, capture)
@@ -216,7 +224,9 @@ class Series:
             header = slot.header()
             if header and resumed and header.id == resumed.id:
                 slots.sort(key=lambda x: x is slot)
-                self._newest, self.node_size = (slot, header), header.data_size * header.shares
+                self.node_size = header.data_size * header.shares
+                if is_own(header, self._loop.ranks.rank, self._loop.ranks.size):
+                    self._newest = slot, header
             elif header and header.training != self._origin.training:
                 slot.free()
         return slots
@@ -308,12 +318,15 @@ class Series:
         self._voted_on = header
         values = header.layout if header.shares else 0
         saves = self._held.ballot((interval + 2) * self.cadence.step_time)
-        self._loop.ranks.vote([trouble, interval, values, -values, *saves])
+        copies = self._next_node.ballot(self.cadence.step_time)
+        self._loop.ranks.vote([trouble, interval, values, -values, *saves, *copies])
         self._vote_seconds = self._clock() - began
 
     def _count_votes(self, header: SnapshotHeader) -> None:
         self._voted_on = None
-        trouble, self._interval, highest, lowest, saving, is_wanted = self._loop.ranks.count_votes()
+        votes = self._loop.ranks.count_votes()
+        trouble, self._interval, highest, lowest, saving, is_wanted, *copies = votes
+        self._next_node.count(*copies)
         self._due = header.step + self._interval
         if trouble == _Trouble.BROKEN:
             self.close()
@@ -335,11 +348,13 @@ class Series:
             self.node_size = header.data_size * header.shares
             header = header._replace(is_trusted=True, is_everywhere=True, interval=self._interval)
             self._set_header(self._slots[0], header)
-            if not self._held.stays(saving):
+            if not self._held.stays(saving) and (is_wanted or not self._next_node.needs_the_last()):
                 self._last_whole = header.step
                 self._slots.reverse()
                 if is_wanted:
                     self._held.hold(header)
+                self._next_node.offer(header)
+                self._due -= self._next_node.is_being_sent_to  # one step goes to that vote
             if self._keeps_a_file and self._worker.local_rank == 0:  # it is no longer the last
                 self._keeps_a_file = False
                 for file in files.listing(self._folder, header.training).parts:

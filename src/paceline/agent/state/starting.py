@@ -17,7 +17,7 @@ from .finding import Finder, FoundSnapshot, StoredPart
 from .interface import Description, Loop, Shapes, WorkerHandle
 from .reach import Reachable
 from .resume import Asker, Candidate, Known, Recognition, Relation
-from .store import files, records, shared_memory, spares
+from .store import copies, files, records, shared_memory, spares
 
 MOST_TRIALS = 2
 _LINEAGE = 8
@@ -140,10 +140,17 @@ class Starting:
         is_wanted: Callable[[SnapshotHeader], bool] = lambda _: True,
     ) -> Start:
         """A `Checkpoint` finds its `own` best of at least a step. A trainer's were noted."""
-        training, named = self.origin.training, self._named
+        training = self.origin.training
         parts = [x for x in self._parts if x.header.training == training and is_wanted(x.header)]
-        snapshots = Finder(self._worker, self._ranks, parts)
-        extras = Finder(self._worker, self._ranks, files.listing(self.supplements, training).parts)
+        snapshots = Finder(self._worker, self._loop, parts)
+        start = self._choose(snapshots, own)
+        if start.source and not (self.why_not or self._is_newly_named()):
+            self.why_not = snapshots.loss_beyond(start.step, is_a_snapshot=not start.checkpoint)
+        return start
+
+    def _choose(self, snapshots: Finder, own: Callable[[int], Candidate | None] | None) -> Start:
+        training, named = self.origin.training, self._named
+        extras = Finder(self._worker, self._loop, files.listing(self.supplements, training).parts)
         goes_back = self._is_newly_named()
         passed_over = {(x.step, x.is_a_checkpoint) for x in self._unloadable()}
         unsound: set[str] = set()
@@ -165,7 +172,7 @@ class Starting:
             if named and self._leaves_it_to_the_script(named, chosen):
                 return Start(named.step, named.path, named.path, is_the_scripts=True)
             if chosen is None:
-                self._explain_the_lack(candidates, snapshots.unusable)
+                self._explain_the_lack(candidates, snapshots.loss_beyond(0))
                 return Start()
             if not chosen.path:
                 if (found := snapshots.fetch(reachable[chosen])) and self._fits(found):
@@ -263,11 +270,15 @@ class Starting:
     def _known_here(self) -> list[Known]:
         worker = self._worker
         in_memory = shared_memory.filled_slots(worker.memory, range(worker.options.procs))
+        in_memory += copies.filled(worker.memory)
         found_on_disk = finding.on_disk(worker, self._folders)
         self._parts = [*in_memory, *filter(self._belongs_here, found_on_disk)]
         if worker.local_rank:
             return []
-        found = [Known(x.header.origin, x.header.step, x in in_memory) for x in self._parts]
+        found = [
+            Known(x.header.origin, x.header.step, x in in_memory, is_sharded=not x.header.shares)
+            for x in self._parts
+        ]
         self._records = records.read_all(self.folder)
         for record in self._records.values():
             noted = [x for x in record.checkpoints if os.path.exists(x.path)]
@@ -460,6 +471,7 @@ def _merged(found: Sequence[Known]) -> list[Known]:
             max(x.step for x in group),
             any(x.is_in_memory for x in group),
             any(x.has_the_named_checkpoint for x in group),
+            any(x.is_sharded for x in group),
         )
         for _, group in sorted(by_training.items())
     ]

@@ -134,7 +134,10 @@ class Training:
         if self._state is not None or found is None:
             return self._state or {}
         with self.loading():
-            saved = self._arrays.unpack(found.pickles, found.data, looks)
+            if found.resharded:
+                saved = found.resharded.unpack(looks)
+            else:
+                saved = self._arrays.unpack(found.pickles, found.data, looks)
             if found.header.format == 1:
                 state = self._loop.upgrade(saved)
             else:

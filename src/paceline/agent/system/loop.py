@@ -8,9 +8,11 @@ import itertools
 import os
 import selectors
 import signal
+import threading
 import time
-from typing import Callable
+from typing import Callable, TypeVar
 
+T = TypeVar("T")
 Callback = Callable[[], None]
 
 _LONGEST_SLEEP = 3600.0  # epoll refuses timeouts of a few weeks
@@ -52,6 +54,26 @@ class Loop:
         timer = Timer(callback)
         heapq.heappush(self._timers, (time.monotonic() + delay, next(self._tiebreak), timer))
         return timer
+
+    def in_a_thread(self, work: Callable[[], T], then: Callable[[T | None], None]) -> None:
+        """For work that blocks. The loop calls `then` with its result, or None if it has raised."""
+        ended, ending = os.pipe()
+        results: list[T] = []
+
+        def run() -> None:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            try:
+                results.append(work())
+            finally:
+                os.close(ending)
+
+        def done() -> None:
+            self.on_readable(ended, None)
+            os.close(ended)
+            then(results[0] if results else None)
+
+        self.on_readable(ended, done)
+        threading.Thread(target=run, daemon=True).start()
 
     def on_signal(self, number: int, callback: Callback) -> None:
         """Call back from the loop, not from the handler, so that nothing is re-entered."""

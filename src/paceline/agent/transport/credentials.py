@@ -35,6 +35,10 @@ class Credentials:
         self._membership = os.urandom(_HALF // 2).hex()
         """Lets a node back in that was admitted once, whatever has been edited since."""
 
+    def secret(self) -> str:
+        """What all admitted nodes know, and nobody else."""
+        return self._membership if self.token is None else self.token
+
     def offer(self, role: str, challenge: str) -> list[str]:
         return [protocol.proof(key.secret, role, challenge) for key in self._keys()]
 

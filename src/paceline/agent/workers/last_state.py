@@ -71,11 +71,14 @@ def _give_up(*_: object) -> None:
 
 def _write(context: AgentContext, training: str) -> Kept:
     keeper, log = context.snapshots, context.log
-    parts = keeper.worth_writing(training)
+    newest, copied = keeper.worth_writing(training), keeper.for_a_lost_node(training)
+    parts = list({(x.header.id, x.header.rank): x for x in (*newest, *copied)}.values())
+    parts.sort(key=lambda part: part.header.id, reverse=True)
     if not parts:
         return Kept()
     steps = {part.header.step for part in parts}
     step = max(steps - {x.header.step for x in parts if x.header.witness is None} or steps)
+    step = max((part.header.step for part in copied), default=step)
     log.event("saving", seconds=round(sum(x.header.data_size for x in parts) / _SLOWEST_DISK, 1))
     try:
         folder, problem = writing.write(parts, keeper.folders[training], keeper.spare_folders)

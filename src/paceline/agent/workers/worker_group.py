@@ -290,6 +290,8 @@ class WorkerGroup:
             self._saves.hear(message)
         elif isinstance(message, (worker_messages.SaveSnapshot, worker_messages.SnapshotSaved)):
             self._saves.hear(message)
+        elif isinstance(message, worker_messages.CopySnapshot):
+            self._context.snapshots.on_copy(message)
         elif isinstance(message, worker_messages.FolderTaken):
             self._context.checkpoint_locks.hold(message.folder)
         elif isinstance(message, worker_messages.TrainerWillSave):

@@ -10,9 +10,9 @@ from typing import Any, Callable
 import torch
 
 from ...formats.origin import Witness
-from ...state.interface import Captured, Conduct, Shapes, State
+from ...state.interface import Captured, Conduct, Ranks, Resharded, Shapes, State
 from ...state.store.shared_memory import Slot
-from . import copying, gpu_copy, models, packing, sampling, sharding, standstill
+from . import copying, gpu_copy, models, packing, resharding, sampling, sharding, standstill
 from .copying import Copier, Packed
 from .inspection import Inspection
 from .sampling import Sampler
@@ -93,6 +93,11 @@ class TorchArrays:
     def move_on(self) -> Conduct | None:
         inspection, self.steps.inspection, self._standstill = self.steps.inspection, None, None
         return inspection.end() if inspection else None
+
+    def reshard(
+        self, ranks: Ranks, parts: Mapping[int, tuple[memoryview, memoryview]]
+    ) -> Resharded | None:
+        return resharding.prepare(ranks, parts, lambda: self.model)
 
     def shapes_in(self, index: memoryview) -> Shapes:
         return {models.plain_name(name): x for name, x in packing.shapes_in(index).items()}

@@ -18,6 +18,7 @@ import torch
 
 from ...state.finding import OWN
 from ...state.interface import Captured, Shapes
+from . import cuts
 from .loading import Uncopied, copy_all, values_of
 from .sampling import PLAIN
 
@@ -33,7 +34,7 @@ class Entry(NamedTuple):
 
 
 def stored_tensor(*_: object) -> Any:
-    """Stands in the pickle for a tensor. `_Unpickler` puts its own function in its place."""
+    """Stands in the pickle for a tensor. `Unpickler` puts its own function in its place."""
     raise TypeError("a snapshot's index must be read by `unpack`")
 
 
@@ -51,7 +52,10 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=4)
         self.tensors: list[torch.Tensor] = []
-        self.has_shards = False
+        self.sources: list[torch.Tensor] = []
+        """The same, as they were given."""
+        self.wholes: dict[int, Any] = {}
+        """The DTensors, by the id of their shard."""
         self._uncopied: dict[int, tuple[object, ...]] = {}
         """Their places, by id. Another part may hold the same tensor bare."""
 
@@ -69,13 +73,14 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
     def _add_shard(self, whole: Any, local: object) -> Any:
-        self.has_shards = True
-        mesh = _describe(whole.device_mesh)
+        self.wholes[id(values_of(local))] = whole
+        mesh = describe(whole.device_mesh)
         return stored_shard, (local, mesh, whole.placements, whole.shape, whole.stride())
 
     def _add(self, tensor: torch.Tensor) -> tuple[object, ...]:
         """A fused optimiser pairs elements by their place in memory, so strides are kept."""
         self.tensors.append(tensor)
+        self.sources.append(tensor)
         if tensor.ndim < 4 and tensor.is_contiguous():
             return (len(self.tensors) - 1,)
         strides = tensor.stride()
@@ -92,12 +97,12 @@ class Pickled:
     def __init__(self, state: Captured) -> None:
         file = io.BytesIO()
         pickler = _Pickler(file)
-        self.tensors = pickler.tensors
+        self.tensors, self.sources, self.wholes = pickler.tensors, pickler.sources, pickler.wholes
         pickler.dump(state.weights)
         self.weights_end = len(self.tensors)
         pickler.dump(state.replicated)
         self.replicated_end = len(self.tensors)
-        self.has_shards = pickler.has_shards
+        self.has_shards = bool(self.wholes)
         pickler.dump(state.own)
         self.pickles = file.getvalue()
         self.kinds = [(tensor.shape, tensor.dtype) for tensor in self.tensors]
@@ -141,6 +146,8 @@ class Layout:
         self.entries = [entries[number] for number in range(len(entries))]
         self.size = ends[own_share]
         self.stored_entries = pickle.dumps([tuple(entry) for entry in self.entries])
+        found = cuts.of_a_state(packed.sources, packed.wholes, packed.replicated_end)
+        self.stored_cuts = pickle.dumps({number: tuple(cut) for number, cut in found.items()})
         replicated = self.entries[: packed.replicated_end] if shares else []
         self.checksum = zlib.crc32(repr(replicated).encode())
 
@@ -153,7 +160,14 @@ class Layout:
 
 
 def index(packed: Pickled, layout: Layout, stored_shapes: bytes) -> bytes:
-    return pickle.dumps((stored_shapes, layout.stored_entries, packed.pickles))
+    return pickle.dumps((stored_shapes, layout.stored_entries, packed.pickles, layout.stored_cuts))
+
+
+def contents(index: memoryview) -> tuple[list[Entry], bytes, dict[int, cuts.Cut]]:
+    """An earlier release's index has no cuts."""
+    _, entries, pickles, *stored = pickle.loads(index)
+    found = {number: cuts.Cut(*cut) for x in stored for number, cut in pickle.loads(x).items()}
+    return [Entry(*x) for x in pickle.loads(entries)], pickles, found
 
 
 def shapes_in(index: memoryview) -> Shapes:
@@ -175,16 +189,11 @@ def unpack(
     The weights are views of `data`, and so is an `Uncopied`. The rest is copied to its device.
     With no model it only looks: nothing is copied, and shards are left out.
     """
-    _, entries, pickles = pickle.loads(index)
-    unpickler = _Unpickler(pickles, [Entry(*x) for x in pickle.loads(entries)], data, model)
-    weights = unpickler.load()
-    unpickler.copies = model is not None
-    saved = Captured(weights, unpickler.load(), unpickler.load())
-    unpickler.memo.clear()  # its methods are in there, so all would live until a collection
-    return saved
+    entries, pickles, _ = contents(index)
+    return Unpickler(pickles, entries, data, model).load_all()
 
 
-class _Unpickler(pickle.Unpickler):
+class Unpickler(pickle.Unpickler):
     def __init__(
         self,
         pickles: bytes,
@@ -200,6 +209,13 @@ class _Unpickler(pickle.Unpickler):
         gpus = (x.device for x in (model.parameters() if model is not None else ()) if x.is_cuda)
         # A script need not have made its model's GPU the current one.
         self._gpu = next(gpus, "cuda" if torch.cuda.is_available() else "cpu")
+
+    def load_all(self) -> Captured:
+        weights = self.load()
+        self.copies = self._model is not None
+        saved = Captured(weights, self.load(), self.load())
+        self.memo.clear()  # its methods are in there, so all would live until a collection
+        return saved
 
     def find_class(self, module: str, name: str) -> Any:
         if name == stored_tensor.__name__:
@@ -233,12 +249,12 @@ class _Unpickler(pickle.Unpickler):
         if self._model is None:
             return None
         meshes = (getattr(parameter, "device_mesh", None) for parameter in self._model.parameters())
-        mesh = next(x for x in meshes if x is not None and _describe(x) == described)
+        mesh = next(x for x in meshes if x is not None and describe(x) == described)
         if isinstance(local, Uncopied) or not self.copies:  # a DTensor would move it to the GPU
             return Uncopied(values_of(local), shape)
         sharded = sys.modules["torch.distributed.tensor"].DTensor
         return sharded.from_local(local, mesh, placements, shape=shape, stride=stride)
 
 
-def _describe(mesh: Any) -> str:
+def describe(mesh: Any) -> str:
     return f"{mesh.mesh_dim_names} {mesh.shape}"

@@ -5,13 +5,18 @@ from __future__ import annotations
 import atexit
 import contextlib
 import datetime
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from ...state.interface import Transfers
+
 T = TypeVar("T")
+
+_LARGEST_MESSAGE = 1 << 28
 
 _groups: dict[object, Any] = {}
 """Ours, by the script's default group. A script that trains many times needs only one."""
@@ -27,6 +32,16 @@ def nccl_is_healthy() -> bool:
     groups = (x for x in c10d._world.pg_map if "nccl" in str(dist.get_backend_config(x)))
     backends = [group._get_backend(torch.device("cuda")) for group in groups]
     return all(hasattr(x, "get_error") and x.get_error().name == "SUCCESS" for x in backends)
+
+
+def _messages(transfers: Transfers) -> Iterator[tuple[int, int, torch.Tensor]]:
+    """With the other rank, and a tag that counts that rank's."""
+    counts: Counter[int] = Counter()
+    for rank, data in transfers:
+        for start in range(0, len(data), _LARGEST_MESSAGE):
+            counts[rank] += 1
+            piece = data[start : start + _LARGEST_MESSAGE]
+            yield rank, counts[rank], torch.frombuffer(piece, dtype=torch.uint8)
 
 
 class Ranks:
@@ -53,9 +68,11 @@ class Ranks:
             dist.all_gather_object(values, value, self._group)
         return values
 
-    def broadcast(self, data: memoryview, source: int) -> None:
-        if len(data):
-            dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), source, self._group)
+    def exchange(self, sent: Transfers, received: Transfers) -> None:
+        works = [dist.irecv(x, rank, self._group, tag) for rank, tag, x in _messages(received)]
+        works += [dist.isend(x, rank, self._group, tag) for rank, tag, x in _messages(sent)]
+        for work in filter(None, works):
+            work.wait()
 
     def vote(self, numbers: Sequence[int]) -> None:
         """It waits for nobody. By the next step the others have voted too."""

@@ -5,11 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Collection, Sequence
+from typing import Callable
 
 from ...formats.protocol import FirstSeed
 from ...formats.snapshot_header import NewerFormatError, is_whole
-from ...formats.worker_messages import StateRefused, TrainerWillSave, TrainingOpened, TrainingSaved
-from . import files, records, shared_memory, spares
+from ...formats.worker_messages import (
+    CopySnapshot,
+    StateRefused,
+    TrainerWillSave,
+    TrainingOpened,
+    TrainingSaved,
+)
+from . import copies, files, records, shared_memory, spares
 from .shared_memory import FilledSlot
 
 
@@ -26,6 +33,9 @@ class SnapshotKeeper:
         """It takes no snapshots, and has not yet saved for a stop."""
         self.failed_save = ""
         """What a worker could not write, as it was being stopped."""
+        self.has_lost_a_node = False
+        """Since a snapshot was last copied, so some shards may exist only as copies."""
+        self.on_copy: Callable[[CopySnapshot], None] = lambda _: None
         self._procs = procs
         self._saved_steps: dict[str, int] = {}
         """Of each training, the step up to which `Checkpoint` has saved it already."""
@@ -82,6 +92,15 @@ class SnapshotKeeper:
             if on_all and all(x.witness is not None and not x.is_rescued for x in headers):
                 break
         return chosen
+
+    def for_a_lost_node(self, training: str) -> list[FilledSlot]:
+        """The copies, with its own parts of those steps. No node knows which step all have."""
+        saved = self._saved_steps.get(training, -1)
+        own = [part for part in self.parts(training) if part.header.step > saved]
+        held = copies.filled(self.fd) if self.has_lost_a_node else []
+        held = [part for part in held if part.header.training == training]
+        both = {x.header.id for x in own} & {x.header.id for x in held}
+        return [part for part in (*own, *held) if part.header.id in both]
 
     def prune(self, training: str, before_step: int) -> None:
         for folder in (self.folders[training], *self.spares_in_use()):
