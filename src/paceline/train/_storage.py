@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import json
 import os
 import shutil
@@ -204,7 +205,9 @@ class Storage:
             if "optimizer" in state:
                 _contents.fit_optimizer(state["optimizer"], stored, parameters)
             aside = _by_rank.set_aside(state, by_rank)
-            self._call(_dcp.load, state, path)
+            # Or torch would miss a parameter of FSDP 1 of which this rank has no part.
+            planner = _dcp.DefaultLoadPlanner(flatten_sharded_tensors=False)
+            self._call(functools.partial(_dcp.load, planner=planner), state, path)
             _by_rank.put_back(state, aside, by_rank)
             if self._optimizer and "optimizer" in state:
                 states.set_optimizer_state_dict(self._model, self._optimizer, state["optimizer"])

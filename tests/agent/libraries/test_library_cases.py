@@ -98,7 +98,7 @@ def test_lightning_keeps_what_hooks_and_stock_callbacks_have_changed(box):
     assert len(resumed_steps(found.result)) == 5 and "set aside" not in found.result.err
 
 
-@pytest.mark.soak  # DeepSpeed first compiles an operator, which takes minutes
+@pytest.mark.soak
 @pytest.mark.parametrize("stage", [2, 3])
 def test_deepspeed_goes_on_exactly_from_a_checkpoint_and_its_supplement(box, stage):
     def launch(faults):

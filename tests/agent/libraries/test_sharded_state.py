@@ -126,7 +126,7 @@ def test_checkpoint_refuses_shards_that_it_cannot_use(box):
 
 def test_a_step_of_several_groups_or_of_two_optimisers_counts_once(box):
     box.script("""
-        import sys, torch
+        import torch
         from torch.distributed.optim import ZeroRedundancyOptimizer
         import deepspeed
 
@@ -141,6 +141,6 @@ def test_a_step_of_several_groups_or_of_two_optimisers_counts_once(box):
             engine.step()
         other = ZeroRedundancyOptimizer(torch.nn.Linear(2, 2).parameters(), torch.optim.AdamW)
         other.step()
-        print("ticks", sys.modules["_paceline"].probe.steps.count)
     """)
-    assert "ticks 6\n" in box.run("train.py").out
+    box.run("train.py")
+    assert box.json("status")["steps"] == 6
