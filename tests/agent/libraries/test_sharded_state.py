@@ -5,6 +5,7 @@ import pytest
 from support import journals
 from support.journals import Journal, edit, follow, unbroken
 from support.resuming import resumed_steps
+from support.sandbox import BIN
 
 pytestmark = pytest.mark.slow
 soak = pytest.mark.soak
@@ -60,6 +61,12 @@ def test_lightning_ends_as_if_unbroken(box, cases):
 )
 def test_checkpoint_ends_as_if_unbroken(box, cases):
     kill_each(box, CHECKPOINT, *cases.split())
+
+
+@soak  # DeepSpeed first compiles it, which takes minutes
+def test_deepspeeds_own_adam_for_offload_goes_on_exactly(box):
+    box.env["PATH"] = f"{BIN}:{box.env['PATH']}"  # for ninja
+    kill_each(box, CHECKPOINT, "zero2-offload-cpuadam", "zero3-bf16-offload-cpuadam")
 
 
 def stop_in_a_step(box, *arguments):

@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 
 from ...state.interface import Captured, Restoring
-from . import loading, models
+from . import cpu_adam, loading, models
 from .arrays import TorchArrays
 from .schedule import Schedule, without_parameters
 
@@ -181,3 +181,5 @@ def _load(optimizer: Any, stored: dict[str, Any], has_strides: bool) -> None:
             elif is_plain and value.is_cuda and parameter.is_cuda:  # a model may span several GPUs
                 state[name] = value.to(parameter.device)
     loading.copy_all(pairs.values())
+    if hasattr(optimizer, "ds_opt_adam"):
+        cpu_adam.catch_up(optimizer)
