@@ -82,7 +82,7 @@ class Rescue:
             except Exception:  # the next snapshot will say what is wrong, if it matters there
                 self._is_on = False
         is_open = self._is_on and series.is_on and self._conduct is not Conduct.RESTLESS
-        if is_open and series.is_replicated and self._steps >= self._next_inspection:
+        if is_open and self._steps >= self._next_inspection and series.is_replicated:
             self._next_inspection = 2 * self._steps
             self._arrays.inspect_the_step(is_the_first=False)
 
