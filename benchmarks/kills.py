@@ -47,7 +47,7 @@ class Case(NamedTuple):
 _MODELS = "torch._dynamo, transformers.models.gpt2.modeling_gpt2"
 _MODELS += ", transformers.models.llama.modeling_llama, transformers.models.auto.modeling_auto"
 _LOOPS = {
-    "trainer": "transformers.trainer, deepspeed",
+    "trainer": "transformers.trainer, deepspeed, torchdata.stateful_dataloader",
     "lightning": "lightning",
     "checkpoint": "paceline.train._checkpoint",
 }
@@ -231,6 +231,15 @@ def measure(
     return Outcome(costs, step_time, memory.peak(trainings), memory.peak(restarts), weights)
 
 
+def learn_the_imports(case: Case, options: argparse.Namespace) -> float:
+    """As a job has that has run for a minute. Return the time of a step."""
+    line, env = command("paceline", case, options), environment("paceline", options.home)
+    with job_of(line, env, options.workers if options.nodes else 1, 3) as job:
+        job.steps.wait_for(3)
+        psutil.wait_procs(job.nodes, timeout=60)
+        return job.step_time()
+
+
 def print_table(outcomes: dict[str, list[Outcome]], unbroken: list[str] | None) -> None:
     print(
         "| | From a kill to the next new step | That step's delay | Steps taken again "
@@ -258,8 +267,7 @@ def print_table(outcomes: dict[str, list[Outcome]], unbroken: list[str] | None) 
 def compare(case: Case, launchers: list[str], options: argparse.Namespace) -> None:
     gap = options.gap or case.gap
     if "paceline" in launchers:
-        # A job that has run for a minute has learnt its imports. So has a second launch.
-        step_time = measure("paceline", case, [], 3, options).step_time
+        step_time = learn_the_imports(case, options)
         gap += round(SPARE_WARMS_UP / step_time) if options.nodes and not options.gap else 0
     rounds = schedules(options, gap)
     length = int(max(kills[-1].step for kills in rounds)) + 4
