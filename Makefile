@@ -19,8 +19,7 @@ test-clusters: .venv/engines.done compiled
 
 test-gpu: .venv/dev.done
 	OMP_NUM_THREADS=2 $(BIN)/pytest --numprocesses auto --maxprocesses 15 --dist worksteal --gpu \
-		-m "gpu or any_device" tests/agent/libraries tests/agent/state/test_exactness.py \
-		tests/end_to_end/test_nccl.py tests/end_to_end/test_training.py
+		-m "gpu or any_device" $$(grep -rlE --include 'test_*.py' 'mark\.(gpu|any_device)' tests)
 	$(BIN)/python benchmarks/gpu.py
 
 soak: .venv/engines.done compiled
