@@ -137,3 +137,19 @@ def test_a_log_counts_its_time_from_the_workers_start(box):
         """,
     )
     assert launch(box, "train.py")[1] == TRUE
+
+
+@pytest.mark.parametrize(
+    ("source", "imports", "is_preloaded"),
+    [
+        ("KEY = uuid.uuid4()", "deepspeed", True),
+        ("KEY = uuid.uuid4()", "deepspeed, tracker", False),
+        ("KEY = random.Random(uuid.uuid4().int).random()", "deepspeed", False),
+        ("KEY = os.urandom(8)", "deepspeed", False),
+    ],
+)
+def test_what_a_training_library_brings_along_may_make_a_uuid(box, source, imports, is_preloaded):
+    box.install("tracker", IMPORTS + source)
+    box.install("deepspeed", PRELOADED + "import tracker")
+    script(box, f"import {imports}\nprint(deepspeed.EARLY())")
+    assert launch(box, "train.py")[1] == alike(str(is_preloaded))

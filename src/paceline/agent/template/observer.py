@@ -64,7 +64,7 @@ class Observer(importlib_bootstrap.Listener):
         self._fork_safety = ForkSafetyCheck(self.journal, origins)
         self.tracer = CallTracer(self.journal, origins, varying)
         self.identity = IdentityWatch(self.journal, origins, self.tracer, on_folder)
-        self.variation = VariationWatch(self.journal, origins, self.tracer, own_packages)
+        self.variation = VariationWatch(self.journal, origins, self.tracer, own_packages, uses)
         self._cuda = CudaWatch(self.journal, self.tracer)
         self.own_packages = OwnPackageWatch(self.journal, self.tracer, own_packages)
         self._stream_references = self._count_stream_references()

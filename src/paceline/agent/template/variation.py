@@ -28,7 +28,8 @@ from .journal import Journal
 # A worker reseeds numpy's generator. The others make private keys, docstring examples and a
 # telemetry label, none of which reaches a result.
 _HARMLESS_ENTROPY = ("numpy", "scipy", "sympy", "torch", "transformers")
-# These and what they import read the clock for a copyright line, a log or the century.
+# These and what they import read the clock for a copyright line, a log or the century. What they
+# bring along may also make UUIDs, as trackers do for their keys and sessions.
 _HARMLESS_CLOCKS = (
     *_HARMLESS_ENTROPY,
     *("jax", "tensorflow", "keras", "lightning", "pytorch_lightning", "lightning_fabric"),
@@ -93,7 +94,9 @@ class VariationWatch:
         origins: ModuleOrigins,
         tracer: CallTracer,
         own_packages: Collection[str],
+        uses: Collection[str],
     ) -> None:
+        """`uses`: the modules that the script itself imports."""
         self.generators: dict[int, weakref.ref[random.Random]] = {}
         """Those that imports last seeded from the system, so that each worker must again."""
         self.refusal: str | None = None
@@ -104,6 +107,8 @@ class VariationWatch:
         self._unused: dict[int, tuple[random.Random, str, object]] = {}
         """Each with the module that seeded it from the system, and its state then."""
         self._clock_readers: set[str] = set()
+        self._uuid_makers: set[str] = set()
+        self._the_scripts = {*map(top_level, uses), *own_packages}
         self._switches: list[_Switch] = []
         self._is_on = False
         tracer.on_path.append(self._on_path)
@@ -160,9 +165,15 @@ class VariationWatch:
         for generator, _, _ in list(self._unused.values()):
             self._blame_a_draw(generator)
         for reader in sorted(self._clock_readers):
-            affected = set(map(top_level, self._journal.importers([reader])))
-            if top_level(reader) in self._own_packages or affected.isdisjoint(_HARMLESS_CLOCKS):
+            if top_level(reader) in self._own_packages or not self._is_brought_along(reader):
                 self._journal.mark_unsafe(_READS_THE_CLOCK, reader)
+        for maker in sorted(self._uuid_makers):
+            if top_level(maker) in self._the_scripts or not self._is_brought_along(maker):
+                self._journal.mark_unsafe(_SHARED_ENTROPY, maker)
+
+    def _is_brought_along(self, module: str) -> bool:
+        affected = set(map(top_level, self._journal.importers([module])))
+        return not affected.isdisjoint(_HARMLESS_CLOCKS)
 
     def _watch(self, owner: object, name: str, note: Callable[..., None]) -> None:
         if name in getattr(owner, "__dict__", ()):
@@ -176,7 +187,11 @@ class VariationWatch:
         return is_careful(current, self._origins)
 
     def _on_entropy(self, *_: object, **__: object) -> None:
-        if not self._may_be_random():
+        if self._may_be_random():
+            return
+        if callers(1)[0] == "uuid":
+            self._uuid_makers.add(self._journal.current)
+        else:
             self._journal.mark_unsafe(_SHARED_ENTROPY)
 
     def _on_path(self, path: str) -> None:
