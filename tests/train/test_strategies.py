@@ -100,7 +100,7 @@ def test_compiled_too_and_the_cache_outlives_the_attempt(box):
     for compiles in (1.0, 0.0):
         *found, missed = differences(box, trials, "--compile")
         assert len(found) == 3 and max(found) < 1e-5 and missed == compiles
-    assert list((box.home / "cache/compiled").iterdir())
+    assert list((box.home / "cache/compiled-code/inductor").iterdir())
 
 
 @pytest.mark.slow

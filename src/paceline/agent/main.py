@@ -12,12 +12,11 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from . import platforms, remote_control
+from . import compile_cache, platforms, remote_control
 from .context import AgentContext, null_input
 from .decisions.hangs import Timeouts
 from .decisions.policy import Limits
 from .decisions.rules import Rules
-from .emit import COMPILE
 from .formats.agent_config import (
     AGENT_KILLED,
     FAILED,
@@ -205,9 +204,10 @@ def _restore_or_exit(context: AgentContext) -> Backups | None:
 def _settle_variables(context: AgentContext, framework: Framework) -> None:
     config, env = context.config, context.env
     env.update({**framework.defaults, **env, **torch.job_variables(config, context.procs, env)})
-    if COMPILE in env:  # torch's own place is /tmp, which a scheduler may empty between jobs
-        cache = os.path.join(os.path.dirname(config.cache_dir), "compiled")
-        env.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)
+    if compile_cache.VARIABLE not in env and (
+        cache := compile_cache.claim(config, context.log.warn)
+    ):
+        env[compile_cache.VARIABLE] = cache
     for name in WorkerSpecs(context, framework).varying():
         env.pop(name, None)
     if not config.torchrun:
