@@ -222,7 +222,7 @@ def test_a_loader_that_is_just_starting_does_not_run_the_scripts_handler(box):
 
 @pytest.mark.slow
 def test_lightnings_handler_holds_no_restart_and_rank_0_still_saves(box):
-    """Ranks 1 and 3 broadcast in that handler, while rank 0 waits for them in `backward`."""
+    """Ranks 1 and 3 hang in spite of that handler, while rank 0 waits for them in `backward`."""
     box.script("""
         import helpers, os, signal
         import lightning, torch
@@ -248,10 +248,6 @@ def test_lightnings_handler_holds_no_restart_and_rank_0_still_saves(box):
                 return torch.optim.SGD(self.parameters())
 
         class Saver(lightning.Callback):
-            def on_train_start(self, trainer, _):
-                if helpers.rank == 0:  # else it would broadcast, if the signal came in time
-                    signal.signal(signal.SIGTERM, lambda *_: None)
-
             def on_exception(self, trainer, *_):
                 helpers.mark(f"saved{helpers.rank}")
 

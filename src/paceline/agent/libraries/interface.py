@@ -28,6 +28,9 @@ class Runner(Protocol):
     def meeting(self, met: bool) -> None:
         """The rank begins to wait for the others, or has met them."""
 
+    def handler_is_idle(self, is_idle: bool) -> None:
+        """While it is, the library's SIGTERM handler earns this rank no time after a failure."""
+
     def before_step(self, optimizer: Any) -> None: ...
 
     def after_step(self, optimizer: Any) -> None: ...

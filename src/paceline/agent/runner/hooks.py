@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from ..formats.worker_messages import Meeting, RunScript, Tell
+from ..formats.worker_messages import HandlerSet, Meeting, RunScript, Tell
 from ..libraries.logged_values import Values
 from ..libraries.torch.lone_ranks import LoneRanks
 from ..libraries.torch.store import StoreKeeper
@@ -56,6 +56,9 @@ class Hooks:
     def meeting(self, met: bool) -> None:
         self._lone_ranks.met()
         self._tell(Meeting(met))
+
+    def handler_is_idle(self, is_idle: bool) -> None:
+        self._tell(HandlerSet(cooperative=is_idle))
 
     def before_step(self, optimizer: Any) -> None:
         if self._counts(optimizer):

@@ -1,7 +1,7 @@
 """Finds out when the workers that outlive a failure only wait for each other.
 
 A worker that lives keeps its connections open, so its peers get no error. They wait for it in one
-collective while it waits for them in another, such as the one in Lightning's SIGTERM handler.
+collective while it waits for them in another, such as one in a SIGTERM handler.
 """
 
 from __future__ import annotations

@@ -7,6 +7,7 @@ from typing import Any, Callable
 from ..interface import Runner
 from ..wrapping import wrap
 from .logs import LogReader
+from .sigterm import AgreedSigterm
 
 
 def attach(runner: Runner, module: Any) -> None:
@@ -15,5 +16,6 @@ def attach(runner: Runner, module: Any) -> None:
 
     if runner.resumes:
         wrap(getattr(module, "Trainer", None), _fit_impl)
+    AgreedSigterm(runner).follow(module.__name__.removesuffix(".trainer.trainer"))
     if runner.rank == 0:
         LogReader(runner.logged).follow(getattr(module, "_LoggerConnector", None))
