@@ -46,15 +46,23 @@ class Case(NamedTuple):
 
 _MODELS = "torch._dynamo, transformers.models.gpt2.modeling_gpt2"
 _MODELS += ", transformers.models.llama.modeling_llama, transformers.models.auto.modeling_auto"
+_CHECKPOINT = "paceline.train._checkpoint"
+# A workload, with a place for the model's name, and its other imports.
 _LOOPS = {
-    "trainer": "transformers.trainer, deepspeed, torchdata.stateful_dataloader",
-    "lightning": "lightning",
-    "checkpoint": "paceline.train._checkpoint",
+    "trainer": (
+        "lm_trainer.py {}",
+        "transformers.trainer, deepspeed, torchdata.stateful_dataloader",
+    ),
+    "lightning": ("lm_lightning.py {}", "lightning"),
+    "checkpoint": ("lm_checkpoint.py {}", _CHECKPOINT),
+} | {
+    kind: ("lm_checkpoint_sharded.py {} " + kind, f"deepspeed, {_CHECKPOINT}")
+    for kind in ("zero2", "zero3", "fsdp")
 }
 CASES = {"mlp": Case("mlp_checkpoint.py", "mlp_saving.py", "torch._dynamo", 25)} | {
-    f"{model}-{loop}": Case(*[f"lm_{loop}.py {model}"] * 2, f"{_MODELS}, {imports}", gap)
+    f"{model}-{loop}": Case(*[workload.format(model)] * 2, f"{_MODELS}, {imports}", gap)
     for model, gap in {"gpt2": 6, "llama": 10, "mini": 15}.items()
-    for loop, imports in _LOOPS.items()
+    for loop, (workload, imports) in _LOOPS.items()
 }
 
 

@@ -1,5 +1,6 @@
 import horovod.torch as hvd
 import torch
+
 from step_log import repeat
 
 hvd.init()

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+
 from step_log import repeat
 
 jax.distributed.initialize()

@@ -9,6 +9,8 @@ import sys
 import torch
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
+import progress
+
 _LLAMA = {
     "vocab_size": 16384,
     "hidden_size": 512,
@@ -29,3 +31,11 @@ def build():
     return AutoModelForCausalLM.from_config(CONFIG), torch.randint(
         CONFIG.vocab_size, (4096, LENGTH)
     )
+
+
+def remaining_batches(checkpoint, texts):
+    while checkpoint.steps < progress.STEPS:
+        for indices in checkpoint.batches(len(texts), BATCH * torch.distributed.get_world_size()):
+            yield texts[indices]
+            if checkpoint.steps == progress.STEPS:
+                return

@@ -3,9 +3,10 @@
 import os
 
 import lightning
+import torch
+
 import lm
 import progress
-import torch
 
 
 class Module(lightning.LightningModule):

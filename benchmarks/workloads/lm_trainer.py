@@ -3,9 +3,10 @@
 import glob
 import os
 
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
 import lm
 import progress
-from transformers import Trainer, TrainerCallback, TrainingArguments
 
 
 class StepLog(TrainerCallback):

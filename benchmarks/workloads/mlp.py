@@ -1,9 +1,10 @@
 """What the `mlp_*` workloads share: 25 MB of parameters with Adam, which make 76 MB of state."""
 
-import progress
 import torch
 import torch.distributed as dist
 from torch import nn
+
+import progress
 
 WIDTH, LAYERS, BATCH = 1024, 6, 32
 

@@ -1,10 +1,10 @@
 """DDP with Paceline's `Checkpoint`."""
 
-import mlp
-import progress
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+import mlp
+import progress
 from paceline.train import Checkpoint
 
 dist.init_process_group("gloo")

@@ -12,14 +12,15 @@ import socket
 import sys
 from datetime import timedelta
 
-import mlp
-import progress
 import torch
 import torch._dynamo
 import torch.distributed as dist
 from nvidia_resiliency_ext import inprocess
 from nvidia_resiliency_ext.inprocess.rank_assignment import FillGaps, MaxActiveWorldSize
 from torch.nn.parallel import DistributedDataParallel
+
+import mlp
+import progress
 
 WORKERS, SPARES = map(int, sys.argv[1:])
 HOST, POLL = "127.0.0.1", timedelta(milliseconds=10)

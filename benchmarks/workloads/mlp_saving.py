@@ -2,11 +2,12 @@
 
 import os
 
-import mlp
-import progress
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+
+import mlp
+import progress
 
 dist.init_process_group("gloo")
 model, optimizer = mlp.build()

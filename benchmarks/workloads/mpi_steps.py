@@ -1,5 +1,6 @@
 import numpy as np
 from mpi4py import MPI
+
 from step_log import repeat
 
 matrix = np.ones((256, 256))

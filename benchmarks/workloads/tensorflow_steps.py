@@ -1,4 +1,5 @@
 import tensorflow as tf
+
 from step_log import repeat
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
