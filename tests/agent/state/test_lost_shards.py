@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import resuming
+from support import journals, resuming
 from support.resuming import settings
 from support.sandbox import ROOT, wait_for
 
@@ -144,3 +144,28 @@ def test_a_node_dies_in_a_copy_that_takes_longer_than_many_steps(box, network):
     third.finish()
     [resumed] = resuming.resumed_steps(first.finish())
     assert 0 < resumed < reached - 20 and has_the_unbroken_result(box)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("script", "cases"),
+    [
+        ("sharded_checkpoint.py", "zero1 zero2-bf16 zero3 fsdp1 redundancy"),
+        ("sharded_trainer.py", "zero3-bf16-lora fsdp2"),
+        ("sharded_lightning.py", "zero2-bf16"),
+    ],
+)
+def test_each_kind_of_shard_outlives_its_node(box, network, script, cases):
+    journals.copy_scripts(box.work)
+    journal, cases = journals.Journal(box, "hang", pause=0.3), cases.split()
+    arguments = ("--nodes", 2, "--coordinator", "10.0.0.1:29400", "--resume", *NODE, script, *cases)
+    hosts = (network.add(f"host{number}", f"10.0.0.{number}") for number in range(1, 100))
+    first, second = (box.node(*arguments, host=next(hosts).enter, env=journal.env) for _ in "12")
+    for count in range(len(cases)):
+        journal.wait_for(lambda count=count: len(journal.entries("hanging")) > count, first)
+        second.signal_all(9)
+        second = box.node(*arguments, host=next(hosts).enter, env=journal.env)
+    second.finish()
+    assert first.finish().err.count("from a snapshot in memory") == len(cases), first.so_far()
+    assert journal.results() == journals.unbroken("--procs", 2, script, *cases)
+    assert box.json("status", first.run_id)["verified"] == "exact"
