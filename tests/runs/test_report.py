@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 
+from paceline.runs.restart_phases import PHASES
 from paceline.runs.timeline import Timeline
 from support.sandbox import PACELINE, ROOT
 
@@ -75,7 +76,8 @@ def test_a_run_with_a_crash_and_a_hang(box, look):
     """)
     box.run("--nodes=2", "--max-restarts=2", "--hang-timeout=3", "train.py")
     page, figures = look(), box.json("report")
-    assert page.locator(".label").all_inner_texts()[2:] == ["local-0", "local-1"]
+    lanes = ["local-0", "local-1", "attempt 1", "attempt 2"]
+    assert page.locator(".label").all_inner_texts()[2:] == lanes
     assert page.locator("h3").count() == 3 and page.locator("svg path").count() == 4
     crash, hang = page.locator("details").all_inner_texts()
     assert 'raise ValueError("bad batch")' in crash and "helpers.forever()" in hang
@@ -84,6 +86,44 @@ def test_a_run_with_a_crash_and_a_hang(box, look):
     assert sum(spent.values()) == pytest.approx(figures["ended"] - figures["created"], abs=0.01)
     assert spent["training"] > 4 and spent["stalls"] > 2 and spent["restarts"] > 0
     assert 95 <= large["mib"] - small["mib"] <= 105
+
+
+@pytest.mark.slow
+def test_each_wait_of_a_restart_is_in_its_own_phase(box, look):
+    box.script("""
+        import atexit, helpers, time, torch
+        from paceline.train import Checkpoint
+
+        class Slow:
+            def state_dict(self):
+                return {}
+
+            def load_state_dict(self, _):
+                time.sleep(0.6)
+
+        time.sleep(0.5 * helpers.attempt)
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        checkpoint = Checkpoint(model=model, optimizer=optimizer, slow=Slow())
+        time.sleep(0.7 * helpers.attempt)
+        for _ in range(5):
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            checkpoint.step()
+        if not helpers.attempt:
+            atexit.register(time.sleep, 1.5)
+            raise ValueError("bad batch")
+    """)
+    box.run("--procs=1", "--max-restarts=1", "--restart-delay=0.3", "train.py")
+    figures, last = box.json("report"), box.json("status")["last_restart"]
+    assert figures["restart_phases"] == [last] and last.pop("attempt") == 1
+    least = {"stopping": 0.1, "starting": 0.3, "set_up": 0.5, "restore": 0.6, "first_step": 0.7}
+    assert last.keys() == least.keys() and all(last[x] >= least[x] for x in least), last
+    assert sum(last.values()) < figures["seconds"]["restarts"] + 0.5  # none is counted twice
+    assert f"restore {last['restore']:.2f}s, first step " in box.paceline("status").out
+    bars = look().locator("section", has_text="What the restarts took").locator(".span").all()
+    assert [bar.get_attribute("title").partition(",")[0] for bar in bars] == [*PHASES.values()]
 
 
 @pytest.mark.slow

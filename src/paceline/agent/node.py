@@ -26,6 +26,7 @@ from .transport import pulse
 from .transport.link import Link, LinkConfig
 from .warm.manager import WarmStartManager
 from .workers import node_commands
+from .workers.restart_clock import RestartClock
 from .workers.worker_group import WorkerGroup
 from .workers.worker_spec import WorkerSpecs
 
@@ -101,6 +102,7 @@ class Node:
         self._specs = WorkerSpecs(context, framework)
         self._warm_start = WarmStartManager(context, self._specs.varying())
         self._group: WorkerGroup | None = None
+        self._restart_clock = RestartClock(context.log)
         self._credentials = link.admission.credentials
         self._trusted = self._credentials.token is not None
         self._folder = folder
@@ -501,6 +503,7 @@ class Node:
             self._tell,
             self._on_gone,
             self._trusted,
+            self._restart_clock,
         )
         specs = self._specs.for_attempt(membership, interface)
         self._group.start(specs, self._specs.rank_info(membership, interface), self._copier)

@@ -93,7 +93,7 @@ def status(reference: str | None, as_json: bool) -> None:
     started, took = _times(facts)
     pids = " ".join(f"{worker['rank']}:{worker['pid']}" for worker in facts["workers"])
     command = facts["command"] if isinstance(facts["command"], list) else []
-    repeated = facts["steps_repeated"]
+    repeated, restart = facts["steps_repeated"], history.phases.last()
     pace = narration.pace(history)
     if pace and history.attempts > 1:
         pace += ", counting the last attempt only"
@@ -118,6 +118,7 @@ def status(reference: str | None, as_json: bool) -> None:
         "rank:pid": pids,
         "start": history.start and narration.start(history.start),
         "last failure": history.failures and narration.headline(history.failures[-1]),
+        "last restart": restart and narration.restart(restart),
         "outputs": facts["output_dir"],
     }
     print(f"run {run.id} ({narration.plain(run.name, one_line=True)}): {_state(facts['state'])}")

@@ -10,6 +10,7 @@ from paceline.agent.decisions.slow_ranks import SlowRank
 from paceline.agent.formats.events import FINAL_STATES
 from paceline.agent.formats.records import Event
 from paceline.agent.formats.reports import Suspect
+from paceline.runs.restart_phases import RestartPhases
 from paceline.runs.step_account import StepAccount
 
 _RECENT = 20
@@ -107,6 +108,7 @@ class History:
     awaited: str = ""
     """What keeps the agents from the next attempt."""
     account: StepAccount = field(default_factory=StepAccount)
+    phases: RestartPhases = field(default_factory=RestartPhases)
     hold: Hold | None = None
     revision: int = 0
     """How often the user has asked for a restart."""
@@ -134,6 +136,7 @@ class History:
         kind = event["type"]
         self.last_heard = max(event["time"], self.last_heard or 0)
         self.account.add(event)
+        self.phases.add(event)
         if kind in ("left", "verdict"):
             self._lost = str(event.get("lost") or self._lost)
             self._lost_files = str(event.get("lost_files") or self._lost_files)

@@ -13,6 +13,7 @@ from paceline.agent.formats.records import Event
 from paceline.agent.warm import explanation
 from paceline.runs.history import Failure, History, awaited_by
 from paceline.runs.metrics import QUALITY, nature
+from paceline.runs.restart_phases import PHASES, Restart
 
 _CONTROL = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -54,6 +55,15 @@ def duration(seconds: float) -> str:
         return f"{max(seconds, 0):.1f}s"
     minutes, rest = divmod(int(seconds), 60)
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def short_duration(seconds: float) -> str:
+    return f"{seconds:.2f}s" if seconds < 10 else duration(seconds)
+
+
+def restart(restart: Restart) -> str:
+    phases = (f"{PHASES[name]} {short_duration(x)}" for name, x in restart.seconds.items())
+    return f"{short_duration(sum(restart.seconds.values()))}: {', '.join(phases)}"
 
 
 def headline(failure: Failure) -> str:

@@ -53,6 +53,7 @@ def kept_steps(run: Run, history: History) -> dict[str, Any]:
 
 def full_status(run: Run, history: History) -> dict[str, Any]:
     start = history.start or {}
+    restart = history.phases.last()
     running = [] if history.over or history.hold else sorted(history.workers.items())
     return {
         **run.identity(),
@@ -70,6 +71,7 @@ def full_status(run: Run, history: History) -> dict[str, Any]:
         "steps_per_second": history.steps_per_second,
         **kept_steps(run, history),
         "verified": history.account.verified,
+        "last_restart": restart and restart.to_json(),
         "lost": history.lost or None,
         "slow_rank": history.slow and history.slow._asdict(),
         "cause": history.failures[-1].to_json() if history.failures else None,

@@ -3,6 +3,7 @@ from __future__ import annotations
 import os
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -77,9 +78,10 @@ class Checkpoint:
         self._tenancy = Tenancy(self._loop, None if folder is None else Path(folder).absolute())
         home = _sagemaker.folder_for(self._tenancy.folder, keep)
         self._storage = Storage(home, model, optimizer, self._loop.shards)
-        self._agreement = Agreement(dist.new_group(backend="gloo") if world > 1 else None)
+        self._agreement = Agreement(self._tenancy.ranks.group)
         self._training = self._tenancy.training
-        with self._loop.loading_in_place():
+        timing = self._training.worker.timing_the_restore() if self._training else nullcontext()
+        with timing, self._loop.loading_in_place():
             self.resumed = self._resume(snapshots)
             """Whether a checkpoint or a snapshot was loaded."""
         self._tenancy.begin(self.resumed)

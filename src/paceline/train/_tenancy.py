@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from paceline.agent import emit
-from paceline.agent.libraries.torch.ranks import Ranks
 from paceline.train import _homes, _sagemaker
 
 
@@ -21,18 +20,18 @@ class Tenancy:
     def __init__(self, loop: Any, given: Path | None) -> None:
         self.training: Any = None
         """The runner's `Training`. None without a runner."""
-        self._loop, self._ranks = loop, Ranks()
+        self._loop, self.ranks = loop, emit.library("torch.ranks").Ranks()
         self._identity = loop.identify()
         self._steps = 0
         self._is_anothers = False
         folders = [given] if given else _homes.default_folders()
         self._runner = emit.resuming()
         self._take(folders[0])  # the first default folder stands for them all
-        homes = {path: _homes.read(path) for path in folders} if self._ranks.rank == 0 else {}
-        homes = self._ranks.gather(homes)[0]
+        homes = {path: _homes.read(path) for path in folders} if self.ranks.rank == 0 else {}
+        homes = self.ranks.gather(homes)[0]
         if given:  # the ranks may have been given different ones
             homes = {given: next(iter(homes.values()))}
-        if self._runner and self._runner.world_size == self._ranks.size:
+        if self._runner and self._runner.world_size == self.ranks.size:
             self.folder = self._recognise(homes, given)
         else:
             self.folder = given or self._choose_alone(homes)
@@ -43,7 +42,7 @@ class Tenancy:
         if earlier and has_resumed and earlier._steps:
             before, now = earlier._identity, self._identity
             is_another = (before.weights, before.loops) != (now.weights, now.loops)
-            self._is_anothers = self._ranks.gather(is_another)[0]
+            self._is_anothers = self.ranks.gather(is_another)[0]
         if self.training:
             self._runner.after_an_error = self.training.failed
             self.training.series.is_on &= not Tenancy._are_side_by_side
@@ -83,7 +82,7 @@ class Tenancy:
     def _take(self, folder: Path) -> None:
         """On SageMaker, each instance has a copy of its own."""
         is_needed = not _sagemaker.folder_for(folder, keep=1).is_uploaded
-        emit.library("torch.own_folder").take(str(folder), self._runner, self._ranks, is_needed)
+        emit.library("torch.own_folder").take(str(folder), self._runner, self.ranks, is_needed)
 
     def _choose_alone(self, homes: dict[Path, _homes.Contents]) -> Path:
         found = _homes.find(homes, _homes.owner(self._identity), Tenancy._holders)
@@ -91,7 +90,7 @@ class Tenancy:
 
     def _new_folder(self, homes: dict[Path, _homes.Contents], taken: set[Path]) -> Path:
         folder, first = _homes.unused(homes, {*taken, *Tenancy._holders}), next(iter(homes))
-        if folder != first and self._ranks.rank == 0:
+        if folder != first and self.ranks.rank == 0:
             emit.note(
                 f"{first} belongs to another training, so this one saves into {folder.name}. To go "
                 "on from the other, give its folder to Checkpoint"
@@ -107,10 +106,10 @@ class Tenancy:
         starting, first = self.training.starting, next(iter(homes))
         if given:
             if starting.is_all_unwanted and homes[given].steps is not None:
-                if self._ranks.rank == 0:
+                if self.ranks.rank == 0:
                     aside = _homes.set_aside(given, f"before-{self._runner.options.run}")
                     emit.note(f"--fresh: the earlier checkpoints are set aside in {aside}")
-                self._ranks.gather(None)
+                self.ranks.gather(None)
             return given
         if starting.continued():
             return first.with_name(starting.origin.home or first.name)

@@ -31,6 +31,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "metrics": {"values": dict, "step": int},
     "node": {"name": str, "hardware": str},
     "note": {"level": str, "text": str},
+    "phases": {"attempt": int, "node": int, "seconds": {str: float}},
     "platform": {"state": str, "text": str},
     "progress": {"attempt": int, "node": int, "memory": {str: int}, "pace": (dict, _NONE)},
     "recap": {"values": dict},

@@ -216,6 +216,13 @@ class Resumed(NamedTuple):
     """Set in a second event, which counts no steps, once a step has shown it."""
 
 
+class FirstStepTaken(NamedTuple):
+    """With the seconds of two phases of a restart. None if the script resumes by itself."""
+
+    restore: Optional[float]
+    first_step: Optional[float]
+
+
 class TrainingOpened(NamedTuple):
     training: str
     folder: str
@@ -384,6 +391,7 @@ FromWorker = Union[
     NoteForUser,
     NotFinite,
     Resumed,
+    FirstStepTaken,
     TrainingOpened,
     TrainingSaved,
     SaveSnapshot,

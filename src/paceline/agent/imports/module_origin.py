@@ -51,6 +51,7 @@ class ModuleOrigins:
 
     def __init__(self) -> None:
         sites = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
+        sites.append(os.path.dirname(OURS.rstrip(os.sep)))  # also if it was sent with the job
         self._sites = tuple(os.path.realpath(path) + os.sep for path in sites)
         self._standard = os.path.realpath(os.path.dirname(os.__file__)) + os.sep
         self._native = tuple(

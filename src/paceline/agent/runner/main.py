@@ -41,6 +41,7 @@ def main(command: list[str]) -> None:
     atexit.register(_call_each, exit_handlers)  # registered first, so run last
     channel = Channel(CHANNEL_FD)
     greeting = channel.receive(parse_greeting)
+    sys.meta_path.append(OwnPackage())
     preloaded = None
     if isinstance(greeting, BecomeTemplate):
         from ..template import after_fork  # before the user's folder is on sys.path
@@ -89,7 +90,6 @@ def _work(
 
     ending.secrets[:] = greeting.secrets
     earlier = EarlierAttempts(greeting.first_attempt_at, time.time())
-    sys.meta_path.append(OwnPackage())
     if greeting.local_rank and "PYTHONBREAKPOINT" not in os.environ:
         sys.breakpointhook = _skip_breakpoint
 
@@ -110,6 +110,7 @@ def _work(
         probe.stepped()
         locks.stepped()
         if probe.steps.count == 1:
+            resuming.first_step_taken()
             recorder.settle()
             tell_own_files()
             probe.check_for_distribute()

@@ -11,10 +11,12 @@ import sys
 import time
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Callable, NoReturn
 
 from ..formats.worker_messages import (
+    FirstStepTaken,
     FromWorker,
     NoteForUser,
     Resumed,
@@ -63,6 +65,8 @@ class Resuming:
         self._first_step: FirstStep | None = None
         self._optimizer: int | None = None
         self._steps_of_others = 0
+        self._restore_time = 0.0
+        self._restored_at: float | None = None
 
     @property
     def is_ours(self) -> bool:
@@ -94,6 +98,21 @@ class Resuming:
         self._tell(refusal)
         while True:  # the agent kills us; exiting would look like a failure to our peers
             time.sleep(1)
+
+    @contextlib.contextmanager
+    def timing_the_restore(self) -> Iterator[None]:
+        before, began = self._restore_time, time.monotonic()
+        yield
+        self._restored_at = time.monotonic()
+        self._restore_time = before + self._restored_at - began  # so a nested one counts once
+
+    def first_step_taken(self) -> None:
+        if self.local_rank:
+            return
+        if self._restored_at is None:
+            self._tell(FirstStepTaken(None, None))
+        else:
+            self._tell(FirstStepTaken(self._restore_time, time.monotonic() - self._restored_at))
 
     def began(self, key: str, step: int, source: str, why_not: str, interval: int) -> None:
         self._keys[key] += 1

@@ -311,6 +311,9 @@ class WorkerHandle(Protocol):
     def refuse(self, refusal: StateRefused) -> NoReturn:
         """End this attempt, at no cost in restarts."""
 
+    def timing_the_restore(self) -> AbstractContextManager[None]:
+        """Around each part of it. The first step begins where the last one ends."""
+
     def began(self, key: str, step: int, source: str, why_not: str, interval: int) -> None:
         """`source`: what the state came from, in words. `why_not`: why there was none to use.
 

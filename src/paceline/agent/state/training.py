@@ -78,8 +78,9 @@ class Training:
     def resume(self, named: NamedCheckpoint | None, trainer: Trainer) -> Start:
         """For a trainer. Decide where training goes on, and say what the loop must load."""
         self._trainer = trainer
-        self.starting.recognise(named)
-        return self.open(self.starting.choose(), self.starting.folder)
+        with self.worker.timing_the_restore():
+            self.starting.recognise(named)
+            return self.open(self.starting.choose(), self.starting.folder)
 
     def open(self, start: Start, folder: str, is_a_loops: bool = False) -> Start:
         """`folder`: where its snapshots go on disk."""
@@ -171,6 +172,10 @@ class Training:
 
     def check(self) -> None:
         """Once everything is restored. The next step is then on trial."""
+        with self.worker.timing_the_restore():
+            self._check()
+
+    def _check(self) -> None:
         start, state = self.start, self.saved_state()
         self._arrays.between_steps()
         if start.checkpoint and not (self._is_a_loops or self._arrays.are_finite()):
@@ -286,7 +291,8 @@ class Training:
     def loading(self) -> Iterator[None]:
         """A load that fails leaves a mixture, so only a new attempt can go on without the state."""
         try:
-            yield
+            with self.worker.timing_the_restore():
+                yield
         except Exception as error:
             if self.start.is_the_scripts or not self.start.source or not _may_be_the_state(error):
                 raise

@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 
 from ..imports import process_state
-from ..imports.module_origin import OWN, STANDARD, ModuleOrigins, OwnPackage, lineage, top_level
+from ..imports.module_origin import OWN, STANDARD, ModuleOrigins, lineage, top_level
 from . import scan
 from .evaluation import UNKNOWN, evaluate, imported_value
 from .messages import Prediction
@@ -381,7 +381,7 @@ def _find(name: str) -> ModuleSpec | None:
     parent = name.rpartition(".")[0]
     try:
         if not parent:
-            return importlib.util.find_spec(name) or OwnPackage.find_spec(name)
+            return importlib.util.find_spec(name)
         folders = getattr(_find(parent), "submodule_search_locations", None)
         # By its last name alone, since a namespace package would look its parent up.
         return PathFinder.find_spec(name.rpartition(".")[2], _listed(folders)) if folders else None

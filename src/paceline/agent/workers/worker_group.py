@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 import time
 from typing import TYPE_CHECKING, Callable, Protocol
@@ -20,9 +21,11 @@ from ..system.loop import Timer
 from ..system.oom import OomCounter
 from ..warm.manager import Start, WarmStartManager
 from . import code_digests, last_state, periodic_saves
+from .death_watch import DeathWatch
 from .leftovers import Leftovers, Lingering
 from .metrics import MetricsRecorder
 from .polling import ProgressPoller
+from .restart_clock import RestartClock
 from .shutdown import SHORT_GRACE_TIME, Shutdown
 from .stack_collector import StackCollector
 from .work import WorkLedger
@@ -55,6 +58,7 @@ class WorkerGroup:
         tell: Callable[[NodeNews], None],
         on_gone: Callable[[Work], None],
         has_a_token: bool,
+        clock: RestartClock,
     ) -> None:
         self._context = context
         self._membership = membership
@@ -63,6 +67,7 @@ class WorkerGroup:
         self._tell = tell
         self._on_gone = on_gone
         self._has_a_token = has_a_token
+        self._clock = clock
         self._began = time.time()
         self._oom = OomCounter()
         self._workers: list[Worker] = []
@@ -70,7 +75,8 @@ class WorkerGroup:
         self._lingering = Lingering(context, self._workers, self._on_progress)
         self._metrics = MetricsRecorder(context, membership, self._workers, tell)
         self._saves = periodic_saves.PeriodicSaves(context)
-        self._helpers: list[_Helper] = [self._metrics, self._saves]
+        self._deaths = DeathWatch(context.loop, self._workers, self._on_exit)
+        self._helpers: list[_Helper] = [self._metrics, self._saves, self._deaths]
         self._work = WorkLedger()
         self._starting = True
         self.has_a_deadline = False
@@ -106,6 +112,7 @@ class WorkerGroup:
         if self._shutdown is None:
             self._shutdown = Shutdown(self._context, stop_mode, self._membership.nodes, self._tell)
             self._metrics.note_trouble()
+            self._deaths.close()
             self._service.halt()
             if self._copier:
                 self._copier.cancel()
@@ -145,7 +152,7 @@ class WorkerGroup:
         self._starting, self._context.snapshots.failed_save = False, ""
         children = self._context.children
         for worker in self._workers:
-            on_exit = self._on_exit(worker)
+            on_exit = functools.partial(self._on_exit, worker)
             if start.pids:
                 pid = start.pids[worker.local_rank]
                 children.adopt(pid, on_exit)
@@ -189,6 +196,7 @@ class WorkerGroup:
                 framework=self._context.config.framework,
                 **start.explanation,
             )
+            self._clock.started(self._membership)
         self._check()
 
     def _resume_options(self) -> ResumeOptions:
@@ -285,6 +293,8 @@ class WorkerGroup:
             self._metrics.note_not_finite(worker, message)
         elif isinstance(message, worker_messages.Resumed):
             log.event("resumed", attempt=self._membership.attempt, **message._asdict())
+        elif isinstance(message, worker_messages.FirstStepTaken):
+            self._clock.stepped(self._membership, message)
         elif isinstance(message, (worker_messages.TrainingOpened, worker_messages.TrainingSaved)):
             self._context.snapshots.hear(message)
             self._saves.hear(message)
@@ -366,19 +376,19 @@ class WorkerGroup:
             self._warm_start.mismatch(mismatch)
             self._tell(protocol.Redo())
 
-    def _on_exit(self, worker: Worker) -> Callable[[int], None]:
-        def exited(code: int) -> None:
-            code = worker.aborted_with or code
-            if report := worker.exited(code, code == -signal.SIGKILL and self._oom.rose()):
-                self._report(worker, report)
-            self._last_seen(worker, worker.snapshot_after_exit())
-            if code == 0 and not self._shutdown:
-                self._service.finished(worker.local_rank)
-                if worker.rank == 0:
-                    self._metrics.note_success()
-            self._check()
-
-        return exited
+    def _on_exit(self, worker: Worker, code: int) -> None:
+        """After an early notice it is waited for as a leftover, until its memory is free."""
+        if not worker.alive:
+            return
+        code = worker.aborted_with or code
+        if report := worker.exited(code, code == -signal.SIGKILL and self._oom.rose()):
+            self._report(worker, report)
+        self._last_seen(worker, worker.snapshot_after_exit())
+        if code == 0 and not self._shutdown:
+            self._service.finished(worker.local_rank)
+            if worker.rank == 0:
+                self._metrics.note_success()
+        self._check()
 
     def _report(self, worker: Worker, report: Report) -> None:
         worker.report = report
@@ -439,4 +449,7 @@ class WorkerGroup:
             self._work.note_output(tail)
         while self._workers:
             self._workers.pop(0).close()
+        self._clock.stopped(
+            self._membership.attempt, self._shutdown.waited if self._shutdown else 0
+        )
         self._on_gone(self._work.total())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import shlex
+import statistics
 import time
 from collections import Counter
 from typing import Any
@@ -11,10 +12,11 @@ from xml.etree.ElementTree import Element
 
 from paceline.runs import narration
 from paceline.runs.history import Failure
-from paceline.runs.narration import counted, duration, figure
+from paceline.runs.narration import counted, duration, figure, short_duration
 from paceline.runs.report import charts
 from paceline.runs.report.charts import Scale
 from paceline.runs.report.page import document, facts, moment, section, table, tag
+from paceline.runs.restart_phases import PHASES, Restart
 from paceline.runs.run import Run
 from paceline.runs.timeline import Attempt, Span, Timeline
 from paceline.runs.views import kept_steps
@@ -51,11 +53,12 @@ class Report:
             "slow_ranks": [
                 {"attempt": x.number, **x.slow._asdict()} for x in timeline.attempts if x.slow
             ],
+            "restart_phases": [restart.to_json() for restart in self._history.phases.all()],
             "failures": [failure.to_json() for failure in self._history.failures],
         }
 
     def to_html(self) -> bytes:
-        parts = (self._heading, self._time, self._slow, self._curves, self._memory)
+        parts = (self._heading, self._time, self._restarts, self._slow, self._curves, self._memory)
         body = [part() for part in (*parts, self._failures, self._attempts)]
         return document(f"{self._run.name} ({self._run.id})", *body)
 
@@ -167,6 +170,28 @@ class Report:
             for kind, start, end in spans
         ]
 
+    def _restarts(self) -> Element | None:
+        restarts = self._history.phases.all()
+        if not restarts:
+            return None
+        shown = restarts[-_OPEN_ROWS:]
+        scale = Scale(0, max(sum(x.seconds.values()) for x in shown))
+        rows = [(f"attempt {x.attempt}", _phases(x, scale)) for x in shown]
+        legend = []
+        for index, (name, words) in enumerate(PHASES.items()):
+            if times := [x.seconds[name] for x in restarts if name in x.seconds]:
+                median = tag("span.note", short_duration(statistics.median(times)))
+                legend.append(tag("li", words, median, style=charts.colour(index)))
+        note = (
+            "Each runs from when the old workers were told to end until the new ones' first step."
+        )
+        if len(restarts) > len(shown):
+            note += f" These are the last {len(shown)} of {len(restarts)}."
+        if len(restarts) > 1:
+            note += " The times below are the medians of all."
+        lanes = charts.lanes(rows, charts.axis(scale, scale.clock_ticks()))
+        return section("What the restarts took", lanes, tag("ul.legend", *legend), note=note)
+
     def _slow(self) -> Element | None:
         found = [(x.number, x.slow) for x in self._timeline.attempts if x.slow]
         if not found:
@@ -242,6 +267,16 @@ class Report:
             str(attempt.pace["steps"]) if attempt.pace else "",
             attempt.failure.kind if attempt.failure else ending,
         ]
+
+
+def _phases(restart: Restart, scale: Scale) -> list[Element]:
+    marks, start = [], 0.0
+    for name, seconds in restart.seconds.items():
+        style = f"{scale.place(start, start + seconds)};{charts.colour(list(PHASES).index(name))}"
+        title = f"{PHASES[name]}, {short_duration(seconds)}"
+        marks.append(tag("div.span", style=style, title=title))
+        start += seconds
+    return marks
 
 
 def _failure(failure: Failure, unfolded: bool) -> Element:

@@ -50,7 +50,8 @@ class Ranks:
     def __init__(self) -> None:
         self.size = world_size()
         self.rank = 0
-        self._group = None
+        self.group = None
+        """Only for the script's main thread, since all ranks must call it in one order."""
         self._ballot = torch.empty(0, device="cpu")
         self._work: Any = None
         if self.size > 1:
@@ -59,26 +60,26 @@ class Ranks:
             if default not in _groups:
                 _groups.clear()
                 _groups[default] = dist.new_group(backend="gloo")
-            self._group = _groups[default]
+            self.group = _groups[default]
             atexit.register(self._finish)
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
-        if self._group:
-            dist.all_gather_object(values, value, self._group)
+        if self.group:
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def exchange(self, sent: Transfers, received: Transfers) -> None:
-        works = [dist.irecv(x, rank, self._group, tag) for rank, tag, x in _messages(received)]
-        works += [dist.isend(x, rank, self._group, tag) for rank, tag, x in _messages(sent)]
+        works = [dist.irecv(x, rank, self.group, tag) for rank, tag, x in _messages(received)]
+        works += [dist.isend(x, rank, self.group, tag) for rank, tag, x in _messages(sent)]
         for work in filter(None, works):
             work.wait()
 
     def vote(self, numbers: Sequence[int]) -> None:
         """It waits for nobody. By the next step the others have voted too."""
         self._ballot = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        if self._group:
-            self._work = dist.all_reduce(self._ballot, dist.ReduceOp.MAX, self._group, True)
+        if self.group:
+            self._work = dist.all_reduce(self._ballot, dist.ReduceOp.MAX, self.group, True)
 
     def count_votes(self) -> list[int]:
         """The highest of each number."""
@@ -92,5 +93,5 @@ class Ranks:
         if self._work:
             with contextlib.suppress(RuntimeError):
                 self._work.wait(datetime.timedelta(seconds=1))
-        self._work = self._group = None
+        self._work = self.group = None
         _groups.clear()

@@ -25,6 +25,7 @@ from ...state.training import Training
 from ..torch import (
     data_cursor,
     data_identity,
+    first_broadcast,
     model_parts,
     models,
     optimizer_parts,
@@ -185,6 +186,7 @@ class _TrainerLoop:
         if start.snapshot and not start.checkpoint:
             for name in ("_load_from_checkpoint", "_load_scaler"):
                 self._replace(name, _do_nothing)
+            self._stub.enter_context(first_broadcast.skipped(lambda: trainer.model, self.ranks))
             return training.starting.folder
         if start.checkpoint and not start.is_the_scripts:
             self._replace("_load_from_checkpoint", self._load_weights)

@@ -1,0 +1,53 @@
+"""Notices that a signal has killed a large worker, while the kernel is still freeing its memory.
+
+Only after that do its sockets close and its parent hear of it. The other workers take as long
+to end, and can do so meanwhile.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+from collections.abc import Sequence
+from typing import Callable
+
+from ..system.loop import Loop
+from .worker import Worker
+
+_LARGE = 1 << 30
+"""In bytes. A smaller worker is gone before a look would show it."""
+_OFTEN, _SELDOM = 0.05, 1.0
+_FLAGS, _PAGES, _STATUS = 6, 21, 49  # in /proc/PID/stat, counted from its state
+_EXITING, _SIGNAL = 4, 0x7F
+
+
+class DeathWatch:
+    def __init__(
+        self, loop: Loop, workers: Sequence[Worker], on_death: Callable[[Worker, int], None]
+    ) -> None:
+        """`on_death` gets the exit code that the worker is going to have."""
+        self._loop, self._workers, self._on_death = loop, workers, on_death
+        self._timer = loop.after(_SELDOM, self._look)
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _look(self) -> None:
+        found = {worker: _read(worker.pid) for worker in self._workers if worker.alive}
+        is_large = any(size >= _LARGE for size, _ in found.values())
+        self._timer = self._loop.after(_OFTEN if is_large else _SELDOM, self._look)
+        for worker, (_, number) in found.items():
+            if number:
+                self._on_death(worker, -number)
+
+
+def _read(pid: int) -> tuple[int, int]:
+    """Its resident bytes, and the signal that it is dying of. Each is 0 if there is none."""
+    with (
+        contextlib.suppress(OSError, IndexError),
+        open(f"/proc/{pid}/task/{pid}/stat", "rb") as file,
+    ):
+        fields = file.read().rpartition(b")")[2].split()
+        is_exiting = int(fields[_FLAGS]) & _EXITING  # a stopped process has a status too
+        return int(fields[_PAGES]) * mmap.PAGESIZE, is_exiting and int(fields[_STATUS]) & _SIGNAL
+    return 0, 0
