@@ -48,6 +48,7 @@ bench: .venv/engines.done .venv/peers.done compiled
 	$(BIN)/python benchmarks/kills.py gpt2-trainer --rounds 2
 	$(BIN)/python benchmarks/kills.py mlp --nodes
 	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python benchmarks/shards.py
 	$(BIN)/python benchmarks/one_machine.py
 	$(BIN)/python benchmarks/first_launch.py
 	$(BIN)/python benchmarks/saves.py

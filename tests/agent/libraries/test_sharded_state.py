@@ -131,6 +131,42 @@ def test_checkpoint_refuses_shards_that_it_cannot_use(box):
     assert "model= must be the engine" in refusal(2)
 
 
+@soak
+def test_what_keeps_further_state_is_named(box):
+    box.script("""
+        import torch
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        from torch.nn import Linear
+        import deepspeed
+        from deepspeed.moe.layer import MoE
+        from paceline.train import Checkpoint
+
+        deepspeed.ops.__compatible_ops__ = {}
+        deepspeed.init_distributed("gloo")
+
+        def engine(model):
+            optimizer, config = torch.optim.AdamW(model.parameters()), {"train_batch_size": 1}
+            return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], None
+
+        def overlapped(model):
+            given = model.parameters(), torch.optim.AdamW
+            return model, ZeroRedundancyOptimizer(*given, overlap_with_ddp=True)
+
+        for model, optimizer in [
+            overlapped(Linear(2, 2)),
+            engine(MoE(2, Linear(2, 2), num_experts=2)),
+            engine(deepspeed.PipelineModule([Linear(2, 2)], num_stages=1)),
+        ]:
+            try:
+                Checkpoint(model=model, optimizer=optimizer)
+            except ValueError as error:
+                print(error)
+    """)
+    out = box.run("train.py").out
+    for feature in ("overlap_with_ddp", "mixture of experts", "PipelineEngine"):
+        assert f"{feature} is not covered" in out
+
+
 def test_a_step_of_several_groups_or_of_two_optimisers_counts_once(box):
     box.script("""
         import torch

@@ -169,3 +169,19 @@ def test_each_kind_of_shard_outlives_its_node(box, network, script, cases):
     assert first.finish().err.count("from a snapshot in memory") == len(cases), first.so_far()
     assert journal.results() == journals.unbroken("--procs", 2, script, *cases)
     assert box.json("status", first.run_id)["verified"] == "exact"
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("fsdp2", "resumed at step [1-9].* that 2 ranks took"),
+        ("fsdp1", "its 2 shards cannot be cut anew for another number of ranks"),
+    ],
+)
+def test_a_trainer_on_another_number_of_ranks(box, case, expected):
+    journals.copy_scripts(box.work)
+    arguments = ("--resume", "--max-restarts", 0, *NODE, "sharded_trainer.py", case)
+    journals.follow(box, "run", "--procs", 2, *arguments, faults="kill", pause=0.3, code=None)
+    again = journals.follow(box, "run", "--procs", 3, *arguments)
+    assert re.search(expected, again.result.err), again.result
