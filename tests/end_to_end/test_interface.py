@@ -68,7 +68,8 @@ def test_the_public_interface_is_the_pinned_one(box):
             helpers.mark("up")
             helpers.forever()
     """)
-    given = set(box.run("train.py").lines()[0].split()) - box.env.keys() - {"LC_CTYPE"}
+    given = set(box.run("train.py").lines()[0].split()) - box.env.keys()
+    given -= {"LC_CTYPE", "TORCHINDUCTOR_CACHE_DIR"}  # these depend on the machine
     found |= {f"variable {name}" for name in given}
     found |= keys("json logs", json.loads(box.paceline("logs", "--json").out))
     box.write("job.yaml", "command: train.py")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from paceline.agent.formats.records import Event
@@ -27,16 +27,15 @@ class Restart(NamedTuple):
         return {"attempt": self.attempt, **{name: self.seconds.get(name) for name in PHASES}}
 
 
+@dataclass
 class RestartPhases:
-    def __init__(self) -> None:
-        self._by_attempt: dict[int, dict[int, dict[str, float]]] = defaultdict(dict)
-        """Then by node."""
+    _by_attempt: dict[int, dict[int, dict[str, float]]] = field(default_factory=dict)
+    """Then by node."""
 
     def add(self, event: Event) -> None:
         if event["type"] == "phases":
-            self._by_attempt[event["attempt"]].setdefault(event["node"], {}).update(
-                event["seconds"]
-            )
+            by_node = self._by_attempt.setdefault(event["attempt"], {})
+            by_node.setdefault(event["node"], {}).update(event["seconds"])
 
     def all(self) -> list[Restart]:
         return [self._of(attempt) for attempt in sorted(self._by_attempt)]

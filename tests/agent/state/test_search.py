@@ -101,6 +101,18 @@ def test_a_value_that_went_back_to_its_first_is_not_left_as_a_hook_sets_it():
     assert new.rate == 1
 
 
+def test_a_class_comes_back_though_its_first_object_is_made_anew():
+    def begin(x):
+        x.history, x.lists = [(0, 1.0)], [[]]
+
+    def train(x):
+        x.history.append((1, 0.5))
+        x.table = collections.defaultdict(list)
+
+    _, new = carried_over(Holder, train, begin)
+    assert new.history == [(0, 1.0), (1, 0.5)] and new.table["any"] == []
+
+
 def test_a_table_by_the_ids_of_parameters_finds_the_new_ones():
     def make():
         layer = torch.nn.Linear(1, 1)

@@ -30,7 +30,8 @@ class Absent:
 
 OPAQUE, RESOURCE = ("opaque",), ("resource",)
 """Neither is stored. The second is a file, a client or the like."""
-_CALLABLES = (type, FunctionType, BuiltinFunctionType, MethodType, CellType, functools.partial)
+_UNNUMBERED = -1
+_CALLABLES = (FunctionType, BuiltinFunctionType, MethodType, CellType, functools.partial)
 _VALUE_MODULES = ("numpy", "pathlib", "decimal", "fractions", "array")
 _VALUE_NAMES = {"dtype", "device", "Size", "range", "slice", "bytearray"}
 
@@ -55,6 +56,7 @@ class Encoder:
         self._packages = packages
         self._frozen = frozen
         self._numbers: dict[int, int] = {}
+        self._classes: dict[type, tuple[Any, ...]] = {}
         self._kept: list[object] = []  # so that no id is used twice
 
     def encode(self, value: Any, where: str) -> Any:
@@ -65,6 +67,8 @@ class Encoder:
             return "known", self._paths[id(value)]
         if id(value) in self._numbers:
             return "again", self._numbers[id(value)]
+        if isinstance(value, type):
+            return self._class(value, where)
         number = self._numbers[id(value)] = len(self._kept)
         self._kept.append(value)
         node = self._encode(value, where)
@@ -84,6 +88,13 @@ class Encoder:
         if SCALARS.issuperset(map(type, container)):
             return list(container)
         return [self.encode(item, where) for item in [*container]]
+
+    def _class(self, kind: type, where: str) -> tuple[Any, ...]:
+        """In full each time, since decoding skips the class of an object that is there already."""
+        if kind not in self._classes:
+            node = self._callable(kind, where)
+            self._classes[kind] = node if node is OPAQUE else (node[0], _UNNUMBERED, *node[1:])
+        return self._classes[kind]
 
     def _encode(self, value: Any, where: str) -> tuple[Any, ...]:
         kind, leaves = type(value), self._leaves
