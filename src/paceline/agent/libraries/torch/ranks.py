@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import datetime
+import pickle
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from ...state.interface import Transfers
 T = TypeVar("T")
 
 _LARGEST_MESSAGE = 1 << 28
+_SMALL = 4096
 
 _groups: dict[object, Any] = {}
 """Ours, by the script's default group. A script that trains many times needs only one."""
@@ -64,9 +66,18 @@ class Ranks:
             atexit.register(self._finish)
 
     def gather(self, value: T) -> list[T]:
+        """Small values take one round. `all_gather_object` takes two, and a resume has dozens."""
         values = [value] * self.size
-        if self.group:
-            dist.all_gather_object(values, value, self.group)
+        if not self.group:
+            return values
+        data = pickle.dumps(value)
+        data = data if len(data) <= _SMALL else b""
+        own = torch.frombuffer(bytearray(data.ljust(_SMALL, b"\0")), dtype=torch.uint8)
+        rooms = [bytearray(_SMALL) for _ in values]
+        dist.all_gather([torch.frombuffer(x, dtype=torch.uint8) for x in rooms], own, self.group)
+        if all(room[0] for room in rooms):
+            return [pickle.loads(room) for room in rooms]
+        dist.all_gather_object(values, value, self.group)
         return values
 
     def exchange(self, sent: Transfers, received: Transfers) -> None:
