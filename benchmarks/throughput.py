@@ -32,18 +32,19 @@ LAUNCHERS = {
     "paceline": [str(BIN / "paceline"), "torchrun"],
     "torchrun": [str(BIN / "torchrun")],
 }
-WORKERS = 2
 TURN = 0.2
 """Seconds."""
 WARM_UP = 12
 """Steps, in which the snapshots' memory is prepared."""
+SETTLING = 20
+"""Seconds after those. By then Paceline has learnt the imports, and looks at the job less often."""
 
 
-def start(stack: contextlib.ExitStack, launcher: str, workload: str, home: str):
+def start(stack: contextlib.ExitStack, launcher: str, workload: str, home: str, workers: int):
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     steps = Steps(Path(folder, "steps"))
     script, *arguments = workload.split()
-    line = [*LAUNCHERS[launcher], "--standalone", f"--nproc-per-node={WORKERS}", "--max-restarts=1"]
+    line = [*LAUNCHERS[launcher], "--standalone", f"--nproc-per-node={workers}", "--max-restarts=1"]
     line = ["env", "-C", folder, *line, str(WORKLOADS / script), *arguments]
     env = {"STEP_LOG": str(steps.path), "PACELINE_HOME": home, "OMP_NUM_THREADS": "1"}
     return steps, stack.enter_context(launched(line, env, Path(folder, "output")))
@@ -74,14 +75,17 @@ def steps_at(steps: Steps, moment: float) -> float:
     return done + (moment - times[done - 1]) / (times[done] - times[done - 1])
 
 
-def rates(launchers: list[str], workload: str, home: str, seconds: float) -> list[float]:
+def rates(
+    launchers: list[str], workload: str, home: str, options: argparse.Namespace
+) -> list[float]:
     with contextlib.ExitStack() as stack:
-        logs, processes = zip(*(start(stack, x, workload, home) for x in launchers), strict=True)
+        jobs = [start(stack, x, workload, home, options.workers) for x in launchers]
+        logs, processes = zip(*jobs, strict=True)
         for steps in logs:
             steps.wait_for(WARM_UP)
-        share_the_cores(processes, 2)
+        share_the_cores(processes, SETTLING)
         began = time.monotonic()
-        share_the_cores(processes, seconds)
+        share_the_cores(processes, options.seconds)
         ended = time.monotonic()
         for steps in logs:
             steps.refresh()
@@ -92,8 +96,9 @@ def rates(launchers: list[str], workload: str, home: str, seconds: float) -> lis
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES)[:-1], help=", ".join(CASES))
-    parser.add_argument("--rounds", type=int, default=5, help="launches of each pair")
-    parser.add_argument("--seconds", type=float, default=15, help="measured in each")
+    parser.add_argument("--rounds", type=int, default=3, help="launches of each pair")
+    parser.add_argument("--seconds", type=float, default=30, help="measured in each")
+    parser.add_argument("--workers", type=int, default=2, help="of each job")
     parser.add_argument(
         "--sides",
         nargs=2,
@@ -106,14 +111,9 @@ def main() -> None:
     for title, workload in (CASES[name] for name in options.cases):
         pairs = []
         with tempfile.TemporaryDirectory() as home:
-            with contextlib.ExitStack() as stack:
-                # A first launch builds a better template, once, which is no cost of snapshots.
-                start(stack, "resume", workload, home)[0].wait_for(WARM_UP)
             for number in range(options.rounds):
                 order = -1 if number % 2 else 1
-                pairs.append(
-                    rates(options.sides[::order], workload, home, options.seconds)[::order]
-                )
+                pairs.append(rates(options.sides[::order], workload, home, options)[::order])
                 print(title, pairs[-1], file=sys.stderr)
         medians = (f"{statistics.median(side):.3g}" for side in zip(*pairs, strict=True))
         ratio = spread([second / first for first, second in pairs], "x", digits=3)

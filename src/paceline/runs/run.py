@@ -28,7 +28,6 @@ FORMAT = 1
 RECORD = "run.json"
 
 _SUMMARY = "summary.json"
-_POLL, _SLOWEST_POLL = 0.03, 0.1
 _STACKS_TIMEOUT = 15.0
 _SUBMISSION = 10.0  # a run this young may still be being submitted by another process
 
@@ -132,19 +131,17 @@ class Run:
 
     def _chunks(self, follow: bool, events_only: bool) -> Iterator[Chunk | None]:
         logs = self.backend.logs(events_only)
-        last_round, pause = not follow, _POLL
+        last_round, began = not follow, time.monotonic()
         while True:
             if chunks := logs.read():
                 yield from chunks
-                pause = _POLL
                 continue
             if last_round:
                 return
             yield None
             last_round = not self._active()
             if not last_round:
-                logs.wait(pause)
-                pause = min(pause * 1.5, _SLOWEST_POLL)
+                logs.wait(_pause(time.monotonic() - began))
 
     def _decode(
         self, chunks: Iterable[Chunk | None], is_whole: bool
@@ -221,7 +218,7 @@ class Run:
             waited = time.monotonic() - began
             if timeout is not None and waited >= timeout:
                 return False
-            time.sleep(min(_POLL + waited / 100, 0.25))
+            time.sleep(_pause(waited))
         return True
 
     def holds(self, path: str | None) -> bool:
@@ -276,3 +273,8 @@ def _is_summary(state: dict[str, Any]) -> bool:
         and isinstance(state["ended"], float)
         and isinstance(state["exit_code"], int)
     )
+
+
+def _pause(waited: float) -> float:
+    """A short run is seen to end at once, and a long one costs little to watch."""
+    return min(0.03 + waited / 100, 0.2)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 _LEAST_SHARE = 0.15
 _LEAST_SAMPLES = 30
 _NOISE = 2.5  # over the root of the samples: 3.5 standard errors of a difference between shares
-_MEMORY = 4000  # samples, some three minutes
+_MEMORY = 1000  # samples, some three minutes
 
 
 class SlowRank(NamedTuple):

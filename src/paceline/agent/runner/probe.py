@@ -41,6 +41,7 @@ _MOST_NAMES = 1000
 _TOLD_AT_ONCE = frozenset({1, 2, 4, 8, 16, 32, 64})
 """These steps, since an attempt may be over before its first pulse."""
 # Uneven, so that the samples do not fall in step with the script.
+_FIRST_SAMPLES = 200
 _SAMPLE_PAUSES = (0.031, 0.067, 0.043, 0.059, 0.037, 0.071, 0.047)
 
 
@@ -73,7 +74,9 @@ class Probe:
         self._modules = len(sys.modules)
         self._was_importing = False
         self._alone = os.environ.get("WORLD_SIZE", "1") == "1"
-        self._pauses = itertools.cycle(_SAMPLE_PAUSES)
+        later = itertools.cycle([4 * x for x in _SAMPLE_PAUSES])  # each takes the script's GIL
+        first = itertools.islice(itertools.cycle(_SAMPLE_PAUSES), _FIRST_SAMPLES)
+        self._pauses = itertools.chain(first, later)
         self._lock = _thread.allocate_lock()
         self._retired = False
         self._store_in_use = _thread.allocate_lock()
