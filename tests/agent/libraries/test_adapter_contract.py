@@ -91,7 +91,7 @@ def test_state_that_no_search_reaches_is_refused_and_spends_no_restart(box, scri
 
 @EVERY_ADAPTER
 def test_survivors_keep_every_step_that_has_ended(box, script):
-    arguments = ("--procs", 2, script)
+    arguments = ("--procs", 2, script, "--clip", 0.1)
     line = (*RESUME, "--max-restarts", 2, *arguments, "--rare-snapshots")
     found = follow(box, *line, faults="kill:7 raise:12", pause=0)
     assert found.beginnings() == [0, 6, 11], found.result

@@ -29,6 +29,9 @@ def _scripts(box):
         ("sparse_write", "sparse_write", [SNAPSHOT]),
         ("rare_write", "rare_write", [SNAPSHOT]),
         ("hidden_in_the_update", "hidden_in_the_update", [SNAPSHOT, 0]),
+        ("hidden_in_a_hook", "hidden_in_a_hook", [SNAPSHOT, 0]),
+        ("accumulating", "accumulating", [SURVIVED]),
+        ("hidden_in_the_last_pass", "hidden_in_the_last_pass", [SURVIVED, SNAPSHOT, 0]),
     ],
 )
 def test_it_ends_as_if_unbroken(box, case, like, resumed_at):

@@ -88,11 +88,14 @@ class TorchArrays:
     def inspect_the_step(self, is_the_first: bool) -> None:
         if is_the_first or self.steps.has_seen_a_step:  # a compiled one runs no hook
             weights = list(self.inventory().parameters.values())
-            self.steps.inspection = Inspection(weights, self.optimizers)
+            self.steps.inspection = Inspection(self._model(), weights, self.optimizers)
 
     def move_on(self) -> Conduct | None:
         inspection, self.steps.inspection, self._standstill = self.steps.inspection, None, None
-        return inspection.end() if inspection else None
+        if inspection is None:
+            return None
+        self.steps.passes_in_a_step = max(inspection.passes, self.steps.passes_in_a_step)
+        return inspection.end()
 
     def reshard(
         self, ranks: Ranks, parts: Mapping[int, tuple[memoryview, memoryview]]

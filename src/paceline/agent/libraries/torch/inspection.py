@@ -13,17 +13,21 @@ from ...state.interface import Conduct
 from ..wrapping import wrap
 from . import gpu_copy, sampling
 
+MOST_PASSES = 8
+"""Of backward passes, in a witness."""
 _SAMPLED = 256
 
 
 class Inspection:
     """It reads all weights twice, and waits for the device, so it is made ever more rarely."""
 
-    def __init__(self, weights: Sequence[Any], optimizers: Sequence[Any]) -> None:
+    def __init__(self, model: Any, weights: Sequence[Any], optimizers: Sequence[Any]) -> None:
+        self.passes = 0
         self._weights, self._optimizers = weights, optimizers
         self._sums = self._sum_up()
         self._is_still: bool | None = None
         self._is_plain = all(type(x).__module__.startswith("torch.optim.") for x in optimizers)
+        self._is_plain &= not _has_hooks_on_gradients(model, weights)
         self._settings: int | None = None
         self._gradients: int | None = None
         self._updated: int | None = None
@@ -34,6 +38,8 @@ class Inspection:
                 wrap(owner, self._by_torch, name)
 
     def after_backward(self) -> None:
+        self.passes += 1
+        self._is_plain &= self.passes <= MOST_PASSES
         if self._settings is None:
             self._settings = settings_of(self._optimizers)
         self._gradients = self._sample_gradients()
@@ -76,6 +82,17 @@ class Inspection:
     def _sum_up(self) -> int:
         plain = filter(sampling.is_plain, self._weights)
         return sampling.digest(sampling.gather(gpu_copy.checksum(x.detach())[None] for x in plain))
+
+
+def _has_hooks_on_gradients(model: Any, weights: Sequence[Any]) -> bool:
+    """They run after the loss, and may keep state, as PowerSGD's does."""
+    states = (state for x in model.modules() for _, state in vars(x).get("_comm_hooks", ()))
+    if any(type(state).__name__ not in ("NoneType", "ProcessGroup") for state in states):
+        return True
+    return any(
+        getattr(x, "_backward_hooks", None) or getattr(x, "_post_accumulate_grad_hooks", None)
+        for x in weights
+    )
 
 
 def _torchs_ways_to_scale() -> Iterator[tuple[Any, str]]:

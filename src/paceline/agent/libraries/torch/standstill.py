@@ -17,6 +17,7 @@ from ...state.interface import Captured, RescuedPart, Shapes, State
 from ...state.store.shared_memory import Slot
 from . import gpu_copy, packing, ranks, sampling
 from .copying import Copier, by_field
+from .loading import Uncopied
 from .packing import Layout, Pickled
 from .steps import StepWatch
 
@@ -79,7 +80,8 @@ class Standstill:
             return not (self._is_spoilt or any(event.query() for event in self._update))
 
     def opening(self) -> Witness | None:
-        opening = self._steps.opening
+        steps = self._steps
+        opening = steps.opening if steps.passes >= steps.passes_in_a_step else None
         witness = opening.result() if opening and opening.is_ready() else None
         return witness if witness and witness.losses else None
 
@@ -152,5 +154,5 @@ def _leaves(nest: Iterable[Any], found: list[Any]) -> list[Any]:
         elif type(value) is list:
             _leaves(value, found)
         else:
-            found.append(value)
+            found.append(value.tensor if type(value) is Uncopied else value)
     return found

@@ -16,7 +16,7 @@ from torch.optim import optimizer as optimizers_module
 from ...formats.origin import Witness
 from ..wrapping import wrap
 from . import sampling
-from .inspection import Inspection, settings_of
+from .inspection import MOST_PASSES, Inspection, settings_of
 
 _cuda: Any = torch.cuda
 
@@ -87,7 +87,11 @@ class StepWatch:
         self.has_seen_a_step = False
         self.inspection: Inspection | None = None
         self.opening: PendingWitness | None = None
-        """Of a step up to its first backward pass, which is as far as a survivor gets."""
+        """Of a step up to its latest backward pass, which is as far as a survivor gets."""
+        self.passes = 0
+        """How many backward passes that covers."""
+        self.passes_in_a_step = 1
+        """The most that an inspection found. An opening with fewer does not prove the step."""
         self.opened_at = 0.0
         """When that step had its first batch, or else its loss."""
         self._awaits_an_opening = False
@@ -142,8 +146,8 @@ class StepWatch:
             losses = [x for x in outputs if isinstance(x, torch.Tensor) and x.numel() == 1]
             self._losses += sampling.of(losses, _MOST_LOSSES)
         if self._awaits_an_opening:
-            self._awaits_an_opening = False
             self._end_the_opening()
+            self._awaits_an_opening = self.passes < MOST_PASSES
 
     def after_backward(self) -> None:
         for gradients in self._gradients.values():
@@ -159,7 +163,7 @@ class StepWatch:
     def begin_an_opening(self) -> None:
         if not self._is_watching:
             self._awaits_an_opening, self.opening, self.opened_at = True, None, 0.0
-            self._losses, self._batch, self._samples = [], [], None
+            self._losses, self._batch, self._samples, self.passes = [], [], None, 0
 
     def note_batch(self, batch: object, samples: int | None) -> None:
         if (self._is_watching or self._awaits_an_opening) and len(self._batch) < _MOST_TENSORS:
@@ -181,6 +185,7 @@ class StepWatch:
             samples = 0
         settings = settings_of([x.optimizer for x in self._gradients.values()])
         self.opening = PendingWitness(self._batch, samples, self._losses, [], settings)
+        self.passes += 1
 
     def _before_step(self, _: object, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """Lightning runs forward and backward in a closure, and the update comes after those."""
