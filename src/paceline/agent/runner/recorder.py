@@ -36,6 +36,7 @@ from ..imports.module_origin import (
 from ..imports.patches import Patch, Patches
 from ..imports.process_state import HOOK, PATCHED, ProcessState, Variables
 from ..system.channel import Channel
+from ..system.checkpoint_locks import HOLDER
 
 if TYPE_CHECKING:
     from ..template.preloaded import Preloaded
@@ -76,7 +77,7 @@ class Recorder(importlib_bootstrap.Listener):
         self._patched_by_libraries: set[str] = set()
         """By those that this worker imported itself, and that the template therefore missed."""
         self._process_state = ProcessState()
-        self._variables = Variables(advice.varying, self._on_write)
+        self._variables = Variables({*advice.varying, HOLDER}, self._on_write)
         self._replaying = False
         self._statements: set[tuple[object, ...]] = set()
         self._uses: set[str] = set()

@@ -15,6 +15,9 @@ from collections.abc import Collection
 from ..formats.claim import Claim
 from .folder_claims import TOUCH_EVERY, FolderClaims, Holder, machine_id
 
+HOLDER = "PACELINE_FOLDER_HOLDER"
+"""A program that the script starts, such as its evaluation, belongs to the same training."""
+
 
 class CheckpointLocks:
     """Those of one process. They last as long as it does."""

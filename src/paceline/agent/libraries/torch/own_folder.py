@@ -8,11 +8,8 @@ import os
 from typing import Any
 
 from ...formats.worker_messages import FolderTaken
-from ...system.checkpoint_locks import CheckpointLocks
+from ...system.checkpoint_locks import HOLDER, CheckpointLocks
 from .ranks import Ranks
-
-_HOLDER = "PACELINE_FOLDER_HOLDER"
-"""A program that the script starts, such as its evaluation, belongs to the same training."""
 
 
 def take(folder: str, worker: Any, ranks: Ranks, is_needed: bool = True) -> None:
@@ -34,9 +31,9 @@ def _take(folder: str, worker: Any) -> str:
 @functools.cache
 def _locks(pid: int, worker: Any) -> CheckpointLocks:
     if worker is None:
-        job, parents = f"{pid}-{os.urandom(4).hex()}", os.environ.get(_HOLDER, "").split()
-        os.environ[_HOLDER] = " ".join([*parents, job])
+        job, parents = f"{pid}-{os.urandom(4).hex()}", os.environ.get(HOLDER, "").split()
+        os.environ[HOLDER] = " ".join([*parents, job])
         return CheckpointLocks(job, "", kin=parents)
     options = worker.options
-    os.environ[_HOLDER] = options.job
+    os.environ[HOLDER] = options.job
     return CheckpointLocks(options.job, options.run, f"attempt {worker.attempt}", options.continues)
