@@ -3,23 +3,26 @@
 import argparse
 import contextlib
 import itertools
+import json
 import os
 import random
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
 from harness import BIN, FRESH_STORE, WORKLOADS, Steps, family, kill_tree, launched, spread
 from host_memory import HostMemory
 from paceline.agent.system.network import free_port
+from paceline.runs.restart_phases import PHASES
 
 SAVE_EVERY = 10
 TITLES = {
@@ -272,6 +275,19 @@ def print_table(outcomes: dict[str, list[Outcome]], unbroken: list[str] | None) 
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def print_phases(home: Path) -> None:
+    """As Paceline's own reports have them."""
+
+    def ask(*words: str) -> Any:
+        env = os.environ | environment("paceline", home)
+        return json.loads(subprocess.check_output([BIN / "paceline", *words, "--json"], env=env))
+
+    restarts = [x for run in ask("ls") for x in ask("report", run["id"])["restart_phases"]]
+    print("\n| Phase | Time |\n| --- | --- |")
+    for name, words in PHASES.items():
+        print(f"| {words} | {spread([x[name] for x in restarts if x[name] is not None], ' s')} |")
+
+
 def compare(case: Case, launchers: list[str], options: argparse.Namespace) -> None:
     gap = options.gap or case.gap
     if "paceline" in launchers:
@@ -292,6 +308,8 @@ def compare(case: Case, launchers: list[str], options: argparse.Namespace) -> No
             job.steps.wait_for(length)
             unbroken = job.final_weights(options.workers)
     print_table(outcomes, unbroken)
+    if "paceline" in launchers:
+        print_phases(options.home)
 
 
 def main() -> None:
