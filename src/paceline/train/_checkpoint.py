@@ -20,7 +20,8 @@ from paceline.train._storage import Extras, Saved, Storage
 from paceline.train._tenancy import Tenancy
 
 _PREMATURE = "premature"
-"""Marks a checkpoint of an epoch's last step, from before what the script does after the epoch."""
+"""Marks a checkpoint that the next step's replaces. It lacks gradients that were being accumulated,
+or what the script does after the epoch that has just had its last step."""
 _DEFAULT_INTERVAL = 300.0
 _LARGEST_OWN_BUFFER = 1 << 18
 """In numbers. A larger one is stored for each rank only if it has changed, or differs by rank."""
@@ -42,7 +43,7 @@ class Checkpoint:
         background: Write those saves while training goes on.
         snapshots: Under Paceline, also keep the latest steps in memory that outlives the worker.
         others: Anything else with `state_dict` and `load_state_dict`, such as a scheduler. Rank
-            0's state is taken for all.
+            0's state is taken for all, unless FSDP 2 has sharded it.
     """
 
     def __init__(
@@ -141,7 +142,8 @@ class Checkpoint:
 
     def save(self) -> None:
         """Save now, on every rank. It returns when this and any earlier save are on disk."""
-        self._save(background=False, is_premature=False)
+        is_accumulating = any(self._tenancy.ranks.gather(self._loop.has_pending_gradients()))
+        self._save(background=False, is_premature=is_accumulating)
 
     def _save_and_stop(self) -> None:
         if self._training:
@@ -158,10 +160,9 @@ class Checkpoint:
             for name, buffer in models.unwrap(self._model).named_buffers()
             if type(buffer) is torch.Tensor and buffer.numel() <= _LARGEST_OWN_BUFFER
         }
-        is_the_first = self._storage.rank == 0
         extras = Extras(
             self._position.counters(),
-            {name: other.state_dict() for name, other in self._others.items() if is_the_first},
+            {name: other.state_dict() for name, other in self._others.items()},
             {**random_state.get(), "buffers": buffers},
             {**self._tenancy.owner(), _PREMATURE: is_premature},
             self._loop.beside_a_checkpoint(),

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint import state_dict as states
 
 from paceline.agent import emit
 from paceline.agent.libraries.torch.models import lasting, unwrap
-from paceline.train import _by_rank, _checksums, _contents, _tensors
+from paceline.train import _by_rank, _checksums, _contents, _recutting, _tensors
 from paceline.train._changes import Changes, MisfitError
 from paceline.train._checksums import DamagedError
 from paceline.train._folder import Folder
@@ -38,7 +38,7 @@ class Extras(NamedTuple):
 
     position: dict[str, Any]
     others: dict[str, Any]
-    """Rank 0's."""
+    """Rank 0's, except for those that are sharded."""
     own: dict[str, Any] | None
     """This rank's random state and buffers. None when loaded at another world size."""
     origin: Any = None
@@ -178,6 +178,12 @@ class Storage:
             path / f"random-{self.rank if is_own else 0}.pt", "cpu", weights_only=False
         )
         more = own.pop(_STORAGE, {}) if own else {}
+        if not is_own and _recutting.shards_in(more):
+            files = (path / f"random-{rank}.pt" for rank in range(facts["world_size"]))
+            by_rank = [torch.load(x, "cpu", weights_only=False, mmap=True)[_STORAGE] for x in files]
+            for key in more.keys() & {"parts", "others"}:
+                more[key] = _recutting.for_this_rank([x[key] for x in by_rank], self._model)
+        others.update(more.get("others", {}))
         if (path / "shards-0.pt").exists() != bool(self._shards):
             raise MisfitError(
                 f"it was saved {'without' if self._shards else 'with'} DeepSpeed or "
@@ -246,6 +252,7 @@ class Storage:
             "changes": self._changes.capture(),
             "by_rank": by_rank,
             "parts": extras.parts,
+            "others": {name: x for name, x in extras.others.items() if _recutting.shards_in(x)},
         }
         facts = self._facts(extras, by_rank)
         try:

@@ -53,7 +53,7 @@ def test_lightning_ends_as_if_unbroken(box, cases):
 @pytest.mark.parametrize(
     "cases",
     [
-        "zero3-disk redundancy",
+        "zero3-disk redundancy zero1-bf16-clamp zero2-midsave",
         pytest.param("zero0 zero0-bf16 zero1-bf16-fp32grads zero2-fp16", marks=soak),
         pytest.param("zero3-offload-warmup fsdp1 fsdp1-flat-gradop fsdp2", marks=soak),
         pytest.param("zero0-bf16-disk zero2-bf16-disk redundancy-disk fsdp1-disk", marks=soak),
@@ -67,6 +67,31 @@ def test_checkpoint_ends_as_if_unbroken(box, cases):
 def test_deepspeeds_own_adam_for_offload_goes_on_exactly(box):
     box.env["PATH"] = f"{BIN}:{box.env['PATH']}"  # for ninja
     kill_each(box, CHECKPOINT, "zero2-offload-cpuadam", "zero3-bf16-offload-cpuadam")
+
+
+def test_a_checkpoint_keeps_sharded_averages_at_any_number_of_ranks(box):
+    box.script("""
+        import copy, torch, torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
+        from paceline.train import Checkpoint
+
+        dist.init_process_group("gloo")
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 5, bias=False)
+        given, found = (fully_shard(copy.deepcopy(model)) for _ in range(2))
+        checkpoint = Checkpoint(model=fully_shard(model), given=given, folder="saved")
+        if not checkpoint.resumed:
+            checkpoint.step()
+            for average in (given, found):
+                average.weight.detach().mul_(3)
+            checkpoint.save()
+        weights = [x.weight.full_tensor() for x in (model, given, found)]
+        print(checkpoint.resumed, *(torch.equal(3 * weights[0], x) for x in weights[1:]))
+        dist.destroy_process_group()
+    """)
+    for procs, resumed in [(2, False), (2, True), (3, True)]:
+        result = box.run("--procs", procs, "--output-dir", "out", "train.py")
+        assert result.lines(1) == [f"{resumed} True True"], result
 
 
 def stop_in_a_step(box, *arguments):

@@ -144,6 +144,11 @@ class OwnLoop:
         self._parts.changes.end_the_set_up()
         self._late.find()
 
+    def has_pending_gradients(self) -> bool:
+        """With no runner, nothing follows torch's backward passes."""
+        can_tell = hasattr(self, "training") or self.arrays.sharding.keeps_its_own_gradients
+        return can_tell and self.arrays.has_pending_gradients()
+
     def beside_a_checkpoint(self) -> dict[str, Any]:
         return {x.name: x.capture().own for x in (self._parts.changes, self._schedule, self._late)}
 

@@ -26,6 +26,7 @@ _WRAPPERS = {
     _ONE_BY_ONE: ("fp32_groups", "fp16_groups"),
 }
 """For each wrapper of an optimiser: the attributes with its masters and the model's parameters."""
+_SMALL = 64
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _OF_THE_ENGINE = {
@@ -51,6 +52,9 @@ class DeepSpeed(Sharding):
         self._kind = type(self._wrapper).__name__
         self._masters: list[Any] = []
         self._groups: list[list[Any]] = []
+        self._versions = {k: x._version for k, x in models.parameters(engine.module).items()}
+        self._overwritten: dict[str, Any] = {}
+        """As they were restored."""
         if feature := _uncovered_feature(engine):
             self.layout = f"DeepSpeed's {feature}"
             self.unsupported = f"{self.layout} is not covered"
@@ -86,6 +90,9 @@ class DeepSpeed(Sharding):
                     parameter.data.copy_(master.reshape(parameter.shape))
         elif self._masters:
             wrapper.update_lp_params()
+        parameters = models.parameters(self._engine.module)
+        for name, values in self._overwritten.items():
+            parameters[name].data.copy_(values)
 
     @contextlib.contextmanager
     def with_its_parameters(self) -> Iterator[None]:
@@ -116,6 +123,7 @@ class DeepSpeed(Sharding):
             "accumulated": engine.gradient_accumulation_steps(),
             "scale": {name: getattr(scale, name) for name in _LOSS_SCALE if hasattr(scale, name)},
             "scalers": [scaler.state_dict() for scaler in self._scalers()],
+            "overwritten": self._may_be_overwritten(),
         }
         return Captured(own=own)
 
@@ -123,12 +131,25 @@ class DeepSpeed(Sharding):
         super().restore(saved, how)
         engine, own, scale = self._engine, saved.own, self._loss_scale()
         vars(engine).update(own["counters"])
+        self._overwritten = own["overwritten"]
         if own["accumulated"] != (accumulated := engine.gradient_accumulation_steps()):
             engine.micro_steps = engine.global_steps * accumulated
         if getattr(self._wrapper, "dynamic_loss_scale", getattr(scale, "dynamic_loss_scale", 0)):
             vars(scale).update(own["scale"])  # a fixed one is a setting
         for scaler, state in zip(self._scalers(), own["scalers"]):
             scaler.load_state_dict(state)
+
+    def _may_be_overwritten(self) -> dict[str, Any]:
+        """What a script writes to a parameter, as CLIP clamps its scale, is not in the masters.
+
+        DeepSpeed's own writes raise no version. Nor do those through `.data`, so small ones count.
+        """
+        derived = self.derived() if self._kind != _STAGE_3 else ()
+        return {
+            name: x.detach()
+            for name, x in models.parameters(self._engine.module).items()
+            if id(x) in derived and (x.numel() <= _SMALL or x._version != self._versions[name])
+        }
 
     def _loss_scale(self) -> Any:
         wrapper = self._wrapper
