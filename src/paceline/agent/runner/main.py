@@ -109,8 +109,8 @@ def _work(
     def stepped() -> None:
         probe.stepped()
         locks.stepped()
+        resuming.time_the_first_step()
         if probe.steps.count == 1:
-            resuming.first_step_taken()
             recorder.settle()
             tell_own_files()
             probe.check_for_distribute()

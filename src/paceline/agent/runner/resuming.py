@@ -65,7 +65,7 @@ class Resuming:
         self._first_step: FirstStep | None = None
         self._optimizer: int | None = None
         self._steps_of_others = 0
-        self._restore_time = 0.0
+        self._restore_time, self._awaits_a_step = 0.0, True
         self._restored_at: float | None = None
 
     @property
@@ -102,13 +102,19 @@ class Resuming:
     @contextlib.contextmanager
     def timing_the_restore(self) -> Iterator[None]:
         before, began = self._restore_time, time.monotonic()
-        yield
+        awaited, self._awaits_a_step = self._awaits_a_step, False  # torch's loader takes one
+        try:
+            yield
+        finally:
+            self._awaits_a_step = awaited
         self._restored_at = time.monotonic()
         self._restore_time = before + self._restored_at - began  # so a nested one counts once
 
-    def first_step_taken(self) -> None:
-        if self.local_rank:
+    def time_the_first_step(self) -> None:
+        """After any step."""
+        if self.local_rank or not self._awaits_a_step:
             return
+        self._awaits_a_step = False
         if self._restored_at is None:
             self._tell(FirstStepTaken(None, None))
         else:
