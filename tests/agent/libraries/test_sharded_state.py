@@ -77,9 +77,9 @@ def test_a_checkpoint_keeps_sharded_averages_at_any_number_of_ranks(box):
 
         dist.init_process_group("gloo")
         torch.manual_seed(0)
-        model = torch.nn.Linear(2, 5, bias=False)
+        model = torch.nn.Linear(20, 50, bias=False)
         given, found = (fully_shard(copy.deepcopy(model)) for _ in range(2))
-        checkpoint = Checkpoint(model=fully_shard(model), given=given, folder="saved")
+        checkpoint = Checkpoint(model=fully_shard(model), given=given, snapshots=False)
         if not checkpoint.resumed:
             checkpoint.step()
             for average in (given, found):
@@ -87,10 +87,11 @@ def test_a_checkpoint_keeps_sharded_averages_at_any_number_of_ranks(box):
             checkpoint.save()
         weights = [x.weight.full_tensor() for x in (model, given, found)]
         print(checkpoint.resumed, *(torch.equal(3 * weights[0], x) for x in weights[1:]))
-        dist.destroy_process_group()
+        dist.barrier()
+        raise SystemExit(3)  # so that the training has not finished
     """)
     for procs, resumed in [(2, False), (2, True), (3, True)]:
-        result = box.run("--procs", procs, "--output-dir", "out", "train.py")
+        result = box.run("--procs", procs, "--output-dir", "out", "train.py", code=3)
         assert result.lines(1) == [f"{resumed} True True"], result
 
 

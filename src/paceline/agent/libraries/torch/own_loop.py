@@ -97,11 +97,12 @@ class OwnLoop:
         self._folder = next(iter(homes)) if is_given else ""
         self.ranks = Ranks()
         self.training = Training(worker, self)
-        known = []
+        known, weights = [], self._model.parameters()
+        is_sharded = not self.is_replicated() or any(models.local(x) is not x for x in weights)
         for number, (steps, stored) in enumerate(homes.values()):
             if steps is not None and (stored or not number):
                 origin = codec.parser(Origin)(stored) if stored else Origin("0", 0)
-                known.append(Known(origin, max(steps, 1)))
+                known.append(Known(origin, max(steps, 1), is_sharded=is_sharded))
         folders = [os.path.join(home, SNAPSHOTS) for home in homes]
         self.training.starting.recognise(None, OwnFolders(folders, known, is_given))
 
