@@ -30,6 +30,7 @@ def _scripts(box):
         ("rare_write", "rare_write", [SNAPSHOT]),
         ("hidden_in_the_update", "hidden_in_the_update", [SNAPSHOT, 0]),
         ("hidden_in_a_hook", "hidden_in_a_hook", [SNAPSHOT, 0]),
+        ("power_sgd", "power_sgd", [0]),
         ("accumulating", "accumulating", [SURVIVED]),
         ("hidden_in_the_last_pass", "hidden_in_the_last_pass", [SURVIVED, SNAPSHOT, 0]),
     ],

@@ -10,7 +10,7 @@ from typing import Any, Callable
 import torch
 
 from ...formats.origin import Witness
-from ...state.interface import Captured, Conduct, Ranks, Resharded, Shapes, State
+from ...state.interface import Captured, Conduct, Ranks, Resharded, Shapes, State, UnkeepableError
 from ...state.store.shared_memory import Slot
 from . import copying, gpu_copy, models, packing, resharding, sampling, sharding, standstill
 from .copying import Copier, Packed
@@ -59,6 +59,8 @@ class TorchArrays:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
+        if kind := models.state_of_a_communication_hook(self._model()):
+            raise UnkeepableError(f"DDP's communication hook has a {kind}, which cannot be saved")
         self._inventory = self.inventory()
         try:
             yield
@@ -88,7 +90,7 @@ class TorchArrays:
     def inspect_the_step(self, is_the_first: bool) -> None:
         if is_the_first or self.steps.has_seen_a_step:  # a compiled one runs no hook
             weights = list(self.inventory().parameters.values())
-            self.steps.inspection = Inspection(self._model(), weights, self.optimizers)
+            self.steps.inspection = Inspection(weights, self.optimizers)
 
     def move_on(self) -> Conduct | None:
         inspection, self.steps.inspection, self._standstill = self.steps.inspection, None, None

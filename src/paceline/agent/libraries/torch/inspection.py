@@ -21,13 +21,13 @@ _SAMPLED = 256
 class Inspection:
     """It reads all weights twice, and waits for the device, so it is made ever more rarely."""
 
-    def __init__(self, model: Any, weights: Sequence[Any], optimizers: Sequence[Any]) -> None:
+    def __init__(self, weights: Sequence[Any], optimizers: Sequence[Any]) -> None:
         self.passes = 0
         self._weights, self._optimizers = weights, optimizers
         self._sums = self._sum_up()
         self._is_still: bool | None = None
         self._is_plain = all(type(x).__module__.startswith("torch.optim.") for x in optimizers)
-        self._is_plain &= not _has_hooks_on_gradients(model, weights)
+        self._is_plain &= not any(map(_has_a_hook_on_its_gradient, weights))
         self._settings: int | None = None
         self._gradients: int | None = None
         self._updated: int | None = None
@@ -84,15 +84,9 @@ class Inspection:
         return sampling.digest(sampling.gather(gpu_copy.checksum(x.detach())[None] for x in plain))
 
 
-def _has_hooks_on_gradients(model: Any, weights: Sequence[Any]) -> bool:
-    """They run after the loss, and may keep state, as PowerSGD's does."""
-    states = (state for x in model.modules() for _, state in vars(x).get("_comm_hooks", ()))
-    if any(type(state).__name__ not in ("NoneType", "ProcessGroup") for state in states):
-        return True
-    return any(
-        getattr(x, "_backward_hooks", None) or getattr(x, "_post_accumulate_grad_hooks", None)
-        for x in weights
-    )
+def _has_a_hook_on_its_gradient(weight: Any) -> bool:
+    """It runs after the loss, and may keep state."""
+    return any(getattr(weight, x, None) for x in ("_backward_hooks", "_post_accumulate_grad_hooks"))
 
 
 def _torchs_ways_to_scale() -> Iterator[tuple[Any, str]]:

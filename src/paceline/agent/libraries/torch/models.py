@@ -125,6 +125,13 @@ def is_replicated(model: Any) -> bool:
     return model.process_group.size() == world_size() and not model.parameters_to_ignore
 
 
+def state_of_a_communication_hook(model: Any) -> str:
+    """Its class, if it has any. PowerSGD's is by DDP's buckets, which a new process orders anew."""
+    hooks = vars(getattr(model, "_orig_mod", model)).get("_comm_hooks", ())
+    stateless = ("NoneType", "ProcessGroup", "ReferenceType", "_AllreduceUpcastHookState")
+    return next((type(x).__name__ for _, x in hooks if type(x).__name__ not in stateless), "")
+
+
 def shapes(model: torch.nn.Module) -> Shapes:
     """Of whole parameters, so that they do not depend on the number of ranks."""
     inventory, whole = Inventory(model), {}
