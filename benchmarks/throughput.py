@@ -57,10 +57,12 @@ def pin(processes: list[psutil.Process], cores: list[int]) -> None:
                 os.sched_setaffinity(int(thread), cores)
 
 
-def share_the_cores(launchers: list[psutil.Popen], seconds: float) -> None:
+def share_the_cores(launchers: list[list[psutil.Popen]], seconds: float) -> None:
+    """`launchers`: those of each job."""
     cores = sorted(os.sched_getaffinity(0))
     size = len(cores) // 2
-    halves, jobs = [cores[:size], cores[size : 2 * size]], [family(x) for x in launchers]
+    halves = [cores[:size], cores[size : 2 * size]]
+    jobs = [[process for node in nodes for process in family(node)] for nodes in launchers]
     for _ in range(2 * round(seconds / TURN / 2)):
         for processes, half in zip(jobs, halves, strict=True):
             pin(processes, half)
@@ -80,7 +82,7 @@ def rates(
 ) -> list[float]:
     with contextlib.ExitStack() as stack:
         jobs = [start(stack, x, workload, home, options.workers) for x in launchers]
-        logs, processes = zip(*jobs, strict=True)
+        logs, processes = [steps for steps, _ in jobs], [[process] for _, process in jobs]
         for steps in logs:
             steps.wait_for(WARM_UP)
         share_the_cores(processes, SETTLING)
