@@ -24,7 +24,6 @@ test-gpu: .venv/dev.done
 
 soak: .venv/engines.done compiled
 	CI=true $(BIN)/pytest --capture no -m soak
-	$(BIN)/python benchmarks/crashes.py
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .
