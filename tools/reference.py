@@ -12,9 +12,9 @@ from paceline.cli.frontends.flags import Syntax
 from paceline.cli.help import GroupedOption, option_groups
 from paceline.cli.main import paceline
 from paceline.cli.run import run
+from paceline.job.options import OPTIONS
 from paceline.job.schema import job_schema
 from paceline.job.settings import ALIASES
-from paceline.job.spec import Job
 
 INTRODUCTION = """\
 # Reference
@@ -134,14 +134,14 @@ def command_section(command: click.Command) -> Iterator[str]:
 
 def job_file_section() -> Iterator[str]:
     options = {option.name: option for option in run.params if isinstance(option, click.Option)}
-    keys = job_schema({name: x.help for name, x in options.items()}, SETTINGS)["properties"]
+    keys = job_schema(SETTINGS)["properties"]
     yield "## Job-file keys"
-    shared = code_list(name for name in Job.model_fields if name in options)
+    shared = code_list(name for name in OPTIONS if name in options)
     yield (
         "These keys of a [job file](job-files.md) or a target mean the same as the options of "
         f"`run`, and may be spelled with `-` or `_`: {shared}."
     )
-    own = [name for name in (*Job.model_fields, "version") if name not in options]
+    own = [name for name in (*OPTIONS, "version") if name not in options]
     rows = [[f"`{name}`", markdown(keys[name]["description"])] for name in own]
     rows += [[f"`{alias}`", f"Another name for `{name}`."] for alias, name in ALIASES.items()]
     yield "These keys have no option of the same name:"

@@ -15,7 +15,7 @@ import paceline
 from paceline import backends, flyte, plugin, train
 from paceline.agent.formats.agent_config import AgentConfig
 from paceline.cli.main import paceline as cli
-from paceline.job.spec import Job
+from paceline.job.options import OPTIONS
 from support.sandbox import PACELINE, ROOT
 from support.stored import without_newer_keys
 
@@ -180,9 +180,7 @@ def test_bash_completes_commands_options_values_and_runs(box):
 @pytest.mark.slow
 def test_the_schema_is_the_published_one_and_agrees_with_the_reader(box):
     schema = json.loads(box.paceline("schema").out)
-    assert schema == json.loads(SCHEMA.read_text()) and {*Job.model_fields} < {
-        *schema["properties"]
-    }
+    assert schema == json.loads(SCHEMA.read_text()) and {*OPTIONS} < {*schema["properties"]}
     jsonschema.Draft7Validator.check_schema(schema)
     assert schema["properties"]["on"]["examples"] == list(backends.NAMES)
     assert {"hosts", "sbatch", "gang", "patch"} < schema["properties"]["option"][

@@ -12,8 +12,8 @@ from paceline.agent.formats.agent_config import TOKEN_VARIABLE
 from paceline.cli import launch
 from paceline.cli.main import paceline as cli
 from paceline.job.errors import UsageError
+from paceline.job.options import OPTIONS
 from paceline.job.settings import Setting
-from paceline.job.spec import Job
 from paceline.runs.submit import plan
 from support.clouds import oci
 from support.clouds.sagemaker import ROLE
@@ -115,7 +115,7 @@ def test_no_option_brings_it_into_a_request(box, monkeypatch, place):
     base = {"secret": ["KEY"], **CARRIED, **PLANNED[place]}
     for dry in (False, True):
         assert not list(places_of(WORD, all_that_is_sent(base, dry)))
-    for option in Job.model_fields:
+    for option in OPTIONS:
         bare = [] if option in CARRIED.keys() - {"command", "env"} or option == "secret" else [WORD]
         for value in (*bare, *SHAPES.get(option, ())):
             with pytest.raises(UsageError, match=REFUSAL) as refused:

@@ -6,11 +6,14 @@ import sys
 
 import pytest
 
+from paceline.agent import emit
+from paceline.agent.formats import agent_config
+from paceline.agent.frameworks import catalogue
 from paceline.cli.run import run
-from paceline.job import hostfile, ignoring, jobfile, targets, values
+from paceline.job import hostfile, ignoring, jobfile, options, targets, values
 from paceline.job.errors import UsageError
 from paceline.job.load import load
-from paceline.job.spec import Job
+from paceline.job.options import OPTIONS
 
 CLEAN = """\
 # café
@@ -240,7 +243,13 @@ def test_what_is_no_duration(typed):
 
 def test_every_key_has_a_flag_and_every_flag_a_key():
     flags = {parameter.name for parameter in run.params} - {"file", "module", "dry_run", "as_json"}
-    assert flags == set(Job.model_fields) - {"check"}
+    assert flags == set(OPTIONS) - {"check"}
+
+
+def test_the_table_agrees_with_the_agent_which_cannot_import_it():
+    assert (options.FRAMEWORKS, options.STRATEGIES) == (catalogue.NAMES, emit.STRATEGIES)
+    assert {*options.marked(options.Mark.MAY_HOLD_SECRETS)} == {*agent_config.WITH_PLACEHOLDERS}
+    assert OPTIONS["max_restarts"].kind.read(agent_config.UNLIMITED)
 
 
 def test_help_loads_no_heavy_library():

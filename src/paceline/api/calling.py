@@ -13,6 +13,7 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -70,7 +71,7 @@ def call_as(
         context = Context(store.new_id(), {}, job._origins, placement, attachment=folder)
         if job._spec.on == "local":  # a platform's job goes on without us
             sigterm.begin()
-        spec = job._spec.model_copy(update={"secret": (*job._spec.secret, KEY_VARIABLE)})
+        spec = replace(job._spec, secret=(*job._spec.secret, KEY_VARIABLE))
         run = submit(spec, context, lambda text: say(f"warning: {text}"))
         try:
             if placement:  # a preemption of this node, which the job may survive

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +116,6 @@ def submit(job: Job) -> Run:
     """Start it, and return at once. It outlives this process. Raises `UsageError`."""
     if not isinstance(job, Job):
         raise UsageError("submit() takes a Job. Write submit(Job(...)).")
-    spec = job._spec.model_copy(update={"detach": True})
+    spec = replace(job._spec, detach=True)
     context = Context(store.new_id(), {}, job._origins)
     return Run(submission.submit(spec, context, lambda text: warnings.warn(text, stacklevel=5)).id)

@@ -22,6 +22,7 @@ from paceline.agent.formats.agent_config import (
 from paceline.backends.base import Context
 from paceline.job.errors import UsageError, quote, suggest
 from paceline.job.files import nearest_existing
+from paceline.job.options import Mark, marked
 
 if TYPE_CHECKING:
     from paceline.job.bundle import Bundle
@@ -68,34 +69,23 @@ def config_for(job: Job, context: Context, choice: Choice, python: str | None) -
         procs=None if job.procs == "auto" else job.procs,
         env={**choice.variables, **_steering(job), **job.env},
         secrets=list(job.secret),
-        setup=job.setup,
         epilogue=[],
-        cold=job.cold,
         max_restarts=UNLIMITED if job.max_restarts == "auto" else job.max_restarts,
-        grace=job.grace,
         time_limit=job.time,
         hang_timeout=None if job.hang_timeout == "auto" else job.hang_timeout,
-        node_timeout=job.node_timeout,
-        join_timeout=job.join_timeout,
         last_call=1.0,
         torchrun=None,
         output_dir="outputs",
         cache_dir="cache",
         log="node",
         columns={},
-        resume=job.resume,
-        resume_from=job.resume_from,
         resume_args=list(job.resume_args or ()),
         restarts_by_progress=job.max_restarts == "auto",
         restart_delay=None if job.restart_delay == "auto" else job.restart_delay,
         learns_hang_timeout=job.hang_timeout == "auto",
-        start_timeout=job.start_timeout,
         must_join_in_time="join_timeout" in context.origins and job.nodes.max > 1,
-        health_check=job.health_check,
-        hold=job.hold,
-        fresh=job.fresh,
-        save_every=job.save_every,
         continues=list(context.continues),
+        **{name: getattr(job, name) for name in marked(Mark.AGENT)},
     )
 
 

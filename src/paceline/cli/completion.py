@@ -9,19 +9,11 @@ from typing import Any
 from click import Context, Parameter, get_current_context
 
 from paceline.job.errors import UsageError
+from paceline.job.options import OPTIONS
 
 SHELLS = ("bash", "zsh", "fish")
 
 _RUNS = 20
-_WORDS = {
-    "procs": ["auto"],
-    "max_restarts": ["auto"],
-    "restart_delay": ["auto"],
-    "hang_timeout": ["auto", "off"],
-    "start_timeout": ["off"],
-    "hold": ["off"],
-}
-_PATHS = ("file", "python", "output_dir", "resume_from", "code", "mount")
 
 
 def completion_script(shell: str) -> str:
@@ -54,17 +46,14 @@ def complete_runs(context: Context, parameter: Parameter, start: str) -> list[st
 
 
 def complete_value(context: Context, parameter: Parameter, start: str) -> list[Any]:
-    from paceline.agent.emit import STRATEGIES
-    from paceline.agent.frameworks.catalogue import NAMES as FRAMEWORKS
-
-    if parameter.name in _PATHS:
+    kind = OPTIONS[str(parameter.name)].kind
+    if kind.is_path:
         return complete_files(context, parameter, start)
     if parameter.name == "on":
         return _starting(start, _places())
     if parameter.name == "option":
         return _starting(start, _settings(context.params.get("on") or "local"))
-    offers = {"framework": ["auto", *FRAMEWORKS], "strategy": [*STRATEGIES], **_WORDS}
-    return _starting(start, offers.get(parameter.name or "", []))
+    return _starting(start, list(kind.words))
 
 
 def _settings(place: str) -> list[str]:

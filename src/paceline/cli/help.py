@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import click
 
+from paceline.job.options import COMMON, FAILURES, OUTPUT, REMOTE, SCRIPT, TIMES
+
 
 class GroupedOption(click.Option):
     def __init__(self, *arguments: Any, heading: str, **settings: Any) -> None:
@@ -24,12 +26,6 @@ class CommandGroup(NamedTuple):
     commands: Sequence[click.Command]
 
 
-COMMON = "Options that most jobs need"
-FAILURES = "Failures and restarts"
-SCRIPT = "The script and its environment"
-OUTPUT = "Output"
-TIMES = "Time limits"
-REMOTE = "Remote jobs"
 _OWN = "Options"
 
 

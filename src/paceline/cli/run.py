@@ -5,12 +5,13 @@ from __future__ import annotations
 import glob
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from paceline.cli.help import OUTPUT, JobCommand
+from paceline.cli.help import JobCommand
 from paceline.cli.options import (
     SCRIPT_LAST,
     as_settings,
@@ -20,6 +21,7 @@ from paceline.cli.options import (
     switch,
 )
 from paceline.job.errors import UsageError
+from paceline.job.options import OUTPUT
 
 if TYPE_CHECKING:
     from paceline.agent.platforms import NodeLocation
@@ -103,7 +105,7 @@ def _after_a_kill(job: Job, context: Context) -> tuple[Job, Context]:
     )
     Console(live=False).remark(Remark("notable", text))
     origins = {**context.origins, "output_dir": f"run {twin.id}"}
-    return job.model_copy(update={"output_dir": twin.output_dir}), context._replace(origins=origins)
+    return replace(job, output_dir=twin.output_dir), context._replace(origins=origins)
 
 
 @click.command(cls=JobCommand, context_settings=SCRIPT_LAST, epilog=_NODE_EXAMPLES)

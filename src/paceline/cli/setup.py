@@ -86,8 +86,6 @@ def schema() -> None:
     """Print the JSON Schema of job files, for an editor."""
     from paceline.backends.known_settings import SETTINGS
     from paceline.cli.console import print_json
-    from paceline.cli.run import run
     from paceline.job.schema import job_schema
 
-    descriptions = {str(x.name): x.help for x in run.params if isinstance(x, click.Option)}
-    print_json(job_schema(descriptions, SETTINGS))
+    print_json(job_schema(SETTINGS))

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from paceline.api.jobs import Job
+from paceline.job import kinds
 from paceline.job.errors import UsageError
+from paceline.job.options import COMMON, Mark, marked
+
+T = TypeVar("T")
+
+
+def _with_the_options(config: type[T]) -> type[T]:
+    """Most default to None, since a job treats an option that was given unlike its default."""
+    for name, option in marked(Mark.FLYTE).items():
+        config.__annotations__[name] = "Any"
+        is_shown = option.heading == COMMON or option.kind is kinds.SWITCH
+        setattr(config, name, option.default if is_shown else None)
+    return config
 
 
 @dataclass(frozen=True, kw_only=True)
+@_with_the_options
 class Distributed:
     """The fields are options of `paceline run`. Image and resources are the task's own."""
 
-    nodes: int | str = 1
-    procs: int | str = "auto"
-    framework: str | None = None
-    max_restarts: int | str = 0
-    hang_timeout: float | str | None = None
-    grace: float | str | None = None
-    node_timeout: float | str | None = None
-    join_timeout: float | str | None = None
-    cold: bool = False
-    setup: str | None = None
-    output_dir: str | os.PathLike[str] | None = None
+    if TYPE_CHECKING:
+
+        def __init__(self, **options: Any) -> None: ...
 
     def __post_init__(self) -> None:
         if "://" in (self._job()._spec.output_dir or ""):

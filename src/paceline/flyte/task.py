@@ -31,7 +31,7 @@ class DistributedTask(PythonFunctionTask):  # type: ignore[misc]
     def __init__(self, task_config: Distributed, task_function: Any, **options: Any) -> None:
         self._spec = task_config._job()._spec
         template = options.get("pod_template")
-        if task_config.grace is not None:  # the default is that of Kubernetes too
+        if "grace" in task_config._options():  # the default is that of Kubernetes too
             options["pod_template"] = request.with_grace(template, self._spec.grace)
         # For the data loaders. Flyte refuses a task that mounts it twice.
         if options.get("shared_memory") is None and not request.mounts_shared_memory(template):

@@ -9,18 +9,18 @@ from paceline.job import resources, values
 from paceline.job.errors import quote
 
 
-class Limits(NamedTuple):
+class CheckLimits(NamedTuple):
     factors: dict[str, float | None]
     """Of the baseline, by a metric's name or kind. None: not held to it."""
     hardware: str | None = None
     """The baseline's name, in place of the hardware that is found."""
 
 
-def read(value: object) -> Limits:
+def read(value: object) -> CheckLimits:
     """Raises ValueError with the remedy."""
     given = {key.replace("run-time", "run_time"): x for key, x in resources.options(value).items()}
     hardware = values.filled(given.pop("hardware")).strip() if "hardware" in given else None
-    return Limits({name: _factor(name, text) for name, text in given.items()}, hardware)
+    return CheckLimits({name: _factor(name, text) for name, text in given.items()}, hardware)
 
 
 def _factor(name: str, text: str) -> float | None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import ValidationError
-
-from paceline.job import limits, resources, secrets, values
+from paceline.job import secrets, values
 from paceline.job.errors import UsageError, quote, suggest
+from paceline.job.options import OPTIONS
 from paceline.job.settings import Setting, Settings
 from paceline.job.spec import Job, without_interpreter
 
@@ -65,21 +65,15 @@ def _merge(layers: list[Settings]) -> Settings:
     merged: Settings = {}
     for layer in layers:
         for name, setting in layer.items():
-            value = setting.value
-            if name in ("env", "option", "check"):
-                read = values.variables if name == "env" else resources.options
-                if name == "check":  # now, while it is known which of the layers is wrong
-                    _checked(limits.read, setting)
-                earlier = _checked(read, merged[name]) if name in merged else {}
-                value = {**earlier, **_checked(read, setting)}
-            elif name == "mount":
-                mounts = _checked(resources.mounts, merged[name]) if name in merged else ()
-                value = (*mounts, *_checked(resources.mounts, setting))
-            elif name == "secret":
-                names = _checked(values.secret_names, merged[name]) if name in merged else ()
-                value = (*names, *_checked(values.secret_names, setting))
+            kind, value = OPTIONS[name].kind, setting.value
+            if kind.parts:
+                _checked(kind.read, setting)  # now, while it is known which layer is wrong
+                value = _checked(kind.parts, setting)
+                if name in merged:
+                    earlier = kind.parts(merged[name].value)
+                    value = earlier | value if isinstance(value, dict) else earlier + value
             elif name == "on":
-                value = _checked(values.filled, setting)
+                value = _checked(kind.read, setting)
             merged[name] = Setting(value, setting.where)
     return merged
 
@@ -100,12 +94,7 @@ def _target(chosen: Setting, backends: Collection[str]) -> Settings:
 
 
 def _validate(settings: Settings) -> Job:
-    try:
-        job = Job.model_validate({name: setting.value for name, setting in settings.items()})
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = first["msg"].removeprefix("Value error, ")
-        raise UsageError(problem, settings[str(first["loc"][0])].where) from None
+    job = Job(**{name: _checked(OPTIONS[name].kind.read, x) for name, x in settings.items()})
     if job.resume_from and not job.resume_args:
         remedy = "Add --resume-args, as in: --resume-args '--resume {checkpoint}'"
         problem = "nothing tells the script which checkpoint to load."
@@ -131,4 +120,4 @@ def _settle_command(job: Job, given: Setting, beside: Path | None) -> Job:
     # A job file may be run from anywhere, so its script is first looked for beside it.
     if beside and os.path.abspath(beside) != os.getcwd() and os.path.isfile(beside / command[0]):
         command = (os.path.join(beside, command[0]), *command[1:])
-    return job.model_copy(update={"command": command, "python": job.python or python})
+    return replace(job, command=command, python=job.python or python)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from pydantic import ValidationError
-
-from paceline.agent.formats.agent_config import WITH_PLACEHOLDERS
 from paceline.agent.logs.masking import SecretMask
 from paceline.job.errors import UsageError
+from paceline.job.options import OPTIONS, Mark
 from paceline.job.settings import Setting, Settings
 from paceline.job.spec import Job
 
@@ -33,7 +32,7 @@ def with_the_undeclared(job: Job) -> Job:
         if not _OF_A_TOKENIZER.search(f"{name}={value}")
         if mask.text(value) == value  # otherwise a placeholder already stands for it
     ]
-    return job.model_copy(update={"secret": (*job.secret, *found)})
+    return replace(job, secret=(*job.secret, *found))
 
 
 def mask_for(job: Job) -> SecretMask:
@@ -64,11 +63,11 @@ def check_settings(layers: Iterable[Settings], secrets: Mapping[str, str]) -> No
 
 
 def _is_safe(option: str, setting: Setting, secret: str) -> bool:
-    if setting.is_stored or option not in WITH_PLACEHOLDERS:
+    if setting.is_stored or Mark.MAY_HOLD_SECRETS not in OPTIONS[option].marks:
         return setting.is_stored
     try:
-        read = getattr(Job.model_validate({"command": ["-"], option: setting.value}), option)
-    except ValidationError:
+        read = OPTIONS[option].kind.read(setting.value)
+    except ValueError:
         return False
     if isinstance(read, dict) and _holds(list(read), secret):
         return False

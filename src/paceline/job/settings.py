@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paceline.job.errors import UsageError, not_utf8, quote, suggest
-from paceline.job.spec import Job
+from paceline.job.options import OPTIONS
 
 SIZE_LIMIT = 128 << 10
 
@@ -27,7 +27,7 @@ Settings = dict[str, Setting]
 def field_of(key: str) -> str | None:
     name = key.replace("-", "_")
     name = ALIASES.get(name, name)
-    return name if name in Job.model_fields else None
+    return name if name in OPTIONS else None
 
 
 def origins(settings: Settings) -> dict[str, str]:
@@ -38,7 +38,7 @@ def add(settings: Settings, key: str, value: object, where: str) -> None:
     """Add a file's key in any of its spellings."""
     name = field_of(key)
     if name is None:
-        hint = suggest(key.replace("-", "_"), Job.model_fields, "keys")
+        hint = suggest(key.replace("-", "_"), OPTIONS, "keys")
         raise UsageError(f"unknown key {quote(key)}. {hint}", where)
     if name in settings:
         first = settings[name].where.rpartition(": ")[0]

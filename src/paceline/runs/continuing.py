@@ -118,7 +118,7 @@ def code_settings_of(run: Run) -> Settings:
 
 def _job_of(run: Run) -> dict[str, Any]:
     """Without the defaults, since an option can mean more once it is given."""
-    defaults = Job.model_construct().to_json()
+    defaults = Job(command=()).to_json()
     return {
         key: value
         for key, value in run.job.items()

@@ -7,6 +7,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -78,7 +79,7 @@ class Kubernetes(Remote):
             if served:
                 remedy = f"It has {', '.join(served)}: choose with -o kind, or use --on kubernetes."
             raise UsageError(f"the cluster serves no {KINDS[wanted[0]].name}.", remedy=remedy)
-        return job.model_copy(update={"option": {**job.option, "kind": usable[0]}})
+        return replace(job, option={**job.option, "kind": usable[0]})
 
     def plan(self, job: Job, context: Context) -> Plan:
         from paceline.backends.kubernetes.manifests import plan

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +74,7 @@ def _session(region: str | None) -> Any:
 class SageMaker(Cloud):
     def resolve_defaults(self, job: Job, context: Context) -> Job:
         if region := job.option.get("region") or _session(None).region_name:
-            return job.model_copy(update={"option": {**job.option, "region": region}})
+            return replace(job, option={**job.option, "region": region})
         raise UsageError(
             "no AWS region is set.", remedy="Add -o region=NAME, or set AWS_DEFAULT_REGION."
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -48,7 +49,7 @@ class SageMakerLocal(Local):
                 problem = f"{quote(source)} is not a folder."
                 raise UsageError(problem, context.origins["mount"], remedy="Give a local one.")
         hyperparameters = request.hyperparameters(job, context)
-        job = request.with_arguments(job, context).model_copy(update={"option": {}, "mount": ()})
+        job = replace(request.with_arguments(job, context), option={}, mount=())
         nodes = local_plan.plan(job, context, self._folder)
         code = planning.gather(job, context)
         workdir = str(self._folder / code.workdir) if code.workdir else os.getcwd()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import posixpath
 import re
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from paceline.agent.formats.agent_config import PlatformConfig
@@ -54,7 +55,7 @@ def hyperparameters(job: Job, context: Context) -> dict[str, str]:
 def with_arguments(job: Job, context: Context) -> Job:
     """Hyperparameters reach the script as the training toolkit would pass them."""
     more = sagemaker.arguments(hyperparameters(job, context))
-    return job.model_copy(update={"command": (*job.command, *more)})
+    return replace(job, command=(*job.command, *more))
 
 
 def channels(job: Job, context: Context) -> dict[str, tuple[str, str]]:

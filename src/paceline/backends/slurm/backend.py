@@ -7,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from paceline.backends.base import Context, Finding, Plan
@@ -63,7 +64,7 @@ class Slurm(Remote):
         if not job.image or "container" in job.option:
             return job
         runtime = commands.container_runtime(context.origins["image"])
-        return job.model_copy(update={"option": {**job.option, "container": runtime}})
+        return replace(job, option={**job.option, "container": runtime})
 
     def plan(self, job: Job, context: Context) -> Plan:
         from paceline.backends.slurm.script import plan

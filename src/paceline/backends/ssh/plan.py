@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import posixpath
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -86,20 +87,20 @@ def resolve_defaults(job: Job, context: Context) -> Job:
     job = _with_its_size(job, context, place)
     # The launcher that a front end stands in for runs the files that the hosts have.
     if context.placement and "code" not in context.origins and _is_on_every_host(job, place):
-        return job.model_copy(update={"code": None})
+        return replace(job, code=None)
     return job
 
 
 def _with_its_size(job: Job, context: Context, place: site.Site) -> Job:
     count = len(place.hosts)
     if "nodes" not in context.origins:
-        return job.model_copy(update={"nodes": values.node_range(count)})
+        return replace(job, nodes=values.node_range(count))
     if job.nodes.min > count:
         problem = f"the job needs {job.nodes.min} hosts, and the list has {count}."
         raise UsageError(
             problem, context.origins["nodes"], remedy="Name more hosts, or ask for fewer nodes."
         )
-    return job.model_copy(update={"nodes": job.nodes._replace(max=min(job.nodes.max, count))})
+    return replace(job, nodes=job.nodes._replace(max=min(job.nodes.max, count)))
 
 
 def _config(job: Job, context: Context, code: Bundle) -> AgentConfig:

@@ -7,39 +7,14 @@ import difflib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-import click
-
-from paceline.cli.run import run
-from paceline.job import values
+from paceline.job import kinds, values
 from paceline.job.errors import UsageError
+from paceline.job.options import Mark, flag_of, marked
 from paceline.job.settings import Setting, Settings
 
 T = TypeVar("T")
 
-# The options of `paceline run` that every front end takes too, unless it has one of that name.
-_OWN = (
-    "max_restarts",
-    "restart_delay",
-    "hold",
-    "health_check",
-    "start_timeout",
-    "resume",
-    "fresh",
-    "save_every",
-    "resume_from",
-    "resume_args",
-    "hang_timeout",
-    "cold",
-    "grace",
-    "join_timeout",
-    "node_timeout",
-    "python",
-    "name",
-    "output_dir",
-    "on",
-    "option",
-    "code",
-)
+_OWN = marked(Mark.FRONT_ENDS)
 _ON_HELP = "Give ssh, or a target that uses it, to start all nodes with this one command."
 
 
@@ -203,9 +178,7 @@ class Syntax:
 
 
 def _own_options() -> Iterator[Option]:
-    for option in run.params:
-        if isinstance(option, click.Option) and option.name in _OWN:
-            default = False if option.is_flag else None
-            *aliases, flag = option.opts if option.name == "option" else option.opts[:1]
-            help = _ON_HELP if option.name == "on" else option.help or ""
-            yield Option(flag, default, help, tuple(aliases), option.metavar or "")
+    for name, option in _OWN.items():
+        default = False if option.kind is kinds.SWITCH else None
+        help = _ON_HELP if name == "on" else option.help
+        yield Option(flag_of(name), default, help, option.aliases, option.kind.metavar)

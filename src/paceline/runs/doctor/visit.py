@@ -8,7 +8,9 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from paceline import backends
 from paceline.agent.system import devices
@@ -30,8 +32,8 @@ from paceline.runs.views import lines
 
 _PATIENCE = 120
 _LITTLE_ROOM = 1 << 30
-_TRIAL = {"name": "doctor", "max_restarts": 0, "cold": True, "detach": False, "time": 300.0}
-_TRIAL |= {"strategy": None, "compile": False, "show_ranks": None, "hold": None}
+_TRIAL: dict[str, Any] = {"name": "doctor", "max_restarts": 0, "cold": True, "detach": False}
+_TRIAL |= {"time": 300.0, "strategy": None, "compile": False, "show_ranks": None, "hold": None}
 
 
 def visit(
@@ -41,7 +43,7 @@ def visit(
         script = shutil.copy(examination.__file__, folder)
         job, given = load({**flags, "command": Setting([script], "")}, file, backends.NAMES)
         # --setup may need the user's code, which is otherwise not worth sending.
-        job = job.model_copy(update={**_TRIAL, "code": job.code if job.setup else None})
+        job = replace(job, **_TRIAL, code=job.code if job.setup else None)
         context = Context(store.new_id(), {}, settings.origins(given), attachment=Path(folder))
         backend = backends.open_backend(job.on, store.runs_folder() / context.run_id)
         found = [_store()]
@@ -50,7 +52,7 @@ def visit(
             installed = _this_machine(job, context, found)
             framework = next(iter(installed), framework) if job.framework == "auto" else framework
         yield from found
-        job = job.model_copy(update={"framework": framework, "command": (script, framework)})
+        job = replace(job, framework=framework, command=(script, framework))
         for name in (name for name in job.secret if name not in job.secret_values):
             found.append(Finding("problem", "secrets", f"{name} is not set", "Export it first."))
             yield found[-1]
@@ -111,7 +113,7 @@ def _all_reduce(job: Job, context: Context, tell: Callable[[Remark], None]) -> I
     has_devices = job.gpus or (job.on == "local" and devices.visible({**os.environ, **job.env}).ids)
     # Over SSH, only the hosts can tell how many nodes and devices there are.
     if job.nodes.max == 1 and job.procs == "auto" and not has_devices and job.on != "ssh":
-        job = job.model_copy(update={"procs": 2})  # one rank alone would prove nothing
+        job = replace(job, procs=2)  # one rank alone would prove nothing
     try:
         run = submit(job, context, lambda text: None)  # its outputs are of no concern
     except UsageError as error:

@@ -45,7 +45,8 @@ def definition(job: Job, path: Path) -> dict[str, Any]:
     elsewhere = os.path.isabs(script) and not script.startswith(os.path.abspath(path.parent))
     if os.path.isfile(script) and not elsewhere:  # the same from whichever folder we are in
         spelled["command"][0] = Path(os.path.relpath(script, path.parent)).as_posix()
-    keys = [key for key in _DEFINING.split() if getattr(job, key) != Job.model_fields[key].default]
+    defaults = vars(Job(command=()))
+    keys = [key for key in _DEFINING.split() if getattr(job, key) != defaults[key]]
     return {key: spelled[key] for key in keys}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paceline.job.errors import UsageError, quote, suggest
-from paceline.job.limits import Limits
+from paceline.job.limits import CheckLimits
 from paceline.runs.measuring import baseline as baselines
 from paceline.runs.measuring.baseline import Baseline
 from paceline.runs.measuring.trials import Subject, Trial, run_each
@@ -63,7 +63,9 @@ class Outcome(NamedTuple):
         return self.problem is None and all(line.passed for line in self.lines)
 
 
-def judge(recorded: Mapping[str, float], found: Mapping[str, float], limits: Limits) -> list[Line]:
+def judge(
+    recorded: Mapping[str, float], found: Mapping[str, float], limits: CheckLimits
+) -> list[Line]:
     lines = []
     for name, base in recorded.items():
         kind, higher, certain = nature(name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from paceline import backends
@@ -70,7 +71,7 @@ def subject(flags: Settings, file: Path | None, choice: Choice) -> Subject:
             flags[name] = Setting(value, where)
     job, found = load(flags, file, backends.NAMES)
     secrets.refuse_in(choice, job.secret_values, _WHERE)  # it names the variant's runs
-    named = job.model_copy(update={"name": f"{job.title} {label(choice)}"[:200]})
+    named = replace(job, name=f"{job.title} {label(choice)}"[:200])
     return with_arguments(Subject(named, settings.origins(found)), arguments)
 
 
@@ -86,7 +87,7 @@ def with_arguments(subject: Subject, arguments: dict[str, str]) -> Subject:
     words = list(subject.job.command)
     for key, value in arguments.items():
         words = _with(words, key if key.startswith("-") else f"--{key}", value)
-    return subject._replace(job=subject.job.model_copy(update={"command": tuple(words)}))
+    return subject._replace(job=replace(subject.job, command=tuple(words)))
 
 
 def _with(words: list[str], flag: str, value: str) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from paceline.agent.formats.agent_config import RELEASE
@@ -67,9 +68,9 @@ def run_each(subjects: Sequence[Subject], warn: Callable[[str], None]) -> Iterat
 
 def _start(subject: Subject, held: bool, warn: Callable[[str], None]) -> Run:
     # Nobody is there to mend a measurement that fails.
-    job, id = subject.job.model_copy(update={"hold": None}), store.new_id()
+    job, id = replace(subject.job, hold=None), store.new_id()
     if job.output_dir:  # or it would resume from the checkpoint of the one before
-        job = job.model_copy(update={"output_dir": f"{job.output_dir.rstrip('/')}/{id}"})
+        job = replace(job, output_dir=f"{job.output_dir.rstrip('/')}/{id}")
     return submit(job, Context(id, {}, subject.origins, held=held), warn)
 
 
