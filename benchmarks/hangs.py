@@ -12,7 +12,6 @@ from harness import BIN, FRESH_STORE, WORKLOADS, Steps, launched, spread
 from paceline.agent.decisions import blame, diagnosis
 from paceline.agent.formats import codec, protocol
 from paceline.runs import narration
-from paceline.runs.history import Failure
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.layouts import FAULTS, Layout, simulate
@@ -34,8 +33,7 @@ def analyse(fault: str) -> str:
         protocol.parse_from_node(json.loads(message))
     parsed = time.perf_counter()
     cause = diagnosis.of_a_hang(evidence, 30)
-    event = {**blame.describe(cause, evidence.reports.values(), LAYOUT.size), "attempt": 0}
-    text = narration.block(Failure.of(event))
+    text = narration.block(blame.describe(cause, 0, evidence.reports.values(), LAYOUT.size))
     ended = time.perf_counter()
     print(text, file=sys.stderr)
     rows = sum(-(-len(line) // 100) for line in text.split("\n"))

@@ -15,7 +15,8 @@ from unittest import mock
 import psutil
 
 from harness import BIN, WORKLOADS, spread
-from paceline.agent.formats.protocol import Verdict
+from paceline.agent.formats import events
+from paceline.agent.formats.reports import PaceReading
 from paceline.agent.logs.masking import SecretMask
 from paceline.agent.logs.writer import Log
 from paceline.agent.system.loop import Loop
@@ -81,16 +82,16 @@ def write_days(home: Path, days: int) -> None:
     clock = [began]
     with mock.patch("time.time", lambda: clock[0]):
         log = Log(Loop(), str(folder / "node-0"), None, SecretMask([]))
-        log.event("node", name="host", hardware="8 GPUs", recaps=True)
-        log.event("attempt", attempt=0, restarts=0, max_restarts=0, nodes=1, world_size=8)
+        log.event(events.NodeStarted(name="host", hardware="8 GPUs", recaps=True))
+        log.event(events.AttemptBegan(attempt=0, restarts=0, max_restarts=0, nodes=1, world_size=8))
         for tick in range(1, days * 8640):
             clock[0] = began + 10 * tick
-            pace = {"steps": 10 * tick, "first": began, "last": clock[0], "steady": 1, "stalls": []}
+            pace = PaceReading(10 * tick, began, clock[0], 1, [])
             memory = {str(rank): 9000 for rank in range(8)}
-            log.event("progress", attempt=0, node=0, pace=pace, memory=memory)
+            log.event(events.ProgressSample(attempt=0, node=0, pace=pace, memory=memory))
             values = {f"metric_{number}": random.random() for number in range(20)}
-            log.event("metrics", values=values, step=10 * tick)
-        log.close(Verdict("succeeded", 0, ""))
+            log.event(events.MetricValues(values=values, step=10 * tick))
+        log.close(events.JobEnded(state="succeeded", exit_code=0, reason=""))
 
 
 def read_with_no_summary(home: Path, *arguments: object) -> tuple[float, float]:

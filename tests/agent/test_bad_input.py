@@ -19,6 +19,7 @@ from paceline.agent.decisions.policy import Limits
 from paceline.agent.decisions.roster import Member
 from paceline.agent.decisions.rules import Rules
 from paceline.agent.formats import codec, protocol, records
+from paceline.agent.formats.events import Event
 from paceline.agent.formats.protocol import JobCounters
 from paceline.agent.system import connection
 from paceline.agent.system.loop import Loop
@@ -37,7 +38,7 @@ from support.sandbox import ROOT
 FIXTURES = ROOT / "tests/fixtures"
 LOG = max(FIXTURES.glob("format-1/runs/*/node-0.log"), key=lambda path: path.stat().st_size)
 ITEMS = list(records.Decoder().feed(LOG.read_bytes()))
-EVENTS = [item for item in ITEMS if isinstance(item, dict)]
+EVENTS = [item for item in ITEMS if isinstance(item, Event)]
 JOB = b"""# a job
 command: [train.py, "--lr", 1e-4]
 nodes: 1:3
@@ -94,16 +95,18 @@ def pieces(data, size):
 @given(mangled(LOG.read_bytes()), st.integers(1, 5000))
 def test_a_damaged_log_gives_true_events_only_and_loses_few(data, size):
     decoder = records.Decoder()
-    found = [x for piece in pieces(data, size) for x in decoder.feed(piece) if isinstance(x, dict)]
+    found = [x for piece in pieces(data, size) for x in decoder.feed(piece) if isinstance(x, Event)]
     assert all(event in EVENTS for event in found) and len(found) >= len(EVENTS) - 8
 
 
 @settings(max_examples=400)
-@given(altered(EVENTS).filter(lambda value: isinstance(value, list)))
+@given(altered(codec.to_json(EVENTS)).filter(lambda value: isinstance(value, list)))
 def test_events_that_make_no_sense_break_no_reader(events):
     with tempfile.TemporaryDirectory() as name:
         shutil.copy(LOG.with_name("run.json"), name)
-        encoded = b"".join(records.encode_event(*pair) for pair in enumerate(events))
+        encoded = b"".join(
+            records.encode_event(at, x) for at, x in enumerate(events) if type(x) is dict
+        )
         Path(name, "node-0.events").write_bytes(encoded)
         run, narrator = Run(Path(name)), narration.Narrator()
         history, read = run.story()

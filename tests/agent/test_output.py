@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.agent.formats import records
+from paceline.agent.formats import codec, events, records
 from paceline.cli.screen import Screen
 from support.sandbox import wait_for
 from support.terminal import Terminal
@@ -160,13 +160,13 @@ def test_any_interleaving_comes_out_as_each_ranks_own_lines(writes, size):
 
 @given(st.text(max_size=30), st.integers(0, 400), st.randoms())
 def test_events_survive_shuffled_and_repeated_parts_but_not_damage(text, repeat, random):
-    event = {"type": "note", "time": 1, "level": "info", "text": text * repeat}
-    lines = records.encode_event(0, event).splitlines(keepends=True)
+    event = events.Note(time=1, level="info", text=text * repeat)
+    lines = records.encode_event(0, codec.to_json(event)).splitlines(keepends=True)
     assert max(map(len, lines)) < 4000
     mixed = random.sample(lines * 2, len(lines) * 2)
     assert list(records.Decoder().feed(b"".join(mixed))) == [event]
     decoder = records.Decoder()
     unknown = {"type": "x", "time": 2}
     damaged = b"".join(lines).replace(b"note", b"nope") + records.encode_event(1, unknown)
-    assert list(decoder.feed(damaged)) == [unknown]
+    assert list(decoder.feed(damaged)) == [events.Event(time=2)]
     assert decoder.gaps == 1

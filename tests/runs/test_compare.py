@@ -7,6 +7,7 @@ import signal
 import pytest
 from scipy import stats
 
+from paceline.agent.formats.events import MetricValues
 from paceline.runs.measuring import grid, inference
 from paceline.runs.measuring.comparison import Comparison, Variant
 from paceline.runs.metrics import measure, nature
@@ -84,7 +85,7 @@ def test_what_a_name_says(name, kind, higher):
 
 def test_a_rate_leaves_out_its_warm_up_and_a_loss_is_its_last_value():
     told = [{"samples_per_second": x, "loss": x} for x in (1.0, 100.0, 102.0, 60.0)]
-    found = measure({"type": "metrics", "values": values} for values in told)
+    found = measure(MetricValues(values=values, step=0) for values in told)
     assert found == {"samples_per_second": 100, "loss": 60}
 
 

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from paceline.agent.formats import records
-from paceline.agent.formats.protocol import Verdict
+from paceline.agent.formats import events, records
+from paceline.agent.formats.reports import PaceReading
 from paceline.agent.logs import files, writer
 from paceline.agent.logs.masking import SecretMask
 from paceline.agent.system.loop import Loop
@@ -50,8 +50,8 @@ def test_tail_attempt_and_timestamps(box):
 
 def open_log(folder):
     log = writer.Log(Loop(), str(folder / "node-0"), None, SecretMask([]))
-    log.event("node", name="a", hardware="b", recaps=True)
-    log.event("attempt", attempt=0, restarts=0, max_restarts=0, nodes=1, world_size=1)
+    log.event(events.NodeStarted(name="a", hardware="b", recaps=True))
+    log.event(events.AttemptBegan(attempt=0, restarts=0, max_restarts=0, nodes=1, world_size=1))
     return log
 
 
@@ -60,28 +60,30 @@ def test_a_long_log_keeps_its_start_and_its_end_and_says_what_was_dropped(tmp_pa
     log = open_log(tmp_path)
     for number in range(20 * 128):
         log.output("0", records.STDOUT, b"%08d" % number * 1024 + b"\n")
-    log.close(Verdict("succeeded", 0, ""))
+    log.close(events.JobEnded(state="succeeded", exit_code=0, reason=""))
     assert len(list(tmp_path.glob("node-0.log*"))) == files.LATEST_SEGMENTS + 1
     items = list(Run(tmp_path).records())
     text = b"".join(item.data for item in items if isinstance(item, records.Output))
     numbers = [int(line[:8]) for line in text.splitlines()]
     assert numbers == sorted(set(numbers)) and (numbers[0], numbers[-1]) == (0, 20 * 128 - 1)
     dropped = (20 * 128 - len(numbers)) / 128
-    (note,) = (item["text"] for item in items if isinstance(item, dict) and "text" in item)
+    (note,) = (item.text for item in items if isinstance(item, events.Note))
     assert note.startswith(f"about {dropped:.0f} MiB of output were dropped")
 
 
 def test_the_outline_tells_what_all_the_events_do(tmp_path):
     log = open_log(tmp_path)
     for step in range(1, 3000):
-        pace = {"steps": step, "first": 1.0, "last": 1.0 + step, "steady": 1.0, "stalls": []}
-        log.event("progress", attempt=0, node=0, memory={"0": 9}, pace=pace)
+        pace = PaceReading(step, 1.0, 1.0 + step, 1.0, [])
+        log.event(events.ProgressSample(attempt=0, node=0, memory={"0": 9}, pace=pace))
         values = {f"metric_{number}": float(step) for number in range(20)}
-        log.event("metrics", values={**values, f"once_{step // 500}": float(step)}, step=step)
+        log.event(
+            events.MetricValues(values={**values, f"once_{step // 500}": float(step)}, step=step)
+        )
         if step % 100 == 0:
             cause = {"kind": "exception", "rank": 0, "node": 0, "message": "m", "others": ""}
-            log.event("failure", attempt=step, traceback="t" * 9000, **cause)
-    log.close(Verdict("failed", 1, ""))
+            log.event(events.Failure(attempt=step, traceback="t" * 9000, **cause))
+    log.close(events.JobEnded(state="failed", exit_code=1, reason=""))
     whole, run = History(), Run(tmp_path)
     for event in run.events():
         whole.add(event)

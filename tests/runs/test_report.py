@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 
+from paceline.agent.formats.events import TYPES
+from paceline.agent.formats.reports import PaceReading
 from paceline.runs.restart_phases import PHASES
 from paceline.runs.timeline import Timeline
 from support.sandbox import PACELINE, ROOT
@@ -181,7 +183,7 @@ def test_a_run_that_is_live_or_never_started_and_a_bad_output(box):
 
 
 def attempt(number, time, first=None, last=None, stalls=(), failure=None):
-    pace = first and {"steps": 99, "first": first, "last": last, "steady": 9, "stalls": stalls}
+    pace = first and PaceReading(99, first, last, 9, stalls)
     own = {"attempt": number, "node": 0}
     yield {"type": "attempt", "time": time, "world_size": 1, **own}
     yield {"type": "progress", "time": time, "pace": pace, "memory": {}, **own}
@@ -191,6 +193,7 @@ def attempt(number, time, first=None, last=None, stalls=(), failure=None):
 
 
 def divided(events, began, ended, state):
+    events = [TYPES[event["type"]](**event) for event in events]
     timeline = Timeline(events, began, ended, queues=True)
     for event in events:
         timeline.add_sample(event)

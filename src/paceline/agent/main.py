@@ -17,6 +17,7 @@ from .context import AgentContext, null_input
 from .decisions.hangs import Timeouts
 from .decisions.policy import Limits
 from .decisions.rules import Rules
+from .formats import events
 from .formats.agent_config import (
     AGENT_KILLED,
     FAILED,
@@ -37,7 +38,7 @@ from .formats.reports import LAUNCHER_KILLED
 from .frameworks import Framework, catalogue, foreign, torch
 from .logs.masking import SecretMask
 from .logs.writer import Log
-from .node import Ending, Left, Node
+from .node import Ending, Left, Node, as_event
 from .platforms import MisplacedError
 from .script import Script
 from .state.store import spares
@@ -74,14 +75,14 @@ def main(arguments: list[str]) -> None:
     env = {**os.environ, **config.env}
     log, platform_config = _open_log(loop, config, env, launcher), config.platform_config
     if platform_config and (verdict := remote_control.stored_verdict(platform_config)):
-        log.close(verdict)
+        log.close(as_event(verdict))
         sys.exit(remote_control.exit_status(verdict))
     if config.python not in (None, sys.executable) and not (config.node_rank or platform_config):
         log.note(f"the workers' Python is {config.python}")
     if config.framework_reason and not config.node_rank:
         log.note(f"framework {config.framework}: {config.framework_reason}")
     found = devices.assumed(env)
-    log.event("node", name=config.name, hardware=devices.describe(found), recaps=True)
+    log.event(events.NodeStarted(name=config.name, hardware=devices.describe(found), recaps=True))
     procs = _count_workers(config, found, log)
     _warn_of_too_few_cpus(procs, found, log)
     children, framework = processes.Children(loop), catalogue.load(config.framework)
@@ -125,7 +126,7 @@ def main(arguments: list[str]) -> None:
         _run_the_epilogue([*config.epilogue, ending.state], log)
     lost_files = backups.close() if backups else ""
     folder.release()
-    log.close(ending, **kept._asdict(), lost_files=lost_files)
+    log.close(as_event(ending, **kept._asdict(), lost_files=lost_files))
     sys.exit(control.close(ending) if control else remote_control.exit_status(ending))
 
 
@@ -197,7 +198,7 @@ def _restore_or_exit(context: AgentContext) -> Backups | None:
         return backup.open_for(context)
     except OSError as error:
         reason = f"cannot bring back what the job saved beside its code: {error}"
-        context.log.close(Left("failed", 1, reason))
+        context.log.close(as_event(Left("failed", 1, reason)))
         sys.exit(FAILED)
 
 

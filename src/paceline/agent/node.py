@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Union
 
 from .context import AgentContext
 from .decisions.quorum import MOST_ELECTORS
-from .formats import protocol
+from .formats import events, protocol
 from .formats.agent_config import MACHINE_VARIABLE
 from .formats.memory import Work
 from .formats.protocol import JobCounters, NodeBroken, StopJob, Verdict
-from .formats.records import Event
 from .formats.reports import TERMINATED, Kind, StopMode
 from .frameworks import Framework, Service, ServiceCallbacks
 from .logs.masking import SecretMask
@@ -34,10 +33,6 @@ if TYPE_CHECKING:
     from .saved_files.copier import Copier
     from .shard_copies.ring import Ring
 
-_SHARED_EVENTS = (
-    *("attempt", "delay", "dropped", "failure", "hold"),
-    *("note", "revised", "slow", "stacks"),
-)
 _SHOWN = ("message", "traceback", "stack", "brief", "place", "what")
 _SHUTDOWN_TIME, _LONGEST_FAREWELL = 2.0, 5.0
 _LOOK_FOR_CODE = 0.05
@@ -53,6 +48,11 @@ class Left(NamedTuple):
 
 
 Ending = Union[Verdict, Left]
+
+
+def as_event(ending: Ending, **what_was_kept: Any) -> events.EndingEvent:
+    kind = events.JobEnded if isinstance(ending, Verdict) else events.NodeLeft
+    return kind(**ending._asdict(), **what_was_kept)
 
 
 class NodeState(Enum):
@@ -89,7 +89,7 @@ class Node:
     ) -> None:
         self.ending: Ending | None = None
         self.ended_as_the_coordinator = False
-        self.last_failure: Event | None = None
+        self.last_failure: events.Failure | None = None
         self.has_time_to_save = True
         """Not after `stop --now`."""
         self.on_new_counters: Callable[[], None] = lambda: None
@@ -313,26 +313,31 @@ class Node:
             "that has taken over"
         )
         counters, last = self._counters, self.last_failure
-        has_its_cause = last is not None and last["attempt"] == counters.attempt
+        has_its_cause = last is not None and last.attempt == counters.attempt
         if counters.coordinator == self._coordinator and not (counters.is_decided or has_its_cause):
             self._report_the_first_node(f"node 0 was lost: it {reason}", provisional=True)
 
-    def _log_announcement(self, event: Event) -> None:
-        if event.get("type") in _SHARED_EVENTS:
-            self._context.log.write_event(event)
-        if event.get("type") == "failure":
+    def _log_announcement(self, event: events.JobEvent) -> None:
+        self._context.log.event(event)
+        if isinstance(event, events.Failure):
             self.last_failure = event
-            if event.get("kind") == Kind.NODE_LOST.value:
+            if event.kind == Kind.NODE_LOST.value:
                 self._context.snapshots.has_lost_a_node = True
 
     def _report_the_first_node(self, message: str, provisional: bool) -> None:
         """`provisional`: if that node is alive, the cause that it gives stands instead."""
         occasion = self._coordinator if provisional else "for-good"
         attempt = max(self._counters.attempt, 0)
-        cause = {"kind": Kind.NODE_LOST.value, "rank": None, "node": 0, "message": message}
-        self.last_failure = {**cause, "attempt": attempt, "traceback": "", "others": ""}
-        key = f"{occasion}.lost.{attempt}"
-        self._context.log.event("failure", key=key, provisional=provisional, **self.last_failure)
+        self.last_failure = events.Failure(
+            key=f"{occasion}.lost.{attempt}",
+            kind=Kind.NODE_LOST.value,
+            rank=None,
+            node=0,
+            attempt=attempt,
+            message=message,
+            provisional=provisional,
+        )
+        self._context.log.event(self.last_failure)
 
     def _on_dropped(self, dropped: protocol.Dropped) -> None:
         platform = self._context.config.platform_config
@@ -378,7 +383,7 @@ class Node:
         for text in warnings:
             key = digests.of_value([found.number, text])
             self._context.log.event(
-                "note", key=key, level="warning", text=text, revision=found.number
+                events.Note(key=key, level="warning", text=text, revision=found.number)
             )
         self._wanted_revision = found.number
         self._warm_start.revise()
@@ -427,7 +432,7 @@ class Node:
             return
         if self._context.config.held:
             self._state.go_to(NodeState.HELD)
-            self._context.log.event("held")
+            self._context.log.event(events.AwaitingRelease())
         else:
             self._become_ready()
 

@@ -11,7 +11,7 @@ from typing import Any
 from . import platforms
 from .context import AgentContext
 from .decisions.succession import MARGIN
-from .formats import codec
+from .formats import codec, events
 from .formats.agent_config import (
     DISPLACED,
     DROPPED,
@@ -128,7 +128,7 @@ class RemoteControl:
             node.resume(node.counters()._replace(memory=_parse_memory(stored["memory"])))
         if self._first and platform_config.announces:
             context.log.event(
-                "address", addresses=network.own_addresses(), port=context.config.port
+                events.FirstNodeAddress(addresses=network.own_addresses(), port=context.config.port)
             )
         node.on_new_counters = self._on_new_counters
         # Of what an earlier life was told, only a stop still holds.
@@ -181,9 +181,9 @@ class RemoteControl:
     def _tell_the_platform(self, path: str, ending: Ending) -> None:
         cause, words = self._node.last_failure, [ending.state, ending.reason]
         if cause and ending.state == "failed":
-            if cause["rank"] is not None:
-                words.append(f"rank {cause['rank']}")
-            words.append(cause["message"])
+            if cause.rank is not None:
+                words.append(f"rank {cause.rank}")
+            words.append(cause.message)
         text = self._context.log.mask.text(": ".join(filter(None, words)))
         with contextlib.suppress(OSError), open(path, "ab") as file:
             if not file.tell():  # else the script has had its say

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from paceline.agent.formats import events
 from paceline.agent.formats.records import FOLDED, STDOUT, Output
 from paceline.agent.system.digests import OWN_LINE
 from paceline.api.called import KEY_VARIABLE, decrypted, encrypted
@@ -169,10 +170,10 @@ def _follow(
                 stream.write(line if key in open_lines else f"[{item.source}] {line}")
                 (open_lines.discard if line[-1] in "\r\n" else open_lines.add)(key)
             stream.flush()
-        elif item and item["type"] == "value":
-            key3 = (item["what"], item["attempt"], item["rank"])
-            parts[key3] = [*(parts.get(key3, []) if item["part"] else []), item["data"]]
-            if len(parts[key3]) == item["parts"]:
+        elif isinstance(item, events.ValuePart):
+            key3 = (item.what, item.attempt, item.rank)
+            parts[key3] = [*(parts.get(key3, []) if item.part else []), item.data]
+            if len(parts[key3]) == item.parts:
                 whole[key3] = b"".join(map(base64.b64decode, parts.pop(key3)))
         elif item and (remark := narrator.tell(item)):
             say(remark.text.partition("\n")[0])

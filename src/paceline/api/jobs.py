@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from paceline import backends
+from paceline.agent.formats import codec
+from paceline.agent.formats.events import Failure
 from paceline.backends.base import Context
 from paceline.job import settings
 from paceline.job.errors import UsageError
 from paceline.job.load import load
 from paceline.runs import narration, store
 from paceline.runs import submit as submission
-from paceline.runs.history import Failure
 from paceline.runs.selection import Selection
 from paceline.runs.views import full_status, lines
 
@@ -105,7 +106,9 @@ class JobFailedError(Exception):
 
     def __str__(self) -> str:
         told = (
-            narration.block(Failure.of({"quoted": False, **self.cause}))
+            narration.block(
+                codec.parser(Failure)({"type": "failure", "quoted": False, **self.cause})
+            )
             if self.cause
             else self.args[2]
         )

@@ -81,7 +81,7 @@ class Cloud(Remote):
             )
         if problem and not whole:
             text = f"{problem} The next command that looks at this run tries again"
-            self.journal.add("note", level="warning", text=text, key="logs")
+            self.journal.warn(text, key="logs")
             return seen._replace(has_all_logs=False)
         reassembly.add(self.folder, (), final=True)
         return seen

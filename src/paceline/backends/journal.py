@@ -7,24 +7,22 @@ import fcntl
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from paceline.agent.formats import records
-from paceline.agent.formats.records import Event
+from paceline.agent.formats import codec, events, records
+from paceline.agent.formats.events import Event
 
 ENDING = "end"
 """The key of the failure that stands in for the agents' own."""
-_NAME = "platform"
 
 
 def events_in(path: Path) -> list[Event]:
     with contextlib.suppress(OSError):
-        return [x for x in records.Decoder().feed(path.read_bytes()) if isinstance(x, dict)]
+        return [x for x in records.Decoder().feed(path.read_bytes()) if isinstance(x, Event)]
     return []
 
 
 def _stands_in(event: Event) -> bool:
-    return event["type"] == "verdict" or event.get("key") == ENDING
+    return isinstance(event, events.JobEnded) or event.key == ENDING
 
 
 @contextlib.contextmanager
@@ -44,14 +42,15 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
 class Journal:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._own = folder / "platform.events"
         self._decoders: dict[Path, tuple[records.Decoder, int]] = {}
-        self._verdict: Event | None = None
+        self._verdict: events.JobEnded | None = None
         self._attempt = 0
         self._saving_until = 0.0
         self._dropped: dict[str, set[str]] = {}
 
     @property
-    def verdict(self) -> Event | None:
+    def verdict(self) -> events.JobEnded | None:
         self._catch_up()
         return self._verdict
 
@@ -72,31 +71,34 @@ class Journal:
         self._catch_up()
         return self._dropped
 
-    def add(self, type: str, **fields: Any) -> None:
+    def note(self, text: str) -> None:
+        self.add(events.Note(level="info", text=text))
+
+    def warn(self, text: str, key: str = "") -> None:
+        self.add(events.Note(level="warning", text=text, key=key))
+
+    def add(self, event: Event) -> None:
         """Unless it repeats the last of its type, or the key of any."""
-        events = self._folder / f"{_NAME}.events"
-        with contextlib.suppress(OSError), locked(events):
-            earlier = events_in(events)
-            alike = [event for event in earlier if event["type"] == type]
-            if "key" in fields and any(event.get("key") == fields["key"] for event in alike):
+        with contextlib.suppress(OSError), locked(self._own):
+            earlier = events_in(self._own)
+            alike = [x for x in earlier if type(x) is type(event)]
+            event.time = alike[-1].time if alike else 0.0
+            if alike[-1:] == [event] or (event.key and any(x.key == event.key for x in alike)):
                 return
-            if alike and fields.items() <= alike[-1].items():
-                return
-            event = {"type": type, **fields, "time": round(time.time(), 4)}
-            for path in (events, events.with_suffix(".log")):
+            event.time = round(time.time(), 4)
+            for path in (self._own, self._own.with_suffix(".log")):
                 with path.open("ab") as file:
-                    file.write(records.encode_event(len(earlier), event))
+                    file.write(records.encode_event(len(earlier), codec.to_json(event)))
 
     def withdraw_its_ending(self) -> None:
         """If an agent's verdict has arrived since the platform's word was taken for one."""
-        events = self._folder / f"{_NAME}.events"
-        others = (path for path in self._folder.glob("*.events") if path != events)
-        if not any(event["type"] == "verdict" for path in others for event in events_in(path)):
+        others = (path for path in self._folder.glob("*.events") if path != self._own)
+        if not any(isinstance(x, events.JobEnded) for path in others for x in events_in(path)):
             return
-        with contextlib.suppress(OSError), locked(events):
-            kept = [x for x in events_in(events) if not _stands_in(x)]
+        with contextlib.suppress(OSError), locked(self._own):
+            kept = [codec.to_json(x) for x in events_in(self._own) if not _stands_in(x)]
             data = b"".join(records.encode_event(*numbered) for numbered in enumerate(kept))
-            for path in (events, events.with_suffix(".log")):
+            for path in (self._own, self._own.with_suffix(".log")):
                 path.write_bytes(data)  # in place, since the file is also the lock
         self._decoders, self._verdict = {}, None
 
@@ -106,13 +108,13 @@ class Journal:
             with contextlib.suppress(OSError, records.NewerFormatError), path.open("rb") as file:
                 file.seek(offset)
                 for event in decoder.feed(file.read()):
-                    if isinstance(event, dict) and event["type"] == "verdict":
+                    if isinstance(event, events.JobEnded):
                         self._verdict = self._verdict or event
-                    elif isinstance(event, dict) and event["type"] == "attempt":
-                        self._attempt = max(self._attempt, event["attempt"])
-                    elif isinstance(event, dict) and event["type"] == "dropped":
-                        self._dropped.setdefault(event["machine"], set()).add(event["name"])
-                    elif isinstance(event, dict) and event["type"] == "saving":
-                        until = time.monotonic() + event["seconds"]
+                    elif isinstance(event, events.AttemptBegan):
+                        self._attempt = max(self._attempt, event.attempt)
+                    elif isinstance(event, events.NodeDropped):
+                        self._dropped.setdefault(event.machine, set()).add(event.name)
+                    elif isinstance(event, events.Saving):
+                        until = time.monotonic() + event.seconds
                         self._saving_until = max(self._saving_until, until)
                 self._decoders[path] = (decoder, file.tell())

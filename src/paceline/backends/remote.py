@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from paceline.agent.formats import events
 from paceline.agent.formats.reports import TERMINATED
 from paceline.agent.formats.revision import Revision
 from paceline.backends import revising
@@ -267,7 +268,7 @@ class Remote(abc.ABC):
             self._failures += 1
             pause = min(self.shortest_pause * 2 ** min(self._failures, 30), self.longest_back_off)
             self._due = time.monotonic() + pause
-            self.journal.add("contact", problem=str(error))
+            self.journal.add(events.PlatformContact(problem=str(error)))
             return True
         self._failures = 0
         return self._note(seen)
@@ -279,10 +280,10 @@ class Remote(abc.ABC):
             self.state, self._changed = seen.state, now
         pause = min(self.shortest_pause + (now - self._changed) / 10, self.longest_pause)
         self._due, self.following = now + pause, True
-        self.journal.add("contact", problem="")
+        self.journal.add(events.PlatformContact(problem=""))
         if seen.state in ("pending", "running"):
             if not self.journal.verdict:
-                self.journal.add("platform", state=seen.state, text=seen.detail)
+                self.journal.add(events.PlatformState(state=seen.state, text=seen.detail))
             return True
         if not self.journal.verdict:
             self._decide(seen)
@@ -303,7 +304,7 @@ class Remote(abc.ABC):
             self.report(seen.kind, reason, ENDING, seen.output)
             reason = ""
         code = {"succeeded": 0, "stopped": TERMINATED}.get(state, 1)
-        self.journal.add("verdict", state=state, exit_code=code, reason=reason)
+        self.journal.add(events.JobEnded(state=state, exit_code=code, reason=reason))
 
     def last_lines_of(self, name: str) -> str:
         """Of the file in the run's folder to which a scheduler writes the job's own output."""
@@ -319,8 +320,17 @@ class Remote(abc.ABC):
 
     def report(self, kind: str, message: str, key: str, output: str = "") -> None:
         """A failure that no agent could tell of."""
-        cause = {"kind": kind, "rank": None, "node": None, "message": message, "traceback": output}
-        self.journal.add("failure", key=key, attempt=self.journal.attempt, others="", **cause)
+        self.journal.add(
+            events.Failure(
+                key=key,
+                kind=kind,
+                rank=None,
+                node=None,
+                attempt=self.journal.attempt,
+                message=message,
+                traceback=output,
+            )
+        )
 
 
 @contextlib.contextmanager

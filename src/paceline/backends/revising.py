@@ -85,7 +85,7 @@ def report(left: LeftAlone, path: str, folder: Path) -> None:
     """Of the code folder at `path`, which a new run has taken over."""
     _send_from_now_on(left.not_replaced, folder)  # the user may yet delete the job's
     for text in left.warnings(path):
-        Journal(folder).add("note", key=digests.of_value(text), level="warning", text=text)
+        Journal(folder).warn(text, key=digests.of_value(text))
 
 
 def with_the_changes(revision: Revision, job: Job, context: Context, folder: Path) -> Revision:

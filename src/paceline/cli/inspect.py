@@ -205,7 +205,7 @@ def why(reference: str | None, as_json: bool) -> None:
     if advice := unsent.advice(run, history):
         print(narration.plain(advice) + "\n")
     if history.stall and history.state != "succeeded":
-        when = time.strftime("%H:%M:%S", time.localtime(history.stall["time"]))
+        when = time.strftime("%H:%M:%S", time.localtime(history.stall.time))
         print(narration.plain(f"Warning at {when}: {narration.stall(history.stall)}\n"))
     ending = narration.outcome(history, run.created).text if history.over else f"is {history.state}"
     nothing = "" if history.failures else " Nothing has failed."
@@ -233,8 +233,10 @@ def stacks(reference: str | None, as_json: bool) -> None:
     if event is None:
         raise UsageError(f"run {run.id} does not answer. See: paceline logs {run.id}")
     if as_json:
-        print_json({name: event[name] for name in ("groups", "silent_nodes")})
+        print_json(
+            {"groups": [x._asdict() for x in event.groups], "silent_nodes": event.silent_nodes}
+        )
     else:
-        if event["stall"]:
-            print(narration.plain(f"At the last stall ({event['stall']}):"))
+        if event.stall:
+            print(narration.plain(f"At the last stall ({event.stall}):"))
         print(narration.plain(narration.stacks(event)) or "No worker is running just now.")

@@ -7,7 +7,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from paceline.agent.formats.records import Decoder, Event, NewerFormatError
+from paceline.agent.formats import events
+from paceline.agent.formats.events import Event
+from paceline.agent.formats.records import Decoder, NewerFormatError
 
 _TAIL = 1 << 16
 
@@ -17,9 +19,9 @@ def stored_in(folder: Path) -> Iterator[Event]:
     for pattern in ("*.ending", "*.events", "*.log", "*.log.*"):
         for path in sorted(folder.glob(pattern)):
             for event in _last_events(path):
-                if event["type"] in ("left", "verdict"):
+                if isinstance(event, events.EndingEvent):
                     yield event
-                if event["type"] == "verdict":
+                if isinstance(event, events.JobEnded):
                     return
 
 
@@ -29,5 +31,5 @@ def _last_events(path: Path) -> list[Event]:
         data = file.read(_TAIL)
         # A cut may fall inside a line of output, whose rest must not pass for an event.
         data = data.partition(b"\n")[2] if len(data) == _TAIL else data
-        return [item for item in Decoder().feed(data) if isinstance(item, dict)]
+        return [item for item in Decoder().feed(data) if isinstance(item, Event)]
     return []

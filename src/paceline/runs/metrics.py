@@ -7,7 +7,8 @@ import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from paceline.agent.formats.records import Event
+from paceline.agent.formats import events
+from paceline.agent.formats.events import Event
 
 STEPS_PER_SECOND, RUN_TIME = "steps_per_second", "run_time"
 QUALITY, THROUGHPUT, BOOKKEEPING = "quality", "throughput", "bookkeeping"
@@ -49,7 +50,7 @@ def nature(name: str) -> Nature:
     return next(fitting, Nature(QUALITY, True, certain=False))
 
 
-def measure(events: Iterable[Event], shortest: float = 0.0) -> dict[str, float]:
+def measure(logged: Iterable[Event], shortest: float = 0.0) -> dict[str, float]:
     """Of a run that has succeeded, whose events are in order. The script's own names win.
 
     One that has diverged is left out, and so are steps that took under `shortest` seconds in all.
@@ -57,17 +58,16 @@ def measure(events: Iterable[Event], shortest: float = 0.0) -> dict[str, float]:
     found: dict[str, float] = {}
     series: dict[str, list[float | None]] = {}
     began = None
-    for event in events:
-        kind = event["type"]
-        if kind == "workers" and began is None:
-            began = event["time"]
-        elif kind == "verdict" and began is not None:
-            found.setdefault(RUN_TIME, round(event["time"] - began, 4))
-        elif kind == "progress" and event["node"] == 0 and (event["pace"] or {}).get("steady"):
-            if event["pace"]["steps"] / event["pace"]["steady"] >= shortest:
-                found[STEPS_PER_SECOND] = event["pace"]["steady"]
-        elif kind == "metrics":
-            for name, value in event["values"].items():
+    for event in logged:
+        if isinstance(event, events.WorkersStarted) and began is None:
+            began = event.time
+        elif isinstance(event, events.JobEnded) and began is not None:
+            found.setdefault(RUN_TIME, round(event.time - began, 4))
+        elif isinstance(event, events.ProgressSample) and event.node == 0 and (pace := event.pace):
+            if pace.steady and pace.steps / pace.steady >= shortest:
+                found[STEPS_PER_SECOND] = pace.steady
+        elif isinstance(event, events.MetricValues):
+            for name, value in event.values.items():
                 series.setdefault(name, []).append(value)
     for name, values in series.items():
         found[name] = _settled(name, [value for value in values if value is not None] or [0])

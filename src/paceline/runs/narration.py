@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from paceline.agent.decisions.blame import name_ranks
 from paceline.agent.decisions.slow_ranks import SlowRank
-from paceline.agent.formats.records import Event
+from paceline.agent.formats import events
+from paceline.agent.formats.events import Event, Failure
 from paceline.agent.warm import explanation
-from paceline.runs.history import Failure, History, awaited_by
+from paceline.runs.history import History
 from paceline.runs.metrics import QUALITY, nature
 from paceline.runs.restart_phases import PHASES, Restart
 
@@ -120,25 +121,25 @@ def again(failure: Failure) -> str:
     return f"attempt {failure.attempt} failed in the same way: {title[:_LONGEST_REPEAT]}"
 
 
-def dropped(event: Event) -> str:
-    where = f" (on {event['machine']})" if event["machine"] != event["name"] else ""
-    return f"{event['name']}{where} is dropped from the job, since {event['reason']}"
+def dropped(event: events.NodeDropped) -> str:
+    where = f" (on {event.machine})" if event.machine != event.name else ""
+    return f"{event.name}{where} is dropped from the job, since {event.reason}"
 
 
-def start(event: Event) -> str:
+def start(event: events.WorkersStarted) -> str:
     """How the workers were started, and what stood in the way of a warm start."""
-    delay = explanation.Delay(**event["delay"]) if event.get("delay") else None
-    if not event["warm"]:
-        text = f"cold start: {event['reason']}"
+    delay = event.delay
+    if not event.warm:
+        text = f"cold start: {event.reason}"
         return f"{text}. {explanation.cost_and_remedy(delay)}" if delay else text
     if delay and delay.module in explanation.FRAMEWORKS:
         return f"slow warm start; {explanation.describe(delay)}"
-    parts = [f"warm start, {counted(event['preloaded'], 'module')} preloaded"]
-    if event.get("incomplete"):
-        parts.append(f"other imports will be found as it runs, since {event['incomplete']}")
+    parts = [f"warm start, {counted(event.preloaded, 'module')} preloaded"]
+    if event.incomplete:
+        parts.append(f"other imports will be found as it runs, since {event.incomplete}")
     offenders = [
         f"{module} ({reason})"
-        for module, reason in event["left_out"].items()
+        for module, reason in event.left_out.items()
         if not delay or module != delay.offender
     ]
     if len(offenders) > _NAMED_OFFENDERS:
@@ -150,29 +151,29 @@ def start(event: Event) -> str:
     return "; ".join(parts)
 
 
-def resumed(event: Event) -> str:
-    text = f"resumed at step {event['step']}"
-    if event["source"]:
-        text += f", from {event['source']}"
-    if event["repeated"] is None:
+def resumed(event: events.ResumedAt) -> str:
+    text = f"resumed at step {event.step}"
+    if event.source:
+        text += f", from {event.source}"
+    if event.repeated is None:
         return text
-    if not event["repeated"]:
+    if not event.repeated:
         return f"{text}; no step is lost"
-    return f"{text}; {counted(event['repeated'], 'step')} to take again"
+    return f"{text}; {counted(event.repeated, 'step')} to take again"
 
 
-def stacks(event: Event, most: int | None = None) -> str:
+def stacks(event: events.StacksTaken, most: int | None = None) -> str:
     lines = []
-    for group in event["groups"][:most]:
-        lines.append(f"{name_ranks(group['ranks'])} {group['trouble']}".rstrip() + ":")
-        lines += group["stack"].split("\n")[1:][-_TRACEBACK_LINES // 2 if most else 0 :]
-    if event["silent_nodes"]:
-        lines.append(f"no answer from {name_ranks(event['silent_nodes'], 'node')}")
+    for group in event.groups[:most]:
+        lines.append(f"{name_ranks(group.ranks)} {group.trouble}".rstrip() + ":")
+        lines += group.stack.split("\n")[1:][-_TRACEBACK_LINES // 2 if most else 0 :]
+    if event.silent_nodes:
+        lines.append(f"no answer from {name_ranks(event.silent_nodes, 'node')}")
     return "\n".join(lines)
 
 
-def stall(event: Event) -> str:
-    return f"{event['stall']}\n{stacks(event, most=3)}"
+def stall(event: events.StacksTaken) -> str:
+    return f"{event.stall}\n{stacks(event, most=3)}"
 
 
 def is_idle(history: History) -> bool:
@@ -262,57 +263,59 @@ class Narrator:
         restarts, known = self.history.restarts, self.history.attempts
         out_of_touch = self.history.out_of_touch
         self.history.add(event)
-        kind = event["type"]
-        if kind == "platform" and event["text"]:
-            return Remark("info", f"waiting: {event['text']}", is_a_wait=True)
-        if kind == "contact" and bool(event["problem"]) != bool(out_of_touch):
+        if isinstance(event, events.PlatformState) and event.text:
+            return Remark("info", f"waiting: {event.text}", is_a_wait=True)
+        if isinstance(event, events.PlatformContact) and bool(event.problem) != bool(out_of_touch):
             lost = Remark(
-                "warning", f"{event['problem']} The job goes on, and Paceline will ask again"
+                "warning", f"{event.problem} The job goes on, and Paceline will ask again"
             )
-            return lost if event["problem"] else Remark("info", "the platform answers again")
-        if kind == "note":
-            return Remark(event["level"], event["text"], is_a_wait=bool(awaited_by(event)))
-        if kind == "failure" and self.history.failures[-1] == Failure.of(event):
-            failure = Failure.of(event)
-            self._is_folding = failure.repeats and len(self.history.failures) > 1
-            return Remark("error", again(failure) if self._is_folding else block(failure))
-        if kind == "delay":
-            return Remark("info", f"waiting {event['seconds']:g}s, since {event['reason']}", True)
-        if kind == "hold":
-            length = duration(round(event["seconds"])).replace(".0s", "s")
+            return lost if event.problem else Remark("info", "the platform answers again")
+        if isinstance(event, events.Note):
+            return Remark(event.level, event.text, is_a_wait=bool(event.awaited))
+        if isinstance(event, events.Failure) and self.history.failures[-1] is event:
+            self._is_folding = event.repeats and len(self.history.failures) > 1
+            return Remark("error", again(event) if self._is_folding else block(event))
+        if isinstance(event, events.RestartDelayed):
+            return Remark("info", f"waiting {event.seconds:g}s, since {event.reason}", True)
+        if isinstance(event, events.JobHeld):
+            length = duration(round(event.seconds)).replace(".0s", "s")
             return Remark(
                 "notable", f"held for {length}. Fix the script, then run: paceline restart"
             )
-        if kind == "revised":
+        if isinstance(event, events.CodeRevised):
             self._is_folding = False
             return Remark("notable", "restarting with the code as it is now")
-        if kind == "dropped":
+        if isinstance(event, events.NodeDropped):
             return Remark("warning", dropped(event))
-        if kind == "attempt" and event["restarts"] > restarts and not self._is_folding:
-            limit = "" if event.get("auto") else f" of {event['max_restarts']}"
-            return Remark("notable", f"restart {event['restarts']}{limit}")
-        if kind == "workers" and event["attempt"] + 1 >= known:
-            return None if self._is_folding and event["warm"] else self._tell_start(event)
-        if kind == "resumed" and event["step"] and not event.get("verified"):
+        if (
+            isinstance(event, events.AttemptBegan)
+            and event.restarts > restarts
+            and not self._is_folding
+        ):
+            limit = "" if event.auto else f" of {event.max_restarts}"
+            return Remark("notable", f"restart {event.restarts}{limit}")
+        if isinstance(event, events.WorkersStarted) and event.attempt + 1 >= known:
+            return None if self._is_folding and event.warm else self._tell_start(event)
+        if isinstance(event, events.ResumedAt) and event.step and not event.verified:
             return Remark("info", resumed(event))
-        if kind == "stacks" and event["stall"]:
+        if isinstance(event, events.StacksTaken) and event.stall:
             return Remark("warning", stall(event))
         return None
 
-    def _tell_start(self, event: Event) -> Remark | None:
+    def _tell_start(self, event: events.WorkersStarted) -> Remark | None:
         """Once for all nodes that started alike."""
         history, how = self.history, start(event)
-        (attempt, before), self._last_start = self._last_start, (event["attempt"], how)
+        (attempt, before), self._last_start = self._last_start, (event.attempt, how)
         if (attempt, before) == self._last_start:
             return None
-        who = counted(history.world_size or len(event["ranks"]), "worker")
+        who = counted(history.world_size or len(event.ranks), "worker")
         if (history.nodes or 1) > 1:
             who = (
-                f"node {event['node']}"
-                if attempt == event["attempt"]
+                f"node {event.node}"
+                if attempt == event.attempt
                 else f"{who} on {history.nodes} nodes"
             )
         return Remark(
             "info",
-            f"attempt {event['attempt']}: {who}, {how.partition(';')[0] if how == before else how}",
+            f"attempt {event.attempt}: {who}, {how.partition(';')[0] if how == before else how}",
         )

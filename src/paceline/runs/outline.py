@@ -6,11 +6,10 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
-from paceline.agent.formats.records import RECAP_PERIOD, Event
+from paceline.agent.formats import events
+from paceline.agent.formats.events import Event
+from paceline.agent.formats.records import RECAP_PERIOD
 from paceline.backends.base import Chunk
-
-SAMPLES = ("progress", "metrics")
-"""The types that come every few seconds."""
 
 _READ_WHOLE = 4 * RECAP_PERIOD
 _HAS_RECAPS = b'"recaps":true'
@@ -58,23 +57,23 @@ def _without_samples(data: bytes, limit: int) -> tuple[bytes, int]:
     return b"".join(kept), max(limit, end)
 
 
-def fold_samples(events: Iterable[Event]) -> list[Event]:
+def fold_samples(logged: Iterable[Event]) -> list[Event]:
     """In the order of their times, with each metric's last value and each node's latest paces."""
     kept: list[Event] = []
     paces: defaultdict[int, deque[Event]] = defaultdict(lambda: deque(maxlen=_LATEST_PACES))
-    values: dict[str, object] = {}
+    values: dict[str, float | None] = {}
     times: dict[str, float] = {}
-    for event in events:
-        if event["type"] == "progress":
-            paces[event["node"]].append(event)
-        elif event["type"] in ("metrics", "recap"):
-            for name, value in event["values"].items():
-                if event["time"] >= times.get(name, 0):
-                    values[name], times[name] = value, event["time"]
+    for event in logged:
+        if isinstance(event, events.ProgressSample):
+            paces[event.node].append(event)
+        elif isinstance(event, events.MetricValues | events.Recap):
+            for name, value in event.values.items():
+                if event.time >= times.get(name, 0):
+                    values[name], times[name] = value, event.time
         else:
             kept.append(event)
     if values:
-        kept.append({"type": "metrics", "values": values, "step": 0, "time": max(times.values())})
+        kept.append(events.MetricValues(values=values, step=0, time=max(times.values())))
     # First, so that a sample stays ahead of a verdict that has the same time.
     samples = [event for latest in paces.values() for event in latest]
-    return sorted([*samples, *kept], key=lambda event: event["time"])
+    return sorted([*samples, *kept], key=lambda event: event.time)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from paceline.agent.formats.records import Event
+from paceline.agent.formats import events
+from paceline.agent.formats.events import Event
 
 PHASES = {
     "stopping": "stopping",
@@ -33,9 +34,9 @@ class RestartPhases:
     """Then by node."""
 
     def add(self, event: Event) -> None:
-        if event["type"] == "phases":
-            by_node = self._by_attempt.setdefault(event["attempt"], {})
-            by_node.setdefault(event["node"], {}).update(event["seconds"])
+        if isinstance(event, events.PhaseTimes):
+            by_node = self._by_attempt.setdefault(event.attempt, {})
+            by_node.setdefault(event.node, {}).update(event.seconds)
 
     def all(self) -> list[Restart]:
         return [self._of(attempt) for attempt in sorted(self._by_attempt)]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from paceline.agent.formats import revision
+from paceline.agent.formats import events, revision
 from paceline.agent.formats.agent_config import without_secrets
 from paceline.agent.formats.revision import Revision
 from paceline.agent.system import revisions
@@ -45,9 +45,9 @@ def await_the_attempt(run: Run, number: int, tell: Callable[[Remark], None]) -> 
             has_an_outcome = is_heard and (history.running_revision >= number or history.hold)
             if has_an_outcome or history.state == "pending" or time.monotonic() > deadline:
                 break
-        elif isinstance(item, dict):
+        elif isinstance(item, events.Event):
             remark = narrator.tell(item)
-            is_its_note = item["type"] == "note" and item.get("revision") == number
+            is_its_note = isinstance(item, events.Note) and item.revision == number
             is_news = remark and is_heard and (remark.is_a_wait or remark.level == "error")
             if remark and (is_news or is_its_note):
                 tell(remark)

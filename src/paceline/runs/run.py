@@ -14,8 +14,8 @@ from typing import Any
 from paceline import backends
 from paceline.agent.formats import revision
 from paceline.agent.formats.agent_config import SECRET_PLACE, with_arguments
-from paceline.agent.formats.events import FINAL_STATES
-from paceline.agent.formats.records import Decoder, Event, NewerFormatError, Output
+from paceline.agent.formats.events import FINAL_STATES, Event, JobEnded, Note, StacksTaken
+from paceline.agent.formats.records import Decoder, NewerFormatError, Output
 from paceline.agent.logs.masking import MASK
 from paceline.agent.system import revisions
 from paceline.backends.base import Backend, Chunk, NoExecError, shared_outputs
@@ -81,10 +81,10 @@ class Run:
 
     def events(self) -> list[Event]:
         """Of all nodes, in the order of their times."""
-        return sorted(self.unsorted_events(), key=lambda event: event["time"])
+        return sorted(self.unsorted_events(), key=lambda event: event.time)
 
     def unsorted_events(self) -> Iterator[Event]:
-        return (item for item in self.records(events_only=True) if isinstance(item, dict))
+        return (item for item in self.records(events_only=True) if isinstance(item, Event))
 
     def history(self) -> History:
         return self.story()[0]
@@ -95,7 +95,7 @@ class Run:
         active = self._active()  # first: once it is over, every event has been written
         chunks = filter(None, self._chunks(follow=False, events_only=True))
         items = self._decode(outline.skip_old_samples(chunks), is_whole=False)
-        events = outline.fold_samples(item for item in items if isinstance(item, dict))
+        events = outline.fold_samples(item for item in items if isinstance(item, Event))
         for event in events:
             history.add(event)
         if not active:
@@ -160,12 +160,12 @@ class Run:
                 yield _warning(f"about {size} of output were dropped here, to cap the log's size")
             try:
                 for item in decoders[chunk.log].feed(chunk.data):
-                    if isinstance(item, dict):
-                        has_verdict = has_verdict or item["type"] == "verdict"
-                        if item.get("key") in keys:
+                    if isinstance(item, Event):
+                        has_verdict = has_verdict or isinstance(item, JobEnded)
+                        if item.key in keys:
                             continue  # another node's copy
-                        if "key" in item:
-                            keys.add(item["key"])
+                        if item.key:
+                            keys.add(item.key)
                     yield item
             except NewerFormatError:
                 raise self._too_new() from None
@@ -180,15 +180,15 @@ class Run:
         # Failing with 1 is what a run with no ending at all is summed up as.
         if not found and summary and (summary["state"], summary["exit_code"]) != ("failed", 1):
             fields = {name: summary[name] for name in ("state", "exit_code", "reason")}
-            found.append({"type": "verdict", **fields, "time": summary["ended"]})
+            found.append(JobEnded(**fields, time=summary["ended"]))
         return found
 
-    def stacks(self) -> Event | None:
+    def stacks(self) -> StacksTaken | None:
         """Where every rank is now. Or at the last stall; None if the run ends or is silent."""
         try:
             return self._ask_for_stacks()
         except NoExecError as error:
-            if stalls := [event for event in self.story()[1] if event["type"] == "stacks"]:
+            if stalls := [event for event in self.story()[1] if isinstance(event, StacksTaken)]:
                 return stalls[-1]
             raise UsageError(
                 f"{error} Stacks are taken at a stall, and this run has had none."
@@ -199,13 +199,13 @@ class Run:
             raise UsageError(f"run {self.id} has ended, so it cannot be scaled.")
         self.backend.scale(nodes)
 
-    def _ask_for_stacks(self) -> Event | None:
+    def _ask_for_stacks(self) -> StacksTaken | None:
         asked = 0.0
         for item in self.records(follow=True, events_only=True):
             if item is None and not asked:
                 asked = time.monotonic()
                 self.backend.ask_for_stacks()
-            elif asked and isinstance(item, dict) and item["type"] == "stacks":
+            elif asked and isinstance(item, StacksTaken):
                 return item
             elif asked and time.monotonic() - asked > _STACKS_TIMEOUT:
                 break
@@ -263,7 +263,7 @@ class Run:
 
 
 def _warning(text: str) -> Event:
-    return {"type": "note", "time": time.time(), "level": "warning", "text": text}
+    return Note(level="warning", text=text, time=time.time())
 
 
 def _is_summary(state: dict[str, Any]) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import heapq
 from collections.abc import Collection, Iterable
 
-from paceline.agent.formats.records import Event, Output
+from paceline.agent.formats.events import Event
+from paceline.agent.formats.records import Output
 
 
 class Selection:
@@ -44,8 +45,8 @@ class Selection:
         return output._replace(data=rest) if rest and not self._lines_to_skip else None
 
     def includes(self, event: Event, current_attempt: int) -> bool:
-        is_of_the_attempt = self._attempt in (None, event.get("attempt", current_attempt))
-        return is_of_the_attempt and event["time"] > self._since
+        is_of_the_attempt = self._attempt in (None, getattr(event, "attempt", current_attempt))
+        return is_of_the_attempt and event.time > self._since
 
     def _is_wanted(self, output: Output) -> bool:
         if self._attempt not in (None, output.attempt):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from paceline.agent.formats.records import Event
+from paceline.agent.formats import events
+from paceline.agent.formats.events import Event
 
 
 @dataclass
@@ -19,18 +20,17 @@ class StepAccount:
     _predates_accounts: bool = False
 
     def add(self, event: Event) -> None:
-        kind = event["type"]
-        if kind == "resumed":
-            self.verified = event.get("verified")
-        if kind == "trained":
-            self._trained[event["attempt"]] = event["seconds"]
-        elif kind == "progress" and event["pace"] and event["node"] == 0:
-            self._predates_accounts = "trained" not in event
-            self._trained[event["attempt"]] = event.get("trained", 0.0)
-        elif kind == "resumed" and event["repeated"] is not None:
-            attempt = event["attempt"]
-            self._repeated[attempt] = self._repeated.get(attempt, 0) + event["repeated"]
-            self._lost += event["seconds"]
+        if isinstance(event, events.ResumedAt):
+            self.verified = event.verified
+        if isinstance(event, events.TrainingTime):
+            self._trained[event.attempt] = event.seconds
+        elif isinstance(event, events.ProgressSample) and event.pace and event.node == 0:
+            self._predates_accounts = event.trained is None
+            self._trained[event.attempt] = event.trained or 0.0
+        elif isinstance(event, events.ResumedAt) and event.repeated is not None:
+            attempt = event.attempt
+            self._repeated[attempt] = self._repeated.get(attempt, 0) + event.repeated
+            self._lost += event.seconds
 
     def steps_repeated(self) -> int | None:
         """None if no steps were seen, or it is not known where some attempt began."""

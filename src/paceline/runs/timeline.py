@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from paceline.agent.decisions.slow_ranks import SlowRank
-from paceline.agent.formats.events import FINAL_STATES
-from paceline.agent.formats.records import Event
+from paceline.agent.formats import events
+from paceline.agent.formats.events import FINAL_STATES, Event, Failure
+from paceline.agent.formats.reports import PaceReading
 from paceline.agent.runner.pace import is_a_stall
-from paceline.runs.history import Failure, rate_since
-from paceline.runs.outline import SAMPLES
+from paceline.runs.history import rate_since
 
 KINDS = (
     *("training", "repeated", "running", "queue", "start_up"),
@@ -44,7 +44,7 @@ class Span(NamedTuple):
 
 
 @dataclass
-class Attempt:
+class AttemptSpan:
     number: int
     began: float
     world_size: int
@@ -52,7 +52,7 @@ class Attempt:
     started: float | None = None
     """When its workers were."""
     nodes: dict[int, str] = field(default_factory=dict)
-    pace: dict[str, Any] | None = None
+    pace: PaceReading | None = None
     paced_by: int = 0
     stalls: list[Point] = field(default_factory=list)
     failure: Failure | None = None
@@ -63,95 +63,101 @@ class Attempt:
 
 
 class Timeline:
-    def __init__(self, events: Iterable[Event], began: float, ended: float, queues: bool) -> None:
+    def __init__(self, logged: Iterable[Event], began: float, ended: float, queues: bool) -> None:
         """`queues`: the time until the first agent speaks is spent in a platform's queue.
 
         Samples among the events are passed over. They come through `add_sample`.
         """
         self.began, self.ended = began, max(ended, began)
-        self.attempts: list[Attempt] = []
+        self.attempts: list[AttemptSpan] = []
         self.metrics: dict[str, list[Point]] = defaultdict(list)
         self.rates: list[Point] = []
         self.memory: dict[int, list[Point]] = defaultdict(list)
         self.spans: list[Span] = []
-        self._by_number: dict[int, Attempt] = {}
+        self._by_number: dict[int, AttemptSpan] = {}
         self._waits: list[Span] = []
         """In the platform's queue, and for `paceline restart`."""
         self._held_since: float | None = None
         self._queued_since = began if queues else None
-        for event in events:
-            if event["type"] not in SAMPLES:
-                self._add(event)
+        for event in logged:
+            self._add(event)
         if self._queued_since is not None:
             self._waits.append(Span("queue", self._queued_since, self.ended))
         if self._held_since is not None:
             self._waits.append(Span("held", self._held_since, self.ended))
 
     def _add(self, event: Event) -> None:
-        kind, time = event["type"], event["time"]
-        if kind == "platform" and event["state"] == "pending" and self._queued_since is None:
+        time = event.time
+        if (
+            isinstance(event, events.PlatformState)
+            and event.state == "pending"
+            and self._queued_since is None
+        ):
             self._queued_since = time
-        elif kind in ("node", "attempt") and self._queued_since is not None:
+        elif (
+            isinstance(event, events.NodeStarted | events.AttemptBegan)
+            and self._queued_since is not None
+        ):
             self._waits.append(Span("queue", self._queued_since, time))
             self._queued_since = None
-        elif kind == "hold":
+        elif isinstance(event, events.JobHeld):
             self._held_since = time
-        elif kind == "revised" and self._held_since is not None:
+        elif isinstance(event, events.CodeRevised) and self._held_since is not None:
             self._waits.append(Span("held", self._held_since, time))
             self._held_since = None
-        if kind == "attempt":
+        if isinstance(event, events.AttemptBegan):
             if self.attempts and self.attempts[-1].ended is None:
                 self.attempts[-1].ended = time
-            self.attempts.append(Attempt(event["attempt"], time, event["world_size"]))
-            self._by_number[event["attempt"]] = self.attempts[-1]
-        elif kind in ("workers", "failure", "slow", "resumed") and (
-            attempt := self._by_number.get(event["attempt"])
-        ):
+            self.attempts.append(AttemptSpan(event.attempt, time, event.world_size))
+            self._by_number[event.attempt] = self.attempts[-1]
+        elif attempt := self._by_number.get(getattr(event, "attempt", -1)):
             self._add_to(attempt, event)
 
-    def _add_to(self, attempt: Attempt, event: Event) -> None:
-        kind, time = event["type"], event["time"]
-        if kind == "workers":
+    def _add_to(self, attempt: AttemptSpan, event: Event) -> None:
+        time = event.time
+        if isinstance(event, events.WorkersStarted):
             attempt.started = attempt.started or time
-            attempt.nodes[event.get("node", 0)] = event.get("name") or "node"
-        elif kind == "failure" and not (attempt.failure and event.get("provisional")):
-            attempt.failure, attempt.ended = Failure.of(event), attempt.ended or time
-        elif kind == "resumed":
-            attempt.lost += event["seconds"]
-        elif kind == "slow" and event["rank"] is not None:
+            attempt.nodes[event.node] = event.name or "node"
+        elif isinstance(event, events.Failure) and not (attempt.failure and event.provisional):
+            attempt.failure, attempt.ended = event, attempt.ended or time
+        elif isinstance(event, events.ResumedAt):
+            attempt.lost += event.seconds
+        elif isinstance(event, events.SlowRankSeen) and event.rank is not None:
             worst = attempt.slow.share if attempt.slow else 0
-            if event["share"] > worst:
-                attempt.slow = SlowRank(event["rank"], event["share"])
+            if event.share > worst:
+                attempt.slow = SlowRank(event.rank, event.share)
 
     def add_sample(self, event: Event) -> None:
         """Each node's must come in their order. A long run has too many to hold."""
-        time = event["time"]
-        if event["type"] == "metrics":
-            for name, value in event["values"].items():
+        time = event.time
+        if isinstance(event, events.MetricValues):
+            for name, value in event.values.items():
                 if value is not None:
                     self._add_point(self.metrics[name], (time, value))
-        elif event["type"] == "progress" and (attempt := self._by_number.get(event["attempt"])):
-            for rank, size in event["memory"].items():
+        elif isinstance(event, events.ProgressSample) and (
+            attempt := self._by_number.get(event.attempt)
+        ):
+            for rank, size in event.memory.items():
                 self._add_point(self.memory[int(rank)], (time, size))
-            if event["pace"] and (attempt.pace is None or event["node"] <= attempt.paced_by):
-                self._add_pace(attempt, event["node"], event["pace"])
+            if event.pace and (attempt.pace is None or event.node <= attempt.paced_by):
+                self._add_pace(attempt, event.node, event.pace)
 
     def _add_point(self, points: list[Point], point: Point) -> None:
         points.append(point)
         if len(points) > 4 * _COLUMNS:
             points[:] = thin(points, self.began, self.ended)
 
-    def _add_pace(self, attempt: Attempt, node: int, pace: dict[str, Any]) -> None:
+    def _add_pace(self, attempt: AttemptSpan, node: int, pace: PaceReading) -> None:
         before = attempt.pace if attempt.pace and node == attempt.paced_by else None
         if rate := rate_since(before, pace):
-            self._add_point(self.rates, (pace["last"], rate))
-        attempt.stalls = (attempt.stalls if before else []) + [(a, b) for a, b in pace["stalls"]]
+            self._add_point(self.rates, (pace.last, rate))
+        attempt.stalls = (attempt.stalls if before else []) + [(a, b) for a, b in pace.stalls]
         attempt.pace, attempt.paced_by = pace, node
 
     def divide(self, state: str) -> None:
         """Fill `spans`, which then cover the run's whole time, each moment once."""
         # One lone call of `metric`, as at a script's end, shows no steps.
-        stepped = any(x.pace and (x.pace["steps"] > 1 or x.failure) for x in self.attempts)
+        stepped = any(x.pace and (x.pace.steps > 1 or x.failure) for x in self.attempts)
         over = state in FINAL_STATES
         between = "start_up"
         for attempt in self.attempts:
@@ -161,12 +167,12 @@ class Timeline:
                 self._wait(between, attempt.started)
                 self._extend("running", end)
             elif pace:
-                self._wait(between, pace["first"])
+                self._wait(between, pace.first)
                 for start, stop in attempt.stalls:
                     self._extend("training", start)
                     self._extend("stalls", stop)
-                self._extend("training", min(pace["last"], end))
-                if tail := self._tail(attempt, end - pace["last"], state):
+                self._extend("training", min(pace.last, end))
+                if tail := self._tail(attempt, end - pace.last, state):
                     self._extend(tail, end)
             between = "restarts" if self.spans or attempt.failure else between
         self._wait("finishing" if over and self.attempts else between, self.ended)
@@ -183,9 +189,9 @@ class Timeline:
                 self.spans[at : at + 1] = [part for part in parts if part.end > part.start]
                 seconds -= end - start
 
-    def _tail(self, attempt: Attempt, length: float, state: str) -> str | None:
+    def _tail(self, attempt: AttemptSpan, length: float, state: str) -> str | None:
         """What the time after its last step was. None: a part of what comes next."""
-        steady = attempt.pace and attempt.pace["steady"]
+        steady = attempt.pace.steady if attempt.pace else None
         long = is_a_stall(length, 1 / steady if steady else 0)
         if attempt.ended is None and state == "succeeded":
             return None

@@ -52,7 +52,7 @@ def kept_steps(run: Run, history: History) -> dict[str, Any]:
 
 
 def full_status(run: Run, history: History) -> dict[str, Any]:
-    start = history.start or {}
+    start = history.start
     restart = history.phases.last()
     running = [] if history.over or history.hold else sorted(history.workers.items())
     return {
@@ -61,10 +61,10 @@ def full_status(run: Run, history: History) -> dict[str, Any]:
         "command": run.command(),
         "held_until": history.hold and history.hold.until,
         "output_dir": run.output_dir,
-        "framework": start.get("framework"),
-        "warm": start.get("warm"),
-        "cold_reason": start.get("reason"),
-        "left_out": start.get("left_out", {}),
+        "framework": start and start.framework,
+        "warm": start and start.warm,
+        "cold_reason": start and start.reason,
+        "left_out": start.left_out if start else {},
         "workers": [{"rank": rank, "pid": pid} for rank, pid in running],
         "metrics": history.metrics,
         "steps": history.steps,

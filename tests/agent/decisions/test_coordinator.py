@@ -53,7 +53,7 @@ class Job(RuleBasedStateMachine):
         for to, message in outbox:
             assert protocol.parse_from_coordinator(codec.to_json(message)) == message
             if isinstance(message, protocol.Announcement):
-                self.events.append(message.event)
+                self.events.append(codec.to_json(message.event))
             for id in list(self.nodes) if to is None else self.nodes.keys() & {to}:
                 node = self.nodes[id]
                 if isinstance(message, protocol.Start):

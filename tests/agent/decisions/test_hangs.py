@@ -179,9 +179,9 @@ def test_with_no_timeout_a_long_evaluation_is_told_of_and_lives(box):
 def test_a_warning_keeps_the_users_own_frames_however_deep_the_library_is():
     ranks = [RankSnapshot(0, position=Position("every frame", brief="own frames"))]
     ranks.append(RankSnapshot(1, position=Position("from faulthandler")))
-    stacks = [group["stack"] for group in hangs.grouped(ranks, brief=True)]
+    stacks = [group.stack for group in hangs.grouped(ranks, brief=True)]
     assert stacks == ["own frames", "from faulthandler"]
-    assert hangs.grouped(ranks)[0]["stack"] == "every frame"
+    assert hangs.grouped(ranks)[0].stack == "every frame"
 
 
 @pytest.mark.slow

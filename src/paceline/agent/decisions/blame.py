@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Iterable, Sequence
-from typing import Any
 
+from ..formats.events import Failure
 from ..formats.reports import Clue, Kind, Report
 
 PATIENCE = 3.0
@@ -90,21 +90,20 @@ def headline(cause: Report) -> str:
     return f"rank {cause.rank} {verb}{cause.message}"
 
 
-def describe(cause: Report, reports: Iterable[Report], world_size: int) -> dict[str, Any]:
-    """The fields of a failure event: the cause, and the other ranks folded into a line."""
+def describe(cause: Report, attempt: int, reports: Iterable[Report], world_size: int) -> Failure:
+    """The cause, and the other ranks folded into a line."""
     fates: dict[str, list[int]] = {}
     reported = {report.rank: report for report in reports}
     for rank in range(world_size):
         # Of a failure that is no one rank's, only what the ranks said is worth telling.
         if rank != cause.rank and (cause.rank is not None or rank in reported):
             fates.setdefault(_fate(reported.get(rank), cause), []).append(rank)
-    fields = {**cause._asdict(), "kind": cause.kind.value}
-    del fields["consequence"], fields["clue"]
-    fields["suspects"] = [suspect._asdict() for suspect in cause.suspects]
     others = [f"{name_ranks(ranks)} {fate}" for fate, ranks in fates.items()]
     if len(others) > 5:
         others[5:] = ["and more"]
-    return {**fields, "others": "; ".join(others)}
+    fields = {**cause._asdict(), "kind": cause.kind.value}
+    del fields["consequence"], fields["clue"]
+    return Failure(**fields, attempt=attempt, others="; ".join(others))
 
 
 def _fate(report: Report | None, cause: Report) -> str:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from ..formats import protocol
+from ..formats import events, protocol
 from ..formats.memory import Hold, Work
 from ..formats.protocol import InRound, JobCounters, NodeNews, Verdict
 from ..formats.reports import TERMINATED, Kind, Report, StopMode
@@ -162,7 +162,7 @@ class Coordinator:
         elif isinstance(news, protocol.ShowStacks) and self._monitor:
             self._monitor.ask(now, Purpose.USER)
         elif isinstance(news, protocol.ShowStacks):
-            self.outbox.announce("stacks", groups=[], stall=None, silent_nodes=[])
+            self.outbox.announce(events.StacksTaken(groups=[], stall=None, silent_nodes=[]))
         elif attempt and self._monitor and sender in attempt.busy:
             if message.round == attempt.round:
                 self._hear(attempt, self._monitor, member, news)
@@ -353,16 +353,17 @@ class Coordinator:
         self._has_started, self._could_start_at = True, None
         budget = self._rules.limits.max_restarts
         self.outbox.announce(
-            "attempt",
-            round=attempt.round,
-            attempt=attempt.number,
-            restarts=self._ledger.restarts,
-            max_restarts=self._ledger.restarts if budget is None else budget,
-            auto=budget is None,
-            nodes=len(members),
-            world_size=attempt.world_size,
-            reason=self._restart_reason,
-            revision=self._ledger.memory.revision,
+            events.AttemptBegan(
+                round=attempt.round,
+                attempt=attempt.number,
+                restarts=self._ledger.restarts,
+                max_restarts=self._ledger.restarts if budget is None else budget,
+                auto=budget is None,
+                nodes=len(members),
+                world_size=attempt.world_size,
+                reason=self._restart_reason,
+                revision=self._ledger.memory.revision,
+            )
         )
         self._have_all_remember(is_decided=False)
         for member, membership in zip(members, attempt.memberships(members, self._ledger.restarts)):
@@ -405,7 +406,7 @@ class Coordinator:
         self._unfit = self._short_since = None
         self.roster.ready.clear()
         upcoming = ledger.next_attempt + (self._attempt is not None)
-        self.outbox.announce("revised", revision=revision, attempt=upcoming)
+        self.outbox.announce(events.CodeRevised(revision=revision, attempt=upcoming))
         self.outbox.send(None, protocol.Revise(revision))
         if self._attempt:
             self._attempt.is_revised = True
@@ -520,11 +521,12 @@ class Coordinator:
             is_revised=attempt.is_revised,
         )
         if attempt.cause:
-            fields = blame.describe(attempt.cause, attempt.reports.values(), attempt.world_size)
-            repeats = policy.repeats(attempt.cause, made, self._ledger.memory)
-            self.outbox.announce("failure", attempt=attempt.number, repeats=repeats, **fields)
+            reports = attempt.reports.values()
+            failure = blame.describe(attempt.cause, attempt.number, reports, attempt.world_size)
+            failure.repeats = policy.repeats(attempt.cause, made, self._ledger.memory)
+            self.outbox.announce(failure)
         if attempt.unfit and attempt.unfit is not attempt.cause:
-            self.outbox.announce("note", level="warning", text=attempt.unfit.message)
+            self.outbox.warn(attempt.unfit.message)
         drop = self._decide(outcome, attempt.number)
         self._has_a_past = True
         if member and drop:
@@ -553,7 +555,7 @@ class Coordinator:
         self._restart_reason, self._not_before = decision.reason, self._now + decision.wait
         if decision.wait:
             self.outbox.announce(
-                "delay", attempt=number, seconds=decision.wait, reason=decision.reason
+                events.RestartDelayed(attempt=number, seconds=decision.wait, reason=decision.reason)
             )
         if decision.spends_a_restart:
             self._ledger.restarts += 1
@@ -575,7 +577,9 @@ class Coordinator:
         hold = Hold(failure.exit_code, failure.reason, elapsed + seconds)
         ledger.memory = ledger.memory._replace(hold=hold)
         ledger.next_attempt = max(ledger.next_attempt, attempt + 1)
-        self.outbox.announce("hold", attempt=attempt, seconds=seconds, reason=failure.reason)
+        self.outbox.announce(
+            events.JobHeld(attempt=attempt, seconds=seconds, reason=failure.reason)
+        )
         self._have_all_remember(is_decided=True)
 
     def _end_the_hold(self) -> None:
@@ -627,7 +631,9 @@ class Coordinator:
 
     def _drop(self, member: Member, reason: str) -> None:
         is_short = self.roster.present - 1 < self._rules.min_nodes
-        self.outbox.announce("dropped", name=member.name, machine=member.machine, reason=reason)
+        self.outbox.announce(
+            events.NodeDropped(name=member.name, machine=member.machine, reason=reason)
+        )
         self.roster.mark_out(member, protocol.Dropped(reason))
         if is_short and self._rules.is_requeued:
             self._resign()
@@ -638,7 +644,5 @@ class Coordinator:
             self.outbox.send(member.id, protocol.Dropped(reason))
 
     def _fail_outright(self, cause: Report) -> None:
-        self.outbox.announce(
-            "failure", attempt=self._ledger.next_attempt, **blame.describe(cause, (), 0)
-        )
+        self.outbox.announce(blame.describe(cause, self._ledger.next_attempt, (), 0))
         self._decide(Outcome(cause, hopeless=True), self._ledger.next_attempt)

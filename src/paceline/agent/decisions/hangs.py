@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ..formats.events import StackGroup
 from ..formats.reports import RankSnapshot
 from .wording import TROUBLES, with_awaited
 
@@ -127,7 +128,7 @@ class StackRequest:
         self.snapshots: list[RankSnapshot] = []
 
 
-def grouped(snapshots: Sequence[RankSnapshot], brief: bool = False) -> list[dict[str, Any]]:
+def grouped(snapshots: Sequence[RankSnapshot], brief: bool = False) -> list[StackGroup]:
     """Equal stacks together, the rarest first. `brief`: with the frames of libraries folded."""
     groups: dict[tuple[str, str], list[int]] = {}
     for snapshot in sorted(snapshots, key=lambda s: s.rank):
@@ -141,4 +142,4 @@ def grouped(snapshots: Sequence[RankSnapshot], brief: bool = False) -> list[dict
     if len(ordered) > 32:  # a message has a size limit
         rest = sorted(rank for _, ranks in ordered[31:] for rank in ranks)
         ordered[31:] = [(("", "in yet other places"), rest)]
-    return [{"ranks": ranks, "stack": stack, "trouble": why} for (stack, why), ranks in ordered]
+    return [StackGroup(ranks, stack, why) for (stack, why), ranks in ordered]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..formats import protocol
+from ..formats import events, protocol
 from ..formats.agent_config import TOKEN_VARIABLE
 from ..formats.memory import Work
 from ..formats.reports import Kind, RankSnapshot, Report
@@ -93,7 +93,7 @@ class Monitor:
             "all nodes"
         )
         if code.may_differ:
-            self._outbox.announce("note", level="warning", text=text)
+            self._outbox.warn(text)
         else:
             text += f". If they are meant to differ, set one {TOKEN_VARIABLE} on all nodes"
             attempt.is_unfit(member, Report(Kind.EXIT, node=node, message=text))
@@ -108,8 +108,10 @@ class Monitor:
             found = attempt.lateness.slow_rank()
             if slow_ranks.is_news(attempt.slow_rank, found):
                 attempt.slow_rank = found
-                fields = found._asdict() if found else {"rank": None, "share": 0.0}
-                self._outbox.announce("slow", attempt=attempt.number, **fields)
+                rank, share = found or (None, 0.0)
+                self._outbox.announce(
+                    events.SlowRankSeen(attempt=attempt.number, rank=rank, share=share)
+                )
 
     def _answered(self, sender: str, answer: protocol.Snapshots) -> None:
         request, node = self._request, self._attempt.node_ranks[sender]
@@ -134,10 +136,11 @@ class Monitor:
         if purposes & {Purpose.USER, Purpose.STALL}:
             stall = diagnosis.of_a_hang(evidence, silence) if Purpose.STALL in purposes else None
             self._outbox.announce(
-                "stacks",
-                groups=hangs.grouped(answers, brief=Purpose.USER not in purposes),
-                stall=stall and blame.headline(stall),
-                silent_nodes=sorted(attempt.node_ranks[id] for id in request.unanswered),
+                events.StacksTaken(
+                    groups=hangs.grouped(answers, brief=Purpose.USER not in purposes),
+                    stall=stall and blame.headline(stall),
+                    silent_nodes=sorted(attempt.node_ranks[id] for id in request.unanswered),
+                )
             )
         if request.unanswered:  # that node is about to be lost, which is no fault of the script's
             return

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..formats import protocol
+from ..formats import events, protocol
 from ..formats.codec import Message
 
 
@@ -28,11 +28,14 @@ class Outbox:
     def send(self, to: str | None, message: Message) -> None:
         self._sends.append(Send(to, message))
 
-    def announce(self, type: str, **fields: Any) -> None:
+    def announce(self, event: events.JobEvent) -> None:
         """Every node logs the event. Readers know the copies by their key."""
         self._serial += 1
-        event = {"type": type, "key": f"{self._key}.{self._serial}", **fields}
+        event.key = f"{self._key}.{self._serial}"
         self.send(None, protocol.Announcement(event))
 
     def note(self, text: str, awaited: str = "") -> None:
-        self.announce("note", level="info", text=text, awaited=awaited)
+        self.announce(events.Note(level="info", text=text, awaited=awaited))
+
+    def warn(self, text: str) -> None:
+        self.announce(events.Note(level="warning", text=text))

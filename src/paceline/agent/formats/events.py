@@ -1,114 +1,356 @@
-"""What each event holds at least. Readers rely on it, so any other is dropped as damaged."""
+"""The events of a run's log. Their docstrings make the manual's table.
 
-from __future__ import annotations
+A field with a default may be absent from a stored event. One that lacks another is dropped as
+damaged. A later release may add types and fields.
+"""
 
-import math
 import re
-from typing import Any
+from typing import Annotated, Any, NamedTuple, Optional, Union
+
+from . import codec
+from .codec import Amount, stored_as
+from .reports import PaceReading, Suspect
 
 FINAL_STATES = ("succeeded", "failed", "stopped")
 
-_NONE = type(None)
 _LATEST = 1e11  # the year 5138, which every calendar function still takes
-_LIVE_STATES = ("pending", "running")
-_LEVELS = ("info", "warning")
+_RANK = re.compile("[0-9]{1,9}")
 
-_ENDING = {"state": str, "exit_code": int, "reason": str}
-_PACE = {"steps": int, "first": float, "last": float, "steady": (float, _NONE), "stalls": [[float]]}
-_SHAPES: dict[str, dict[str, Any]] = {
-    "address": {"addresses": [str], "port": int},
-    "attempt": dict.fromkeys(("attempt", "restarts", "max_restarts", "nodes", "world_size"), int),
-    "contact": {"problem": str},
-    "delay": {"attempt": int, "seconds": float, "reason": str},
-    "dropped": {"name": str, "machine": str, "reason": str},
-    "failure": {
-        **dict.fromkeys(("kind", "message", "traceback", "others"), str),
-        **dict.fromkeys(("rank", "node"), (int, _NONE)),
-        "attempt": int,
-    },
-    "hold": {"attempt": int, "seconds": float, "reason": str},
-    "left": _ENDING,
-    "metrics": {"values": dict, "step": int},
-    "node": {"name": str, "hardware": str},
-    "note": {"level": str, "text": str},
-    "phases": {"attempt": int, "node": int, "seconds": {str: float}},
-    "platform": {"state": str, "text": str},
-    "progress": {"attempt": int, "node": int, "memory": {str: int}, "pace": (dict, _NONE)},
-    "recap": {"values": dict},
-    "resumed": {
-        **dict.fromkeys(("step", "repeated"), (int, _NONE)),
-        "attempt": int,
-        "source": str,
-        "seconds": float,
-    },
-    "revised": {"revision": int, "attempt": int},
-    "saving": {"seconds": float},
-    "trained": {"attempt": int, "seconds": float},
-    "slow": {"attempt": int, "rank": (int, _NONE), "share": float},
-    "stacks": {
-        "groups": [{"ranks": [int], "stack": str, "trouble": str}],
-        "stall": (str, _NONE),
-        "silent_nodes": [int],
-    },
-    "value": {**dict.fromkeys(("part", "parts", "rank", "attempt"), int), "what": str, "data": str},
-    "verdict": _ENDING,
-    "workers": {"attempt": int, "ranks": [int], "pids": [int], "warm": bool},
+
+def _one_of(*known: Optional[str]) -> object:
+    return known.__contains__
+
+
+class Event(codec.Record):
+    key: str = ""
+    """An event of the whole job is in every node's log, and its copies share this."""
+    time: Annotated[float, lambda time: 0 <= time < _LATEST] = 0.0
+
+
+@stored_as("node")
+class NodeStarted(Event):
+    """An agent has started, and says whether it writes `recap` events."""
+
+    name: str
+    hardware: str
+    recaps: bool = False
+
+
+@stored_as("held")
+class AwaitingRelease(Event):
+    """The node is ready, and waits for its turn in a measurement."""
+
+
+@stored_as("attempt")
+class AttemptBegan(Event):
+    """An attempt begins. If `auto` is set, `max_restarts` does not apply."""
+
+    attempt: int
+    restarts: int
+    max_restarts: int
+    nodes: int
+    world_size: int
+    round: int = 0
+    auto: bool = False
+    reason: str = ""
+    revision: int = 0
+
+
+@stored_as("delay")
+class RestartDelayed(Event):
+    """The job waits after that attempt."""
+
+    attempt: int
+    seconds: Amount
+    reason: str
+
+
+@stored_as("hold")
+class JobHeld(Event):
+    """The job has failed in that attempt, and waits for `paceline restart`."""
+
+    attempt: int
+    seconds: Amount
+    reason: str
+
+
+@stored_as("revised")
+class CodeRevised(Event):
+    """The user has asked for that revision of the code, from that attempt on."""
+
+    revision: int
+    attempt: int
+
+
+@stored_as("dropped")
+class NodeDropped(Event):
+    """A node is out of the job."""
+
+    name: str
+    machine: str
+    reason: str
+
+
+@codec.untagged
+class ImportDelay(NamedTuple):
+    """The main cause of the imports that each restart repeats."""
+
+    module: str
+    """What the script should import earlier."""
+    offender: str
+    """The module that the reason is about: that one, or one that it imports."""
+    reason: str
+    move_to: str
+    seconds: Amount
+    """For all that is not preloaded."""
+
+
+@stored_as("workers")
+class WorkersStarted(Event):
+    """This node's workers have started, and `reason` says why they started cold.
+
+    `incomplete` says why the list of imports ends early, and `delay` names the main cause of the
+    imports that each restart repeats.
+    """
+
+    attempt: int
+    ranks: list[int]
+    pids: list[int]
+    warm: bool
+    node: int = 0
+    name: str = ""
+    framework: Optional[str] = None
+    reason: Optional[str] = None
+    preloaded: int = 0
+    left_out: dict[str, str] = {}  # noqa: RUF012
+    incomplete: str = ""
+    delay: Optional[ImportDelay] = None
+
+
+@stored_as("failure")
+class Failure(Event):
+    """The cause of a failed attempt.
+
+    A `provisional` one is from a node that lost the coordinator, and gives way to the
+    coordinator's. `quoted` marks a message that the script gave to `sys.exit`. `repeats` marks one
+    that is like the last, with no progress between them.
+    """
+
+    kind: str
+    rank: Optional[int]
+    node: Optional[int]
+    attempt: int
+    message: str
+    traceback: str = ""
+    others: str = ""
+    suspects: list[Suspect] = []  # noqa: RUF012
+    exit_code: int = 1
+    quoted: bool = False
+    provisional: bool = False
+    repeats: bool = False
+
+    def fill_in(self) -> None:
+        vars(self).setdefault("quoted", not self.message.startswith("exited with"))
+
+    def to_json(self) -> dict[str, Any]:
+        """As `paceline why --json` shows it."""
+        shown = ("kind", "rank", "node", "attempt", "message", "traceback", "others", "suspects")
+        return {name: codec.to_json(getattr(self, name)) for name in shown}
+
+
+@stored_as("note")
+class Note(Event):
+    """A line for the user. If it tells of a wait, it says what is `awaited`."""
+
+    level: Annotated[str, _one_of("info", "warning")]
+    text: str
+    awaited: str = ""
+    revision: Optional[int] = None
+
+    def fill_in(self) -> None:
+        if found := re.match("waiting(:| for) (.*)", self.text):
+            vars(self).setdefault("awaited", found[2])
+
+
+@stored_as("metrics")
+class MetricValues(Event):
+    """Rank 0's latest metrics, with `null` if not finite, and its steps in this attempt."""
+
+    values: dict[str, Optional[float]]
+    step: int
+
+
+@stored_as("recap")
+class Recap(Event):
+    """The last values of metrics that have not been logged for 64 KiB of events.
+
+    With these, `status` need decode only the last samples of a long run.
+    """
+
+    values: dict[str, Optional[float]]
+
+
+@stored_as("progress")
+class ProgressSample(Event):
+    """This node's memory by rank, in MiB, and the attempt's seconds of steps so far.
+
+    Its `pace` has the `steps`, the times of the `first` and the `last`, the `steady` rate, and any
+    new `stalls`.
+    """
+
+    attempt: int
+    node: int
+    pace: Optional[PaceReading]
+    memory: Annotated[dict[str, int], lambda sizes: all(map(_RANK.fullmatch, sizes))]
+    trained: Optional[Amount] = None
+
+
+@stored_as("trained")
+class TrainingTime(Event):
+    """The seconds of steps of an attempt that has ended."""
+
+    attempt: int
+    seconds: Amount
+
+
+@stored_as("resumed")
+class ResumedAt(Event):
+    """Where an attempt goes on from, and the `repeated` steps with the seconds that they took.
+
+    `null` stands for what cannot be told. Once a step has been taken again, a second such event
+    has `verified`, and counts no steps.
+    """
+
+    attempt: int
+    step: Optional[int]
+    source: str
+    repeated: Optional[int]
+    seconds: Amount
+    verified: Annotated[Optional[str], _one_of(None, "exact", "close")] = None
+
+
+@stored_as("phases")
+class PhaseTimes(Event):
+    """Some phases of the restart that began this attempt. A second event has the later ones."""
+
+    attempt: int
+    node: int
+    seconds: dict[str, Amount]
+
+
+@stored_as("saving")
+class Saving(Event):
+    """The node or a worker is saving, and a stop should allow it this long."""
+
+    seconds: Amount
+
+
+@stored_as("slow")
+class SlowRankSeen(Event):
+    """The rank that keeps the others waiting for this share of the time, or `null` if none does."""
+
+    attempt: int
+    rank: Optional[int]
+    share: Amount
+
+
+@codec.untagged
+class StackGroup(NamedTuple):
+    ranks: list[int]
+    stack: str
+    trouble: str
+
+
+@stored_as("stacks")
+class StacksTaken(Event):
+    """Where the ranks were, on request or at a stall."""
+
+    groups: list[StackGroup]
+    stall: Optional[str]
+    silent_nodes: list[int]
+
+
+@stored_as("address")
+class FirstNodeAddress(Event):
+    """Where the first node listens, in OCI's classic mode."""
+
+    addresses: list[str]
+    port: int
+
+
+@stored_as("value")
+class ValuePart(Event):
+    """A part of what a `call` returned or raised, as an encrypted pickle in base64."""
+
+    what: str
+    part: int
+    parts: int
+    data: str
+    rank: int
+    attempt: int
+
+
+@stored_as("platform")
+class PlatformState(Event):
+    """The platform's state, and why it holds the job or a node back."""
+
+    state: Annotated[str, _one_of("pending", "running")]
+    text: str
+
+
+@stored_as("contact")
+class PlatformContact(Event):
+    """Why the platform does not answer. The text is empty once it answers again."""
+
+    problem: str
+
+
+class EndingEvent(Event):
+    state: Annotated[str, _one_of(*FINAL_STATES)]
+    exit_code: int
+    reason: str
+    lost: str = ""
+    has_saved_all: bool = False
+    lost_files: str = ""
+
+
+@stored_as("verdict")
+class JobEnded(EndingEvent):
+    """The job's final state. `lost` and `lost_files` name what this node could not keep.
+
+    `has_saved_all` says that what it wrote serves without any other node.
+    """
+
+
+@stored_as("left")
+class NodeLeft(EndingEvent):
+    """As `verdict`, for one node that ended before the job did."""
+
+
+JobEvent = Union[
+    AttemptBegan,
+    RestartDelayed,
+    JobHeld,
+    CodeRevised,
+    NodeDropped,
+    Failure,
+    Note,
+    SlowRankSeen,
+    StacksTaken,
+]
+"""Those that the coordinator has every node log."""
+
+TYPES: dict[str, type[Event]] = {
+    kind._stored_as: kind
+    for kind in (*Event.__subclasses__(), *EndingEvent.__subclasses__())
+    if hasattr(kind, "_stored_as")
 }
-_WARM = {"preloaded": int, "left_out": {str: str}}
-_SUSPECT = {"rank": int, "message": str, "traceback": str}
-_DELAY = {**dict.fromkeys(("module", "offender", "reason", "move_to"), str), "seconds": float}
 
 
-def fits(value: Any, shape: Any) -> bool:
-    """A shape is a type or a tuple of them, `[shape]`, `{str: shape}`, or a shape for each key."""
-    if isinstance(shape, list):
-        return isinstance(value, list) and all(fits(item, shape[0]) for item in value)
-    if isinstance(shape, dict):
-        if not isinstance(value, dict):
-            return False
-        if str in shape:
-            return all(fits(item, shape[str]) for item in value.values())
-        return value.keys() == shape.keys() and all(fits(value[k], shape[k]) for k in shape)
-    if shape is float:
-        return type(value) in (int, float) and abs(value) < 2**53 and math.isfinite(value)
-    if isinstance(shape, tuple):
-        return any(fits(value, option) for option in shape)
-    return type(value) is shape and not (shape is int and abs(value) >= 2**53)
-
-
-def _has(event: dict[str, Any], shapes: dict[str, Any]) -> bool:
-    return all(name in event and fits(event[name], shape) for name, shape in shapes.items())
-
-
-def is_sound(event: dict[str, Any]) -> bool:
-    """A later release may add types and fields."""
-    kind = event["type"]
-    if not (_has(event, {"time": float, **_SHAPES.get(kind, {})}) and 0 <= event["time"] < _LATEST):
-        return False
-    if not isinstance(event.get("key", ""), str):
-        return False
-    if kind in ("left", "verdict", "platform"):
-        return event["state"] in (_LIVE_STATES if kind == "platform" else FINAL_STATES)
-    if kind == "failure":
-        return fits(event.get("suspects", []), [_SUSPECT])
-    if kind == "resumed":
-        return event.get("verified") in (None, "exact", "close")
-    if kind == "note":
-        return event["level"] in _LEVELS and isinstance(event.get("awaited", ""), str)
-    if kind in ("metrics", "recap"):
-        values = event["values"].values()
-        return all(x is None or (type(x) is float and math.isfinite(x)) for x in values)
-    if kind == "workers":
-        how = _WARM if event["warm"] else {"reason": str}
-        optional = {"node": 0, "name": "", "incomplete": "", **event}
-        whole = _has(optional, {"node": int, "name": str, "incomplete": str, **how})
-        if event.get("delay") is not None and not fits(event["delay"], _DELAY):
-            return False
-        return whole and len(event["ranks"]) == len(event["pids"])
-    if kind == "progress" and not all(re.fullmatch("[0-9]{1,9}", x) for x in event["memory"]):
-        return False
-    if kind == "progress" and not fits(event.get("trained", 0), float):
-        return False
-    if kind == "progress" and (pace := event["pace"]) is not None:
-        return _has(pace, _PACE) and all(len(stall) == 2 for stall in pace["stalls"])
-    return True
+def parse(data: Any) -> Event:
+    """Raises MalformedError. One of an unknown type becomes a bare `Event`."""
+    if not (isinstance(data, dict) and isinstance(data.get("type"), str) and "time" in data):
+        raise codec.MalformedError
+    known = TYPES.get(data["type"])
+    event: Event = codec.parser(known or Event)(data if known else {**data, "type": "event"})
+    return event

@@ -5,14 +5,15 @@ must stay as they are, since they tell an agent of another release why it is not
 """
 
 import hmac
-from typing import Any, Callable, NamedTuple, Optional, Union
+from typing import Callable, NamedTuple, Optional, Union
 
 from . import codec
 from .electors import Address, Standing, Views
+from .events import JobEvent
 from .memory import Memory, Work
 from .reports import RankSnapshot, Report, StopMode
 
-VERSION = 7
+VERSION = 8
 
 
 class JobCounters(NamedTuple):
@@ -353,7 +354,7 @@ class CollectStacks(NamedTuple):
 class Announcement(NamedTuple):
     """An event of the whole job, for every node's log."""
 
-    event: dict[str, Any]
+    event: JobEvent
 
 
 class Dismissed(NamedTuple):

@@ -20,15 +20,14 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .events import is_sound
+from . import events
+from .events import Event
 
 FORMAT = 1
 STDOUT, STDERR, FOLDED = "", "!", "#"
 TRACEBACK_HEADING = "Traceback (most recent call last):"
 RECAP_PERIOD = 64 << 10
 """In bytes of events. See `logs.writer`."""
-
-Event = dict[str, Any]
 
 _PART_SIZE = 3900  # platforms split longer lines
 _EVENT = re.compile(rb"@paceline (\d{1,9}) (\d{1,15}) (\d{1,6})/(\d{1,6}) ([0-9a-f]{8}) (.*)\n")
@@ -70,8 +69,9 @@ def is_record(line: bytes) -> bool:
     return bool(_OUTPUT.match(line) or _EVENT.match(line) or _MARK.match(line))
 
 
-def encode_event(sequence: int, event: Event) -> bytes:
-    text = json.dumps(event, separators=(",", ":")).encode()
+def encode_event(sequence: int, fields: dict[str, Any]) -> bytes:
+    stored = {name: value for name, value in fields.items() if name != "key" or value}
+    text = json.dumps(stored, separators=(",", ":")).encode()
     parts = [text[start : start + _PART_SIZE] for start in range(0, len(text), _PART_SIZE)]
     return b"".join(
         b"@paceline %d %d %d/%d %08x %s\n"
@@ -114,9 +114,9 @@ class Decoder:
                 self._time = max(self._time, float(match[1]))
                 self._attempt = None if match[2] == b"-" else int(match[2])
             elif (match := _EVENT.match(data, position, end)) and (event := self._event(match)):
-                self._time = max(self._time, event["time"])  # the first release wrote no marks
-                if event["type"] == "attempt":
-                    self._attempt = event["attempt"]
+                self._time = max(self._time, event.time)  # the first release wrote no marks
+                if isinstance(event, events.AttemptBegan):
+                    self._attempt = event.attempt
                 yield event
             position = data.index(b"\n", match.end() - 1 if match else position) + 1
 
@@ -135,12 +135,8 @@ class Decoder:
         if zlib.crc32(text) != int(match[5], 16):
             return None
         try:
-            event = json.loads(text)
+            event = events.parse(json.loads(text))
         except (ValueError, RecursionError):
-            return None
-        if not (isinstance(event, dict) and isinstance(event.get("type"), str)):
-            return None
-        if not is_sound(event):
             return None
         self._note_arrival(sequence)
         return event

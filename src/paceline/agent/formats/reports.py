@@ -1,8 +1,9 @@
 """How a rank has ended, or where it is. Workers, nodes and the coordinator all use these."""
 
 from enum import Enum
-from typing import NamedTuple, Optional
+from typing import Annotated, NamedTuple, Optional
 
+from .codec import Amount, untagged
 from .traffic import Traffic
 
 TERMINATED = 143
@@ -43,6 +44,18 @@ class Clue(Enum):
     """An error of storage or of the network, which may pass."""
 
 
+@untagged
+class PaceReading(NamedTuple):
+    """How quickly a rank steps. A stall is the pair of times between which it made no step."""
+
+    steps: int
+    first: Amount
+    last: Amount
+    steady: Optional[Amount]
+    stalls: list[Annotated[list[Amount], lambda times: len(times) == 2]]
+
+
+@untagged
 class Suspect(NamedTuple):
     rank: int
     message: str

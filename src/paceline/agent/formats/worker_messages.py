@@ -4,7 +4,7 @@ from enum import Enum
 from typing import Callable, NamedTuple, Optional, Union
 
 from . import codec
-from .reports import Position, RankSnapshot, Report
+from .reports import PaceReading, Position, RankSnapshot, Report
 from .traffic import Traffic
 
 # From the agent.
@@ -135,16 +135,6 @@ class Occupied(NamedTuple):
     steps: int
     still_since: Optional[float] = None
     """From then on its main thread has been in one native call, and no other has been at work."""
-
-
-class PaceReading(NamedTuple):
-    """As it is stored in a `progress` event."""
-
-    steps: int
-    first: float
-    last: float
-    steady: Optional[float]
-    stalls: list[list[float]]
 
 
 class Paced(NamedTuple):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from typing import Any, Callable
+from typing import Callable
 
-from ..formats import records
-from ..formats.codec import Message, to_json
+from ..formats import events, records
+from ..formats.codec import to_json
 from ..system.loop import Callback, Loop
 from .files import SEGMENT_SIZE, EndingFile, LogFile
 from .masking import SecretMask
@@ -58,21 +58,18 @@ class Log:
             self._marked_at, mark = now, records.encode_mark(now, self._attempt)
         self._write(mark + records.encode_output(source, stream, data))
 
-    def event(self, type: str, **fields: Any) -> None:
-        self.write_event({"type": type, **fields})
-
-    def write_event(self, event: records.Event) -> None:
-        if event["type"] == "attempt":
-            self._attempt = event.get("attempt")
+    def event(self, event: events.Event) -> None:
+        if isinstance(event, events.AttemptBegan):
+            self._attempt = event.attempt
         size = len(self._write_event(event))
         if old_values := self._recap.add(event, size):
-            self._write_event({"type": "recap", "values": old_values})
+            self._write_event(events.Recap(values=old_values))
 
     def note(self, text: str, awaited: str = "") -> None:
-        self.event("note", level="info", text=text, awaited=awaited)
+        self.event(events.Note(level="info", text=text, awaited=awaited))
 
     def warn(self, text: str) -> None:
-        self.event("note", level="warning", text=text)
+        self.event(events.Note(level="warning", text=text))
 
     def warn_once(self, text: str) -> None:
         if text not in self._warned:
@@ -91,8 +88,8 @@ class Log:
     def when_clear(self, callback: Callback) -> None:
         self._waiting.append(callback)
 
-    def close(self, ending: Message, **more: object) -> None:
-        record = self._write_event({**to_json(ending), **more})
+    def close(self, ending: events.EndingEvent) -> None:
+        record = self._write_event(ending)
         if self._ending:
             self._ending.write(record)
         if self._pipe is not None and self._backlog:
@@ -100,9 +97,9 @@ class Log:
             with contextlib.suppress(OSError), open(self._pipe, "wb") as pipe:
                 pipe.write(self._backlog)
 
-    def _write_event(self, event: records.Event) -> bytes:
-        event = {**self.mask.message(event), "time": round(time.time(), 4)}
-        record = records.encode_event(self._sequence, event)
+    def _write_event(self, event: events.Event) -> bytes:
+        fields = {**self.mask.message(to_json(event)), "time": round(time.time(), 4)}
+        record = records.encode_event(self._sequence, fields)
         self._sequence += 1
         if self._events:
             self._events.append(record)
@@ -155,13 +152,13 @@ class _Recap:
 
     def __init__(self) -> None:
         self._size = 0
-        self._last_period: dict[str, object] = {}
-        self._this_period: dict[str, object] = {}
+        self._last_period: dict[str, float | None] = {}
+        self._this_period: dict[str, float | None] = {}
 
-    def add(self, event: records.Event, size: int) -> dict[str, object]:
+    def add(self, event: events.Event, size: int) -> dict[str, float | None]:
         """Return the values that are due."""
-        if event["type"] == "metrics":
-            self._this_period.update(event["values"])
+        if isinstance(event, events.MetricValues):
+            self._this_period.update(event.values)
         self._size += size
         if self._size < records.RECAP_PERIOD:
             return {}

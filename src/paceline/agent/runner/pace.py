@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from time import time
 
-from ..formats.worker_messages import PaceReading
+from ..formats.reports import PaceReading
 from ..libraries.torch import hooks as torch_hooks
 
 PHASES = 8

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
+from ..formats.events import ImportDelay
 from .cache import ImportCache
 
 FRAMEWORKS = ("torch", "jax", "tensorflow")
@@ -11,19 +10,6 @@ FRAMEWORKS = ("torch", "jax", "tensorflow")
 
 _WORTH_TELLING = 0.5  # seconds
 _MOST_OFFENDERS = 20
-
-
-class Delay(NamedTuple):
-    """The main cause of the imports that each restart repeats."""
-
-    module: str
-    """What the script should import earlier."""
-    offender: str
-    """The module that the reason is about: that one, or one that it imports."""
-    reason: str
-    move_to: str
-    seconds: float
-    """For all that is not preloaded."""
 
 
 def plain_name(module: str) -> str:
@@ -35,7 +21,7 @@ def offenders(cache: ImportCache) -> dict[str, str]:
     return {plain_name(name): cache.unsafe_modules[name].reason for name in _ranked(cache)}
 
 
-def delay(cache: ImportCache) -> Delay | None:
+def delay(cache: ImportCache) -> ImportDelay | None:
     causes = {name: name for name in (*_ranked(cache), *cache.passed_over)}
     causes.update({name: cache.left_out[name] for name in FRAMEWORKS if name in cache.left_out})
     module = next((name for name in FRAMEWORKS if name in causes), None)
@@ -47,15 +33,15 @@ def delay(cache: ImportCache) -> Delay | None:
     unsafe = cache.unsafe_modules.get(offender) or cache.passed_over.get(offender)
     if unsafe is None:
         return None
-    return Delay(plain_name(module), plain_name(offender), *unsafe, round(cache.seconds, 2))
+    return ImportDelay(plain_name(module), plain_name(offender), *unsafe, round(cache.seconds, 2))
 
 
-def describe(delay: Delay) -> str:
+def describe(delay: ImportDelay) -> str:
     subject = "it" if delay.offender == delay.module else delay.offender
     return f"{delay.module} is left out, since {subject} {delay.reason}. {cost_and_remedy(delay)}"
 
 
-def cost_and_remedy(delay: Delay) -> str:
+def cost_and_remedy(delay: ImportDelay) -> str:
     cost = f"That costs {delay.seconds:.1f} s at each restart."
     return f"{cost} To fix it, import {delay.module} {delay.move_to}." if delay.move_to else cost
 

@@ -375,7 +375,7 @@ class WarmStartManager:
             "preloaded": self._ready.modules if pids and self._ready else 0,
             "left_out": explanation.offenders(cache) if cache else {},
             "incomplete": cache.stop if pids and cache else "",
-            "delay": delay._asdict() if delay else None,
+            "delay": delay,
         }
         request.reply(Start(pids, advice, told))
 

@@ -8,6 +8,7 @@ import signal
 from typing import NamedTuple
 
 from ..context import AgentContext
+from ..formats import events
 from ..formats.agent_config import STOP_AT_ONCE
 from ..formats.reports import Report
 from ..formats.snapshot_header import is_whole
@@ -79,7 +80,9 @@ def _write(context: AgentContext, training: str) -> Kept:
     steps = {part.header.step for part in parts}
     step = max(steps - {x.header.step for x in parts if x.header.witness is None} or steps)
     step = max((part.header.step for part in copied), default=step)
-    log.event("saving", seconds=round(sum(x.header.data_size for x in parts) / _SLOWEST_DISK, 1))
+    log.event(
+        events.Saving(seconds=round(sum(x.header.data_size for x in parts) / _SLOWEST_DISK, 1))
+    )
     try:
         folder, problem = writing.write(parts, keeper.folders[training], keeper.spare_folders)
     except writing.OvertakenError:  # a node that shares the folder has written a newer one

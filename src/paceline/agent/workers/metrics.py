@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Callable
 
 from ..context import AgentContext
+from ..formats import events
 from ..formats.protocol import Membership, NodeNews, Phases, PhaseSamples
-from ..formats.worker_messages import NotFinite, Paced, PaceReading
+from ..formats.reports import PaceReading
+from ..formats.worker_messages import NotFinite, Paced
 from ..system import processes
 from . import trainer_results
 from .worker import Worker
@@ -30,7 +32,7 @@ class MetricsRecorder:
         tell: Callable[[NodeNews], None],
     ) -> None:
         self._context = context
-        self._place = {"attempt": membership.attempt, "node": membership.node_rank}
+        self._attempt, self._node = membership.attempt, membership.node_rank
         self._workers = workers
         self._tell = tell
         self._began = time.time()
@@ -67,7 +69,7 @@ class MetricsRecorder:
 
     def note_not_finite(self, worker: Worker, message: NotFinite) -> None:
         """The first node alone tells, since the next update takes a NaN to all the others."""
-        if self._place["node"] == 0 and not self._has_been_not_finite:
+        if self._node == 0 and not self._has_been_not_finite:
             self._has_been_not_finite = True
             where = f"at step {message.step}, on rank {worker.rank}"
             self._context.log.warn_once(f"{message.metric} is no longer finite {where}")
@@ -90,9 +92,10 @@ class MetricsRecorder:
             if self._paced_at - pace.last < max(2 * step, 0.1):
                 self._pace = pace._replace(last=round(end, 4))
         self._flush()
-        if self._pace and self._place["node"] == 0:  # no sample, so that no reader skips it
-            attempt = self._place["attempt"]
-            self._context.log.event("trained", attempt=attempt, seconds=self._trained())
+        if self._pace and self._node == 0:  # no sample, so that no reader skips it
+            self._context.log.event(
+                events.TrainingTime(attempt=self._attempt, seconds=self._trained())
+            )
 
     def _trained(self) -> float:
         """The seconds that this attempt has spent on steps."""
@@ -102,7 +105,7 @@ class MetricsRecorder:
     def _beat(self) -> None:
         self._sample_all_memory()
         self._flush()
-        longest = _LONGEST if self._place["node"] else _LONGEST_ON_THE_FIRST
+        longest = _LONGEST if self._node else _LONGEST_ON_THE_FIRST
         pause = min(max((time.time() - self._began) * _GROWTH, _SHORTEST), longest)
         self._timer = self._context.loop.after(pause, self._beat)
 
@@ -118,10 +121,17 @@ class MetricsRecorder:
 
     def _flush(self) -> None:
         if self._pace or self._memory:
-            pace = self._pace._replace(stalls=self._stalls)._asdict() if self._pace else None
+            pace = self._pace._replace(stalls=self._stalls) if self._pace else None
             memory = {str(rank): size for rank, size in self._memory.items()}
-            fields = {"pace": pace, "memory": memory, "trained": self._trained()}
-            self._context.log.event("progress", **self._place, **fields)
+            self._context.log.event(
+                events.ProgressSample(
+                    attempt=self._attempt,
+                    node=self._node,
+                    pace=pace,
+                    memory=memory,
+                    trained=self._trained(),
+                )
+            )
             self._stalls = []
             for rank, size in self._memory.items():
                 self._peaks[rank] = max(size, self._peaks.get(rank, 0))
@@ -132,5 +142,7 @@ class MetricsRecorder:
 
     def _flush_metrics(self) -> None:
         if self._metrics:
-            self._context.log.event("metrics", values=self._metrics, step=self._metrics_step)
+            self._context.log.event(
+                events.MetricValues(values=self._metrics, step=self._metrics_step)
+            )
             self._metrics = {}

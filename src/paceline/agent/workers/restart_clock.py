@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from ..formats import events
 from ..formats.protocol import Membership
 from ..formats.worker_messages import FirstStepTaken
 from ..logs.writer import Log
@@ -33,4 +34,6 @@ class RestartClock:
     def _write(self, place: Membership, **phases: float) -> None:
         if place.attempt:
             seconds = {name: round(x, 3) for name, x in phases.items()}
-            self._log.event("phases", attempt=place.attempt, node=place.node_rank, seconds=seconds)
+            self._log.event(
+                events.PhaseTimes(attempt=place.attempt, node=place.node_rank, seconds=seconds)
+            )

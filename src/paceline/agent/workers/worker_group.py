@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Callable, Protocol
 
 from ..context import AgentContext
 from ..decisions import blame
-from ..formats import protocol, worker_messages
+from ..formats import events, protocol, worker_messages
 from ..formats.memory import Work
 from ..formats.protocol import Membership, NodeBroken, NodeNews
 from ..formats.reports import TERMINATED, Clue, Kind, Position, RankSnapshot, Report, StopMode
@@ -187,14 +187,15 @@ class WorkerGroup:
             ranks = [worker.rank for worker in self._workers]
             pids = [worker.pid for worker in self._workers]
             self._context.log.event(
-                "workers",
-                attempt=self._membership.attempt,
-                node=self._membership.node_rank,
-                name=self._context.config.name,
-                ranks=ranks,
-                pids=pids,
-                framework=self._context.config.framework,
-                **start.explanation,
+                events.WorkersStarted(
+                    attempt=self._membership.attempt,
+                    node=self._membership.node_rank,
+                    name=self._context.config.name,
+                    ranks=ranks,
+                    pids=pids,
+                    framework=self._context.config.framework,
+                    **start.explanation,
+                )
             )
             self._clock.started(self._membership)
         self._check()
@@ -275,7 +276,7 @@ class WorkerGroup:
             self._work.note_steps(message.pace.steps)
         elif isinstance(message, worker_messages.Value):
             attempt = self._membership.attempt
-            log.event("value", **message._asdict(), rank=worker.rank, attempt=attempt)
+            log.event(events.ValuePart(**message._asdict(), rank=worker.rank, attempt=attempt))
         elif isinstance(message, worker_messages.Finished):
             worker.finished, worker.keeps_the_store = True, message.keeps_the_store
             self._check()
@@ -292,7 +293,7 @@ class WorkerGroup:
         elif isinstance(message, worker_messages.NotFinite):
             self._metrics.note_not_finite(worker, message)
         elif isinstance(message, worker_messages.Resumed):
-            log.event("resumed", attempt=self._membership.attempt, **message._asdict())
+            log.event(events.ResumedAt(attempt=self._membership.attempt, **message._asdict()))
         elif isinstance(message, worker_messages.FirstStepTaken):
             self._clock.stepped(self._membership, message)
         elif isinstance(message, (worker_messages.TrainingOpened, worker_messages.TrainingSaved)):

@@ -105,7 +105,7 @@ class Kubernetes(Remote):
         for manifest in owned:
             self._apply(_owned_by(made, manifest))
         text = f"{main['kind']} {self.handle['name']} in the namespace {api.namespace}"
-        self.journal.add("note", level="info", text=text)
+        self.journal.note(text)
 
     def observe(self) -> Observation:
         main = self._api.get(self._path)
@@ -114,7 +114,7 @@ class Kubernetes(Remote):
         self._report_memory(pods)
         running = sum(diagnosis.is_running(pod, self._kind.container) for pod in pods)
         ended, verdict = self._ending(main, pods, running), self.journal.verdict
-        if verdict and not ended and self._has_a_new_first_pod(pods, verdict["time"]):
+        if verdict and not ended and self._has_a_new_first_pod(pods, verdict.time):
             if not has_all_logs:
                 return Observation("running")  # the pods would take them along
             self._logs.finish()
@@ -256,7 +256,7 @@ class Kubernetes(Remote):
         unread = self._logs.update([x for pod in pods for x in self._sources(pod)], self.following)
         for _, error in unread:
             if isinstance(error, RefusedError) and error.status == 403:
-                self.journal.add("note", level="warning", text=str(error), key="logs")
+                self.journal.warn(str(error), key="logs")
         return not any(source.ended for source, _ in unread)
 
     def _ending(

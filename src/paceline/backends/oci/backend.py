@@ -11,6 +11,7 @@ from datetime import datetime, timezone
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from paceline.agent.formats import events
 from paceline.agent.platforms.oci import FIRST_NODE
 from paceline.backends.base import Context, Finding, Plan, Request
 from paceline.backends.cloud import Cloud
@@ -57,7 +58,7 @@ class Oci(Cloud):
         if "config" in (settings := self.handle["sign_in"]):
             settings["config"] = os.path.abspath(os.path.expanduser(settings["config"]))
         if not (compartment := self._log_compartment(plan)):
-            self.journal.add("note", level="warning", text=_GROUP_UNKNOWN)
+            self.journal.warn(_GROUP_UNKNOWN)
         self.update_handle(sent=time.time(), log_compartment=compartment)
         with self._advising():
             token = {"opc_retry_token": f"{self.handle['name']}-job"}
@@ -72,7 +73,7 @@ class Oci(Cloud):
             for run in copy.deepcopy(others) if address else ():
                 run["jobConfigurationOverrideDetails"]["environmentVariables"][FIRST_NODE] = address
                 self._start(run)
-        self.journal.add("note", level="info", text=f"OCI job {self.handle['job']}")
+        self.journal.note(f"OCI job {self.handle['job']}")
 
     def observe(self) -> Observation:
         try:
@@ -182,8 +183,8 @@ class Oci(Cloud):
         while self.observe().state in ("pending", "running"):
             for path in self.folder.glob("node-*.events"):
                 for event in events_in(path):
-                    if event["type"] == "address":
-                        return f"{','.join(event['addresses'])}:{event['port']}"
+                    if isinstance(event, events.FirstNodeAddress):
+                        return f"{','.join(event.addresses)}:{event.port}"
             if time.monotonic() > deadline:
                 raise UsageError(
                     "the first node gave no address within --join-timeout.",

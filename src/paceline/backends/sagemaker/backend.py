@@ -109,7 +109,7 @@ class SageMaker(Cloud):
             if error.code != "ResourceInUse":
                 raise
         text = f"SageMaker job {self.handle['name']} in {self.handle['region']}"
-        self.journal.add("note", level="info", text=text)
+        self.journal.note(text)
 
     def observe(self) -> Observation:
         job = self._describe()
@@ -186,7 +186,7 @@ class SageMaker(Cloud):
             where = "s3://{Bucket}/{Key}".format_map(self._object)
             text = f"a version of {where} stays, with the job's secrets"
             text += f". To delete it, you need {_FOR_VERSIONS}, and no object lock"
-            self.journal.add("note", level="warning", text=text, key="upload")
+            self.journal.warn(text, key="upload")
         self.update_handle(uploaded=False)
 
     def _delete_the_upload(self) -> bool:

@@ -6,6 +6,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+from paceline.agent.formats import events
 from paceline.backends.journal import events_in
 
 _ARCHIVES = {"model.tar.gz": "model", "output.tar.gz": "output/data"}
@@ -25,10 +26,10 @@ def pack(folder: Path, results: Path, state: str) -> None:
             for name, path in merged.items():
                 file.add(path, name, recursive=False)
         partial.replace(results / archive)
-    failures = [x for x in events_in(folder / "node-0.events") if x["type"] == "failure"]
+    failures = [x for x in events_in(folder / "node-0.events") if isinstance(x, events.Failure)]
     reason = hosts[0] / "output/failure"
     if failures and state == "failed" and not reason.exists():
-        reason.write_text(failures[-1]["message"], errors="replace")
+        reason.write_text(failures[-1].message, errors="replace")
 
 
 if __name__ == "__main__":

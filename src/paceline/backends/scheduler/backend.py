@@ -65,7 +65,7 @@ class SchedulerBackend(Remote):
             remedy = "Check the scheduler, and the request that --dry-run shows."
             raise UsageError(problem, remedy=remedy) from None
         self.update_handle(id=str(job_id))
-        self.journal.add("note", level="info", text=f"{self._name} job {job_id}")
+        self.journal.note(f"{self._name} job {job_id}")
 
     def observe(self) -> Observation:
         if "id" not in self.handle:

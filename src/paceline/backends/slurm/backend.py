@@ -96,7 +96,7 @@ class Slurm(Remote):
             raise _advised(error) from None
         self.update_handle(id=job.id, clusters=job.cluster)
         where = f" on cluster {job.cluster}" if job.cluster else ""
-        self.journal.add("note", level="info", text=f"Slurm job {job.id}{where}")
+        self.journal.note(f"Slurm job {job.id}{where}")
 
     def observe(self) -> Observation:
         state, reason = self._ask()

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from paceline.agent.formats import events
 from paceline.agent.formats.agent_config import AGENT_KILLED
 from paceline.agent.logs.files import LATEST_SEGMENTS, segment_path, segments_among
 from paceline.backends.journal import events_in
@@ -28,9 +29,9 @@ class LogMirror:
 
     @property
     def gave_up(self) -> bool:
-        events = events_in(self._folder / f"node-{self.lives - 1:04}-{self._node}.events")
-        endings = [event for event in events if event["type"] == "left"]
-        return any(x["state"] == "failed" and x["reason"] != AGENT_KILLED for x in endings)
+        logged = events_in(self._folder / f"node-{self.lives - 1:04}-{self._node}.events")
+        endings = [event for event in logged if isinstance(event, events.NodeLeft)]
+        return any(x.state == "failed" and x.reason != AGENT_KILLED for x in endings)
 
     def add(self, pieces: Iterable[agents.Piece]) -> None:
         """A host may name no file but its own logs."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from paceline.agent.formats import codec
+from paceline.agent.formats import codec, events
 from paceline.agent.formats.agent_config import AgentConfig, PlatformConfig
 from paceline.backends import planning, revising
 from paceline.backends.base import Context, Plan, Request
@@ -69,10 +69,10 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
 def _last_node_ranks(context: Context, folder: Path) -> dict[str, int]:
     """In the run that this one continues. After a take-over, another host has the newest files."""
     for id in reversed(context.continues):
-        events = (x for path in folder.with_name(id).glob("*.events") for x in events_in(path))
-        if starts := [x for x in events if x["type"] == "workers" and "name" in x]:
-            last = max(event["attempt"] for event in starts)
-            return {x["name"]: x["node"] for x in starts if x["attempt"] == last}
+        logged = (x for path in folder.with_name(id).glob("*.events") for x in events_in(path))
+        if starts := [x for x in logged if isinstance(x, events.WorkersStarted) and x.name]:
+            last = max(event.attempt for event in starts)
+            return {x.name: x.node for x in starts if x.attempt == last}
     return {}
 
 

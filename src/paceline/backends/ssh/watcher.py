@@ -119,10 +119,10 @@ class Watcher:
         names = [f"{x.session.name} ({x.address})" if x.address else x.session.name for x in good]
         listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
         assert good[0].facts
-        self._journal.add("note", level="info", text=f"on {listed}, with {good[0].facts.python}")
+        self._journal.note(f"on {listed}, with {good[0].facts.python}")
         for error in (visit.error for visit in visits if visit.error):
             text = f"{error} The job starts without this host, and adds it once it answers"
-            self._journal.add("note", level="warning", text=text)
+            self._journal.warn(text)
 
     def _tender_for(self, visit: Visit, is_new: bool) -> Tender:
         state = HostState(visit.node, visit.session.name, bool(self._addresses[visit.node]))

@@ -9,10 +9,11 @@ import time
 from pathlib import Path
 
 from paceline.agent.formats.agent_config import TorchrunOptions
+from paceline.agent.formats.events import Failure
 from paceline.agent.formats.records import FOLDED, STDOUT, Output
 from paceline.agent.logs import torchrun_logs
 from paceline.cli.follow import Labeller
-from paceline.runs.history import Failure, History
+from paceline.runs.history import History
 
 
 def labeller(extras: TorchrunOptions) -> Labeller:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline import backends
+from paceline.agent.formats.events import Event
 from paceline.agent.system import devices
 from paceline.backends import local_checks
 from paceline.backends.base import Context, Finding
@@ -122,7 +123,7 @@ def _all_reduce(job: Job, context: Context, tell: Callable[[Remark], None]) -> I
     try:
         narrator = Narrator()
         for item in run.records(follow=True, events_only=True):
-            if isinstance(item, dict) and (remark := narrator.tell(item)) and remark.is_a_wait:
+            if isinstance(item, Event) and (remark := narrator.tell(item)) and remark.is_a_wait:
                 tell(remark)
     except BaseException:
         run.remove()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from paceline.agent.formats import events
 from paceline.agent.formats.agent_config import RELEASE
 from paceline.agent.formats.records import STDERR, Output
 from paceline.agent.system import devices
@@ -76,7 +77,7 @@ def _start(subject: Subject, held: bool, warn: Callable[[str], None]) -> Run:
 
 def _await_readiness(run: Run, nodes: int) -> None:
     for item in run.records(follow=True, events_only=True):
-        if isinstance(item, dict) and item["type"] == "held":
+        if isinstance(item, events.AwaitingRelease):
             nodes -= 1
         if not nodes:
             return

@@ -10,15 +10,15 @@ from collections import Counter
 from typing import Any
 from xml.etree.ElementTree import Element
 
+from paceline.agent.formats.events import Failure
 from paceline.runs import narration
-from paceline.runs.history import Failure
 from paceline.runs.narration import counted, duration, figure, short_duration
 from paceline.runs.report import charts
 from paceline.runs.report.charts import Scale
 from paceline.runs.report.page import document, facts, moment, section, table, tag
 from paceline.runs.restart_phases import PHASES, Restart
 from paceline.runs.run import Run
-from paceline.runs.timeline import Attempt, Span, Timeline
+from paceline.runs.timeline import AttemptSpan, Span, Timeline
 from paceline.runs.views import kept_steps
 
 _NAMES = {"start_up": "start-up", "restarts": "restarts and regroups", "repeated": "repeated steps"}
@@ -119,7 +119,7 @@ class Report:
             note=" ".join(notes),
         )
 
-    def _attempt_mark(self, attempt: Attempt) -> Element:
+    def _attempt_mark(self, attempt: AttemptSpan) -> Element:
         end = attempt.ended or self._clock.high
         wide = self._clock.at(end) - self._clock.at(attempt.began) > len(str(attempt.number)) + 1
         return tag(
@@ -129,9 +129,9 @@ class Report:
             title=f"attempt {attempt.number}: {counted(attempt.world_size, 'worker')}",
         )
 
-    def _nodes(self) -> dict[str, list[tuple[Attempt, int]]]:
+    def _nodes(self) -> dict[str, list[tuple[AttemptSpan, int]]]:
         """By name, since a node's rank changes as others come and go."""
-        nodes: dict[str, list[tuple[Attempt, int]]] = {}
+        nodes: dict[str, list[tuple[AttemptSpan, int]]] = {}
         for attempt in self._timeline.attempts:
             seen = Counter[str]()
             for rank, name in sorted(attempt.nodes.items()):
@@ -140,7 +140,7 @@ class Report:
                 nodes.setdefault(label, []).append((attempt, rank))
         return nodes
 
-    def _lane(self, places: list[tuple[Attempt, int]]) -> list[Element]:
+    def _lane(self, places: list[tuple[AttemptSpan, int]]) -> list[Element]:
         spans, marks = self._timeline.spans, {}
         own: list[Span] = []
         for attempt, rank in places:
@@ -257,14 +257,14 @@ class Report:
             listing = tag("details", tag("summary", f"All {len(attempts)}"), listing)
         return section("Attempts", listing)
 
-    def _attempt_row(self, attempt: Attempt, last: bool) -> list[str]:
+    def _attempt_row(self, attempt: AttemptSpan, last: bool) -> list[str]:
         ending = self._history.state if last else "regroup"
         return [
             str(attempt.number),
             duration(attempt.began - self._clock.low),
             duration((attempt.ended or self._clock.high) - attempt.began),
             str(attempt.world_size),
-            str(attempt.pace["steps"]) if attempt.pace else "",
+            str(attempt.pace.steps) if attempt.pace else "",
             attempt.failure.kind if attempt.failure else ending,
         ]
 
