@@ -12,6 +12,7 @@ import pytest
 from paceline.agent.formats.numbered_lines import LineNumberer
 from paceline.agent.platforms import sagemaker as contract
 from paceline.backends import reassembly
+from paceline.backends.run_folder import RunFolder
 from support import frameworks
 from support.clouds import oci as oci_service
 from support.clouds.sagemaker import ROLE, check
@@ -158,10 +159,10 @@ def test_lines_that_never_arrive_are_told_of(tmp_path):
         .decode()
         .splitlines()
     )
-    reassembly.add(tmp_path, enumerate([lines[2], lines[0].rstrip()]), final=False)
+    reassembly.add(RunFolder(tmp_path), enumerate([lines[2], lines[0].rstrip()]), final=False)
     (log,) = tmp_path.glob("*.log")
     assert log.read_bytes() == b"[0] a \n"
-    reassembly.add(tmp_path, (), final=True)
+    reassembly.add(RunFolder(tmp_path), (), final=True)
     assert log.read_bytes().split(b"\n")[1:] == [
         b"[node!] (1 lines never reached the log service)",
         b"[0] \\x41\xff\r",

@@ -2,12 +2,14 @@
 
 import json
 
+from paceline.agent.formats.events import Saving
 from paceline.backends import remote
+from paceline.backends.run_folder import RunFolder
 from paceline.backends.slurm.backend import Slurm
 
 
 def test_two_processes_lose_none_of_each_others_facts(tmp_path):
-    first, second = Slurm(tmp_path), Slurm(tmp_path)
+    first, second = Slurm(RunFolder(tmp_path)), Slurm(RunFolder(tmp_path))
     first.update_handle(name="x")
     second.update_handle(stopped=True)
     first.update_handle(id="7")
@@ -20,8 +22,8 @@ def test_a_stop_does_not_cancel_a_job_that_is_writing_its_last_state(tmp_path, m
         shortest_pause = longest_pause = 0
         looks_left = 4
 
-        def send_command(self, line):
-            self.journal.add("saving", seconds=60.0)
+        def send_command(self, command):
+            self.journal.add(Saving(seconds=60.0))
 
         def observe(self):
             self.looks_left -= 1
@@ -32,7 +34,7 @@ def test_a_stop_does_not_cancel_a_job_that_is_writing_its_last_state(tmp_path, m
 
     cancelled_with = []
     monkeypatch.setattr(remote, "_STOP_MARGIN", 0)
-    backend = SlowDisk(tmp_path)
+    backend = SlowDisk(RunFolder(tmp_path))
     backend.update_handle(grace=0)
     backend.stop()
     assert cancelled_with == ["stopped"]

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from paceline.backends.run_folder import RunFolder
 from paceline.backends.ssh import problems
 from paceline.backends.ssh.decisions import MOST_QUICK_DEATHS, HostState, JobState
 from paceline.backends.ssh.log_mirror import LogMirror
@@ -95,10 +96,10 @@ def test_only_a_busy_sshd_is_tried_again_at_once():
 
 def test_a_host_can_write_nothing_but_its_own_logs_here(tmp_path):
     names = ["../node-0000-1.log", "handle.json", "node-0000-2.log", "node-0003-1.log"]
-    mirror = LogMirror(tmp_path, 1)
+    mirror = LogMirror(RunFolder(tmp_path), 1)
     mirror.add(Piece(name, 0, "eA==") for name in names * 2)
     assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [(names[-1], "x")]
-    assert LogMirror(tmp_path, 1).lives == 4
+    assert LogMirror(RunFolder(tmp_path), 1).lives == 4
 
 
 RUNS, IDLE, SILENT = {"is_known": True, "is_alive": True}, {"is_known": True}, {}

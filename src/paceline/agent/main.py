@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import resource
 import signal
@@ -18,20 +19,8 @@ from .decisions.hangs import Timeouts
 from .decisions.policy import Limits
 from .decisions.rules import Rules
 from .formats import events
-from .formats.agent_config import (
-    AGENT_KILLED,
-    FAILED,
-    READER_LEFT,
-    RELEASE,
-    RETIRE,
-    REVISE,
-    SIGNALS,
-    STACKS,
-    STOP,
-    STOP_AT_ONCE,
-    TOKEN_VARIABLE,
-    AgentConfig,
-)
+from .formats.agent_config import AGENT_KILLED, FAILED, TOKEN_VARIABLE, AgentConfig
+from .formats.commands import BY_SIGNAL
 from .formats.electors import Address
 from .formats.numbered_lines import LineNumberer
 from .formats.reports import LAUNCHER_KILLED
@@ -67,7 +56,7 @@ def main(arguments: list[str]) -> None:
         config = _resolve_or_exit(config, os.path.dirname(os.path.abspath(arguments[0])))
     config = config.with_secrets(os.environ)
     _keep_descriptors_to_ourselves()
-    guard_pipe = guard.split(SIGNALS)
+    guard_pipe = guard.split(tuple(BY_SIGNAL))
     adopts_orphans = processes.adopt_orphans()
 
     loop = Loop()
@@ -256,10 +245,10 @@ def _make_node(
             f"port {config.port} is open to the network with no token. Set one {TOKEN_VARIABLE} on "
             "all nodes, so that nobody else who has the script can join or stop the job"
         )
-    others = platforms.other_nodes(config)
+    others, platform = platforms.other_nodes(config), config.platform_config
     if listener is None and config.allows_takeover:
-        is_apart = _is_over_ssh(config) and not network.is_ours(config.host)
-        listener = _listen_as_a_successor(config, on_the_jobs_port=bool(others) or is_apart)
+        is_apart = platform and platform.is_on_users_hosts and not network.is_ours(config.host)
+        listener = _listen_as_a_successor(config, on_the_jobs_port=bool(others or is_apart))
     link = LinkConfig(
         home=Address(config.host, config.port),
         rules=_rules(config),
@@ -269,7 +258,7 @@ def _make_node(
             own_id=folder.agent,
             node_timeout=config.node_timeout,
             framework=config.framework,
-            expects_probes=_is_over_ssh(config) or _meets_on_disk(config),
+            expects_probes=platform is not None and platform.expects_probes,
         ),
         listener=listener,
         is_first=is_first,
@@ -279,14 +268,6 @@ def _make_node(
         claimants=folder.claimants,
     )
     return Node(context, framework, link, folder)
-
-
-def _is_over_ssh(config: AgentConfig) -> bool:
-    return config.platform_config is not None and config.platform_config.platform == "ssh"
-
-
-def _meets_on_disk(config: AgentConfig) -> bool:
-    return config.platform_config is not None and config.platform_config.meets_on_disk
 
 
 def _listen_as_a_successor(config: AgentConfig, on_the_jobs_port: bool) -> socket.socket:
@@ -358,17 +339,9 @@ def _warn_of_too_few_cpus(procs: int, found: devices.Devices, log: Log) -> None:
 
 
 def _listen(loop: Loop, node: Node, guard_pipe: int, launcher: int | None) -> None:
-    loop.on_signal(STOP, lambda: node.stop("asked by the user"))
-    loop.on_signal(STOP_AT_ONCE, lambda: node.stop("asked by the user", at_once=True))
-    loop.on_signal(READER_LEFT, lambda: node.stop("the pipe that took its output was closed"))
-    loop.on_signal(signal.SIGTERM, lambda: node.leave(preempted=True))
-    loop.on_signal(RETIRE, lambda: node.leave(preempted=False))
-    loop.on_signal(RELEASE, node.release)
-    loop.on_signal(REVISE, node.look_for_a_revision)
-    loop.on_signal(STACKS, node.ask_for_stacks)
-    loop.on_signal(signal.SIGUSR1, lambda: node.pass_on(signal.SIGUSR1))
-    loop.on_signal(signal.SIGUSR2, lambda: node.pass_on(signal.SIGUSR2))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    for number, command in BY_SIGNAL.items():
+        loop.on_signal(number, functools.partial(node.obey, command))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, BY_SIGNAL)
 
     def when_closed(fd: int, reason: str, whole_job: bool) -> None:
         def closed() -> None:

@@ -12,6 +12,7 @@ from .context import AgentContext
 from .decisions.quorum import MOST_ELECTORS
 from .formats import events, protocol
 from .formats.agent_config import MACHINE_VARIABLE
+from .formats.commands import PASSED_ON, Command
 from .formats.memory import Work
 from .formats.protocol import JobCounters, NodeBroken, StopJob, Verdict
 from .formats.reports import TERMINATED, Kind, StopMode
@@ -19,12 +20,12 @@ from .frameworks import Framework, Service, ServiceCallbacks
 from .logs.masking import SecretMask
 from .system import digests, network
 from .system.folder_lock import FolderLock
-from .system.loop import Timer
 from .system.states import StateMachine
 from .transport import pulse
 from .transport.link import Link, LinkConfig
 from .warm.manager import WarmStartManager
 from .workers import node_commands
+from .workers.preparation import Preparation
 from .workers.restart_clock import RestartClock
 from .workers.worker_group import WorkerGroup
 from .workers.worker_spec import WorkerSpecs
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
 
 _SHOWN = ("message", "traceback", "stack", "brief", "place", "what")
 _SHUTDOWN_TIME, _LONGEST_FAREWELL = 2.0, 5.0
-_LOOK_FOR_CODE = 0.05
 _LOOK_AT_THE_FOLDER = (0.1, 0.3)
 
 
@@ -61,7 +61,7 @@ class NodeState(Enum):
     CHECKING = auto()
     """It runs `--health-check` after a failure."""
     BROKEN = auto()
-    HELD = auto()
+    AWAITING_RELEASE = auto()
     """It waits for its turn in a measurement."""
     READY = auto()
     RUNNING = auto()
@@ -72,9 +72,14 @@ class NodeState(Enum):
 
 
 _TRANSITIONS = {
-    NodeState.PREPARING: {NodeState.BROKEN, NodeState.HELD, NodeState.READY, NodeState.ENDED},
+    NodeState.PREPARING: {
+        NodeState.BROKEN,
+        NodeState.AWAITING_RELEASE,
+        NodeState.READY,
+        NodeState.ENDED,
+    },
     NodeState.BROKEN: {NodeState.PREPARING, NodeState.ENDED},
-    NodeState.HELD: {NodeState.READY, NodeState.ENDED},
+    NodeState.AWAITING_RELEASE: {NodeState.READY, NodeState.ENDED},
     NodeState.CHECKING: {NodeState.BROKEN, NodeState.READY, NodeState.ENDED},
     NodeState.READY: {NodeState.RUNNING, NodeState.CHECKING, NodeState.BROKEN, NodeState.ENDED},
     NodeState.RUNNING: {NodeState.READY, NodeState.ENDING},
@@ -116,24 +121,45 @@ class Node:
         self._counters, self._counted_at = JobCounters(), 0.0
         self._round = 0
         self._last_work = Work()
-        self._warm_up_timer = Timer()
-        self._wanted_revision = 0
-        self._revision_timer = Timer()
-        self._is_set_up = self._is_abandoned = False
+        self._preparation = Preparation(
+            context,
+            self._warm_start,
+            is_wanted=lambda: self._state.is_in(NodeState.PREPARING),
+            on_broken=self._on_broken,
+            on_done=self._on_prepared,
+        )
+        self._is_abandoned = False
         self._copier = _copier_for(context, self._credentials.token)
         self._ring = _ring_for(context, self._credentials.secret)
         self.link = Link(context.loop, link, self)
         self._is_refused = False
         self._mind_the_folder()
         if not self._is_refused:
-            self._prepare()
+            self._preparation.begin()
 
-    def stop(self, reason: str, at_once: bool = False) -> None:
-        """End the whole job."""
-        self.has_time_to_save = self.has_time_to_save and not at_once
-        self._stop(reason, at_once)
+    def obey(self, command: Command) -> None:
+        if command.is_a_stop:
+            at_once = command is Command.STOP_AT_ONCE
+            self.has_time_to_save = self.has_time_to_save and not at_once
+            self._stop("asked by the user", at_once)
+        elif command is Command.READER_LEFT:
+            self._stop("the pipe that took its output was closed", at_once=False)
+        elif command in (Command.PREEMPT, Command.LEAVE):
+            self.leave(preempted=command is Command.PREEMPT)
+        elif command is Command.TIME_IS_UP:
+            self.leave(preempted=False, reason="the allocation's time was up")
+        elif command is Command.RELEASE and self._state.is_in(NodeState.AWAITING_RELEASE):
+            self._become_ready()
+        elif command is Command.REVISE:
+            self._preparation.want(self._context.script.newest().number)
+            self._tell(protocol.Revise(self._preparation.wanted_revision))
+        elif command is Command.STACKS:
+            self._tell(protocol.ShowStacks())
+        elif command.signal in PASSED_ON and self._group:
+            self._group.pass_on(command.signal)
 
     def _stop(self, reason: str, at_once: bool) -> None:
+        """End the whole job."""
         self._stopping = StopJob(reason, at_once)
         self._tell(self._stopping)
         if not (self.link.connected or self.link.leads):
@@ -156,23 +182,8 @@ class Node:
         if self._context.config.independent or not whole_job:  # to the job, a machine has died
             self._end(Left("failed", 1, reason), StopMode.KILL)
         else:
-            self.stop(reason)
+            self._stop(reason, at_once=False)
             self._context.loop.after(_SHUTDOWN_TIME, lambda: self._stop(reason, at_once=True))
-
-    def release(self) -> None:
-        if self._state.is_in(NodeState.HELD):
-            self._become_ready()
-
-    def look_for_a_revision(self) -> None:
-        self._wanted_revision = max(self._wanted_revision, self._context.script.newest().number)
-        self._tell(protocol.Revise(self._wanted_revision))
-
-    def ask_for_stacks(self) -> None:
-        self._tell(protocol.ShowStacks())
-
-    def pass_on(self, number: int) -> None:
-        if self._group:
-            self._group.pass_on(number)
 
     def counters(self) -> JobCounters:
         since = time.monotonic() - self._counted_at if self._counters.coordinator else 0
@@ -202,8 +213,8 @@ class Node:
 
     def on_connected(self, coordinator: str) -> None:
         self._coordinator = coordinator
-        if self._wanted_revision > self._context.script.revision:
-            self._tell(protocol.Revise(self._wanted_revision))
+        if self._preparation.is_behind:
+            self._tell(protocol.Revise(self._preparation.wanted_revision))
         if unsent := self._stopping or self._broken:
             self._tell(unsent)
         if self._last_work != Work():
@@ -211,7 +222,7 @@ class Node:
         if self._state.is_in(NodeState.READY):
             self._offer()
 
-    def on_command(self, command: protocol.Command) -> None:
+    def on_command(self, command: protocol.Instruction) -> None:
         if isinstance(command, protocol.Announcement):
             self._log_announcement(command.event)
         elif isinstance(command, protocol.Start) and self._state.is_in(NodeState.READY):
@@ -356,83 +367,32 @@ class Node:
             self._end(Left("failed", 1, f"this node was dropped, since {dropped.reason}"))
 
     def _on_revise(self, revision: int) -> None:
-        self._wanted_revision = max(self._wanted_revision, revision)
+        self._preparation.want(revision)
         is_news = revision > self._context.script.revision
         if self._state.is_in(NodeState.READY):
             self._offer()
         elif self._state.is_in(NodeState.BROKEN) and is_news and not self.dropped:
             self._state.go_to(NodeState.PREPARING)
             self._broken = None
-            self._prepare()
+            self._preparation.begin()
 
-    def _has_the_newest_code(self, try_again: Callable[[], None]) -> bool:
-        """Take it if it has come. It travels apart from the word that there is some."""
-        self._revision_timer.cancel()
-        found = self._context.script.find(self._wanted_revision)
-        if found is None:
-            self._revision_timer = self._context.loop.after(_LOOK_FOR_CODE, try_again)
-            return False
-        try:
-            warnings = self._context.script.take(found)
-        except OSError as error:
-            message = f"cannot update {error.filename}: {error.strerror}"
-            self._state.go_to(NodeState.BROKEN)
-            self._broken = NodeBroken(message, has_workers=False)
-            self._tell(self._broken)
-            return False
-        for text in warnings:
-            key = digests.of_value([found.number, text])
-            self._context.log.event(
-                events.Note(key=key, level="warning", text=text, revision=found.number)
-            )
-        self._wanted_revision = found.number
-        self._warm_start.revise()
-        return True
+    def _on_broken(self, broken: NodeBroken) -> None:
+        self._state.go_to(NodeState.BROKEN)
+        self._broken = broken
+        self._tell(broken)
 
-    def _prepare(self) -> None:
-        if not self._state.is_in(NodeState.PREPARING):
-            return
-        if not self._has_the_newest_code(self._prepare):
-            return
-        if self._is_set_up:
-            self._after_the_setup(None)
+    def _on_prepared(self) -> None:
+        if self._context.config.held:
+            self._state.go_to(NodeState.AWAITING_RELEASE)
+            self._context.log.event(events.AwaitingRelease())
         else:
-            node_commands.set_up(self._context, self._after_the_setup)
-
-    def _is_fit(self, broken: NodeBroken | None) -> bool:
-        """After a step on the way to being ready."""
-        if not self._state.is_in(NodeState.PREPARING, NodeState.CHECKING):
-            return False
-        if broken:
-            self._state.go_to(NodeState.BROKEN)
-            self._broken = broken
-            self._tell(broken)
-        return broken is None
-
-    def _after_the_setup(self, broken: NodeBroken | None) -> None:
-        if self._is_fit(broken):
-            self._is_set_up = True
-            node_commands.check_health(self._context, self._after_the_first_check)
-
-    def _after_the_first_check(self, broken: NodeBroken | None) -> None:
-        if not self._is_fit(broken):
-            return
-        if limit := self._context.config.start_timeout:
-            late = f"the script's imports did not end within --start-timeout ({limit:g}s)"
-            self._warm_up_timer = self._context.loop.after(limit, lambda: self._on_prepared(late))
-        self._warm_start.prepare(self._on_prepared)
-
-    def _after_a_later_check(self, broken: NodeBroken | None) -> None:
-        if self._is_fit(broken):
             self._become_ready()
 
-    def _on_prepared(self, problem: str = "") -> None:
-        self._warm_up_timer.cancel()
-        if not self._is_fit(NodeBroken(problem, has_workers=False) if problem else None):
+    def _after_a_later_check(self, broken: NodeBroken | None) -> None:
+        if not self._state.is_in(NodeState.CHECKING):
             return
-        if self._context.config.held:
-            self._state.go_to(NodeState.HELD)
-            self._context.log.event(events.AwaitingRelease())
+        if broken:
+            self._on_broken(broken)
         else:
             self._become_ready()
 
@@ -452,8 +412,7 @@ class Node:
         script = self._context.script
         if not self._state.is_in(NodeState.READY):
             return
-        is_behind = self._wanted_revision > script.revision
-        if is_behind and not self._has_the_newest_code(self._offer):
+        if self._preparation.is_behind and not self._preparation.takes_the_newest_code(self._offer):
             return
         assert self._next_service
         ports = self._next_service.ports

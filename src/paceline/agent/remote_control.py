@@ -12,15 +12,8 @@ from . import platforms
 from .context import AgentContext
 from .decisions.succession import MARGIN
 from .formats import codec, events
-from .formats.agent_config import (
-    DISPLACED,
-    DROPPED,
-    FAILED,
-    ORPHANED,
-    PASSED_ON,
-    AgentConfig,
-    PlatformConfig,
-)
+from .formats.agent_config import DISPLACED, DROPPED, FAILED, ORPHANED, AgentConfig, PlatformConfig
+from .formats.commands import BY_LINE, Command
 from .formats.memory import Memory
 from .formats.protocol import JobCounters, Verdict
 from .node import Ending, Left, Node
@@ -132,7 +125,7 @@ class RemoteControl:
             )
         node.on_new_counters = self._on_new_counters
         # Of what an earlier life was told, only a stop still holds.
-        self._carry_out([line for line in self._new_commands() if line.startswith("stop")])
+        self._carry_out([command for command in self._new_commands() if command.is_a_stop])
         self._poll()
 
     def on_sigterm(self) -> None:
@@ -205,38 +198,26 @@ class RemoteControl:
             pause = 0.25 if leads or self._first else 2.0
         self._context.loop.after(pause, self._poll)
 
-    def _new_commands(self) -> list[str]:
+    def _new_commands(self) -> list[Command]:
         try:
             with open(self._platform_config.control, errors="replace") as file:
                 lines = file.read().split("\n")[:-1]
         except OSError:
             return []
         new, self._taken = lines[self._taken :], len(lines)
-        return new
+        return [BY_LINE[line] for line in new if line in BY_LINE]
 
-    def _carry_out(self, lines: list[str]) -> None:
+    def _carry_out(self, commands: list[Command]) -> None:
         leads = self._node.link.leads
-        for line in lines:
-            if line == "retiring":
-                self._retiring = True
-            elif line in (signals := {number.name: number for number in PASSED_ON}):
-                self._node.pass_on(signals[line])
-            elif line in ("stop", "stop now"):
-                self._node.stop("asked by the user", at_once=line == "stop now")
-            elif line == "leave":
-                self._node.leave(preempted=False)
-            elif line == "restart":
-                self._node.look_for_a_revision()
-            elif line == "stacks" and (leads or not self._platform_config.shares_control):
-                self._node.ask_for_stacks()
-            elif line == "time is up":
-                if leads:
-                    text = (
-                        "the allocation's time is nearly up, so the workers save, and the job "
-                        "goes on in a new allocation"
-                    )
-                    self._context.log.note(text)
-                self._node.leave(preempted=False, reason="the allocation's time was up")
+        for command in commands:
+            self._retiring = self._retiring or command is Command.RETIRING
+            if command is Command.TIME_IS_UP and leads:
+                self._context.log.note(
+                    "the allocation's time is nearly up, so the workers save, and the job goes on "
+                    "in a new allocation"
+                )
+            if command is not Command.STACKS or leads or not self._platform_config.shares_control:
+                self._node.obey(command)
 
     def _save(self, verdict: Verdict | None) -> None:
         counters, path = self._node.counters(), self._platform_config.counters

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterator
-from pathlib import Path
 
 from paceline.backends.base import Backend
+from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError
 
 _GROUP = "paceline.backends"
@@ -45,16 +45,7 @@ class _Names:
 NAMES = _Names()
 
 
-def keeps_outputs(name: str, folder: Path) -> bool:
-    """Whether the default output folder lies inside the run, and outlives the job."""
-    if name in _BUILT_IN or name not in NAMES:
-        return name in ("local", "slurm", "ssh")
-    from paceline.backends.scheduler.backend import SchedulerBackend
-
-    return isinstance(open_backend(name, folder), SchedulerBackend)
-
-
-def open_backend(name: str, folder: Path) -> Backend:
+def open_backend(name: str, folder: RunFolder) -> Backend:
     """The back end of the run that is kept in `folder`."""
     if name not in _BUILT_IN:
         return _open_another_packages(name, folder)
@@ -63,7 +54,7 @@ def open_backend(name: str, folder: Path) -> Backend:
     return backend
 
 
-def _open_another_packages(name: str, folder: Path) -> Backend:
+def _open_another_packages(name: str, folder: RunFolder) -> Backend:
     from importlib.metadata import EntryPoint
 
     from paceline.backends.scheduler.backend import SchedulerBackend

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from paceline.agent.formats.agent_config import LauncherBehaviour, TorchrunOptions
+from paceline.agent.formats.agent_config import AgentConfig, LauncherBehaviour, TorchrunOptions
 from paceline.agent.formats.revision import Revision
 from paceline.job.errors import UsageError
 from paceline.job.hosts import Host
@@ -34,13 +34,12 @@ class Placement(NamedTuple):
     hosts: Sequence[Host] = ()
     """Those of DeepSpeed's hostfile."""
 
+    @classmethod
+    def of(cls, config: AgentConfig, hosts: Sequence[Host] = ()) -> Placement:
+        return cls(**{x: getattr(config, x) for x in cls._fields if x != "hosts"}, hosts=hosts)
+
     def config_fields(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if name != "hosts"}
-
-
-def shared_outputs(run_folder: Path) -> Path:
-    """Where nodes that the user starts have their default output folders."""
-    return run_folder.parent.parent / "outputs"
 
 
 class Context(NamedTuple):
@@ -129,6 +128,8 @@ class Backend(Protocol):
     """Bound to one run's folder."""
 
     is_local: bool
+    keeps_outputs: bool
+    """The default output folder lies inside the run, and outlives the job."""
 
     def resolve_defaults(self, job: Job, context: Context) -> Job:
         """Fill in the settings that only the platform can tell. A dry run does without."""
@@ -151,6 +152,15 @@ class Backend(Protocol):
 
     def discard(self) -> None:
         """Remove what the platform keeps of a run that has ended."""
+
+    def placement(self, job: Mapping[str, Any]) -> Placement | None:
+        """Of a run of `paceline node` or of a front end, whose stored `job` does not say it all."""
+
+    def find_a_result(self, submitted: Mapping[str, str]) -> str:
+        """A file that the job has saved, and that would go with the run. Empty if there is none.
+
+        `submitted`: the digests of the files that were sent.
+        """
 
     def scale(self, nodes: int) -> None: ...
 

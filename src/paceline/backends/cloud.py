@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from paceline.agent.formats.agent_config import AgentConfig, PlatformConfig
+from paceline.agent.formats.commands import Command
 from paceline.agent.formats.revision import Revision
 from paceline.backends import planning, reassembly
 from paceline.backends.base import Context, JobLoader, NoExecError
@@ -86,14 +87,14 @@ class Cloud(Remote):
         reassembly.add(self.folder, (), final=True)
         return seen
 
-    def send_command(self, line: str, everyone: bool = False) -> None:
+    def send_command(self, command: Command) -> None:
         raise NoExecError("this platform has no way into a running node.")
 
     def ask_for_stacks(self) -> None:
-        self.send_command("stacks")
+        self.send_command(Command.STACKS)
 
     def revise(self, revision: Revision, load_job: JobLoader) -> None:
-        raise still_going(self.folder.name)
+        raise still_going(self.folder.id)
 
     def resize(self, nodes: int) -> None:
         raise UsageError(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from paceline.agent.formats import codec, events, records
 from paceline.agent.formats.events import Event
+from paceline.backends.run_folder import RunFolder
 
 ENDING = "end"
 """The key of the failure that stands in for the agents' own."""
@@ -40,9 +41,9 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._own = folder / "platform.events"
+        self._own = folder.platform_events
         self._decoders: dict[Path, tuple[records.Decoder, int]] = {}
         self._verdict: events.JobEnded | None = None
         self._attempt = 0
@@ -92,7 +93,7 @@ class Journal:
 
     def withdraw_its_ending(self) -> None:
         """If an agent's verdict has arrived since the platform's word was taken for one."""
-        others = (path for path in self._folder.glob("*.events") if path != self._own)
+        others = (path for path in self._folder.files(".events") if path != self._own)
         if not any(isinstance(x, events.JobEnded) for path in others for x in events_in(path)):
             return
         with contextlib.suppress(OSError), locked(self._own):
@@ -103,7 +104,7 @@ class Journal:
         self._decoders, self._verdict = {}, None
 
     def _catch_up(self) -> None:
-        for path in self._folder.glob("*.events"):
+        for path in self._folder.files(".events"):
             decoder, offset = self._decoders.get(path, (records.Decoder(), 0))
             with contextlib.suppress(OSError, records.NewerFormatError), path.open("rb") as file:
                 file.seek(offset)

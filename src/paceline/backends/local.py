@@ -10,26 +10,19 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from paceline.agent.formats import codec
-from paceline.agent.formats.agent_config import (
-    BOOT,
-    RETIRE,
-    REVISE,
-    SIGNALS,
-    STACKS,
-    STOP,
-    STOP_AT_ONCE,
-    TOKEN_VARIABLE,
-    AgentConfig,
-)
-from paceline.agent.formats.revision import FILE_NAME, Revision
+from paceline.agent.formats.agent_config import BOOT, TOKEN_VARIABLE, AgentConfig
+from paceline.agent.formats.commands import BY_SIGNAL, ENDING_SIGNALS, Command
+from paceline.agent.formats.revision import Revision
+from paceline.agent.system import results
 from paceline.backends import local_folder
-from paceline.backends.base import Context, Finding, JobLoader, Logs, Plan, shared_outputs
+from paceline.backends.base import Context, Finding, JobLoader, Logs, Placement, Plan
 from paceline.backends.local_logs import LocalLogs
+from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError, quote
 from paceline.job.files import write_whole
 
@@ -55,9 +48,9 @@ def _send(pid: int, number: int) -> None:
 class Local:
     """Each agent holds a lock on its `.lock` file for as long as anything below it lives."""
 
-    is_local = True
+    is_local = keeps_outputs = True
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._workdir: str | None = None
         self._pipes: dict[str, int] = {}
@@ -82,13 +75,20 @@ class Local:
     def discard(self) -> None:
         pass
 
+    def placement(self, job: Mapping[str, Any]) -> Placement | None:
+        first = self._config_of(0)
+        return Placement.of(first) if first.independent else None
+
+    def find_a_result(self, submitted: Mapping[str, str]) -> str:
+        return results.one_of(str(self._folder), submitted)
+
     def submit(self, plan: Plan, attached: bool) -> None:
         requests = plan.requests
         first = requests[0]
         env = {**os.environ, **plan.secrets}
         if not (first["independent"] and first["max_nodes"] > 1):
             env[TOKEN_VARIABLE] = os.urandom(16).hex()
-        if (output_dir := Path(first["output_dir"])).parent == shared_outputs(self._folder):
+        if (output_dir := Path(first["output_dir"])).parent == self._folder.shared_outputs:
             output_dir.parent.mkdir(mode=0o700, exist_ok=True)
             output_dir.mkdir(mode=0o700, exist_ok=True)  # the one above may have been there
         os.makedirs(output_dir, exist_ok=True)
@@ -100,7 +100,7 @@ class Local:
 
     def scale(self, nodes: int) -> None:
         agents = {_slot(lock): pid for lock, pid in self._agents().items()}
-        first = AgentConfig.read(str(self._folder / "node-0.json"))
+        first = self._config_of(0)
         if first.independent:
             raise UsageError(
                 "this run is one node of a job. Start or stop `paceline node`s instead."
@@ -116,20 +116,20 @@ class Local:
             if slot not in agents:
                 self._add_agent(slot, next(iter(agents.values())))
         for slot in agents.keys() - wanted[:nodes]:
-            _send(agents[slot], RETIRE)
+            _send(agents[slot], Command.LEAVE.signal)
 
     def revise(self, revision: Revision, load_job: JobLoader) -> None:
         """The workers read the user's own files, so none need be sent."""
-        first = AgentConfig.read(str(self._folder / "node-0.json"))
+        first = self._config_of(0)
         if first.independent and first.max_nodes > 1 and revision.arguments is not None:
             problem = "this run is one node of a job, and the others would keep their arguments."
             raise UsageError(problem, remedy="Restart with no arguments, or stop the job first.")
-        write_whole(self._folder / FILE_NAME, codec.encode(revision))
-        self.signal(REVISE)
+        write_whole(self._folder.revision, codec.encode(revision))
+        self.signal(Command.REVISE.signal)
 
     def ask_for_stacks(self) -> None:
         for pid in list(self._agents().values())[:1]:
-            _send(pid, STACKS)
+            _send(pid, Command.STACKS.signal)
 
     def active(self) -> bool:
         self._started = [process for process in self._started if process.poll() is None]
@@ -141,15 +141,18 @@ class Local:
         return LocalLogs(self._folder, ".log", self._pipes)
 
     def stop(self, at_once: bool = False) -> None:
-        self.signal(STOP_AT_ONCE if at_once else STOP)
+        self.signal(Command.STOP_AT_ONCE.signal if at_once else Command.STOP.signal)
 
     def signal(self, number: int) -> None:
         # Those that we started are known even if the run's folder has been deleted.
         ours = {process.pid for process in self._started if process.poll() is None}
         for pid in ours.union(self._agents().values()):
             _send(pid, number)
-            if number in (STOP, STOP_AT_ONCE, signal.SIGTERM):
+            if number in ENDING_SIGNALS:
                 _send(pid, signal.SIGCONT)  # someone may have stopped it
+
+    def _config_of(self, slot: int) -> AgentConfig:
+        return AgentConfig.read(str(self._folder.node(slot, ".json")))
 
     def _agents(self) -> dict[Path, int]:
         found = {}
@@ -171,9 +174,9 @@ class Local:
         except OSError:
             raise UsageError("adding a node to a local run needs Linux, and a live run.") from None
         env = dict(os.fsdecode(pair).split("=", 1) for pair in pairs if b"=" in pair)
-        config = AgentConfig.read(str(self._folder / f"node-{slot}.json"))
+        config = self._config_of(slot)
         # A log of its own, since each agent numbers its events from 0.
-        log = f"{config.log}.{len(list(self._folder.glob('*.lock')))}"
+        log = f"{config.log}.{len(list(self._folder.files('.lock')))}"
         Path(log + ".json").write_text(json.dumps(config._replace(log=log).to_json()))
         self._start_agent(log, env, attached=False, first=False, cwd=cwd)
 
@@ -198,7 +201,7 @@ class Local:
                 passed.append(theirs.fileno())
                 command.append(str(theirs.fileno()))
             # Until the agent has its handlers, a stop must wait rather than kill it.
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, BY_SIGNAL)
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
             process = subprocess.Popen(
                 command,
@@ -216,7 +219,7 @@ class Local:
 
     def _live_locks(self) -> list[Path]:
         live = []
-        for path in self._folder.glob("*.lock"):
+        for path in self._folder.files(".lock"):
             with contextlib.suppress(OSError), open(path) as lock:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import select
-from pathlib import Path
 from typing import BinaryIO
 
 from paceline.agent.logs.files import segment_path, segments_among
 from paceline.backends.base import Chunk
+from paceline.backends.run_folder import RunFolder
 
 _CHUNK = 1 << 20
 
 
 class LocalLogs:
-    def __init__(self, folder: Path, suffix: str, pipes: dict[str, int]) -> None:
+    def __init__(self, folder: RunFolder, suffix: str, pipes: dict[str, int]) -> None:
         """`pipes`: from the agents that this process started. See `agent.logs.writer.Log`."""
-        self._folder = folder
+        self._folder = folder.path
         self._suffix = suffix
         self._pipes = pipes
         self._readers: dict[str, _Reader] = {}

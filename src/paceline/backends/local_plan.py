@@ -6,13 +6,13 @@ import hashlib
 import os
 import re
 import socket
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paceline.agent.formats.agent_config import AgentConfig
 from paceline.agent.system import devices, network
 from paceline.backends import local_checks, planning
-from paceline.backends.base import Context, Placement, shared_outputs
+from paceline.backends.base import Context, Placement
+from paceline.backends.run_folder import RunFolder
 from paceline.job import detection
 from paceline.job.errors import UsageError
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _MOST_LOCAL_NODES = 64
 
 
-def plan(job: Job, context: Context, folder: Path) -> list[AgentConfig]:
+def plan(job: Job, context: Context, folder: RunFolder) -> list[AgentConfig]:
     origins = context.origins
     planning.check_options(job, context, ())
     remedy = "Choose another back end with --on, or keep such options in a target."
@@ -39,7 +39,7 @@ def plan(job: Job, context: Context, folder: Path) -> list[AgentConfig]:
         independent=context.placement is not None,
         output_dir=_output_dir(job, context, folder),
         cache_dir=planning.cache_dir(),
-        log=str(folder / "node-0"),
+        log=str(folder.node(0)),
         columns=context.columns,
         held=context.held,
         # A Flyte task's outputs must come from its first pod.
@@ -58,7 +58,7 @@ def plan(job: Job, context: Context, folder: Path) -> list[AgentConfig]:
             coordinates=slot == 0,
             node_rank=slot,
             env={**threads, **first.env, **share},
-            log=str(folder / f"node-{slot}"),
+            log=str(folder.node(slot)),
         )
         for slot, share in enumerate(_divide_devices(job, origins["nodes"]))
     ]
@@ -86,14 +86,14 @@ def _divide_devices(job: Job, where: str) -> list[dict[str, str]]:
     return [{found.variable: ",".join(found.ids[bounds[n] : bounds[n + 1]])} for n in range(nodes)]
 
 
-def _output_dir(job: Job, context: Context, folder: Path) -> str:
+def _output_dir(job: Job, context: Context, folder: RunFolder) -> str:
     place, where = context.placement, context.origins.get("output_dir", "")
     if job.output_dir is None and place and job.nodes.max > 1:
         # Each node has a run of its own, but all of them, and a replacement, need one folder.
         line = (place.job, place.port, job.command, os.getcwd())
         digest = hashlib.sha256(ascii(line).encode()).hexdigest()
         name = re.sub(r"[^\w-]", "_", place.job, flags=re.ASCII)[:40]
-        return str(shared_outputs(folder) / f"{name}-{digest[:8]}")
+        return str(folder.shared_outputs / f"{name}-{digest[:8]}")
     if job.output_dir is None:
-        return str(folder / "outputs")
+        return str(folder.outputs)
     return planning.writable_folder(job.output_dir, where)

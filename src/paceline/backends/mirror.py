@@ -10,14 +10,15 @@ from typing import Any
 from paceline.agent.formats import records
 from paceline.agent.logs.files import SEGMENT_SIZE, LogFile
 from paceline.backends.journal import locked
+from paceline.backends.run_folder import RunFolder
 from paceline.job.files import read_json, write_json
 
 
 class Mirror:
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: RunFolder, name: str) -> None:
         self.cursor: dict[str, Any] = {}
         """The platform's place in the log. Valid while the mirror is held."""
-        self._base = folder / name
+        self._base = folder.path / name
 
     def _file(self, suffix: str) -> Path:
         return Path(f"{self._base}.{suffix}")

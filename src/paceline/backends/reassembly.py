@@ -6,17 +6,17 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 
 from paceline.agent.formats import numbered_lines
 from paceline.backends.mirror import Mirror
+from paceline.backends.run_folder import RunFolder
 
 _PATIENCE = 120.0  # for a line that later ones have overtaken
 _REMEMBERED = 20_000
 _ENDINGS = (b'{"type":"verdict"', b'{"type":"left"')
 
 
-def add(folder: Path, messages: Iterable[tuple[str, str]], final: bool) -> None:
+def add(folder: RunFolder, messages: Iterable[tuple[str, str]], final: bool) -> None:
     """`messages`: each with the service's own id. `final`: wait for no missing line."""
     pieces: defaultdict[str, dict[str, str]] = defaultdict(dict)
     others = {}
@@ -26,7 +26,7 @@ def add(folder: Path, messages: Iterable[tuple[str, str]], final: bool) -> None:
             pieces[f"node-{born}-{rank}"][str(piece.number)] = piece.text
         else:
             others[id] = message
-    for name in pieces.keys() | {path.stem for path in folder.glob("node-*.cursor")}:
+    for name in pieces.keys() | {path.stem for path in folder.path.glob("node-*.cursor")}:
         _add_pieces(Mirror(folder, name), pieces[name], final)
     mirror = Mirror(folder, "container")
     with mirror.held(wait=True) if others else contextlib.nullcontext():
@@ -37,10 +37,10 @@ def add(folder: Path, messages: Iterable[tuple[str, str]], final: bool) -> None:
             mirror.append(b"[node!] " + line for line in lines)
 
 
-def ended_nodes(folder: Path) -> int:
+def ended_nodes(folder: RunFolder) -> int:
     """How many nodes' last lives have been read to their end."""
     last = {}
-    for path in sorted(folder.glob("node-*.cursor")):
+    for path in sorted(folder.path.glob("node-*.cursor")):
         mirror = Mirror(folder, path.stem)
         with mirror.held(wait=True):
             last[path.stem.rpartition("-")[2]] = mirror.cursor.get("ended", False)

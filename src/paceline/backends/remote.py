@@ -8,18 +8,29 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paceline.agent.formats import events
+from paceline.agent.formats.commands import BY_SIGNAL, PASSED_ON, Command
 from paceline.agent.formats.reports import TERMINATED
 from paceline.agent.formats.revision import Revision
+from paceline.agent.system import results
 from paceline.backends import revising
-from paceline.backends.base import Context, Finding, JobLoader, LeftBehindError, Logs, Plan
+from paceline.backends.base import (
+    Context,
+    Finding,
+    JobLoader,
+    LeftBehindError,
+    Logs,
+    Placement,
+    Plan,
+)
 from paceline.backends.journal import ENDING, Journal, locked
 from paceline.backends.local_logs import LocalLogs
+from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError
 from paceline.job.files import read_json, write_json
 
@@ -27,9 +38,7 @@ if TYPE_CHECKING:
     from paceline.job.spec import Job
 
 _FORMAT = 1
-_SUBMITTING, _UPDATING = "handle.lock", "handle.update.lock"
 _STOP_MARGIN = 15.0
-_LOGS_MISSING = "logs-missing"
 
 
 class UnreachableError(UsageError):
@@ -49,10 +58,10 @@ class Observation(NamedTuple):
 
 
 class Remote(abc.ABC):
-    is_local = False
+    is_local = keeps_outputs = False
     shortest_pause, longest_pause, longest_back_off = 1.0, 10.0, 60.0
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.journal = Journal(folder)
         self.state = "pending"
@@ -96,13 +105,9 @@ class Remote(abc.ABC):
     def observe(self) -> Observation:
         """Also bring the logs in the run's folder up to date."""
 
-    def send_command(self, line: str, everyone: bool = False) -> None:
-        """Hand the first node's agent a line: see `agent.remote_control`.
-
-        This will do where the nodes read the run's folder.
-        """
-        with (self.folder / "control").open("a") as file:
-            file.write(f"{line}\n")
+    def send_command(self, command: Command) -> None:
+        """This will do where the nodes read the run's folder."""
+        self.folder.append_to_control(command.line)
 
     @abc.abstractmethod
     def cancel(self) -> None:
@@ -118,23 +123,27 @@ class Remote(abc.ABC):
 
     @cached_property
     def handle(self) -> dict[str, Any]:
-        handle = read_json(self.folder / "handle.json")
+        handle = read_json(self.folder.handle)
         if handle and handle.get("format") != _FORMAT:
-            raise UsageError(
-                f"run {self.folder.name} was made by a later release. Upgrade Paceline."
-            )
+            raise UsageError(f"run {self.folder.id} was made by a later release. Upgrade Paceline.")
         return handle
 
     def update_handle(self, **facts: Any) -> None:
         """Another process may have stored facts of its own since we read it."""
-        path = self.folder / "handle.json"
-        with locked(self.folder / _UPDATING):
+        path = self.folder.handle
+        with locked(self.folder.handle_lock):
             self.handle.update({**read_json(path), **facts, "format": _FORMAT})
             write_json(path, self.handle)
 
+    def placement(self, job: Mapping[str, Any]) -> Placement | None:
+        return None
+
+    def find_a_result(self, submitted: Mapping[str, str]) -> str:
+        return results.one_of(str(self.folder), submitted)
+
     def submit(self, plan: Plan, attached: bool) -> None:
         self._submitted = True
-        with locked(self.folder / _SUBMITTING):
+        with locked(self.folder.submission_lock):
             self._submit(plan)
 
     def _submit(self, plan: Plan) -> None:
@@ -152,12 +161,12 @@ class Remote(abc.ABC):
                 first, second = (str(x) or "Interrupted." for x in (error, problem))
                 raise LeftBehindError(
                     f"{first} What was made could not be removed: {second} "
-                    f"Try later: paceline rm --force {self.folder.name}"
+                    f"Try later: paceline rm --force {self.folder.id}"
                 ) from None
             raise
 
     def active(self) -> bool:
-        if (self.folder / "over").exists():
+        if self.folder.over.exists():
             return False
         if self._is_being_submitted():
             return True
@@ -182,7 +191,7 @@ class Remote(abc.ABC):
         self.update_handle(stopped=True)
         if self.state == "running":
             with contextlib.suppress(UsageError):
-                self.send_command("stop now" if at_once else "stop")
+                self.send_command(Command.STOP_AT_ONCE if at_once else Command.STOP)
                 due = time.monotonic() + (0 if at_once else self.handle["grace"])
                 while self.active():
                     due = due if at_once else max(due, self.journal.saving_until)
@@ -205,7 +214,7 @@ class Remote(abc.ABC):
     def revise(self, revision: Revision, load_job: JobLoader) -> None:
         if not self._is_active_now():
             raise UsageError(
-                f"run {self.folder.name} has just ended.",
+                f"run {self.folder.id} has just ended.",
                 remedy="Run the command again to continue it as a new run.",
             )
         self.send_revision(revising.with_the_changes(revision, *load_job(), self.folder))
@@ -213,19 +222,20 @@ class Remote(abc.ABC):
     def send_revision(self, revision: Revision) -> None:
         """This will do where the nodes read the run's folder."""
         revising.keep(revision, self.folder)
-        self.send_command("restart")
+        self.send_command(Command.REVISE)
 
     def ask_for_stacks(self) -> None:
         if self._is_active_now() and self.state == "pending":
-            raise UsageError(f"run {self.folder.name} is pending. See: paceline status")
-        self.send_command("stacks")
+            raise UsageError(f"run {self.folder.id} is pending. See: paceline status")
+        self.send_command(Command.STACKS)
 
     def signal(self, number: int) -> None:
-        self.send_command(signal.Signals(number).name, everyone=True)
+        if number in PASSED_ON:
+            self.send_command(BY_SIGNAL[number])
 
     def _fetch_missing_logs(self) -> None:
         """An outage passes, and the platform still has them. Each command tries once."""
-        missing = self.folder / _LOGS_MISSING
+        missing = self.folder.logs_missing
         if self._has_seen_the_end or not missing.exists():
             return
         self._has_seen_the_end = True
@@ -239,7 +249,7 @@ class Remote(abc.ABC):
         """Until then, the platform would say that there is no such job."""
         if self._submitted:
             return False
-        with contextlib.suppress(OSError), locked(self.folder / _SUBMITTING, wait=False) as free:
+        with contextlib.suppress(OSError), locked(self.folder.submission_lock, wait=False) as free:
             if not free:
                 return True
         vars(self).pop("handle", None)
@@ -253,10 +263,10 @@ class Remote(abc.ABC):
         """For a command that must not act on old news."""
         if self._is_being_submitted():
             raise UsageError(
-                f"run {self.folder.name} is still being submitted. Wait for the command that "
+                f"run {self.folder.id} is still being submitted. Wait for the command that "
                 "submits it, or interrupt that command."
             )
-        if self.handle and not (self.folder / "over").exists():
+        if self.handle and not self.folder.over.exists():
             self._hurry()
             self._note(self.observe())
         return self.active()
@@ -290,8 +300,8 @@ class Remote(abc.ABC):
         self._has_seen_the_end = True
         with contextlib.suppress(OSError):
             if not seen.has_all_logs:
-                (self.folder / _LOGS_MISSING).touch()
-            (self.folder / "over").touch()
+                self.folder.logs_missing.touch()
+            self.folder.over.touch()
         return False
 
     def _decide(self, seen: Observation) -> None:
@@ -306,10 +316,10 @@ class Remote(abc.ABC):
         code = {"succeeded": 0, "stopped": TERMINATED}.get(state, 1)
         self.journal.add(events.JobEnded(state=state, exit_code=code, reason=reason))
 
-    def last_lines_of(self, name: str) -> str:
+    def last_lines_of(self, path: Path) -> str:
         """Of the file in the run's folder to which a scheduler writes the job's own output."""
         try:
-            with (self.folder / name).open("rb") as file:
+            with path.open("rb") as file:
                 file.seek(max(file.seek(0, os.SEEK_END) - 4000, 0))
                 return "\n".join(file.read().decode(errors="replace").splitlines()[-15:])
         except OSError:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from paceline.agent.formats import codec
-from paceline.agent.formats.revision import FILE_NAME, File, Revision
+from paceline.agent.formats.revision import File, Revision
 from paceline.agent.system import code_folder, digests, revisions
 from paceline.agent.system.code_folder import CodeFolder, LeftAlone
 from paceline.backends.base import Context
 from paceline.backends.journal import Journal, locked
+from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError
 from paceline.job.files import read_json, write_json, write_whole
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from paceline.job.bundle import Bundle
     from paceline.job.spec import Job
 
-_FILE, _FORMAT = "code.json", 1
+_FORMAT = 1
 _LIMIT = 64 << 20
 
 
@@ -33,33 +33,33 @@ class Home(NamedTuple):
     submitted_at: float
 
 
-def remember(folder: Path, sent: Mapping[str, str]) -> None:
+def remember(folder: RunFolder, sent: Mapping[str, str]) -> None:
     stored = {"format": _FORMAT, "digests": dict(sent), "revised": [], "time": time.time()}
-    write_json(folder / _FILE, stored)
+    write_json(folder.sent_code, stored)
 
 
-def id_of_the_home(folder: Path) -> str:
-    return str(read_json(folder / "handle.json").get("code_in") or folder.name)
+def id_of_the_home(folder: RunFolder) -> str:
+    return str(read_json(folder.handle).get("code_in") or folder.id)
 
 
-def home_of(folder: Path) -> Home | None:
+def home_of(folder: RunFolder) -> Home | None:
     """None if that run has been removed, or has no list of its files."""
-    home = folder.with_name(id_of_the_home(folder))
-    stored = read_json(home / _FILE)
+    home = folder.of_run(id_of_the_home(folder))
+    stored = read_json(home.sent_code)
     if stored.get("format") != _FORMAT:
         return None
     submitted = stored["digests"]
     if "revised" not in stored:  # an earlier release noted nothing on the nodes
-        last = revisions.read(str(home / FILE_NAME))
+        last = revisions.read(str(home.revision))
         submitted |= {x.name: digests.of_file(x.mode, x.contents) for x in last.files}
-    return Home(home.name, submitted, stored.get("time") or (home / _FILE).stat().st_mtime)
+    return Home(home.id, submitted, stored.get("time") or home.sent_code.stat().st_mtime)
 
 
-def inherited(code: Bundle, context: Context, folder: Path) -> dict[str, str]:
+def inherited(code: Bundle, context: Context, folder: RunFolder) -> dict[str, str]:
     """For the handle of a new run, where the nodes' disks outlast the job."""
     if not (context.continues and code.workdir) or context.attachment:
         return {}
-    home = home_of(folder.with_name(context.continues[-1]))
+    home = home_of(folder.of_run(context.continues[-1]))
     return {"code_in": home.id} if home else {}
 
 
@@ -68,33 +68,33 @@ class ForSharedDisk(NamedTuple):
 
     bundle: Bundle
 
-    def copy_to(self, folder: Path) -> None:
+    def copy_to(self, folder: RunFolder) -> None:
         code, home = self.bundle, home_of(folder)
-        if home is None or home.id == folder.name:
-            code.copy_to(folder)
+        if home is None or home.id == folder.id:
+            code.copy_to(folder.path)
             return
         entries = {entry.name: entry for entry in code.entries}
-        shared = CodeFolder(str(folder.with_name(home.id)), home.submitted, home.submitted_at)
+        shared = CodeFolder(str(folder.of_run(home.id)), home.submitted, home.submitted_at)
         left = shared.replace_all(code.digests(), lambda x: (entries[x].mode, entries[x].read()))
         code_folder.share(str(folder), home.id)
-        code._replace(entries=[]).copy_to(folder)
+        code._replace(entries=[]).copy_to(folder.path)
         report(left, shared.path, folder)
 
 
-def report(left: LeftAlone, path: str, folder: Path) -> None:
+def report(left: LeftAlone, path: str, folder: RunFolder) -> None:
     """Of the code folder at `path`, which a new run has taken over."""
     _send_from_now_on(left.not_replaced, folder)  # the user may yet delete the job's
     for text in left.warnings(path):
         Journal(folder).warn(text, key=digests.of_value(text))
 
 
-def with_the_changes(revision: Revision, job: Job, context: Context, folder: Path) -> Revision:
+def with_the_changes(revision: Revision, job: Job, context: Context, folder: RunFolder) -> Revision:
     from paceline.backends import planning
 
-    stored, home = read_json(folder / _FILE), home_of(folder)
+    stored, home = read_json(folder.sent_code), home_of(folder)
     if home is None or "revised" not in stored:
-        problem = f"run {folder.name} is still going, and has no list of the files that it got."
-        raise UsageError(problem, remedy=f"First: paceline stop {folder.name}")
+        problem = f"run {folder.id} is still going, and has no list of the files that it got."
+        raise UsageError(problem, remedy=f"First: paceline stop {folder.id}")
     code, before = planning.gather(job, context), stored["digests"]
     before |= dict.fromkeys(stored["revised"])
     now = code.digests()
@@ -111,12 +111,12 @@ def with_the_changes(revision: Revision, job: Job, context: Context, folder: Pat
     return revision._replace(submitted=submitted, submitted_at=home.submitted_at)
 
 
-def keep(revision: Revision, folder: Path) -> None:
+def keep(revision: Revision, folder: RunFolder) -> None:
     _send_from_now_on(revision.names, folder)  # a node may miss this revision
-    write_whole(folder / FILE_NAME, codec.encode(revision))
+    write_whole(folder.revision, codec.encode(revision))
 
 
-def _send_from_now_on(names: Iterable[str], folder: Path) -> None:
-    with locked(folder / "code.guard"):
-        stored = read_json(folder / _FILE)
-        write_json(folder / _FILE, {**stored, "revised": sorted({*stored["revised"], *names})})
+def _send_from_now_on(names: Iterable[str], folder: RunFolder) -> None:
+    with locked(folder.sent_code_lock):
+        stored = read_json(folder.sent_code)
+        write_json(folder.sent_code, {**stored, "revised": sorted({*stored["revised"], *names})})

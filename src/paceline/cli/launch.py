@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from paceline import backends
-from paceline.agent.formats.agent_config import PASSED_ON, READER_LEFT
+from paceline.agent.formats.commands import PASSED_ON, Command
 from paceline.backends.base import Context, Placement
 from paceline.cli.console import Console, print_json, terminal_columns
 from paceline.cli.follow import Labeller, show
@@ -84,7 +84,7 @@ def attend(
         ):
             started.backend.signal(signal.SIGTERM)  # a preemption: the job goes on without us
         elif number == signal.SIGPIPE:
-            started.backend.signal(READER_LEFT)
+            started.backend.signal(Command.READER_LEFT.signal)
         else:
             started.backend.stop(at_once)
 
@@ -92,7 +92,7 @@ def attend(
         if started.backend.is_local:
             started.backend.signal(number)
         else:  # the handler may have interrupted a request
-            threading.Thread(target=_pass_on, args=(Run(started.folder), number)).start()
+            threading.Thread(target=_pass_on, args=(Run(started.folder.path), number)).start()
         if number in also_ending:
             stop(number)
 

@@ -7,16 +7,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from paceline import backends
-from paceline.agent.formats.agent_config import AgentConfig, with_arguments
+from paceline.agent.formats.agent_config import with_arguments
 from paceline.agent.formats.reports import LAUNCHER_KILLED
 from paceline.agent.logs.masking import MASK
 from paceline.backends import revising
 from paceline.backends.base import Placement
 from paceline.job import values
 from paceline.job.errors import UsageError
-from paceline.job.files import read_json
-from paceline.job.hosts import Host
 from paceline.job.secrets import record_of
 from paceline.job.settings import Setting, Settings, field_of
 from paceline.job.spec import Job
@@ -30,11 +27,11 @@ _FROM_OUTSIDE = ("node-lost", "preempted", "signal", "out-of-memory")
 
 def check(run: Run) -> None:
     _check_the_record(run)
-    if not backends.keeps_outputs(run.backend_name, run.folder) and "output_dir" not in run.job:
+    if not run.backend.keeps_outputs and "output_dir" not in run.job:
         problem = f"run {run.id} had no --output-dir, so a new run could not reach what it saved."
         raise UsageError(problem, remedy="Use paceline run, with --output-dir.")
     is_one_of_many = placement_of(run) is not None and run.job.get("nodes") != "1"
-    is_one_of_many &= run.backend_name == "local"
+    is_one_of_many &= run.backend.is_local
     for other in () if is_one_of_many else store.all_runs():
         shares_it = (other.backend_name, other.output_dir) == (run.backend_name, run.output_dir)
         if shares_it and other.created > run.created and not other.wait(0):
@@ -44,9 +41,9 @@ def check(run: Run) -> None:
 
 def warning_for(run: Run) -> str | None:
     """If a new run cannot work in the folder in which this one has saved beside its code."""
-    if run.backend_name == "local" or run.job.get("code") == "none":
+    if run.backend.is_local or run.job.get("code") == "none":
         return None
-    if backends.keeps_outputs(run.backend_name, run.folder) and not revising.home_of(run.folder):
+    if run.backend.keeps_outputs and not revising.home_of(run.folder):
         return (
             f"the list of the files that were sent to run {run.id} is gone, so the new run finds "
             f"only what was saved in {run.output_dir}"
@@ -67,7 +64,7 @@ def unfinished_twin(job: Job) -> tuple[Run, bool] | None:
         is_here = (run.workdir, run.backend_name) == (os.getcwd(), job.on)
         if not (is_the_line and is_here and any(x.holds(run.output_dir) for x in runs)):
             continue
-        if not (backends.keeps_outputs(job.on, run.folder) and run.wait(0)):
+        if not (run.backend.keeps_outputs and run.wait(0)):
             return None
         if any(run.id in x.continues for x in runs):
             return None
@@ -100,7 +97,7 @@ def settings_of(run: Run, arguments: Sequence[str] | None) -> Settings:
     job["command"] = run.command()
     if arguments is not None:
         job["command"] = with_arguments(values.words(job["command"]), arguments)
-    if backends.keeps_outputs(run.backend_name, run.folder):
+    if run.backend.keeps_outputs:
         job["output_dir"] = run.output_dir
     if job.get("secret") and MASK in json.dumps(job):
         problem = f"run {run.id} was given a secret's value in its job, which is never stored."
@@ -132,26 +129,8 @@ def _as_settings(run: Run, job: dict[str, Any]) -> Settings:
 
 
 def placement_of(run: Run) -> Placement | None:
-    """For a run of `paceline node` or of a front end, whose job alone does not say it all."""
-    names = {"local": "node-0.json", "ssh": "orders.json"}
-    if run.backend_name not in names:
-        return None
     try:
-        config = AgentConfig.read(str(run.folder / names[run.backend_name]))
-        hosts = _hosts_of_its_front_end(run)
+        return run.backend.placement(run.job)
     except (OSError, ValueError, TypeError, KeyError):
         problem = f"the config of run {run.id} is damaged."
         raise UsageError(problem, remedy="Use paceline run.") from None
-    if not (config.torchrun if config.platform_config else config.independent):
-        return None
-    fields = {name: getattr(config, name) for name in Placement._fields if name != "hosts"}
-    return Placement(**fields, hosts=hosts)
-
-
-def _hosts_of_its_front_end(run: Run) -> Sequence[Host]:
-    if run.backend_name != "ssh" or {"hosts", "hostfile"} & set(run.job.get("option", ())):
-        return ()
-    from paceline.backends.ssh import site
-
-    hosts: list[Host] = site.parse(read_json(run.folder / "handle.json")["site"]).hosts
-    return hosts

@@ -10,14 +10,15 @@ from pathlib import Path
 from paceline.agent.formats import events
 from paceline.agent.formats.events import Event
 from paceline.agent.formats.records import Decoder, NewerFormatError
+from paceline.backends.run_folder import RunFolder
 
 _TAIL = 1 << 16
 
 
-def stored_in(folder: Path) -> Iterator[Event]:
+def stored_in(folder: RunFolder) -> Iterator[Event]:
     """The `left` events and the first verdict, from every file that an agent writes them to."""
     for pattern in ("*.ending", "*.events", "*.log", "*.log.*"):
-        for path in sorted(folder.glob(pattern)):
+        for path in sorted(folder.path.glob(pattern)):
             for event in _last_events(path):
                 if isinstance(event, events.EndingEvent):
                     yield event

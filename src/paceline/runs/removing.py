@@ -7,9 +7,7 @@ from pathlib import Path
 
 from paceline.agent.system import results
 from paceline.backends import revising
-from paceline.backends.base import shared_outputs
 from paceline.job.errors import UsageError
-from paceline.job.files import read_json
 from paceline.runs import store
 from paceline.runs.run import Run
 
@@ -37,17 +35,8 @@ def check(runs: Collection[Run]) -> None:
 
 
 def _a_result_of(run: Run, still_used: Collection[str | None]) -> str:
-    home = revising.home_of(run.folder)
-    submitted = home.submitted if home else {}
-    if run.backend_name == "ssh":
-        from paceline.backends.ssh import errands, standing
-
-        handle, addresses = (
-            read_json(run.folder / "handle.json"),
-            standing.read(run.folder).addresses,
-        )
-        return errands.find_a_result(handle, run.id, addresses, submitted)
     is_its_last_run = run.output_dir and run.output_dir not in still_used
-    if is_its_last_run and Path(str(run.output_dir)).parent == shared_outputs(run.folder):
+    if is_its_last_run and Path(str(run.output_dir)).parent == run.folder.shared_outputs:
         return results.one_below(str(run.output_dir))
-    return results.one_of(str(run.folder), submitted)
+    home = revising.home_of(run.folder)
+    return run.backend.find_a_result(home.submitted if home else {})

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from paceline.agent.formats import events, revision
+from paceline.agent.formats import events
 from paceline.agent.formats.agent_config import without_secrets
 from paceline.agent.formats.revision import Revision
 from paceline.agent.system import revisions
@@ -25,8 +25,8 @@ _PATIENCE = 60.0
 def ask(run: Run, arguments: Sequence[str] | None, load_job: JobLoader) -> int:
     """Return the number of the revision. `arguments` stay as they were if they are None."""
     history = run.history()
-    with locked(run.folder / "revision.guard"):
-        last = revisions.read(str(run.folder / revision.FILE_NAME))
+    with locked(run.folder.revision_lock):
+        last = revisions.read(str(run.folder.revision))
         new = Revision(max(last.number, history.revision) + 1, last.arguments)
         if arguments is not None:
             secrets = run.job.get("secret", [])

@@ -12,22 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from paceline import backends
-from paceline.agent.formats import revision
 from paceline.agent.formats.agent_config import SECRET_PLACE, with_arguments
 from paceline.agent.formats.events import FINAL_STATES, Event, JobEnded, Note, StacksTaken
 from paceline.agent.formats.records import Decoder, NewerFormatError, Output
 from paceline.agent.logs.masking import MASK
 from paceline.agent.system import revisions
-from paceline.backends.base import Backend, Chunk, NoExecError, shared_outputs
+from paceline.backends.base import Backend, Chunk, NoExecError
+from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError, quote
-from paceline.job.files import read_json, write_json
+from paceline.job.files import write_json
 from paceline.runs import endings, outline
 from paceline.runs.history import History
 
 FORMAT = 1
-RECORD = "run.json"
 
-_SUMMARY = "summary.json"
 _STACKS_TIMEOUT = 15.0
 _SUBMISSION = 10.0  # a run this young may still be being submitted by another process
 
@@ -35,10 +33,10 @@ _SUBMISSION = 10.0  # a run this young may still be being submitted by another p
 class Run:
     """A run whose record is damaged still opens: its folder and its events say the rest."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.id = folder.name
-        record = read_json(f"{folder}/{RECORD}")
+    def __init__(self, path: Path) -> None:
+        self.folder = RunFolder(path)
+        self.id = self.folder.id
+        record = self.folder.read_record()
 
         def field(name: str, kind: type, otherwise: Any) -> Any:
             return record[name] if isinstance(record.get(name), kind) else otherwise
@@ -56,7 +54,7 @@ class Run:
         if not 0 < self.created < 1e11:
             self.created = 0.0
             with contextlib.suppress(OSError):
-                self.created = folder.stat().st_mtime
+                self.created = path.stat().st_mtime
 
     @cached_property
     def backend(self) -> Backend:
@@ -74,7 +72,7 @@ class Run:
     def command(self) -> list[str] | None:
         """With the arguments of the last `paceline restart` that gave any. Secrets are masked."""
         command = self.job.get("command")
-        arguments = revisions.read(str(self.folder / revision.FILE_NAME)).arguments
+        arguments = revisions.read(str(self.folder.revision)).arguments
         if arguments is None or not (command and isinstance(command, list)):
             return command
         return with_arguments(command, [SECRET_PLACE.sub(MASK, word) for word in arguments])
@@ -108,7 +106,7 @@ class Run:
         return {**self.identity(), **(self._stored_summary() or self.history().summary())}
 
     def _stored_summary(self) -> dict[str, Any]:
-        state = read_json(f"{self.folder}/{_SUMMARY}")
+        state = self.folder.read_summary()
         return state if state.pop("format", None) == FORMAT and _is_summary(state) else {}
 
     def _keep_summary(self, history: History) -> None:
@@ -117,7 +115,7 @@ class Run:
         agrees = all(stored.get(key) == ours[key] for key in ("state", "exit_code", "attempts"))
         if history.ended and not agrees:
             with contextlib.suppress(OSError):
-                write_json(self.folder / _SUMMARY, {"format": FORMAT, **ours})
+                write_json(self.folder.summary, {"format": FORMAT, **ours})
 
     def identity(self) -> dict[str, Any]:
         names = {"id": self.id, "name": self.name, "backend": self.backend_name}
@@ -238,22 +236,22 @@ class Run:
                 f"{error} Its job may still be there. To forget it, delete {self.folder}"
             ) from None
         try:
-            shutil.rmtree(self.folder)
+            shutil.rmtree(self.folder.path)
             self._remove_shared_outputs()
         except OSError as error:
             raise UsageError(f"cannot remove {error.filename}: {error.strerror}.") from None
 
     def _remove_shared_outputs(self) -> None:
         """The nodes of a job share their default folder, so it goes with the last of their runs."""
-        if self.output_dir and Path(self.output_dir).parent == shared_outputs(self.folder):
-            others = (Run(folder) for folder in self.folder.parent.iterdir())
+        if self.output_dir and Path(self.output_dir).parent == self.folder.shared_outputs:
+            others = (Run(path) for path in self.folder.path.parent.iterdir())
             if all(other.output_dir != self.output_dir for other in others):
                 shutil.rmtree(self.output_dir, ignore_errors=True)
 
     def _active(self) -> bool:
         if self.backend.active():
             return True
-        submitting = self.folder / "submitting"
+        submitting = self.folder.submitting
         return time.time() - self.created < _SUBMISSION and (
             submitting.exists() or self.backend.active()
         )

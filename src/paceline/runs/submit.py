@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING
 from paceline import backends
 from paceline._version import __version__
 from paceline.backends.base import Context, LeftBehindError, Plan
+from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError
 from paceline.job.files import write_json
 from paceline.job.secrets import mask_for, record_of
 from paceline.runs import store, unsent
-from paceline.runs.run import FORMAT, RECORD, Run
+from paceline.runs.run import FORMAT, Run
 
 if TYPE_CHECKING:
     from paceline.job.spec import Job
@@ -27,17 +28,17 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def plan(job: Job, context: Context) -> Plan:
-    return _plan_in(store.runs_folder() / context.run_id, job, context)
+    return _plan_in(RunFolder(store.runs_folder() / context.run_id), job, context)
 
 
-def _plan_in(folder: Path, job: Job, context: Context) -> Plan:
+def _plan_in(folder: RunFolder, job: Job, context: Context) -> Plan:
     planned = backends.open_backend(job.on, folder).plan(job, context)
     return planned._replace(warnings=[*planned.warnings, *unsent.warnings(job)])
 
 
 def submit(job: Job, context: Context, warn: Callable[[str], None]) -> Run:
     home = store.runs_folder()
-    backend = backends.open_backend(job.on, home / context.run_id)
+    backend = backends.open_backend(job.on, RunFolder(home / context.run_id))
     job = backend.resolve_defaults(job, context)
     try:
         return _submit_in(home, job, context, warn)
@@ -62,7 +63,7 @@ def submit(job: Job, context: Context, warn: Callable[[str], None]) -> Run:
 
 
 def _submit_in(home: Path, job: Job, context: Context, warn: Callable[[str], None]) -> Run:
-    folder = home / context.run_id
+    folder = RunFolder(home / context.run_id)
     planned = _plan_in(folder, job, context)
     if planned.delay:
         warn(planned.delay)
@@ -80,21 +81,21 @@ def _submit_in(home: Path, job: Job, context: Context, warn: Callable[[str], Non
         "given": sorted(context.origins),
     }
     # Made under another name, so that no reader meets a run with no record.
-    unborn = folder.with_name(f".{folder.name}")
+    unborn = folder.of_run(f".{folder.id}")
     try:
-        unborn.mkdir(mode=0o700, parents=True)
-        (unborn / "submitting").touch()
-        write_json(unborn / RECORD, record)
-        unborn.rename(folder)
-        run = Run(folder)
+        unborn.path.mkdir(mode=0o700, parents=True)
+        unborn.submitting.touch()
+        write_json(unborn.record, record)
+        unborn.path.rename(folder.path)
+        run = Run(folder.path)
         run.backend.submit(planned, attached=not job.detach)
     except LeftBehindError:
         raise
     except BaseException:
-        shutil.rmtree(unborn, ignore_errors=True)
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(unborn.path, ignore_errors=True)
+        shutil.rmtree(folder.path, ignore_errors=True)
         raise
-    (folder / "submitting").unlink()
+    folder.submitting.unlink()
     for warning in planned.warnings:  # only now, so that a refusal stands alone
         warn(warning)
     return run

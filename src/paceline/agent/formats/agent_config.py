@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import signal
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable, NamedTuple, TypedDict
 
@@ -31,18 +30,6 @@ SHORTEST_SECRET = 4  # masking "1" would wreck the output and hide nothing
 SECRET_PLACE = re.compile("\0([^\0=]+)(?:=([0-9]+))?\0")
 WITH_PLACEHOLDERS = ("command", "env", "setup", "health_check", "resume_from", "resume_args")
 """The options that only the agent reads, so that it can put a secret's value back into them."""
-
-# Once it runs, an agent takes commands as signals.
-STOP, STOP_AT_ONCE = signal.SIGINT, signal.SIGQUIT
-RETIRE, STACKS, RELEASE = signal.SIGALRM, signal.SIGURG, signal.SIGVTALRM
-READER_LEFT = signal.SIGPROF  # a stop, since the launcher's output pipe was closed
-REVISE = signal.SIGWINCH  # there is a new revision
-PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
-SIGNALS = (
-    *(STOP, STOP_AT_ONCE, signal.SIGTERM, RETIRE, STACKS, RELEASE, READER_LEFT, REVISE),
-    *PASSED_ON,
-)
-
 
 # Exit statuses of an agent that a back end started, besides 0.
 FAILED, ORPHANED, DROPPED, DISPLACED = 70, 75, 76, 143
@@ -129,6 +116,10 @@ class PlatformConfig(NamedTuple):
     """The code's folder ends with the node, and the output folder does not."""
     log_copies: str | None = None
     """A folder that outlives the node, where the platform's own copy of its log does not."""
+    expects_probes: bool = False
+    """The job's port is called to find out which address leads to it."""
+    is_on_users_hosts: bool = False
+    """They outlast the job, and each has the job's port to itself."""
 
     @property
     def meets_on_disk(self) -> bool:

@@ -368,7 +368,7 @@ class Verdict(NamedTuple):
     reason: str
 
 
-Command = Union[
+Instruction = Union[
     Start,
     Revise,
     Remember,
@@ -388,7 +388,9 @@ Command = Union[
     InRound,
 ]
 FromNode = Union[Heartbeat, InRound]
-FromCoordinator = Union[Challenge, Welcome, Unrelated, NotCoordinating, Answer, Heartbeat, Command]
+FromCoordinator = Union[
+    Challenge, Welcome, Unrelated, NotCoordinating, Answer, Heartbeat, Instruction
+]
 
 parse_greeting: Callable[[object], Union[Hello, Inquiry]] = codec.parser(Union[Hello, Inquiry])
 parse_from_node: Callable[[object], FromNode] = codec.parser(FromNode)

@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Collection
 
-from ..formats.agent_config import STOP, STOP_AT_ONCE
+from ..formats.commands import ENDING_SIGNALS, Command
 from . import processes
 
 _TIME_TO_OBEY = 45.0  # longer than the agent waits for a worker that is stuck in the kernel
@@ -28,9 +28,9 @@ def split(forwarded: Collection[int]) -> int:
 
     def forward(number: int, _: object) -> None:
         processes.send(agent, number)
-        if number in (STOP, STOP_AT_ONCE, signal.SIGTERM):
+        if number in ENDING_SIGNALS:
             processes.send(agent, signal.SIGCONT)  # someone may have stopped it
-        if number == STOP_AT_ONCE and not signal.getitimer(signal.ITIMER_REAL)[0]:
+        if number == Command.STOP_AT_ONCE.signal and not signal.getitimer(signal.ITIMER_REAL)[0]:
             signal.signal(signal.SIGALRM, lambda *_: processes.send(agent, signal.SIGKILL))
             signal.setitimer(signal.ITIMER_REAL, _TIME_TO_OBEY)
 

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from ..formats.agent_config import SIGNALS
+from ..formats.commands import BY_SIGNAL
 
 
 def spawn(command: Sequence[str], env: Mapping[str, str], fds: Sequence[int]) -> int:
@@ -52,7 +52,7 @@ def _become(
         for target, copy in enumerate(copies):
             os.dup2(copy, target)
         os.setsid()
-        for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD, *SIGNALS):
+        for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD, *BY_SIGNAL):
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         os.execvpe(command[0], list(command), env)

@@ -28,7 +28,7 @@ class LinkListener(Protocol):
 
     def on_connected(self, coordinator: str) -> None: ...
 
-    def on_command(self, command: protocol.Command) -> None: ...
+    def on_command(self, command: protocol.Instruction) -> None: ...
 
     def on_disconnected(self, reason: str) -> None: ...
 
@@ -165,7 +165,7 @@ class Link:
     def on_heard(self) -> None:
         self._succession.heard(time.monotonic(), self._succession.coordinator)
 
-    def on_command(self, command: protocol.Command) -> None:
+    def on_command(self, command: protocol.Instruction) -> None:
         if isinstance(command, (protocol.Propose, protocol.Agreed)):
             self._succession.learn(command.views)
         if isinstance(command, protocol.Propose) and not self._is_out:

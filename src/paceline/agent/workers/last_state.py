@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..context import AgentContext
 from ..formats import events
-from ..formats.agent_config import STOP_AT_ONCE
+from ..formats.commands import Command
 from ..formats.reports import Report
 from ..formats.snapshot_header import is_whole
 from ..state.store import files, writing
@@ -49,11 +49,11 @@ def keep(context: AgentContext, state: str, has_time: bool) -> Kept:
         keeper.finish()
     elif has_time and keeper.folders:
         with contextlib.suppress(_GivenUpError):
-            earlier = signal.signal(STOP_AT_ONCE, _give_up)
+            earlier = signal.signal(Command.STOP_AT_ONCE.signal, _give_up)
             try:
                 outcomes = [_write(context, training) for training in reversed(keeper.folders)]
             finally:
-                signal.signal(STOP_AT_ONCE, earlier)
+                signal.signal(Command.STOP_AT_ONCE.signal, earlier)
     lost = next((x.lost for x in outcomes if x.lost), "")
     if has_time and state == "stopped":
         if keeper.failed_save and not (lost or any(x.has_saved_all for x in outcomes)):

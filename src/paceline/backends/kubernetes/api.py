@@ -8,13 +8,16 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, TypeVar
 
+from paceline.backends import retrying
 from paceline.backends.kubernetes.kinds import Manifest
 from paceline.backends.remote import UnreachableError
 from paceline.job.errors import UsageError, missing_extra
+
+T = TypeVar("T")
 
 _TIMEOUT = (5, 30)
 _PAGE = "500"
@@ -34,23 +37,19 @@ class RefusedError(UnreachableError):
         self.retry_after = retry_after
 
 
-class _Retries:
-    """Of one call. Each of ours can be repeated, even if the server had carried it out."""
+class _ExecError(UsageError):
+    def __init__(self, pod: str, complaint: str) -> None:
+        refusal = re.match(r"Handshake status (\d+)", complaint)
+        self.status = int(refusal[1]) if refusal else 0
+        """Of a refused handshake, after which the command has not run."""
+        problem = complaint.partition(" -+-+- ")[0].strip()[:200]
+        remedy = "It needs the right pods/exec." if self.status == 403 else "Try again."
+        super().__init__(f"cannot exec in {pod} ({problem}).", remedy=remedy)
 
-    def __init__(self) -> None:
-        self._pauses = iter(_PAUSES)
-        self._deadline = time.monotonic() + _PATIENCE
 
-    def wait(self, status: int, retry_after: float = 0.0) -> bool:
-        """Return whether to try again."""
-        pause = next(self._pauses, None)
-        if status not in _PASSING or pause is None:
-            return False
-        pause = max(pause, retry_after)
-        if time.monotonic() + pause > self._deadline:
-            return False
-        time.sleep(pause)
-        return True
+def _with_retries(call: Callable[[], T]) -> T:
+    """Each of our calls can be repeated, even if the server had carried it out."""
+    return retrying.call(call, _PAUSES, lambda x: getattr(x, "status", 0) in _PASSING, _PATIENCE)
 
 
 class Api:
@@ -144,15 +143,12 @@ class Api:
 
     def execute(self, pod: str, container: str, command: list[str], line: str = "") -> None:
         """`line`: for its standard input. The command prints nothing unless it fails."""
-        retries = _Retries()
-        while complaint := self._execute_once(pod, container, command, line):
-            # After a refused handshake the command has not run.
-            refusal = re.match(r"Handshake status (\d+)", complaint)
-            status = int(refusal[1]) if refusal else 0
-            if not retries.wait(status):
-                problem = complaint.partition(" -+-+- ")[0].strip()[:200]
-                remedy = "It needs the right pods/exec." if status == 403 else "Try again."
-                raise UsageError(f"cannot exec in {pod} ({problem}).", remedy=remedy)
+
+        def try_once() -> None:
+            if complaint := self._execute_once(pod, container, command, line):
+                raise _ExecError(pod, complaint)
+
+        _with_retries(try_once)
 
     def _execute_once(self, pod: str, container: str, command: list[str], line: str) -> str:
         """Return what went wrong."""
@@ -190,14 +186,12 @@ class Api:
 
     def _request(self, method: str, path: str, query: dict[str, str], **options: Any) -> Any:
         options |= {"query_params": list(query.items()), "serialize": False}
-        retries = _Retries()
-        while True:
-            try:
-                with self._translating():
-                    return self._client.request(method, path, **options)
-            except RefusedError as error:
-                if not retries.wait(error.status, error.retry_after):
-                    raise
+
+        def try_once() -> Any:
+            with self._translating():
+                return self._client.request(method, path, **options)
+
+        return _with_retries(try_once)
 
     @contextlib.contextmanager
     def _translating(self) -> Iterator[None]:

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paceline.agent.formats import codec
+from paceline.agent.formats.commands import PASSED_ON, Command
 from paceline.agent.formats.revision import FILE_NAME, Revision
 from paceline.backends import revising
 from paceline.backends.base import Context, Finding, Plan
@@ -29,6 +29,7 @@ from paceline.backends.kubernetes.kinds import (
 )
 from paceline.backends.kubernetes.pod_logs import PodLogs, Source
 from paceline.backends.remote import Observation, Remote, UnreachableError
+from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ os.chdir("/paceline/work")
 with open("revision.partial", "w") as file:
     file.write(sys.stdin.readline())
 os.replace(file.name, "{FILE_NAME}")
-open("control", "a").write("restart\\n")
+open("control", "a").write("{Command.REVISE.line}\\n")
 """
 _REVISION_LIMIT = 1000 << 10  # a Secret holds 1 MiB
 _TRIES = 3
@@ -53,7 +54,7 @@ _TIME_TO_END = 20.0
 class Kubernetes(Remote):
     shortest_pause, longest_pause = 0.5, 3.0  # a short-lived pod must be seen to be followed
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         super().__init__(folder)
         self._looks_for_logs = 0
         self._known_pods: set[str] | None = None
@@ -133,9 +134,9 @@ class Kubernetes(Remote):
             return Observation(state, diagnosis.dead_machine(abandoned[0]))
         return Observation(state, self._obstacle(main, pods, running >= self.handle["nodes"][0]))
 
-    def send_command(self, line: str, everyone: bool = False) -> None:
-        # Any pod passes it on to the coordinator.
-        if not self._tell(line, range(100_000), most=None if everyone else 1):
+    def send_command(self, command: Command) -> None:
+        # Any pod passes it on to the coordinator, except a signal for its own workers.
+        if not self._tell(command, range(100_000), most=None if command.signal in PASSED_ON else 1):
             raise UsageError("no pod is running.", remedy="See: paceline status")
 
     def send_revision(self, revision: Revision) -> None:
@@ -194,7 +195,7 @@ class Kubernetes(Remote):
         if main := self._api.get(self._path):
             kueue.check_resizable(main)
         with contextlib.suppress(UsageError):  # without it, their end reads as a preemption
-            self._tell("retiring", range(nodes, 100_000))
+            self._tell(Command.RETIRING, range(nodes, 100_000))
         self._api.patch(self._path, {"spec": self._kind.resized(nodes)})
 
     @cached_property
@@ -382,13 +383,15 @@ class Kubernetes(Remote):
             return f"no controller has taken up the {self._kind.name}. Is its operator running?"
         return found
 
-    def _tell(self, line: str, indices: range, most: int | None = None) -> bool:
+    def _tell(self, command: Command, indices: range, most: int | None = None) -> bool:
         container = self._kind.container
         pods = [pod for pod in self._pods() if diagnosis.is_running(pod, container)]
         pods.sort(key=diagnosis.is_ready, reverse=True)
         names = [pod["metadata"]["name"] for pod in pods if self._index(pod) in indices][:most]
         for name in names:
-            self._api.execute(name, container, [self.handle["python"], "-I", "-c", _APPEND, line])
+            self._api.execute(
+                name, container, [self.handle["python"], "-I", "-c", _APPEND, command.line]
+            )
         return bool(names)
 
 

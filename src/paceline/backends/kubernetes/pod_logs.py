@@ -7,12 +7,12 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 from paceline.backends.kubernetes.api import Api, RefusedError
 from paceline.backends.mirror import Mirror
 from paceline.backends.remote import UnreachableError
+from paceline.backends.run_folder import RunFolder
 
 _STAMPED = re.compile(rb"(\d{4}-\d\d-\d\dT[\d:]{8})\S* ")
 _GONE = (400, 404)
@@ -36,7 +36,7 @@ class Unread(NamedTuple):
 
 
 class PodLogs:
-    def __init__(self, api: Api, folder: Path, container: str) -> None:
+    def __init__(self, api: Api, folder: RunFolder, container: str) -> None:
         self._api = api
         self._folder = folder
         self._container = container

@@ -113,7 +113,7 @@ class Oci(Cloud):
             place.append([])
 
     def cancel(self) -> None:
-        if not (self.folder / "over").exists():
+        if not self.folder.over.exists():
             self._cancel(self.handle.get("runs", []))
 
     def discard(self) -> None:
@@ -127,7 +127,7 @@ class Oci(Cloud):
                 client.jobs.list_jobs, compartment, display_name=self.handle["name"]
             )
             jobs = jobs or [job.id for page in listing for job in page]
-        self._cancel([] if (self.folder / "over").exists() else self.handle.get("runs", []))
+        self._cancel([] if self.folder.over.exists() else self.handle.get("runs", []))
         for job in jobs:
             self._delete(job)
 
@@ -181,7 +181,7 @@ class Oci(Cloud):
         """None if it ended first, which the follower will tell of."""
         deadline = time.monotonic() + self.handle["join_timeout"]
         while self.observe().state in ("pending", "running"):
-            for path in self.folder.glob("node-*.events"):
+            for path in self.folder.path.glob("node-*.events"):
                 for event in events_in(path):
                     if isinstance(event, events.FirstNodeAddress):
                         return f"{','.join(event.addresses)}:{event.port}"

@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from paceline.backends import retrying
 from paceline.backends.remote import UnreachableError
 from paceline.job.errors import UsageError, missing_extra
 
 SIGN_IN = ("auth", "config", "profile", "endpoint")
 
 _METHODS = ("config", "session", "resource_principal")
-_TRIES = 5
+_PAUSES = (0.5, 1.0, 2.0, 4.0)
 
 
 class RefusedError(UnreachableError):
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(f"OCI said: {message.rstrip('.')} ({status} {code}).")
         self.status = status
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, RefusedError):
+        return error.status == 429 or error.status >= 500
+    return isinstance(error, UnreachableError)
 
 
 def supports_multi_node() -> bool:
@@ -86,19 +92,16 @@ class Client:
 
     def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Again after throttling, a 5xx or a lost reply. A create must carry its retry token."""
-        tries = 0
-        while True:
+
+        def try_once() -> Any:
             try:
                 return function(*arguments, **options)
             except self._sdk.exceptions.ServiceError as error:
-                problem: UnreachableError = RefusedError(error.status, error.code, error.message)
-                if error.status != 429 and error.status < 500:
-                    raise problem from None
+                raise RefusedError(error.status, error.code, error.message) from None
             except (OSError, self._sdk.exceptions.ConnectTimeout) as error:
-                problem = UnreachableError(f"cannot reach OCI: {type(error).__name__}.")
-            if (tries := tries + 1) == _TRIES:
-                raise problem
-            time.sleep(0.25 * 2**tries)
+                raise UnreachableError(f"cannot reach OCI: {type(error).__name__}.") from None
+
+        return retrying.call(try_once, _PAUSES, _may_pass)
 
     def pages(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[Any]:
         while True:

@@ -135,7 +135,7 @@ class SageMaker(Cloud):
 
     def _was_deleted(self) -> bool:
         """Another account is told in the same words that there is no such job."""
-        age = time.time() - (self.folder / "handle.json").stat().st_mtime
+        age = time.time() - self.folder.handle.stat().st_mtime
         if not (self.handle.get("seen") or age > _TIME_TO_APPEAR):
             return False
         caller: str = self._call("sts", "get_caller_identity")["Account"]
@@ -152,7 +152,7 @@ class SageMaker(Cloud):
         return ()
 
     def cancel(self) -> None:
-        job = None if (self.folder / "over").exists() else self._describe()
+        job = None if self.folder.over.exists() else self._describe()
         if job and job["TrainingJobStatus"] == "InProgress":
             try:
                 self._call("sagemaker", "stop_training_job", TrainingJobName=self.handle["name"])

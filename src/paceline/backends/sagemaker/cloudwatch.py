@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from paceline.backends import reassembly
 from paceline.backends.mirror import Mirror
 from paceline.backends.remote import UnreachableError
+from paceline.backends.run_folder import RunFolder
 
 _GROUP = "/aws/sagemaker/TrainingJobs"
 _OVERLAP = 120_000  # ms: a late line takes its place among those that were read already
@@ -18,7 +18,7 @@ Search = Callable[..., dict[str, Any]]
 """FilterLogEvents."""
 
 
-def copy(folder: Path, job_name: str, search: Search) -> None:
+def copy(folder: RunFolder, job_name: str, search: Search) -> None:
     """What has been read is kept if a call fails, or a long log might never be read to its end."""
     place = Mirror(folder, "cloudwatch")
     with place.held(wait=True):

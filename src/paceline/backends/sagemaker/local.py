@@ -30,6 +30,8 @@ _CHANNEL = {
 
 
 class SageMakerLocal(Local):
+    keeps_outputs = False
+
     def plan(self, job: Job, context: Context) -> Plan:
         from paceline.backends import local_plan
         from paceline.backends.sagemaker import request
@@ -52,7 +54,7 @@ class SageMakerLocal(Local):
         job = replace(request.with_arguments(job, context), option={}, mount=())
         nodes = local_plan.plan(job, context, self._folder)
         code = planning.gather(job, context)
-        workdir = str(self._folder / code.workdir) if code.workdir else os.getcwd()
+        workdir = str(self._folder.path / code.workdir) if code.workdir else os.getcwd()
         hosts = sorted(f"algo-{number + 1}" for number in range(len(nodes)))
         results, requests, configs = nodes[0].output_dir, [], {}
         pack = [
@@ -63,7 +65,7 @@ class SageMakerLocal(Local):
             results,
         ]
         for host, agent_config in zip(hosts, nodes, strict=True):
-            base = self._folder / "hosts" / host
+            base = self._folder.sagemaker_hosts / host
             resources = {"current_host": host, "hosts": hosts, "network_interface_name": "lo"}
             channels = dict.fromkeys(sources, _CHANNEL)
             configs[base] = config = sagemaker.Config(resources, channels, hyperparameters)
@@ -84,11 +86,11 @@ class SageMakerLocal(Local):
         return Plan(requests, results, "", warnings, facts, payload, secrets=job.secret_values)
 
     def revise(self, revision: Revision, load_job: JobLoader) -> None:
-        raise cloud.still_going(self._folder.name)
+        raise cloud.still_going(self._folder.id)
 
     def submit(self, plan: Plan, attached: bool) -> None:
         code, self._workdir, configs, sources = plan.payload
-        write_json(self._folder / "handle.json", {"format": 1, **plan.facts})
+        write_json(self._folder.handle, {"format": 1, **plan.facts})
         revising.remember(self._folder, code.digests())
         revising.ForSharedDisk(code).copy_to(self._folder)
         for base, config in configs.items():

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from paceline.agent.formats import events
 from paceline.backends.journal import events_in
+from paceline.backends.run_folder import RunFolder
 
 _ARCHIVES = {"model.tar.gz": "model", "output.tar.gz": "output/data"}
 
 
-def pack(folder: Path, results: Path, state: str) -> None:
-    hosts = sorted((folder / "hosts").iterdir())
+def pack(folder: RunFolder, results: Path, state: str) -> None:
+    hosts = sorted(folder.sagemaker_hosts.iterdir())
     for archive, part in _ARCHIVES.items():
         merged: dict[str, Path] = {}
         for host in hosts:
@@ -26,7 +27,7 @@ def pack(folder: Path, results: Path, state: str) -> None:
             for name, path in merged.items():
                 file.add(path, name, recursive=False)
         partial.replace(results / archive)
-    failures = [x for x in events_in(folder / "node-0.events") if isinstance(x, events.Failure)]
+    failures = [x for x in events_in(folder.node(0, ".events")) if isinstance(x, events.Failure)]
     reason = hosts[0] / "output/failure"
     if failures and state == "failed" and not reason.exists():
         reason.write_text(failures[-1].message, errors="replace")
@@ -34,6 +35,6 @@ def pack(folder: Path, results: Path, state: str) -> None:
 
 if __name__ == "__main__":
     try:
-        pack(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
+        pack(RunFolder(Path(sys.argv[1])), Path(sys.argv[2]), sys.argv[3])
     except OSError as error:
         sys.exit(f"cannot pack the results ({error}). They are in {sys.argv[1]}/hosts")

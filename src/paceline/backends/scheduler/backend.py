@@ -7,12 +7,13 @@ import os
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from paceline.agent.platforms.shared_disk import RANKS
+from paceline.backends import retrying
 from paceline.backends.base import Context, Finding, Plan
 from paceline.backends.remote import Observation, Remote, UnreachableError
+from paceline.backends.run_folder import RunFolder
 from paceline.backends.scheduler import faults
 from paceline.backends.scheduler.interface import JobState, Scheduler
 from paceline.job.errors import UsageError, quote
@@ -22,16 +23,16 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-OUTPUT = "scheduler.out"
 _PAUSES = (0.2, 1.0)
 _CONFIRMATIONS = (1.0, 2.0)
 _LEAVING = 60.0
 
 
 class SchedulerBackend(Remote):
+    keeps_outputs = True
     shortest_pause, longest_pause = 1.0, 30.0
 
-    def __init__(self, folder: Path, name: str, scheduler: Scheduler) -> None:
+    def __init__(self, folder: RunFolder, name: str, scheduler: Scheduler) -> None:
         super().__init__(folder)
         self._name = name
         self._scheduler = scheduler
@@ -39,7 +40,7 @@ class SchedulerBackend(Remote):
     def plan(self, job: Job, context: Context) -> Plan:
         from paceline.backends.scheduler.plan import plan
 
-        return plan(self._scheduler, job, context, self.folder, self.folder / OUTPUT)
+        return plan(self._scheduler, job, context, self.folder)
 
     def try_out(self, plan: Plan) -> Iterator[Finding]:
         """Only a job shows whether the scheduler takes one."""
@@ -49,9 +50,9 @@ class SchedulerBackend(Remote):
         payload = plan.payload
         payload.code.copy_to(self.folder)
         os.makedirs(plan.output_dir, exist_ok=True)
-        for name, text in payload.files.items():
-            (self.folder / name).touch(0o600)
-            (self.folder / name).write_text(text)
+        for path, text in payload.files.items():
+            path.touch(0o600)
+            path.write_text(text)
         try:
             # Many schedulers store the submitter's environment with the job.
             with _without(payload.secrets):
@@ -71,7 +72,7 @@ class SchedulerBackend(Remote):
         if "id" not in self.handle:
             return Observation("failed", "the submission was interrupted")
         seen = self._confirmed_state()
-        has_started = (self.folder / RANKS).exists()  # a scheduler's answer may be old
+        has_started = (self.folder.path / RANKS).exists()  # a scheduler's answer may be old
         if seen.state == "pending" and not has_started:
             return Observation("pending", seen.detail)
         if seen.state in ("pending", "running"):
@@ -79,11 +80,11 @@ class SchedulerBackend(Remote):
         if seen.state != "ended":
             problem = f"the back end {self._name} reported the unknown state {quote(seen.state)}."
             raise UsageError(problem, remedy="It must report pending, running or ended.")
-        (self.folder / "private.json").unlink(missing_ok=True)
+        self.folder.private.unlink(missing_ok=True)
         # An agent that succeeds leaves its verdict on the disk, and that wins over this.
         text = f"{self._name} job {self.handle['id']} ended"
         text += f": {seen.detail}" if seen.detail else ""
-        return Observation("failed", text, output=self.last_lines_of(OUTPUT))
+        return Observation("failed", text, output=self.last_lines_of(self.folder.scheduler_output))
 
     def cancel(self) -> None:
         if self._may_be_there():
@@ -113,16 +114,16 @@ class SchedulerBackend(Remote):
 
     def _may_be_there(self) -> bool:
         """Once the job is over, the scheduler may give its id to another."""
-        return "id" in self.handle and not (self.folder / "over").exists()
+        return "id" in self.handle and not self.folder.over.exists()
 
     def _ask(self, method: Callable[[str], T]) -> T:
         """A busy scheduler fails now and then. Unlike a submission, these calls can be repeated."""
-        for pause in _PAUSES:
-            with contextlib.suppress(*faults.OF_A_CALL):
-                return method(self.handle["id"])
-            time.sleep(pause)
         try:
-            return method(self.handle["id"])
+            return retrying.call(
+                lambda: method(self.handle["id"]),
+                _PAUSES,
+                lambda x: isinstance(x, faults.OF_A_CALL),
+            )
         except faults.OF_A_CALL as error:
             raise UnreachableError(
                 f"{self._name} does not answer: {faults.describe(error)}."

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from paceline.agent.formats.commands import Command
 from paceline.backends.base import Context, Finding, Plan
 from paceline.backends.remote import Observation, Remote, UnreachableError
 from paceline.backends.slurm import commands
@@ -58,6 +59,7 @@ def _advised(error: commands.RefusedError | commands.BusyError) -> UsageError:
 
 
 class Slurm(Remote):
+    keeps_outputs = True
     shortest_pause, longest_pause = 1.0, 30.0
 
     def resolve_defaults(self, job: Job, context: Context) -> Job:
@@ -83,10 +85,10 @@ class Slurm(Remote):
         code, private, withheld = plan.payload
         code.copy_to(self.folder)
         os.makedirs(plan.output_dir, exist_ok=True)
-        (self.folder / "private.json").touch(0o600)
-        (self.folder / "private.json").write_text(private)
+        self.folder.private.touch(0o600)
+        self.folder.private.write_text(private)
         script = plan.requests[0]["script"]
-        (self.folder / "job.sbatch").write_text(script, "utf-8", "surrogateescape")
+        self.folder.batch_script.write_text(script, "utf-8", "surrogateescape")
         submission = Submission(
             self.folder, self.handle["name"], script, withheld, self.handle["clusters"]
         )
@@ -105,13 +107,16 @@ class Slurm(Remote):
             return Observation("pending", "" if reason == "None" else f"Slurm's reason: {reason}")
         if state and state != "CANCELLED" and state not in _KINDS:
             return Observation("running", "" if state in ("RUNNING", "COMPLETING") else state)
-        (self.folder / "private.json").unlink(missing_ok=True)
+        self.folder.private.unlink(missing_ok=True)
         if state == "CANCELLED" or (not state and self._was_cancelled()):
             return Observation("stopped", f"{name} was cancelled")
         # Even COMPLETED is no success: an agent that succeeds leaves its verdict on the disk.
         text = f"{name} ended as {state}" if state else f"Slurm no longer knows {name}"
         return Observation(
-            "failed", text, _KINDS.get(state, "platform"), self.last_lines_of("slurm.out")
+            "failed",
+            text,
+            _KINDS.get(state, "platform"),
+            self.last_lines_of(self.folder.slurm_output),
         )
 
     def cancel(self) -> None:
@@ -128,7 +133,7 @@ class Slurm(Remote):
             time.sleep(0.5)
 
     def _may_be_there(self) -> bool:
-        return bool(self.handle.get("sent") and not (self.folder / "over").exists())
+        return bool(self.handle.get("sent") and not self.folder.over.exists())
 
     def resize(self, nodes: int) -> None:
         """Slurm cannot add a node to a running job, so it goes through the queue again."""
@@ -138,7 +143,7 @@ class Slurm(Remote):
         if running and self._run("squeue", "-h", f"--jobs={id}", "-o%D").strip() == str(nodes):
             return
         if running:
-            self.send_command("retiring")
+            self.send_command(Command.RETIRING)
             try:
                 self._run("scontrol", "requeue", id, pauses=commands.PATIENT)
             except commands.RefusedError as error:
@@ -177,4 +182,4 @@ class Slurm(Remote):
 
     def _was_cancelled(self) -> bool:
         line = _CANCELLED.format(id=self.handle.get("id", r"\d+"))
-        return bool(re.search(line, self.last_lines_of("slurm.out")))
+        return bool(re.search(line, self.last_lines_of(self.folder.slurm_output)))

@@ -6,10 +6,10 @@ import os
 import re
 import shutil
 import subprocess
-import time
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
+from paceline.backends import retrying
 from paceline.backends.remote import UnreachableError
 from paceline.job.errors import UsageError
 
@@ -55,15 +55,7 @@ def ours(name: str) -> list[str]:
 
 
 def with_retries(call: Callable[[], _T], pauses: Sequence[float]) -> _T:
-    deadline = time.monotonic() + _LAST_TRY
-    for pause in pauses:
-        try:
-            return call()
-        except BusyError:
-            if time.monotonic() > deadline:
-                raise
-        time.sleep(pause)
-    return call()
+    return retrying.call(call, pauses, lambda error: isinstance(error, BusyError), _LAST_TRY)
 
 
 def run(

@@ -7,7 +7,6 @@ import math
 import os
 import re
 import shlex
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,18 +19,19 @@ from paceline.agent.formats.agent_config import (
     AgentConfig,
     PlatformConfig,
 )
+from paceline.agent.formats.commands import Command
 from paceline.agent.platforms.slurm import COORDINATOR
-from paceline.backends import local_checks, planning, revising
+from paceline.backends import planning, revising, shared_disk
 from paceline.backends.base import Context, Plan
 from paceline.backends.known_settings import SETTINGS
+from paceline.backends.run_folder import RunFolder
 from paceline.backends.slurm.submission import OWNER
-from paceline.job import detection, values
+from paceline.job import values
 from paceline.job.errors import UsageError, quote
 
 if TYPE_CHECKING:
     from paceline.job.spec import Job
 
-OUTPUT = "slurm.out"
 
 _RUNTIMES = ("pyxis", "apptainer", "singularity")
 _OURS = ["nodes", "ntasks", "ntasks-per-node", "job-name", "output", "error", "open-mode", "chdir"]
@@ -89,7 +89,7 @@ exclude() {{
 requeue() {{ trap "" TERM; insist go_back; [ ! -s "$run/excluded" ] || insist exclude; }}'
 eval "$helpers"
 
-trap 'echo "time is up" >> "$run/control"' USR1
+trap 'echo "{time_is_up}" >> "$run/control"' USR1
 trap : TERM
 # One step for all nodes, since some fabrics, such as Slingshot, keep steps apart.
 srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \\
@@ -132,41 +132,20 @@ class Payload(NamedTuple):
     """Variables that sbatch must not see."""
 
 
-def plan(job: Job, context: Context, folder: Path) -> Plan:
-    origins = context.origins
+def plan(job: Job, context: Context, folder: RunFolder) -> Plan:
     planning.check_options(job, context, SETTINGS["slurm"])
     if "%" in str(folder) and not context.dry:
         raise UsageError(
             f"Slurm would expand the '%' in {folder}.", remedy="Set another PACELINE_HOME."
         )
     runtime = _runtime(job, context)
-    code = planning.gather(job, context)
-    choice = detection.settle(job, {**os.environ, **job.env})
-    python = planning.python_in_image(job)
-    if not job.image:
-        python = local_checks.choose_python(job, origins.get("python", ""))
-        if job.code is None:
-            local_checks.check_command(job, None if job.no_python else python, origins)
     # In a container under Pyxis, a survivor has no scontrol to requeue with.
     survives = job.nodes.min < job.nodes.max and runtime != "pyxis"
-    snapshot = None if context.dry else code.workdir
-    platform_config = PlatformConfig("slurm", snapshot or os.getcwd(), abandons=survives)
-    config = planning.config_for(job, context, choice, None if job.no_python else python)._replace(
-        platform_config=platform_config._replace(shares_counters=True, requeues=True),
-        allows_takeover=survives,
-        command=code.command if snapshot else list(job.command),
-        cache_dir=planning.cache_dir(),
-    )
-    if job.output_dir:
-        output_dir = planning.writable_folder(job.output_dir, origins["output_dir"])
-        config = config._replace(output_dir=output_dir)
-    if not (job.image or os.path.exists(python)):
-        python = sys.executable  # --setup will make the workers' own
-    # A dry run takes no snapshot, so its script runs these very files.
-    boot = BOOT if context.dry else str(folder / "paceline/agent/boot.py")
-    agent = shlex.join([python, "-I", "-S", "-X", "utf8", boot, "agent"])
-    inherited = revising.inherited(code, context, folder)
-    earlier = [str(folder.with_name(id)) for id in inherited.values()]
+    platform = PlatformConfig("slurm", "", abandons=survives, requeues=True)
+    # A dry run copies nothing, so its script runs these very files.
+    shared = shared_disk.plan(job, context, folder, platform, survives, runs_in_place=context.dry)
+    config, home = shared.config, shared.facts.get("code_in")
+    earlier = [str(folder.of_run(home))] if home else []
     container = _container(job, context, runtime, config, earlier)
     wrapper = _TASK + (_SURVIVOR if survives else "") + "exit $s"
     wrapper = f'sh -c {shlex.quote(wrapper)} "$run" "$helpers" '
@@ -178,9 +157,10 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
         config=json.dumps(config.to_json(), indent=1),
         coordinator=COORDINATOR,
         owner=OWNER,
-        task=task + agent,
+        task=task + shlex.join(shared.agent),
         no_kill=" --no-kill" if survives else "",
         outlives="true" if survives else "false",
+        time_is_up=Command.TIME_IS_UP.line,
         failed=FAILED,
         displaced=DISPLACED,
         dropped=DROPPED,
@@ -191,17 +171,16 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
         "name": directives["job-name"],
         "cpus": math.ceil(job.cpus or 1),
         "clusters": _clusters(directives),
-        **planning.facts(job),
-        **inherited,
+        **shared.facts,
     }
     withheld = list(job.secret)
     for name in (*directives, *_OURS):
         withheld += [f"SBATCH_{name.upper().replace('-', '_')}", *_OVERRIDES.get(name, ())]
-    payload = Payload(revising.ForSharedDisk(code), planning.private_file(job, context), withheld)
-    output_dir = str(folder / config.output_dir)
+    payload = Payload(shared.code, planning.private_file(job, context), withheld)
     warnings = _too_few_cpus(job, directives)
     requests = [{"script": script}]
-    return Plan(requests, output_dir, script, warnings, facts, payload, "", code.digests())
+    digests = shared.code.bundle.digests()
+    return Plan(requests, shared.output_dir, script, warnings, facts, payload, digests=digests)
 
 
 def _clusters(directives: dict[str, str | None]) -> str:
@@ -238,14 +217,16 @@ def _spelled(value: str | None) -> str:
     return f"={value}" if re.fullmatch(r"[\w@%+=:,./-]+", value) else f'="{value}"'
 
 
-def _directives(job: Job, context: Context, folder: Path, survives: bool) -> dict[str, str | None]:
+def _directives(
+    job: Job, context: Context, folder: RunFolder, survives: bool
+) -> dict[str, str | None]:
     least, most = job.nodes
     lead = math.ceil(job.grace) + _HEAD_START
     found: dict[str, str | None] = {
         "job-name": planning.object_name(job, context),
         # No --ntasks-per-node: one is the default, and naming it shrinks a range to its minimum.
         "nodes": f"{least}-{most}" if least < most else str(least),
-        **({} if context.dry else {"chdir": str(folder), "output": OUTPUT}),
+        **({} if context.dry else {"chdir": str(folder), "output": folder.slurm_output.name}),
         "open-mode": "append",
         "requeue": None,
         "signal": f"B:USR1@{min(lead, 65535)}",

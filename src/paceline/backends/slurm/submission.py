@@ -6,10 +6,10 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import NamedTuple
 
 from paceline.backends.remote import UnreachableError
+from paceline.backends.run_folder import RunFolder
 from paceline.backends.slurm import commands
 from paceline.job.errors import UsageError
 
@@ -24,7 +24,7 @@ class Queued(NamedTuple):
 
 
 class Submission(NamedTuple):
-    folder: Path
+    folder: RunFolder
     name: str
     script: str
     withheld: Collection[str]
@@ -81,9 +81,9 @@ class Submission(NamedTuple):
     def _keep_one(self, job: Queued, twins: list[Queued]) -> Queued:
         """A request that timed out may be carried out after we have looked, and sent another."""
         with contextlib.suppress(OSError):
-            os.symlink(job.id, self.folder / OWNER)
+            os.symlink(job.id, self.folder.path / OWNER)
         with contextlib.suppress(OSError):
-            owner = os.readlink(self.folder / OWNER)
+            owner = os.readlink(self.folder.path / OWNER)
             if owner != job.id:
                 twins = [*twins, job]
                 job = next((x for x in twins if x.id == owner), job._replace(id=owner))

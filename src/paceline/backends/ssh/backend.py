@@ -9,11 +9,13 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from paceline.backends.base import Context, Finding, Plan
+from paceline.agent.formats.agent_config import AgentConfig
+from paceline.agent.formats.commands import Command
+from paceline.backends.base import Context, Finding, Placement, Plan
 from paceline.backends.journal import locked
 from paceline.backends.remote import Observation, Remote, UnreachableError
 from paceline.backends.ssh import standing
@@ -23,16 +25,17 @@ from paceline.job.files import write_json
 if TYPE_CHECKING:
     from paceline.job.spec import Job
 
-# Without its site-packages it starts sooner, and it needs none of them.
+# It starts sooner if Python does not set up its site-packages.
 _WATCHER = (
-    "import sys; sys.path.append(sys.argv.pop()); "
+    "import sys; sys.path += sys.argv[3:]; "
     "from paceline.backends.ssh import watcher; watcher.main()"
 )
-_PACKAGES = str(Path(__file__).parents[3])
+_PACKAGES = [str(Path(__file__).parents[3]), *filter(os.path.isabs, sys.path)]
 _TIME_TO_DIE = 45.0
 
 
 class Ssh(Remote):
+    keeps_outputs = True
     shortest_pause, longest_pause, longest_back_off = 0.05, 0.25, 1.0
 
     def resolve_defaults(self, job: Job, context: Context) -> Job:
@@ -54,9 +57,9 @@ class Ssh(Remote):
         from paceline.backends.ssh import snapshot
 
         config, code, private = plan.payload
-        write_json(self.folder / standing.CONFIG, config.to_json())
-        (self.folder / standing.PRIVATE).touch(0o600)
-        (self.folder / standing.PRIVATE).write_text(json.dumps(private))
+        write_json(self.folder.orders, config.to_json())
+        self.folder.private.touch(0o600)
+        self.folder.private.write_text(json.dumps(private))
         snapshot.store(code, self.folder)
         self._start_a_watcher("new")
 
@@ -71,48 +74,61 @@ class Ssh(Remote):
             raise UnreachableError(f"{seen.detail}.")
         if not seen.is_over:
             return Observation(seen.state, seen.detail)
-        with locked(self.folder / standing.LOCK):  # once the watcher has closed its sessions
+        with locked(self.folder.watcher_lock):  # once the watcher has closed its sessions
             detail = seen.detail or "its agents are gone, as after a reboot"
             return Observation(seen.state, f"no host runs the job any more: {detail}", "node-lost")
 
-    def send_command(self, line: str, everyone: bool = False) -> None:
-        self.observe()  # a watcher that starts later takes most commands for outdated
-        self._append(line)
+    def send_command(self, command: Command) -> None:
+        self._tell_the_watcher(command.line)
 
     def cancel(self) -> None:
-        if (self.folder / "over").exists() or not standing.read(self.folder).addresses:
+        if self.folder.over.exists() or not standing.read(self.folder).addresses:
             return
         deadline = time.monotonic() + _TIME_TO_DIE
         try:
-            self.send_command("cancel")
+            self._tell_the_watcher(standing.CANCEL)
             while self.observe().state in ("pending", "running"):
                 if time.monotonic() > deadline:
                     detail = standing.read(self.folder).detail or "A host does not answer"
                     raise UnreachableError(f"{detail}.")
                 time.sleep(self.shortest_pause)
         except UnreachableError as error:
-            self._append("stop")
+            self.folder.append_to_control(Command.STOP.line)
             remedy = "It is told to stop when it answers: this machine tries for an hour."
             raise UnreachableError(f"The job may still run: {error}", remedy=remedy) from None
 
     def discard(self) -> None:
         from paceline.backends.ssh import errands
 
-        errands.remove(self.handle, self.folder.name, standing.read(self.folder).addresses)
+        errands.remove(self.handle, self.folder.id, standing.read(self.folder).addresses)
+
+    def placement(self, job: Mapping[str, Any]) -> Placement | None:
+        from paceline.backends.ssh import site
+
+        config = AgentConfig.read(str(self.folder.orders))
+        names_its_hosts = {"hosts", "hostfile"} & set(job.get("option", ()))
+        hosts = () if names_its_hosts else site.parse(self.handle["site"]).hosts
+        return Placement.of(config, hosts) if config.torchrun else None
+
+    def find_a_result(self, submitted: Mapping[str, str]) -> str:
+        from paceline.backends.ssh import errands
+
+        addresses = standing.read(self.folder).addresses
+        return errands.find_a_result(self.handle, self.folder.id, addresses, submitted)
 
     def resize(self, nodes: int) -> None:
-        self.send_command(f"size {nodes}")
+        self._tell_the_watcher(f"{standing.SIZE} {nodes}")
 
-    def _append(self, line: str) -> None:
-        with (self.folder / standing.CONTROL).open("a") as file:
-            file.write(f"{line}\n")
+    def _tell_the_watcher(self, line: str) -> None:
+        self.observe()  # a watcher that starts later takes most commands for outdated
+        self.folder.append_to_control(line)
 
     def _start_a_watcher(self, occasion: str) -> None:
         """Unless there is one. Return once it has heard from the hosts."""
         socket = os.environ.get("SSH_AUTH_SOCK")
         if socket and socket != self.handle.get("ssh_agent") and os.path.exists(socket):
             self.update_handle(ssh_agent=socket)
-        lock, log = self.folder / standing.LOCK, self.folder / "watcher.out"
+        lock, log = self.folder.watcher_lock, self.folder.watcher_output
         with lock.open("a") as held, log.open("a") as complaints:
             try:
                 fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -121,7 +137,16 @@ class Ssh(Remote):
             if standing.read(self.folder).is_over:
                 return
             watcher = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _WATCHER, self.folder, occasion, _PACKAGES],
+                [
+                    sys.executable,
+                    "-I",
+                    "-S",
+                    "-c",
+                    _WATCHER,
+                    str(self.folder),
+                    occasion,
+                    *_PACKAGES,
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=complaints,

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import posixpath
 import threading
-from pathlib import Path
 from typing import NamedTuple
 
-from paceline.agent.formats import revision
 from paceline.agent.formats.agent_config import AgentConfig
-from paceline.backends.ssh import site, standing
+from paceline.backends.run_folder import RunFolder
+from paceline.backends.ssh import site
 from paceline.backends.ssh.log_mirror import LogMirror
 from paceline.backends.ssh.meeting import Visit
 from paceline.backends.ssh.on_host import agents, machine
@@ -32,8 +31,8 @@ def run_folder(place: Site, visit: Visit, run_id: str) -> str:
 
 
 class Launcher:
-    def __init__(self, folder: Path, place: Site, output_dir: str) -> None:
-        self.config = AgentConfig.read(str(folder / standing.CONFIG))
+    def __init__(self, folder: RunFolder, place: Site, output_dir: str) -> None:
+        self.config = AgentConfig.read(str(folder.orders))
         self.folders = [place.folder, output_dir]
         """Those that a host must be able to write to."""
         self._folder = folder
@@ -44,7 +43,7 @@ class Launcher:
         self._boots: dict[int, str] = {}
 
     def run_folder(self, visit: Visit) -> str:
-        return run_folder(self._place, visit, self._folder.name)
+        return run_folder(self._place, visit, self._folder.id)
 
     def snapshot(self) -> Snapshot:
         with self._opening:
@@ -57,7 +56,7 @@ class Launcher:
 
     def send_the_revision(self, visit: Visit) -> bool:
         """Return whether there is one."""
-        ours = self._folder / revision.FILE_NAME
+        ours = self._folder.revision
         if not ours.exists():
             return False
         visit.session.call(agents.store, f"{self.run_folder(visit)}/{ours.name}", ours.read_bytes())
@@ -65,7 +64,7 @@ class Launcher:
 
     def start(self, visit: Visit, rendezvous: Rendezvous) -> None:
         """After `install`."""
-        config, private = self._config_of(visit, rendezvous), self._folder / standing.PRIVATE
+        config, private = self._config_of(visit, rendezvous), self._folder.private
         where = (self.run_folder(visit), visit.node, self._boots[visit.node])
         visit.session.call(agents.start, *where, config.to_json(), read_json(private))
 

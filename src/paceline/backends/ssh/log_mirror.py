@@ -5,22 +5,22 @@ from __future__ import annotations
 import base64
 import os
 from collections.abc import Iterable
-from pathlib import Path
 
 from paceline.agent.formats import events
 from paceline.agent.formats.agent_config import AGENT_KILLED
 from paceline.agent.logs.files import LATEST_SEGMENTS, segment_path, segments_among
 from paceline.backends.journal import events_in
+from paceline.backends.run_folder import RunFolder
 from paceline.backends.ssh.on_host import agents
 
 
 class LogMirror:
-    def __init__(self, folder: Path, node: int) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, node: int) -> None:
+        self._folder = folder.path
         self._node = node
         self._names = agents.log_names(node)
-        names = filter(self._names.fullmatch, os.listdir(folder))
-        self.sizes = {name: (folder / name).stat().st_size for name in names}
+        names = filter(self._names.fullmatch, os.listdir(folder.path))
+        self.sizes = {name: (folder.path / name).stat().st_size for name in names}
 
     @property
     def lives(self) -> int:

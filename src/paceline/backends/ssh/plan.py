@@ -16,6 +16,7 @@ from paceline.backends import planning, revising
 from paceline.backends.base import Context, Plan, Request
 from paceline.backends.journal import events_in
 from paceline.backends.known_settings import SETTINGS
+from paceline.backends.run_folder import RunFolder
 from paceline.backends.ssh import forwarding, meeting, session, site
 from paceline.backends.ssh.on_host import installing, machine
 from paceline.job import detection, values
@@ -36,7 +37,7 @@ class Payload(NamedTuple):
     private: dict[str, str]
 
 
-def plan(job: Job, context: Context, folder: Path) -> Plan:
+def plan(job: Job, context: Context, folder: RunFolder) -> Plan:
     planning.check_options(job, context, SETTINGS["ssh"])
     remedy = "A job gets its hosts as they are. Drop it, or choose devices with --env and --procs."
     planning.refuse(job, context, ("image", "gpus", "cpus", "memory", "mount"), remedy)
@@ -66,10 +67,10 @@ def plan(job: Job, context: Context, folder: Path) -> Plan:
     return Plan(requests, output_dir, "", warnings, facts, payload, digests=code.digests())
 
 
-def _last_node_ranks(context: Context, folder: Path) -> dict[str, int]:
+def _last_node_ranks(context: Context, folder: RunFolder) -> dict[str, int]:
     """In the run that this one continues. After a take-over, another host has the newest files."""
     for id in reversed(context.continues):
-        logged = (x for path in folder.with_name(id).glob("*.events") for x in events_in(path))
+        logged = (x for path in folder.of_run(id).files(".events") for x in events_in(path))
         if starts := [x for x in logged if isinstance(x, events.WorkersStarted) and x.name]:
             last = max(event.attempt for event in starts)
             return {x.name: x.node for x in starts if x.attempt == last}
@@ -104,7 +105,14 @@ def _with_its_size(job: Job, context: Context, place: site.Site) -> Job:
 
 
 def _config(job: Job, context: Context, code: Bundle) -> AgentConfig:
-    platform = PlatformConfig("ssh", code.workdir or "", private="", copies_files=True)
+    platform = PlatformConfig(
+        "ssh",
+        code.workdir or "",
+        private="",
+        copies_files=True,
+        expects_probes=True,
+        is_on_users_hosts=True,
+    )
     config = planning.config_for(job, context, detection.settle(job, job.env), None)._replace(
         platform_config=platform,
         command=code.command,

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
 from paceline.agent.formats import codec
+from paceline.backends import retrying
 from paceline.backends.ssh import problems
 from paceline.backends.ssh.on_host.serving import MARK
 from paceline.backends.ssh.problems import HostError
@@ -98,18 +99,20 @@ class Session:
     def open(self) -> None:
         pythons = self._site.pythons
         opening = os.fsencode(f"{pythons[0]}\n{pythons[-1]}\n{_READER}\n") + _sources() + b"\n"
-        for tries in range(1, _TRIES + 1):
+        printed = ""
+
+        def try_once() -> None:
+            nonlocal printed
             self._start()
             try:
                 self._send(opening)
                 self._answer(_TIME_TO_LOG_IN)
-                return
             except (OSError, EOFError, ValueError):
                 printed = self.close()
-            if tries == _TRIES or not problems.is_throttled(printed):
-                break
-            time.sleep(random.uniform(0.1, 0.5) * tries)
-        raise problems.explain(self._site, self.name, printed)
+                raise problems.explain(self._site, self.name, printed) from None
+
+        pauses = [random.uniform(0.1, 0.5) * tries for tries in range(1, _TRIES)]
+        retrying.call(try_once, pauses, lambda _: problems.is_throttled(printed))
 
     def call(self, function: Callable[..., T], *arguments: object, until: int | None = None) -> T:
         """A last argument may be bytes. A function that waits stops once `until` is readable."""

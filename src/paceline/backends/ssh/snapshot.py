@@ -8,27 +8,26 @@ import io
 import threading
 import zipfile
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paceline.agent.system import digests
 from paceline.agent.system.code_folder import LeftAlone
 from paceline.backends import revising
+from paceline.backends.run_folder import RunFolder
 from paceline.backends.ssh.on_host import installing
 from paceline.backends.ssh.session import Session
 
 if TYPE_CHECKING:
     from paceline.job.bundle import Bundle
 
-FILE_NAME = "snapshot.zip"
 _AGENT = "paceline/"
 
 
-def store(code: Bundle, folder: Path) -> None:
+def store(code: Bundle, folder: RunFolder) -> None:
     """Not compressed, since most of it is likely to be on the hosts already."""
     from paceline.job import bundle
 
-    with zipfile.ZipFile(folder / FILE_NAME, "w") as archive:
+    with zipfile.ZipFile(folder.code_archive, "w") as archive:
         if code.workdir:
             archive.writestr(bundle.member(f"{code.workdir}/", bundle.FOLDER_MODE), b"")
         for entry in (*bundle.our_files(), *bundle.with_text_names(code.entries, "--code")):
@@ -36,9 +35,9 @@ def store(code: Bundle, folder: Path) -> None:
 
 
 class Snapshot:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._archive = zipfile.ZipFile(folder / FILE_NAME)
+        self._archive = zipfile.ZipFile(folder.code_archive)
         self._digests = {
             member.filename: digests.of_file(member.external_attr >> 16, self._archive.read(member))
             for member in self._archive.infolist()
@@ -61,7 +60,7 @@ class Snapshot:
     def _send_the_code(self, session: Session, run: str) -> None:
         missing = self._packed(session.call(installing.reuse, run, self._code))
         home = revising.home_of(self._folder)
-        if home is None or home.id == self._folder.name:
+        if home is None or home.id == self._folder.id:
             session.call(installing.unpack_into, run, missing)
             return
         workdir = next(name for name in self._code if name.endswith("/"))

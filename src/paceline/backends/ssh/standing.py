@@ -1,18 +1,14 @@
 """What the watcher and the commands tell each other, through files in the run's folder."""
 
 import contextlib
-from pathlib import Path
 from typing import NamedTuple
 
 from paceline.agent.formats import codec
+from paceline.backends.run_folder import RunFolder
 from paceline.job.files import read_json, write_whole
 
-CONFIG, PRIVATE = "orders.json", "private.json"
-LOCK = "watcher.lock"
-"""Held by the watcher for as long as it lives."""
-CONTROL = "control"
-"""The lines of `agent.remote_control`, and also `size N` and `cancel`."""
-_FILE = "hosts.json"
+SIZE, CANCEL = "size", "cancel"
+"""The watcher's own commands, besides the agents'. A number follows the first."""
 
 
 @codec.stored_as("standing")
@@ -32,19 +28,19 @@ class Standing(NamedTuple):
     def is_over(self) -> bool:
         return self.state not in ("pending", "running")
 
-    def write(self, folder: Path) -> None:
-        write_whole(folder / _FILE, codec.encode(self))
+    def write(self, folder: RunFolder) -> None:
+        write_whole(folder.hosts_state, codec.encode(self))
 
 
-def read(folder: Path) -> Standing:
+def read(folder: RunFolder) -> Standing:
     with contextlib.suppress(codec.MalformedError):
-        found: Standing = codec.parser(Standing)(read_json(folder / _FILE))
+        found: Standing = codec.parser(Standing)(read_json(folder.hosts_state))
         return found
     return Standing()
 
 
-def commands(folder: Path) -> list[str]:
+def commands(folder: RunFolder) -> list[str]:
     try:
-        return (folder / CONTROL).read_text("utf-8", "replace").split("\n")[:-1]
+        return folder.control.read_text("utf-8", "replace").split("\n")[:-1]
     except FileNotFoundError:
         return []

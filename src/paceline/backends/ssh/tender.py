@@ -9,6 +9,7 @@ import threading
 import time
 from typing import Protocol
 
+from paceline.agent.formats.commands import Command
 from paceline.backends.ssh import meeting
 from paceline.backends.ssh.decisions import HostState
 from paceline.backends.ssh.launcher import Launcher, Rendezvous
@@ -47,8 +48,8 @@ class Tender:
         self._launcher = launcher
         self._logs = logs
         self._employer = employer
-        self._lines: list[str] = []
-        self._standing_line = ""
+        self._commands: list[Command] = []
+        self._stop: Command | None = None
         self._is_done = False
         self._started_at = time.monotonic() if state.is_alive else None
         self._not_before = 0.0
@@ -67,11 +68,11 @@ class Tender:
     def begin(self) -> None:
         self._thread.start()
 
-    def tell(self, line: str) -> None:
+    def tell(self, command: Command) -> None:
         """A host that does not answer misses it, unless it is a stop."""
-        if line.startswith("stop"):
-            self._standing_line = line
-        self._lines.append(line)
+        if command.is_a_stop:
+            self._stop = command
+        self._commands.append(command)
         self.wake()
 
     def wake(self) -> None:
@@ -95,7 +96,7 @@ class Tender:
                     raise self.visit.error
                 if not self.visit.facts:
                     self.visit.log_in(self._launcher.folders)
-                    self._lines[:] = filter(None, ["restart", self._standing_line])
+                    self._commands[:] = filter(None, [Command.REVISE, self._stop])
                 pause = _FIRST_PAUSE
                 self._serve()
             except HostError as error:
@@ -132,10 +133,10 @@ class Tender:
                 self._note(news)
 
     def _pass_on_commands(self, run: str, node: int) -> None:
-        lines = [self._lines.pop(0) for _ in range(len(self._lines))]
-        if "restart" in lines and not self._launcher.send_the_revision(self.visit):
-            lines = [line for line in lines if line != "restart"]
-        if lines:
+        commands = [self._commands.pop(0) for _ in range(len(self._commands))]
+        if Command.REVISE in commands and not self._launcher.send_the_revision(self.visit):
+            commands = [command for command in commands if command is not Command.REVISE]
+        if lines := [command.line for command in commands]:
             self.visit.session.call(agents.tell, run, node, lines)
         if self.is_to_kill:
             self.visit.session.call(agents.kill, run, node)
@@ -168,7 +169,7 @@ class Tender:
             rendezvous = self._employer.rendezvous_for(self.visit)
             state.was_used, state.has_ended = True, False
             self._launcher.install(self.visit)
-            self._lines[:] = filter(None, [self._standing_line])
+            self._commands[:] = filter(None, [self._stop])
             self._launcher.start(self.visit, rendezvous)
         except meeting.BlockedError as error:
             state.problem, self._not_before = error.problem, time.monotonic() + 2 * _FIRST_PAUSE

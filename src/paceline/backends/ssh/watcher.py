@@ -15,8 +15,10 @@ import sys
 import time
 from pathlib import Path
 
+from paceline.agent.formats.commands import BY_LINE, Command
 from paceline.backends.journal import Journal
-from paceline.backends.ssh import meeting, site, snapshot, standing
+from paceline.backends.run_folder import RunFolder
+from paceline.backends.ssh import meeting, site, standing
 from paceline.backends.ssh.decisions import HostState, JobState
 from paceline.backends.ssh.launcher import Launcher, Rendezvous
 from paceline.backends.ssh.log_mirror import LogMirror
@@ -32,8 +34,8 @@ _LONGEST_OUT_OF_TOUCH = 3600.0
 
 
 class Watcher:
-    def __init__(self, folder: Path) -> None:
-        handle = read_json(folder / "handle.json")
+    def __init__(self, folder: RunFolder) -> None:
+        handle = read_json(folder.handle)
         self._folder = folder
         self._site: site.Site = site.parse(handle["site"])
         self._launcher = Launcher(folder, self._site, handle["output_dir"])
@@ -43,8 +45,7 @@ class Watcher:
         self._tenders: list[Tender] = []
         self._commands_taken = 0
         self._size = len(self._site.hosts)
-        self._stop = ""
-        """The command that said so."""
+        self._is_ending = False
 
     def run(self, is_new: bool) -> None:
         visits = [self.new_visit(node) for node in range(len(self._site.hosts))]
@@ -66,7 +67,7 @@ class Watcher:
 
     def new_visit(self, node: int) -> Visit:
         # The agent of the terminal that submitted the job may be gone.
-        if socket := read_json(self._folder / "handle.json").get("ssh_agent"):
+        if socket := read_json(self._folder.handle).get("ssh_agent"):
             os.environ["SSH_AUTH_SOCK"] = socket
         return Visit(node, Session(self._site, self._site.hosts[node].name))
 
@@ -139,12 +140,12 @@ class Watcher:
             size=self._size,
             allows_takeover=config.allows_takeover,
             join_timeout=config.join_timeout,
-            is_ending=bool(self._stop),
+            is_ending=self._is_ending,
         )
 
     def _watch(self) -> None:
         has_reported, in_touch_at, sizes = False, time.monotonic(), None
-        while self._folder.exists() and not self._standing.is_over:
+        while self._folder.path.exists() and not self._standing.is_over:
             self._take_commands(are_old=False)
             # First the hosts, then the logs: one that is seen to have ended has none to come.
             hosts = [HostState(**vars(tender.state)) for tender in self._tenders]
@@ -164,29 +165,33 @@ class Watcher:
         dropped = {name for names in self._journal.dropped.values() for name in names}
         for tender in self._tenders:
             tender.state.is_dropped = tender.state.name in dropped
-        if self._journal.verdict and not self._stop:
-            self._obey("stop")  # an agent that had not joined yet would not hear of it
+        if self._journal.verdict and not self._is_ending:
+            self._pass_on(Command.STOP)  # an agent that had not joined yet would not hear of it
 
     def _take_commands(self, are_old: bool) -> None:
         lines = standing.commands(self._folder)[self._commands_taken :]
         self._commands_taken += len(lines)
         for line in lines:
-            if not are_old or line.startswith(("stop", "size", "cancel")):
-                self._obey(line)
+            word, _, number = line.partition(" ")
+            if word == standing.SIZE:
+                self._size = int(number)
+            elif word == standing.CANCEL:
+                self._cancel()
+            elif (command := BY_LINE.get(line)) and (command.is_a_stop or not are_old):
+                self._pass_on(command)
 
-    def _obey(self, line: str) -> None:
-        if line.startswith("size "):
-            self._size = int(line.split()[1])
-            return
-        if line.startswith(("stop", "cancel")):
-            self._stop = line
+    def _pass_on(self, command: Command) -> None:
+        self._is_ending = self._is_ending or command.is_a_stop
         running = self._job().running
         for tender in self._tenders:
-            if line == "cancel":
-                tender.is_to_kill = True
-                tender.wake()
-            elif line != "stacks" or tender.state in running[:1]:
-                tender.tell(line)
+            if command is not Command.STACKS or tender.state in running[:1]:
+                tender.tell(command)
+
+    def _cancel(self) -> None:
+        self._is_ending = True
+        for tender in self._tenders:
+            tender.is_to_kill = True
+            tender.wake()
 
     def _act(self, job: JobState) -> None:
         is_starting = any(tender.is_to_start for tender in self._tenders)
@@ -198,9 +203,9 @@ class Watcher:
                 tender.wake()
         for host in job.surplus:
             self._tenders[host.node].state.is_leaving = True
-            self._tenders[host.node].tell("leave")
-        if job.is_hopeless and not self._stop:
-            self._obey("cancel")
+            self._tenders[host.node].tell(Command.LEAVE)
+        if job.is_hopeless and not self._is_ending:
+            self._cancel()
         has_verdict = job.is_ending and self._journal.verdict is not None
         is_out_of_touch = job.is_out_of_touch and not has_verdict
         is_settled = list(job.hosts) == [tender.state for tender in self._tenders]
@@ -219,8 +224,8 @@ class Watcher:
     def _write(self, new: Standing) -> None:
         new = new._replace(addresses=list(self._addresses))
         if new.is_over:
-            for name in (standing.PRIVATE, snapshot.FILE_NAME):
-                (self._folder / name).unlink(missing_ok=True)
+            for path in (self._folder.private, self._folder.code_archive):
+                path.unlink(missing_ok=True)
         if new != self._standing:
             new.write(self._folder)
             self._standing = new
@@ -236,6 +241,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     try:
-        Watcher(Path(sys.argv[1])).run(is_new=sys.argv[2] == "new")
+        Watcher(RunFolder(Path(sys.argv[1]))).run(is_new=sys.argv[2] == "new")
     except HostError as error:
         report(str(error))

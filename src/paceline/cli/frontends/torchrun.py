@@ -9,7 +9,8 @@ import sys
 import tempfile
 import uuid
 
-from paceline.agent.formats.agent_config import PASSED_ON, TorchrunOptions
+from paceline.agent.formats.agent_config import TorchrunOptions
+from paceline.agent.formats.commands import PASSED_ON
 from paceline.agent.frameworks.torch import SIGNALS_TO_HANDLE
 from paceline.agent.system import devices
 from paceline.backends.base import Placement

@@ -17,6 +17,7 @@ from paceline.agent.formats.events import Event
 from paceline.agent.system import devices
 from paceline.backends import local_checks
 from paceline.backends.base import Context, Finding
+from paceline.backends.run_folder import RunFolder
 from paceline.job import settings
 from paceline.job.errors import UsageError
 from paceline.job.files import nearest_existing
@@ -46,7 +47,7 @@ def visit(
         # --setup may need the user's code, which is otherwise not worth sending.
         job = replace(job, **_TRIAL, code=job.code if job.setup else None)
         context = Context(store.new_id(), {}, settings.origins(given), attachment=Path(folder))
-        backend = backends.open_backend(job.on, store.runs_folder() / context.run_id)
+        backend = backends.open_backend(job.on, RunFolder(store.runs_folder() / context.run_id))
         found = [_store()]
         framework = "torch" if job.framework == "auto" else job.framework
         if backend.is_local:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from paceline.agent.formats import events
-from paceline.agent.formats.agent_config import RELEASE
+from paceline.agent.formats.commands import Command
 from paceline.agent.formats.records import STDERR, Output
 from paceline.agent.system import devices
 from paceline.backends.base import Context
@@ -62,7 +62,7 @@ def run_each(subjects: Sequence[Subject], warn: Callable[[str], None]) -> Iterat
                     _await_readiness(run, subject.job.nodes.max)
             for run, subject in zip(runs, batch, strict=True):
                 if held:
-                    run.backend.signal(RELEASE)
+                    run.backend.signal(Command.RELEASE.signal)
                 run.wait()
                 yield _outcome(run, subject)
 

@@ -15,7 +15,7 @@ def folders(config: AgentConfig) -> list[str]:
     if platform and platform.to_stdout:  # a container, whose disks go with it
         return []
     parents = [os.path.dirname(os.path.dirname(config.log))]  # it holds the folders of all runs
-    if platform is None or platform.platform == "ssh":
+    if platform is None or platform.is_on_users_hosts:
         parents.append("/var/tmp")
     return [os.path.join(parent, f"paceline-spare-{os.getuid()}") for parent in parents]
 
