@@ -13,6 +13,7 @@ from ..formats.protocol import InRound, JobCounters, NodeNews, Verdict
 from ..formats.reports import TERMINATED, Kind, Report, StopMode
 from . import blame, policy, progress
 from .attempt import Attempt
+from .departures import Departures
 from .hangs import Purpose
 from .ledger import Ledger
 from .monitor import Monitor
@@ -21,13 +22,10 @@ from .policy import Finish, Outcome, Wait
 from .quorum import Quorum, electors
 from .roster import Member, Roster
 from .rules import Rules
+from .waiting import NodeWait
 
-# A regroup costs the steps since the last checkpoint, so wait a little for nodes that are warming.
-_FIRST_PATIENCE, _LATER_PATIENCE = 30.0, 5.0
 _SIGNAL_LAG = 1.0
 _FAILURE_LAG = 0.3  # for other nodes to fail in the same way, before one is dropped for it
-_WAIT_FOR_A_FIT_NODE = 10.0
-_FIRST_REMINDER, _LONGEST_REMINDER = 3.0, 60.0
 
 
 class Coordinator:
@@ -37,29 +35,30 @@ class Coordinator:
         self.verdict: Verdict | None = None
         self.roster = Roster(rules.min_nodes, rules.max_nodes)
         self.quorum = Quorum(self.outbox)
-        self.has_resigned = False
         self._id = id
         self._rules = rules
-        self._now = self._last_join = now
+        self._now = now
+        self._wait = NodeWait(rules, self.roster, now)
+        self._departures = Departures(
+            rules, self.roster, self.quorum, self.outbox, self._before_resigning
+        )
         self._ledger = Ledger(now)
         self._attempt: Attempt | None = None
         self._monitor: Monitor | None = None
-        self._expected = rules.max_nodes
-        """With this many ready, the first attempt waits for no more."""
         self._has_started = self._has_a_past = False
         self._stop_reason: str | None = None
         self._restart_reason = ""
         self._not_before = now
-        self._leavers: list[Member] = []
         self._unfit: Report | None = None
         """Why the last node that was turned away cannot run workers."""
-        self._hold_until: float | None = None
-        self._could_start_at: float | None = None
+        self._next_tick: float | None = None
         self._awaited: dict[str, str] = {}
         self.replaced: set[str] = set()
         """Electors whose place a new agent has taken. They may yet be alive beyond a partition."""
-        self._short_since: float | None = now
-        self._waiting_since, self._reminder = now, _FIRST_REMINDER
+
+    @property
+    def has_resigned(self) -> bool:
+        return self._departures.has_resigned
 
     @property
     def has_quorum(self) -> bool:
@@ -79,7 +78,7 @@ class Coordinator:
     @property
     def deadline(self) -> float | None:
         """When `tick` is next due."""
-        rules, times = self._rules, [self._hold_until, self.quorum.deadline]
+        rules, times = self._rules, [self._next_tick, self.quorum.deadline]
         if rules.time_limit is not None and not self._stop_reason:
             times.append(self._ledger.began + rules.time_limit)
         if self._monitor:
@@ -87,13 +86,11 @@ class Coordinator:
         elif self._ledger.memory.hold:
             times.append(self._ledger.held_until)
         elif rules.max_nodes > 1:
-            times.append(self._waiting_since + self._reminder)
-            if self._short_since is not None:
-                times.append(self._short_since + self._join_timeout)
+            times += [self._wait.next_reminder, self._wait.gives_up_at(self._unfit is not None)]
         return None if self._is_over else min((t for t in times if t is not None), default=None)
 
     def join(self, now: float, member: Member, counters: JobCounters) -> None:
-        self._now = self._last_join = now
+        self._now = self._wait.last_join = now
         if holder := self.roster.holder(member.node_rank):
             reason = f"another agent has taken node rank {member.node_rank}"
             self.outbox.send(holder.id, protocol.Refused(reason))
@@ -102,7 +99,7 @@ class Coordinator:
         if counters.coordinator and not self._has_started:
             self._has_a_past = True
             if self._ledger.inherit(now, counters):
-                self._expected = max(counters.nodes - 1, self._rules.min_nodes)
+                self._wait.expected = max(counters.nodes - 1, self._rules.min_nodes)
         elif counters.coordinator not in ("", self._id):
             self._ledger.skip_past(counters)
         if self.verdict:
@@ -179,7 +176,7 @@ class Coordinator:
         self.tick(now)
 
     def tick(self, now: float) -> None:
-        self._now, self._hold_until = now, None
+        self._now, self._next_tick = now, None
         limit = self._rules.time_limit
         if self._is_over:
             return
@@ -222,8 +219,9 @@ class Coordinator:
         room = self._rules.max_nodes - len(attempt.node_ranks)
         is_undisturbed = attempt.stop_mode is None and not attempt.reports and not attempt.cause
         if is_undisturbed and room and self.roster.ready:
-            warming = self.roster.present - len(attempt.node_ranks) - len(self.roster.ready)
-            if not self._hold(len(self.roster.ready) < room and warming > 0, _LATER_PATIENCE):
+            until = self._wait.before_a_regroup(self._now, len(attempt.node_ranks))
+            self._next_tick = until or self._next_tick
+            if self._next_tick is None:
                 names = [self.roster.members[id].name for id in sorted(self.roster.ready)[:3]]
                 self.outbox.note(f"regrouping: {', '.join(names)} joined")
                 self._halt(attempt, StopMode.FULL_GRACE)
@@ -232,7 +230,7 @@ class Coordinator:
         if attempt.may_be_a_preemption and not self._stop_reason:
             attempt.explain_by = attempt.explain_by or self._now + _SIGNAL_LAG
             if self._now < attempt.explain_by:
-                self._hold_until = attempt.explain_by
+                self._next_tick = attempt.explain_by
                 return
         if not self._begins_a_health_check(attempt):
             self._conclude(attempt, monitor)
@@ -245,8 +243,8 @@ class Coordinator:
         attempt.compare_by = attempt.compare_by or self._now + _FAILURE_LAG
         is_open = len(attempt.nodes) > 1 and len(attempt.reports) < attempt.world_size
         if is_open and attempt.busy and self._now < attempt.compare_by:
-            self._hold_until = attempt.compare_by
-        return self._hold_until is not None
+            self._next_tick = attempt.compare_by
+        return self._next_tick is not None
 
     def _begins_a_health_check(self, attempt: Attempt) -> bool:
         member = self.roster.members.get(attempt.blamed or "")
@@ -260,28 +258,10 @@ class Coordinator:
         self.outbox.send(member.id, protocol.CheckHealth())
         return True
 
-    def _hold(self, worth_it: bool, patience: float) -> bool:
-        if self._could_start_at is None:
-            self._could_start_at = self._now
-        if worth_it and self._now < self._could_start_at + patience:
-            self._hold_until = self._could_start_at + patience
-        return self._hold_until is not None
-
-    @property
-    def _join_timeout(self) -> float:
-        """Once every node that came has been unfit, the next is not likely to be better."""
-        has_nobody = self._unfit is not None and not self.roster.present
-        return (
-            min(_WAIT_FOR_A_FIT_NODE, self._rules.join_timeout)
-            if has_nobody
-            else self._rules.join_timeout
-        )
-
     def _gather(self) -> None:
-        roster, rules, now = self.roster, self._rules, self._now
-        while self._leavers:
-            self._dismiss(self._leavers.pop())
-        if self._is_over or self._hands_over():
+        roster, rules, wait, now = self.roster, self._rules, self._wait, self._now
+        self._departures.dismiss_the_pending()
+        if self._is_over or self._departures.hands_over(roster.members.get(self._id)):
             return
         if (held_until := self._ledger.held_until) is not None:
             if now >= held_until and self.has_quorum:
@@ -289,10 +269,7 @@ class Coordinator:
             elif now >= held_until:
                 self._give_up_waiting()
             return
-        if roster.present >= rules.min_nodes and self.has_quorum:
-            self._short_since = None
-        elif self._short_since is None:
-            self._short_since = now
+        wait.note_shortage(now, roster.present < rules.min_nodes or not self.has_quorum)
         if roster.can_start and self.has_quorum and self._is_time_to_start():
             self._ask_the_electors(to_start=True)
             if self.quorum.is_confirmed(now):
@@ -300,28 +277,24 @@ class Coordinator:
                 return
         if (rules.max_nodes == 1 and self.has_quorum) or self._is_over:
             return
-        if self._short_since is not None and now >= self._short_since + self._join_timeout:
+        gives_up_at = wait.gives_up_at(self._unfit is not None)
+        if gives_up_at is not None and now >= gives_up_at:
             self._give_up_waiting()
-        elif now >= self._waiting_since + self._reminder:
-            self._reminder = now - self._waiting_since + min(self._reminder * 2, _LONGEST_REMINDER)
-            if self._short_since is not None or (roster.ready and not roster.can_start):
+        elif wait.is_time_to_remind(now):
+            if gives_up_at is not None or (roster.ready and not roster.can_start):
                 self.outbox.note(f"waiting: {self._shortfall()}", awaited=self._shortfall())
 
     def _is_time_to_start(self) -> bool:
-        roster, last_call = self.roster, self._last_join + self._rules.last_call
         if self._ledger.interrupted is not None:
             work, self._ledger.interrupted = self._ledger.interrupted, None
             made, self._ledger.memory = progress.judge(work, 0, self._ledger.memory)
             cause = Report(Kind.NODE_LOST, message="the coordinator was lost")
             self._decide(Outcome(cause, progress=made), self._ledger.next_attempt - 1)
         if self._now < self._not_before:
-            self._hold_until = self._not_before
-        elif not self._has_started and len(roster.ready) < max(self._expected, roster.present):
-            if self._now < last_call and len(roster.ready) < self._expected:
-                self._hold_until = last_call
-            elif len(roster.ready) < self._rules.max_nodes:
-                self._hold(roster.present > len(roster.ready), _FIRST_PATIENCE)
-        return self._hold_until is None and not self._is_over
+            self._next_tick = self._not_before
+        elif not self._has_started:
+            self._next_tick = self._wait.before_the_first_attempt(self._now) or self._next_tick
+        return self._next_tick is None and not self._is_over
 
     def _shortfall(self) -> str:
         if self.has_quorum:
@@ -335,9 +308,8 @@ class Coordinator:
     def _give_up_waiting(self) -> None:
         timeout = self._rules.join_timeout
         message = f"too few nodes after --join-timeout ({timeout:g}s): {self._shortfall()}"
-        if not self.has_quorum:  # the job may be going on elsewhere, so this is no verdict
-            self.outbox.send(None, protocol.Dropped(message, is_the_nodes_fault=False))
-            self.has_resigned = True
+        if not self.has_quorum:
+            self._departures.give_up(message)
         elif self._unfit and not self.roster.present:
             self._fail_outright(self._unfit)
         else:
@@ -350,7 +322,8 @@ class Coordinator:
         self._attempt = attempt = Attempt(self._ledger.next_attempt, self._ledger.rounds, members)
         timeouts = self._rules.timeouts._replace(longest_pause=self._ledger.memory.longest_pause)
         self._monitor = Monitor(self._now, attempt, timeouts, self.outbox)
-        self._has_started, self._could_start_at = True, None
+        self._has_started = True
+        self._wait.renew_the_patience()
         budget = self._rules.limits.max_restarts
         self.outbox.announce(
             events.AttemptBegan(
@@ -373,6 +346,10 @@ class Coordinator:
         nodes = self.roster.present + self.roster.first_is_out
         counters = self._ledger.counters(self._now, self._id, nodes, is_decided)
         self.outbox.send(None, protocol.Remember(counters))
+
+    def _before_resigning(self) -> None:
+        if self.has_trained:
+            self._have_all_remember(is_decided=True)
 
     def _hear(self, attempt: Attempt, monitor: Monitor, member: Member, news: NodeNews) -> None:
         if isinstance(news, protocol.Ready):
@@ -402,8 +379,8 @@ class Coordinator:
             return
         ledger.memory, ledger.interrupted = policy.after_a_revision(ledger.memory, revision), None
         self._restart_reason, self._not_before = policy.ASKED_FOR, self._now
-        self._waiting_since, self._reminder = self._now, _FIRST_REMINDER
-        self._unfit = self._short_since = None
+        self._wait.begin_again(self._now)
+        self._unfit = self._wait.short_since = None
         self.roster.ready.clear()
         upcoming = ledger.next_attempt + (self._attempt is not None)
         self.outbox.announce(events.CodeRevised(revision=revision, attempt=upcoming))
@@ -419,7 +396,7 @@ class Coordinator:
 
     def _leave(self, member: Member, preempted: bool) -> None:
         attempt = self._attempt
-        if member in self._leavers:
+        if member in self._departures.pending:
             return
         if self._ledger.memory.hold and self._rules.is_requeued and member.first:
             self._end_the_hold()  # a new allocation would only stand idle
@@ -434,13 +411,13 @@ class Coordinator:
         ):
             attempt.displaced(member)
         if attempt and member.first:  # it must see the attempt to its end
-            self._leavers.append(member)
+            self._departures.pending.append(member)
         if not (attempt and member.id in attempt.busy):
-            if member not in self._leavers:
-                self._dismiss(member)
+            if member not in self._departures.pending:
+                self._departures.dismiss(member)
             return
         if not member.first:
-            self._leavers.append(member)
+            self._departures.pending.append(member)
         if not preempted:
             self.outbox.note(f"regrouping: {member.name} leaves")
         elif not self._stop_reason and not attempt.node_gone(
@@ -450,36 +427,10 @@ class Coordinator:
         if attempt.stop_mode is None:
             self._halt(attempt, StopMode.FULL_GRACE)
 
-    def _dismiss(self, member: Member) -> None:
-        if member.first:
-            self._resign()
-        self._lose_its_vote(member)
-        self.outbox.send(member.id, protocol.Dismissed())
-
-    def _lose_its_vote(self, member: Member) -> None:
-        """It has been told to go, and will support no other coordinator."""
-        self.roster.voters.discard(member.id)
-        self.quorum.dead.add(member.id)
-
-    def _resign(self) -> None:
-        self.has_resigned = True
-        if self.has_trained:
-            self._have_all_remember(is_decided=True)
-        self.outbox.send(None, protocol.Resigned())
-
-    def _hands_over(self) -> bool:
-        """A coordinator whose own node is out stays until another can take its place."""
-        own, views = self.roster.members.get(self._id), self.quorum.views
-        has_an_heir = views.agreed and any(x.id in self.roster.ready for x in electors(views))
-        if own and own.out and has_an_heir and self.roster.fit >= self._rules.min_nodes:
-            self._resign()
-            self.outbox.send(own.id, own.out)
-        return self.has_resigned
-
     def _remove(self, member: Member, how: str) -> None:
         self.roster.remove(member)
-        if member in self._leavers:
-            self._leavers.remove(member)
+        if member in self._departures.pending:
+            self._departures.pending.remove(member)
         attempt = self._attempt
         if attempt and member.id in attempt.busy:
             self._no_longer_busy(attempt, member)
@@ -496,8 +447,9 @@ class Coordinator:
 
     def _conclude(self, attempt: Attempt, monitor: Monitor) -> None:
         monitor.close(self._now)
-        self._attempt = self._monitor = self._could_start_at = None
-        self._waiting_since, self._reminder = self._now, _FIRST_REMINDER
+        self._attempt = self._monitor = None
+        self._wait.renew_the_patience()
+        self._wait.begin_again(self._now)
         made, memory = progress.judge(
             attempt.work, monitor.watchdog.active_for, self._ledger.memory
         )
@@ -531,7 +483,7 @@ class Coordinator:
         self._has_a_past = True
         if member and drop:
             self._unfit = attempt.unfit or self._unfit
-            self._drop(member, drop)
+            self._departures.drop(member, drop)
         # They may have said so after another node's failure had become the cause.
         for other, report in attempt.unfit_nodes.items():
             if other in self.roster.members and not self._is_over:
@@ -616,7 +568,7 @@ class Coordinator:
                 self._no_longer_busy(attempt, member)
         elif broken.is_known:
             self.roster.mark_out(member, protocol.Dropped(report.message))
-            self._lose_its_vote(member)
+            self._departures.take_its_vote(member)
         else:
             self._turn_away(member, report)
 
@@ -625,23 +577,9 @@ class Coordinator:
             return
         self._unfit = report
         if self._attempt or self._can_do_without(member):
-            self._drop(member, report.message.removeprefix(f"{member.name}: "))
+            self._departures.drop(member, report.message.removeprefix(f"{member.name}: "))
         else:
             self._fail_outright(report)
-
-    def _drop(self, member: Member, reason: str) -> None:
-        is_short = self.roster.present - 1 < self._rules.min_nodes
-        self.outbox.announce(
-            events.NodeDropped(name=member.name, machine=member.machine, reason=reason)
-        )
-        self.roster.mark_out(member, protocol.Dropped(reason))
-        if is_short and self._rules.is_requeued:
-            self._resign()
-            self.outbox.send(member.id, protocol.Dropped(reason))
-            self.outbox.send(None, protocol.Requeue())
-        elif not member.first:
-            self._lose_its_vote(member)
-            self.outbox.send(member.id, protocol.Dropped(reason))
 
     def _fail_outright(self, cause: Report) -> None:
         self.outbox.announce(blame.describe(cause, self._ledger.next_attempt, (), 0))
