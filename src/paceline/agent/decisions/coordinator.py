@@ -278,11 +278,11 @@ class Coordinator:
         if (rules.max_nodes == 1 and self.has_quorum) or self._is_over:
             return
         gives_up_at = wait.gives_up_at(self._unfit is not None)
+        lacks_nodes = gives_up_at is not None or (roster.ready and not roster.can_start)
         if gives_up_at is not None and now >= gives_up_at:
             self._give_up_waiting()
-        elif wait.is_time_to_remind(now):
-            if gives_up_at is not None or (roster.ready and not roster.can_start):
-                self.outbox.note(f"waiting: {self._shortfall()}", awaited=self._shortfall())
+        elif wait.is_time_to_remind(now) and lacks_nodes:
+            self.outbox.note(f"waiting: {self._shortfall()}", awaited=self._shortfall())
 
     def _is_time_to_start(self) -> bool:
         if self._ledger.interrupted is not None:
