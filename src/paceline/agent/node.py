@@ -20,7 +20,7 @@ from .frameworks import Framework, Service, ServiceCallbacks
 from .logs.masking import SecretMask
 from .system import digests, network
 from .system.folder_lock import FolderLock
-from .system.states import StateMachine
+from .system.state_machine import StateMachine
 from .transport import pulse
 from .transport.link import Link, LinkConfig
 from .warm.manager import WarmStartManager

@@ -9,7 +9,7 @@ from typing import Any
 
 from paceline.agent.formats import records
 from paceline.agent.logs.files import SEGMENT_SIZE, LogFile
-from paceline.backends.journal import locked
+from paceline.backends.platform_log import locked
 from paceline.backends.run_folder import RunFolder
 from paceline.job.files import read_json, write_json
 

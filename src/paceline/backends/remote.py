@@ -28,8 +28,8 @@ from paceline.backends.base import (
     Placement,
     Plan,
 )
-from paceline.backends.journal import ENDING, Journal, locked
 from paceline.backends.local_logs import LocalLogs
+from paceline.backends.platform_log import ENDING, Journal, locked
 from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError
 from paceline.job.files import read_json, write_json

@@ -11,7 +11,7 @@ from paceline.agent.formats.revision import File, Revision
 from paceline.agent.system import code_folder, digests, revisions
 from paceline.agent.system.code_folder import CodeFolder, LeftAlone
 from paceline.backends.base import Context
-from paceline.backends.journal import Journal, locked
+from paceline.backends.platform_log import Journal, locked
 from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError
 from paceline.job.files import read_json, write_json, write_whole

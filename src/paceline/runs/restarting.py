@@ -10,7 +10,7 @@ from paceline.agent.formats import events
 from paceline.agent.formats.agent_config import without_secrets
 from paceline.agent.formats.revision import Revision
 from paceline.agent.system import revisions
-from paceline.backends.journal import locked
+from paceline.backends.platform_log import locked
 from paceline.runs.history import History
 from paceline.runs.narration import Narrator, Remark
 from paceline.runs.run import Run

@@ -13,7 +13,7 @@ from ..context import AgentContext
 from ..formats.worker_messages import ImportNews, Mismatch, WarmAdvice
 from ..imports.module_origin import top_level
 from ..system.loop import Callback, Timer
-from ..system.states import StateMachine
+from ..system.state_machine import StateMachine
 from ..template import messages, plan
 from ..template.plan import Import, Step, UnsafeImport
 from . import explanation

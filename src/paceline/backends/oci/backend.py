@@ -15,9 +15,9 @@ from paceline.agent.formats import events
 from paceline.agent.platforms.oci import FIRST_NODE
 from paceline.backends.base import Context, Finding, Plan, Request
 from paceline.backends.cloud import Cloud
-from paceline.backends.journal import events_in
 from paceline.backends.mirror import Mirror
 from paceline.backends.oci.client import Client, RefusedError
+from paceline.backends.platform_log import events_in
 from paceline.backends.remote import Observation, UnreachableError
 from paceline.job.errors import UsageError
 

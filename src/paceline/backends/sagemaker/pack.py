@@ -7,7 +7,7 @@ import tarfile
 from pathlib import Path
 
 from paceline.agent.formats import events
-from paceline.backends.journal import events_in
+from paceline.backends.platform_log import events_in
 from paceline.backends.run_folder import RunFolder
 
 _ARCHIVES = {"model.tar.gz": "model", "output.tar.gz": "output/data"}

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 from paceline.agent.formats.agent_config import AgentConfig
 from paceline.agent.formats.commands import Command
 from paceline.backends.base import Context, Finding, Placement, Plan
-from paceline.backends.journal import locked
+from paceline.backends.platform_log import locked
 from paceline.backends.remote import Observation, Remote, UnreachableError
-from paceline.backends.ssh import standing
+from paceline.backends.ssh import hosts_state
 from paceline.job.errors import UsageError
 from paceline.job.files import write_json
 
@@ -54,22 +54,22 @@ class Ssh(Remote):
         yield from errands.examine(self.handle, plan.payload.config)
 
     def create(self, plan: Plan) -> None:
-        from paceline.backends.ssh import snapshot
+        from paceline.backends.ssh import code_archive
 
         config, code, private = plan.payload
         write_json(self.folder.orders, config.to_json())
         self.folder.private.touch(0o600)
         self.folder.private.write_text(json.dumps(private))
-        snapshot.store(code, self.folder)
+        code_archive.store(code, self.folder)
         self._start_a_watcher("new")
 
     def observe(self) -> Observation:
-        seen = standing.read(self.folder)
+        seen = hosts_state.read(self.folder)
         if not seen.addresses:
             return Observation("failed", "the submission was cut off before it reached a host")
         if not seen.is_over:
             self._start_a_watcher("again")
-            seen = standing.read(self.folder)
+            seen = hosts_state.read(self.folder)
         if seen.is_out_of_touch:
             raise UnreachableError(f"{seen.detail}.")
         if not seen.is_over:
@@ -82,14 +82,14 @@ class Ssh(Remote):
         self._tell_the_watcher(command.line)
 
     def cancel(self) -> None:
-        if self.folder.over.exists() or not standing.read(self.folder).addresses:
+        if self.folder.over.exists() or not hosts_state.read(self.folder).addresses:
             return
         deadline = time.monotonic() + _TIME_TO_DIE
         try:
-            self._tell_the_watcher(standing.CANCEL)
+            self._tell_the_watcher(hosts_state.CANCEL)
             while self.observe().state in ("pending", "running"):
                 if time.monotonic() > deadline:
-                    detail = standing.read(self.folder).detail or "A host does not answer"
+                    detail = hosts_state.read(self.folder).detail or "A host does not answer"
                     raise UnreachableError(f"{detail}.")
                 time.sleep(self.shortest_pause)
         except UnreachableError as error:
@@ -100,7 +100,7 @@ class Ssh(Remote):
     def discard(self) -> None:
         from paceline.backends.ssh import errands
 
-        errands.remove(self.handle, self.folder.id, standing.read(self.folder).addresses)
+        errands.remove(self.handle, self.folder.id, hosts_state.read(self.folder).addresses)
 
     def placement(self, job: Mapping[str, Any]) -> Placement | None:
         from paceline.backends.ssh import site
@@ -113,11 +113,11 @@ class Ssh(Remote):
     def find_a_result(self, submitted: Mapping[str, str]) -> str:
         from paceline.backends.ssh import errands
 
-        addresses = standing.read(self.folder).addresses
+        addresses = hosts_state.read(self.folder).addresses
         return errands.find_a_result(self.handle, self.folder.id, addresses, submitted)
 
     def resize(self, nodes: int) -> None:
-        self._tell_the_watcher(f"{standing.SIZE} {nodes}")
+        self._tell_the_watcher(f"{hosts_state.SIZE} {nodes}")
 
     def _tell_the_watcher(self, line: str) -> None:
         self.observe()  # a watcher that starts later takes most commands for outdated
@@ -134,7 +134,7 @@ class Ssh(Remote):
                 fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return
-            if standing.read(self.folder).is_over:
+            if hosts_state.read(self.folder).is_over:
                 return
             watcher = subprocess.Popen(
                 [

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from paceline.agent.formats.agent_config import AgentConfig
 from paceline.backends.run_folder import RunFolder
 from paceline.backends.ssh import site
+from paceline.backends.ssh.code_archive import Snapshot
 from paceline.backends.ssh.log_mirror import LogMirror
 from paceline.backends.ssh.meeting import Visit
 from paceline.backends.ssh.on_host import agents, machine
 from paceline.backends.ssh.site import Site
-from paceline.backends.ssh.snapshot import Snapshot
 from paceline.job.files import read_json
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from paceline.agent.formats import events
 from paceline.agent.formats.agent_config import AGENT_KILLED
 from paceline.agent.logs.files import LATEST_SEGMENTS, segment_path, segments_among
-from paceline.backends.journal import events_in
+from paceline.backends.platform_log import events_in
 from paceline.backends.run_folder import RunFolder
 from paceline.backends.ssh.on_host import agents
 

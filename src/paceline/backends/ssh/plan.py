@@ -14,8 +14,8 @@ from paceline.agent.formats import codec, events
 from paceline.agent.formats.agent_config import AgentConfig, PlatformConfig
 from paceline.backends import planning, revising
 from paceline.backends.base import Context, Plan, Request
-from paceline.backends.journal import events_in
 from paceline.backends.known_settings import SETTINGS
+from paceline.backends.platform_log import events_in
 from paceline.backends.run_folder import RunFolder
 from paceline.backends.ssh import forwarding, meeting, session, site
 from paceline.backends.ssh.on_host import installing, machine

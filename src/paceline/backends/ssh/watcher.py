@@ -16,17 +16,17 @@ import time
 from pathlib import Path
 
 from paceline.agent.formats.commands import BY_LINE, Command
-from paceline.backends.journal import Journal
+from paceline.backends.platform_log import Journal
 from paceline.backends.run_folder import RunFolder
-from paceline.backends.ssh import meeting, site, standing
+from paceline.backends.ssh import hosts_state, meeting, site
 from paceline.backends.ssh.decisions import HostState, JobState
+from paceline.backends.ssh.host_supervisor import Tender
+from paceline.backends.ssh.hosts_state import Standing
 from paceline.backends.ssh.launcher import Launcher, Rendezvous
 from paceline.backends.ssh.log_mirror import LogMirror
 from paceline.backends.ssh.meeting import Visit
 from paceline.backends.ssh.problems import HostError
 from paceline.backends.ssh.session import Session
-from paceline.backends.ssh.standing import Standing
-from paceline.backends.ssh.tender import Tender
 from paceline.job.files import read_json
 
 _POLL = 0.02
@@ -40,7 +40,7 @@ class Watcher:
         self._site: site.Site = site.parse(handle["site"])
         self._launcher = Launcher(folder, self._site, handle["output_dir"])
         self._journal = Journal(folder)
-        self._standing = standing.read(folder)
+        self._standing = hosts_state.read(folder)
         self._addresses = list(self._standing.addresses) or [""] * len(self._site.hosts)
         self._tenders: list[Tender] = []
         self._commands_taken = 0
@@ -169,13 +169,13 @@ class Watcher:
             self._pass_on(Command.STOP)  # an agent that had not joined yet would not hear of it
 
     def _take_commands(self, are_old: bool) -> None:
-        lines = standing.commands(self._folder)[self._commands_taken :]
+        lines = hosts_state.commands(self._folder)[self._commands_taken :]
         self._commands_taken += len(lines)
         for line in lines:
             word, _, number = line.partition(" ")
-            if word == standing.SIZE:
+            if word == hosts_state.SIZE:
                 self._size = int(number)
-            elif word == standing.CANCEL:
+            elif word == hosts_state.CANCEL:
                 self._cancel()
             elif (command := BY_LINE.get(line)) and (command.is_a_stop or not are_old):
                 self._pass_on(command)
