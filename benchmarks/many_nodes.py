@@ -11,12 +11,12 @@ from multiprocessing.connection import Connection as Pipe
 import psutil
 
 from harness import spread
-from paceline.agent.decisions.policy import Limits
+from paceline.agent.decisions.policy import RestartLimits
 from paceline.agent.decisions.rules import Rules
 from paceline.agent.formats import protocol
 from paceline.agent.formats.electors import Views
 from paceline.agent.system.connection import Connection
-from paceline.agent.system.loop import Loop
+from paceline.agent.system.loop import EventLoop
 from paceline.agent.transport.credentials import Credentials
 from paceline.agent.transport.server import AdmissionPolicy, Server, ServerCallbacks
 
@@ -25,8 +25,8 @@ PROCS = 8
 
 
 def coordinate(size: int, pipe: Pipe) -> None:
-    loop, listener = Loop(), socket.create_server(("127.0.0.1", 0), backlog=4096)
-    rules = Rules(1, size, Limits(0, restart_delay=0), last_call=60)
+    loop, listener = EventLoop(), socket.create_server(("127.0.0.1", 0), backlog=4096)
+    rules = Rules(1, size, RestartLimits(0, restart_delay=0), last_call=60)
     admission = AdmissionPolicy("job", Credentials(TOKEN), "0", 600, "torch")
     Server(loop, listener, rules, admission, ServerCallbacks(print)).lead(Views(), ())
     pipe.send(listener.getsockname())
@@ -37,7 +37,7 @@ class Crowd:
     """Nodes that answer at once."""
 
     def __init__(self, address: tuple[str, int], size: int) -> None:
-        self._loop, self._size = Loop(), size
+        self._loop, self._size = EventLoop(), size
         self._starts: dict[int, protocol.Start] = {}
         self._nodes: list[Connection] = []
         self._address = address

@@ -19,7 +19,7 @@ from paceline.agent.formats import events
 from paceline.agent.formats.reports import PaceReading
 from paceline.agent.logs.masking import SecretMask
 from paceline.agent.logs.writer import Log
-from paceline.agent.system.loop import Loop
+from paceline.agent.system.loop import EventLoop
 
 CAP = 256 << 20
 MEGABYTES, LINE, ATTEMPTS, RUNS, ROUNDS = 1000, 100, 1000, 10_000, 5
@@ -81,7 +81,7 @@ def write_days(home: Path, days: int) -> None:
     began = time.time()
     clock = [began]
     with mock.patch("time.time", lambda: clock[0]):
-        log = Log(Loop(), str(folder / "node-0"), None, SecretMask([]))
+        log = Log(EventLoop(), str(folder / "node-0"), None, SecretMask([]))
         log.event(events.NodeStarted(name="host", hardware="8 GPUs", recaps=True))
         log.event(events.AttemptBegan(attempt=0, restarts=0, max_restarts=0, nodes=1, world_size=8))
         for tick in range(1, days * 8640):

@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 from paceline import backends
 from paceline.agent.decisions.coordinator import Coordinator
 from paceline.agent.decisions.hangs import Timeouts
-from paceline.agent.decisions.policy import Limits
+from paceline.agent.decisions.policy import RestartLimits
 from paceline.agent.decisions.roster import Member
 from paceline.agent.decisions.rules import Rules
 from paceline.agent.formats import codec, protocol, records
 from paceline.agent.formats.events import Event
 from paceline.agent.formats.protocol import JobCounters
 from paceline.agent.system import connection
-from paceline.agent.system.loop import Loop
+from paceline.agent.system.loop import EventLoop
 from paceline.cli.live import standing
 from paceline.job.errors import UsageError
 from paceline.job.load import load
@@ -30,7 +30,7 @@ from paceline.runs import metrics, narration
 from paceline.runs.measuring import baseline
 from paceline.runs.measuring.comparison import Comparison
 from paceline.runs.report import of_comparison
-from paceline.runs.report.of_run import Report
+from paceline.runs.report.of_run import RunReport
 from paceline.runs.run import Run
 from paceline.runs.views import full_status
 from support.sandbox import ROOT
@@ -113,7 +113,7 @@ def test_events_that_make_no_sense_break_no_reader(events):
         for event in read:
             narrator.tell(event)
             assert standing(narrator.history, run.created)
-        report = Report(run)
+        report = RunReport(run)
         told = (full_status(run, history), report.to_json(), metrics.measure(read), run.summary())
         assert json.dumps(told, allow_nan=False) and report.to_html().endswith(b"</html>\n")
         assert history.over and narration.outcome(history, run.created).text
@@ -148,7 +148,7 @@ def test_a_damaged_stream_is_read_up_to_the_damage_and_closed_with_a_reason(data
     ours, theirs = socket.socketpair()
     heard, reasons = [], []
     stream = connection.Connection(
-        Loop(), ours, protocol.parse_from_node, heard.append, reasons.append, limit=1500
+        EventLoop(), ours, protocol.parse_from_node, heard.append, reasons.append, limit=1500
     )
     with theirs, contextlib.suppress(OSError):
         for piece in pieces(data, size):
@@ -162,7 +162,7 @@ def test_a_damaged_stream_is_read_up_to_the_damage_and_closed_with_a_reason(data
 @settings(max_examples=400)
 @given(st.lists(st.sampled_from(MESSAGES).flatmap(lambda x: st.just(x) | altered(x)), max_size=8))
 def test_no_message_that_is_let_in_breaks_the_coordinator(messages):
-    core = Coordinator("a", Rules(2, 2, Limits(1), Timeouts(hang=5)), 0)
+    core = Coordinator("a", Rules(2, 2, RestartLimits(1), Timeouts(hang=5)), 0)
     for id in "ab":
         core.join(0, Member(id, id, 1, None, "127.0.0.1", id == "a"), JobCounters())
         core.receive(0, id, protocol.InRound(0, protocol.Ready(1, [])))

@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 import pytest
+from paceline.backends.ssh.standing import Standing
 
 from paceline.agent.formats import codec
-from paceline.agent.formats.memory import Hold, Memory
+from paceline.agent.formats.memory import Hold, RestartHistory
 from paceline.agent.formats.protocol import Verdict
 from paceline.agent.formats.revision import File, Revision
-from paceline.agent.saved_files.folder import Copy, Record, Stamp
-from paceline.backends.ssh.site import Site
-from paceline.backends.ssh.standing import Standing
+from paceline.agent.saved_files.folder import Copy, CopyRecord, Stamp
+from paceline.backends.ssh.site import SshSettings
 from paceline.job.hosts import Host
 
 
@@ -35,6 +35,18 @@ def test_a_missing_field_another_tag_and_an_unknown_field_are_refused(data):
 
 
 def test_every_stored_record_declares_the_tag_that_was_released():
-    kinds = (Hold, Memory, Verdict, File, Revision, Copy, Record, Stamp, Site, Standing, Host)
+    kinds = (
+        Hold,
+        RestartHistory,
+        Verdict,
+        File,
+        Revision,
+        Copy,
+        CopyRecord,
+        Stamp,
+        SshSettings,
+        Standing,
+        Host,
+    )
     released = "hold memory verdict file revision copy record stamp site standing host"
     assert [kind._stored_as for kind in kinds] == released.split()

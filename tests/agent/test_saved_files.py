@@ -108,7 +108,7 @@ def test_a_save_that_is_under_way_displaces_no_whole_one(a, b):
 
 def test_nothing_is_copied_on_a_shared_disk(a):
     a.write(model="1")
-    assert Node(a.path).fetch_from(a) == fetching.Outcome()
+    assert Node(a.path).fetch_from(a) == fetching.FetchOutcome()
 
 
 def test_an_attempt_needs_every_file_and_a_spare_copy_takes_the_newest(a, b, monkeypatch):

@@ -2,7 +2,7 @@
 
 import json
 
-from paceline.agent.formats.events import Saving
+from paceline.agent.formats.events import SaveUnderWay
 from paceline.backends import remote
 from paceline.backends.run_folder import RunFolder
 from paceline.backends.slurm.backend import Slurm
@@ -23,7 +23,7 @@ def test_a_stop_does_not_cancel_a_job_that_is_writing_its_last_state(tmp_path, m
         looks_left = 4
 
         def send_command(self, command):
-            self.journal.add(Saving(seconds=60.0))
+            self.platform_log.add(SaveUnderWay(seconds=60.0))
 
         def observe(self):
             self.looks_left -= 1

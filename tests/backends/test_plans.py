@@ -21,7 +21,7 @@ from paceline.agent import platforms
 from paceline.agent.platforms import NodeLocation
 from paceline.agent.unpack import unpack
 from paceline.backends import planning
-from paceline.backends.base import Context
+from paceline.backends.base import PlanContext
 from paceline.backends.kubernetes import diagnosis, refusals, remade_pods
 from paceline.job.spec import Job
 from support import kueue
@@ -205,7 +205,9 @@ def test_a_missing_extra_gets_one_line(box):
 @given(st.text(min_size=1, max_size=200).filter(lambda name: name.strip() and "\0" not in name))
 def test_any_name_makes_a_valid_and_distinct_one(name):
     job = Job(command=["x"], name=name)
-    one, other = (planning.object_name(job, Context(id, {}, {})) for id in ("0123abcd", "0123abce"))
+    one, other = (
+        planning.object_name(job, PlanContext(id, {}, {})) for id in ("0123abcd", "0123abce")
+    )
     assert one != other
     assert re.fullmatch(r"[a-z][a-z0-9-]{0,61}[a-z0-9]", f"{one}-node-0-99999-abcde")
 

@@ -8,9 +8,9 @@ import pytest
 
 from paceline.backends.run_folder import RunFolder
 from paceline.backends.ssh import problems
-from paceline.backends.ssh.decisions import MOST_QUICK_DEATHS, HostState, JobState
+from paceline.backends.ssh.decisions import MOST_QUICK_DEATHS, HostState, JobOnHosts
 from paceline.backends.ssh.log_mirror import LogMirror
-from paceline.backends.ssh.on_host.agents import Piece
+from paceline.backends.ssh.on_host.agents import LogPiece
 from paceline.job import hostfile
 from paceline.job.errors import UsageError
 
@@ -97,7 +97,7 @@ def test_only_a_busy_sshd_is_tried_again_at_once():
 def test_a_host_can_write_nothing_but_its_own_logs_here(tmp_path):
     names = ["../node-0000-1.log", "handle.json", "node-0000-2.log", "node-0003-1.log"]
     mirror = LogMirror(RunFolder(tmp_path), 1)
-    mirror.add(Piece(name, 0, "eA==") for name in names * 2)
+    mirror.add(LogPiece(name, 0, "eA==") for name in names * 2)
     assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [(names[-1], "x")]
     assert LogMirror(RunFolder(tmp_path), 1).lives == 4
 
@@ -121,7 +121,7 @@ RUNS, IDLE, SILENT = {"is_known": True, "is_alive": True}, {"is_known": True}, {
 )
 def test_which_hosts_get_an_agent(hosts, least, joins):
     states = [HostState(node, str(node), True, **state) for node, state in enumerate(hosts)]
-    job = JobState(states, 0, least, len(hosts), least < len(hosts), 900, is_ending=False)
+    job = JobOnHosts(states, 0, least, len(hosts), least < len(hosts), 900, is_ending=False)
     assert [getattr(job.whom_to_join(host), "node", None) for host in states] == joins
     assert not any(job._replace(is_ending=True).whom_to_join(host) for host in states)
 

@@ -10,7 +10,7 @@ from paceline.agent.formats import events, records
 from paceline.agent.formats.reports import PaceReading
 from paceline.agent.logs import files, writer
 from paceline.agent.logs.masking import SecretMask
-from paceline.agent.system.loop import Loop
+from paceline.agent.system.loop import EventLoop
 from paceline.backends.base import Chunk
 from paceline.runs import outline
 from paceline.runs.history import History
@@ -49,7 +49,7 @@ def test_tail_attempt_and_timestamps(box):
 
 
 def open_log(folder):
-    log = writer.Log(Loop(), str(folder / "node-0"), None, SecretMask([]))
+    log = writer.Log(EventLoop(), str(folder / "node-0"), None, SecretMask([]))
     log.event(events.NodeStarted(name="a", hardware="b", recaps=True))
     log.event(events.AttemptBegan(attempt=0, restarts=0, max_restarts=0, nodes=1, world_size=1))
     return log

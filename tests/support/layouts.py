@@ -5,7 +5,13 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from paceline.agent.decisions.diagnosis import Evidence
-from paceline.agent.formats.reports import Kind, Position, RankSnapshot, RankState, Report
+from paceline.agent.formats.reports import (
+    FailureKind,
+    FailureReport,
+    Position,
+    RankSnapshot,
+    RankState,
+)
 from paceline.agent.formats.traffic import Call, Traffic, to_spans
 
 FAULTS = ("stall", "skip", "repeat", "swap", "size", "type", "fewer steps", "stuck device")
@@ -105,7 +111,7 @@ def simulate(layout, programs):
             transfers = {x.series: x.number for x in queue if x.is_a_transfer}
             traffic = Traffic(finished=transfers)
             snapshots[rank] = RankSnapshot(rank, state=RankState.FINISHED, traffic=traffic)
-            reports[rank] = Report(Kind.DONE, rank, 0, exit_code=0)
+            reports[rank] = FailureReport(FailureKind.DONE, rank, 0, exit_code=0)
             continue
         at += queue[at] == STUCK_DEVICE
         waits = [] if queue[at] == STALL else [queue[at]]

@@ -10,12 +10,12 @@ from .logs.writer import Log
 from .script import Script
 from .state.store.keeper import SnapshotKeeper
 from .system.checkpoint_locks import CheckpointLocks
-from .system.loop import Loop
+from .system.loop import EventLoop
 from .system.processes import Children
 
 
 class AgentContext(NamedTuple):
-    loop: Loop
+    loop: EventLoop
     log: Log
     children: Children
     config: AgentConfig

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from . import compile_cache, platforms, remote_control
 from .context import AgentContext, null_input
 from .decisions.hangs import Timeouts
-from .decisions.policy import Limits
+from .decisions.policy import RestartLimits
 from .decisions.rules import Rules
 from .formats import events
 from .formats.agent_config import AGENT_KILLED, FAILED, TOKEN_VARIABLE, AgentConfig
@@ -35,7 +35,7 @@ from .state.store.keeper import SnapshotKeeper
 from .system import cleaners, devices, folder_lock, guard, network, processes
 from .system.checkpoint_locks import CheckpointLocks
 from .system.folder_lock import FolderLock
-from .system.loop import Loop
+from .system.loop import EventLoop
 from .transport.credentials import Credentials
 from .transport.link import LinkConfig
 from .transport.server import AdmissionPolicy
@@ -59,7 +59,7 @@ def main(arguments: list[str]) -> None:
     guard_pipe = guard.split(tuple(BY_SIGNAL))
     adopts_orphans = processes.adopt_orphans()
 
-    loop = Loop()
+    loop = EventLoop()
     token = os.environ.pop(TOKEN_VARIABLE, None) or None
     env = {**os.environ, **config.env}
     log, platform_config = _open_log(loop, config, env, launcher), config.platform_config
@@ -148,7 +148,9 @@ def _descriptors_needed(context: AgentContext) -> int:
     return 256 + context.procs * _FDS_PER_WORKER + 3 * context.config.max_nodes
 
 
-def _open_log(loop: Loop, config: AgentConfig, env: dict[str, str], launcher: int | None) -> Log:
+def _open_log(
+    loop: EventLoop, config: AgentConfig, env: dict[str, str], launcher: int | None
+) -> Log:
     mask = SecretMask(env.get(name, "") for name in config.secrets)
     if not (config.platform_config and config.platform_config.to_stdout):
         return Log(loop, config.log, launcher, mask)
@@ -284,7 +286,7 @@ def _rules(config: AgentConfig) -> Rules:
     return Rules(
         config.min_nodes,
         config.max_nodes,
-        Limits(max_restarts, config.restart_delay, config.hold),
+        RestartLimits(max_restarts, config.restart_delay, config.hold),
         Timeouts(config.hang_timeout, config.start_timeout, config.learns_hang_timeout),
         time_limit=config.time_limit,
         join_timeout=config.join_timeout,
@@ -338,7 +340,7 @@ def _warn_of_too_few_cpus(procs: int, found: devices.Devices, log: Log) -> None:
         log.warn(f"{procs} workers, but Slurm gave this node only {cpus} of its CPUs. Ask for more")
 
 
-def _listen(loop: Loop, node: Node, guard_pipe: int, launcher: int | None) -> None:
+def _listen(loop: EventLoop, node: Node, guard_pipe: int, launcher: int | None) -> None:
     for number, command in BY_SIGNAL.items():
         loop.on_signal(number, functools.partial(node.obey, command))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, BY_SIGNAL)

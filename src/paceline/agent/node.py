@@ -13,9 +13,9 @@ from .decisions.quorum import MOST_ELECTORS
 from .formats import events, protocol
 from .formats.agent_config import MACHINE_VARIABLE
 from .formats.commands import PASSED_ON, Command
-from .formats.memory import Work
+from .formats.memory import AttemptProgress
 from .formats.protocol import JobCounters, NodeBroken, StopJob, Verdict
-from .formats.reports import TERMINATED, Kind, StopMode
+from .formats.reports import TERMINATED, FailureKind, StopMode
 from .frameworks import Framework, Service, ServiceCallbacks
 from .logs.masking import SecretMask
 from .system import digests, network
@@ -120,7 +120,7 @@ class Node:
         self._coordinator = ""
         self._counters, self._counted_at = JobCounters(), 0.0
         self._round = 0
-        self._last_work = Work()
+        self._last_work = AttemptProgress()
         self._preparation = Preparation(
             context,
             self._warm_start,
@@ -217,7 +217,7 @@ class Node:
             self._tell(protocol.Revise(self._preparation.wanted_revision))
         if unsent := self._stopping or self._broken:
             self._tell(unsent)
-        if self._last_work != Work():
+        if self._last_work != AttemptProgress():
             self._tell(self._last_work)
         if self._state.is_in(NodeState.READY):
             self._offer()
@@ -332,7 +332,7 @@ class Node:
         self._context.log.event(event)
         if isinstance(event, events.Failure):
             self.last_failure = event
-            if event.kind == Kind.NODE_LOST.value:
+            if event.kind == FailureKind.NODE_LOST.value:
                 self._context.snapshots.has_lost_a_node = True
 
     def _report_the_first_node(self, message: str, provisional: bool) -> None:
@@ -341,7 +341,7 @@ class Node:
         attempt = max(self._counters.attempt, 0)
         self.last_failure = events.Failure(
             key=f"{occasion}.lost.{attempt}",
-            kind=Kind.NODE_LOST.value,
+            kind=FailureKind.NODE_LOST.value,
             rank=None,
             node=0,
             attempt=attempt,
@@ -450,7 +450,7 @@ class Node:
         self._round = start.round
         self.on_start(membership.node_rank)
         self._context.snapshots.last_seed = membership.first_seed
-        self._last_work = Work()
+        self._last_work = AttemptProgress()
         if self._ring:
             self._ring.begin(start.round, membership)
         own = self.link.own_address
@@ -472,13 +472,13 @@ class Node:
         specs = self._specs.for_attempt(membership, interface)
         self._group.start(specs, self._specs.rank_info(membership, interface), self._copier)
 
-    def _on_gone(self, work: Work) -> None:
+    def _on_gone(self, work: AttemptProgress) -> None:
         self._group, self._last_work = None, work
         if self._copier:
             self._copier.cancel()
         if self._ring:
             self._ring.end()
-        if work != Work():
+        if work != AttemptProgress():
             self._tell(work)
         self._warm_start.attempt_over()
         if self._state.is_in(NodeState.ENDING):

@@ -14,7 +14,7 @@ from .decisions.succession import MARGIN
 from .formats import codec, events
 from .formats.agent_config import DISPLACED, DROPPED, FAILED, ORPHANED, AgentConfig, PlatformConfig
 from .formats.commands import BY_LINE, Command
-from .formats.memory import Memory
+from .formats.memory import RestartHistory
 from .formats.protocol import JobCounters, Verdict
 from .node import Ending, Left, Node
 from .platforms import shared_disk
@@ -24,7 +24,7 @@ _SAVE_EVERY = 30.0
 _VERDICT_LIMIT = 1000
 _TIME_TO_TAKE_OVER = MARGIN + 5
 _STORED_COUNTERS = ("coordinator", "attempt", "round", "restarts", "elapsed", "is_decided")
-_parse_memory = codec.parser(Memory)
+_parse_memory = codec.parser(RestartHistory)
 
 
 def resolve_on_node(config: AgentConfig, folder: str) -> AgentConfig:

@@ -25,7 +25,7 @@ from paceline.agent.system.digests import OWN_LINE
 from paceline.api.called import KEY_VARIABLE, decrypted, encrypted
 from paceline.api.jobs import Job, JobFailedError
 from paceline.api.sigterm import DelayedSigterm
-from paceline.backends.base import Context, Placement
+from paceline.backends.base import Placement, PlanContext
 from paceline.job.detection import INSTALLED
 from paceline.job.errors import UsageError
 from paceline.job.secrets import mask_for
@@ -69,7 +69,7 @@ def call_as(
     with DelayedSigterm() as sigterm, tempfile.TemporaryDirectory(prefix="paceline-") as name:
         folder = Path(name)
         job = _prepare(folder, function, args, options)
-        context = Context(store.new_id(), {}, job._origins, placement, attachment=folder)
+        context = PlanContext(store.new_id(), {}, job._origins, placement, attachment=folder)
         if job._spec.on == "local":  # a platform's job goes on without us
             sigterm.begin()
         spec = replace(job._spec, secret=(*job._spec.secret, KEY_VARIABLE))

@@ -12,7 +12,7 @@ from typing import Any
 from paceline import backends
 from paceline.agent.formats import codec
 from paceline.agent.formats.events import Failure
-from paceline.backends.base import Context
+from paceline.backends.base import PlanContext
 from paceline.job import settings
 from paceline.job.errors import UsageError
 from paceline.job.load import load
@@ -120,5 +120,5 @@ def submit(job: Job) -> Run:
     if not isinstance(job, Job):
         raise UsageError("submit() takes a Job. Write submit(Job(...)).")
     spec = replace(job._spec, detach=True)
-    context = Context(store.new_id(), {}, job._origins)
+    context = PlanContext(store.new_id(), {}, job._origins)
     return Run(submission.submit(spec, context, lambda text: warnings.warn(text, stacklevel=5)).id)

@@ -42,7 +42,7 @@ class Placement(NamedTuple):
         return {name: value for name, value in self._asdict().items() if name != "hosts"}
 
 
-class Context(NamedTuple):
+class PlanContext(NamedTuple):
     """What a plan depends on besides the job."""
 
     run_id: str
@@ -61,7 +61,7 @@ class Context(NamedTuple):
     """The runs that `paceline restart` continues with this one."""
 
 
-JobLoader = Callable[[], tuple["Job", Context]]
+JobLoader = Callable[[], tuple["Job", PlanContext]]
 """Gives a run's job again. That takes a tenth of a second, which a local restart must not."""
 
 
@@ -131,13 +131,13 @@ class Backend(Protocol):
     keeps_outputs: bool
     """The default output folder lies inside the run, and outlives the job."""
 
-    def resolve_defaults(self, job: Job, context: Context) -> Job:
+    def resolve_defaults(self, job: Job, context: PlanContext) -> Job:
         """Fill in the settings that only the platform can tell. A dry run does without."""
 
-    def plan(self, job: Job, context: Context) -> Plan:
+    def plan(self, job: Job, context: PlanContext) -> Plan:
         """Refuse with UsageError what cannot be honoured. Creates nothing."""
 
-    def preflight(self, job: Job, context: Context) -> Iterator[Finding]:
+    def preflight(self, job: Job, context: PlanContext) -> Iterator[Finding]:
         """Whether the job would be taken. Leaves nothing behind."""
 
     def submit(self, plan: Plan, attached: bool) -> None:

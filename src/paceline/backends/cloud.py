@@ -11,7 +11,7 @@ from paceline.agent.formats.agent_config import AgentConfig, PlatformConfig
 from paceline.agent.formats.commands import Command
 from paceline.agent.formats.revision import Revision
 from paceline.backends import planning, reassembly
-from paceline.backends.base import Context, JobLoader, NoExecError
+from paceline.backends.base import JobLoader, NoExecError, PlanContext
 from paceline.backends.remote import Observation, Remote, UnreachableError
 from paceline.job.errors import UsageError
 
@@ -37,7 +37,7 @@ def require(job: Job, needed: dict[str, str]) -> None:
 
 
 def config_for(
-    job: Job, context: Context, platform_config: PlatformConfig, output_dir: str
+    job: Job, context: PlanContext, platform_config: PlatformConfig, output_dir: str
 ) -> AgentConfig:
     planning.refuse_a_hold(job, context)
     # These platforms send SIGTERM to stop a job, and tell of a preemption themselves.
@@ -46,7 +46,7 @@ def config_for(
     return planning.config_in_image(job, context, platform_config, output_dir)._replace(port=port)
 
 
-def archive(job: Job, context: Context, config: AgentConfig) -> bytes:
+def archive(job: Job, context: PlanContext, config: AgentConfig) -> bytes:
     """With the token and the secrets, so it is never stored here."""
     private = {"private.json": planning.private_file(job, context)}
     return planning.archive(planning.gather(job, context), context, config, private)
@@ -82,7 +82,7 @@ class Cloud(Remote):
             )
         if problem and not whole:
             text = f"{problem} The next command that looks at this run tries again"
-            self.journal.warn(text, key="logs")
+            self.platform_log.warn(text, key="logs")
             return seen._replace(has_all_logs=False)
         reassembly.add(self.folder, (), final=True)
         return seen

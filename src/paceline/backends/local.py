@@ -20,7 +20,7 @@ from paceline.agent.formats.commands import BY_SIGNAL, ENDING_SIGNALS, Command
 from paceline.agent.formats.revision import Revision
 from paceline.agent.system import results
 from paceline.backends import local_folder
-from paceline.backends.base import Context, Finding, JobLoader, Logs, Placement, Plan
+from paceline.backends.base import Finding, JobLoader, Logs, Placement, Plan, PlanContext
 from paceline.backends.local_logs import LocalLogs
 from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError, quote
@@ -56,17 +56,17 @@ class Local:
         self._pipes: dict[str, int] = {}
         self._started: list[subprocess.Popen[bytes]] = []
 
-    def resolve_defaults(self, job: Job, context: Context) -> Job:
+    def resolve_defaults(self, job: Job, context: PlanContext) -> Job:
         return job
 
-    def plan(self, job: Job, context: Context) -> Plan:
+    def plan(self, job: Job, context: PlanContext) -> Plan:
         from paceline.backends.local_plan import plan
 
         nodes = plan(job, context, self._folder)
         requests = [config.to_json() for config in nodes]
         return Plan(requests, nodes[0].output_dir, secrets=job.secret_values)
 
-    def preflight(self, job: Job, context: Context) -> Iterator[Finding]:
+    def preflight(self, job: Job, context: PlanContext) -> Iterator[Finding]:
         try:
             self.plan(job, context)
         except UsageError as error:

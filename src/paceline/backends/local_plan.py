@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from paceline.agent.formats.agent_config import AgentConfig
 from paceline.agent.system import devices, network
 from paceline.backends import local_checks, planning
-from paceline.backends.base import Context, Placement
+from paceline.backends.base import Placement, PlanContext
 from paceline.backends.run_folder import RunFolder
 from paceline.job import detection
 from paceline.job.errors import UsageError
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _MOST_LOCAL_NODES = 64
 
 
-def plan(job: Job, context: Context, folder: RunFolder) -> list[AgentConfig]:
+def plan(job: Job, context: PlanContext, folder: RunFolder) -> list[AgentConfig]:
     origins = context.origins
     planning.check_options(job, context, ())
     remedy = "Choose another back end with --on, or keep such options in a target."
@@ -64,7 +64,7 @@ def plan(job: Job, context: Context, folder: RunFolder) -> list[AgentConfig]:
     ]
 
 
-def _check_size(job: Job, context: Context) -> None:
+def _check_size(job: Job, context: PlanContext) -> None:
     if job.nodes.max > _MOST_LOCAL_NODES:
         problem = f"one machine runs {_MOST_LOCAL_NODES} nodes at most."
         raise UsageError(
@@ -86,7 +86,7 @@ def _divide_devices(job: Job, where: str) -> list[dict[str, str]]:
     return [{found.variable: ",".join(found.ids[bounds[n] : bounds[n + 1]])} for n in range(nodes)]
 
 
-def _output_dir(job: Job, context: Context, folder: RunFolder) -> str:
+def _output_dir(job: Job, context: PlanContext, folder: RunFolder) -> str:
     place, where = context.placement, context.origins.get("output_dir", "")
     if job.output_dir is None and place and job.nodes.max > 1:
         # Each node has a run of its own, but all of them, and a replacement, need one folder.

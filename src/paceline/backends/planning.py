@@ -19,7 +19,7 @@ from paceline.agent.formats.agent_config import (
     AgentConfig,
     PlatformConfig,
 )
-from paceline.backends.base import Context
+from paceline.backends.base import PlanContext
 from paceline.job.errors import UsageError, quote, suggest
 from paceline.job.files import nearest_existing
 from paceline.job.options import Mark, marked
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 CODE_LIMIT = 256 << 20
 
 
-def config_for(job: Job, context: Context, choice: Choice, python: str | None) -> AgentConfig:
+def config_for(job: Job, context: PlanContext, choice: Choice, python: str | None) -> AgentConfig:
     """For a job of one node, with its files beside the config."""
     for name in () if context.dry else job.secret:
         if name not in job.secret_values:
@@ -90,7 +90,7 @@ def config_for(job: Job, context: Context, choice: Choice, python: str | None) -
 
 
 def config_in_image(
-    job: Job, context: Context, platform_config: PlatformConfig, output_dir: str
+    job: Job, context: PlanContext, platform_config: PlatformConfig, output_dir: str
 ) -> AgentConfig:
     from paceline.job import detection
 
@@ -99,7 +99,7 @@ def config_in_image(
     return config._replace(platform_config=platform_config, output_dir=output_dir)
 
 
-def gather(job: Job, context: Context, limit: int = CODE_LIMIT) -> Bundle:
+def gather(job: Job, context: PlanContext, limit: int = CODE_LIMIT) -> Bundle:
     from paceline.job import bundle
 
     return bundle.gather(job, limit, context.origins, context.attachment)
@@ -107,7 +107,7 @@ def gather(job: Job, context: Context, limit: int = CODE_LIMIT) -> Bundle:
 
 def archive(
     code: Bundle,
-    context: Context,
+    context: PlanContext,
     config: AgentConfig,
     files: Mapping[str, str],
     limit: int = CODE_LIMIT,
@@ -137,14 +137,14 @@ def python_in_image(job: Job) -> str:
     return job.python or "python3"
 
 
-def private_file(job: Job, context: Context) -> str:
+def private_file(job: Job, context: PlanContext) -> str:
     """The token and the secrets."""
     if context.dry:
         return json.dumps({name: f"<{name}>" for name in (TOKEN_VARIABLE, *job.secret)})
     return json.dumps({**job.secret_values, TOKEN_VARIABLE: os.urandom(16).hex()})
 
 
-def object_name(job: Job, context: Context) -> str:
+def object_name(job: Job, context: PlanContext) -> str:
     """A DNS label of 39 characters at most, which leaves room for every platform's suffixes."""
     letters = unicodedata.normalize("NFKD", job.title).encode("ascii", "ignore").decode().lower()
     words = "-".join(re.findall(r"[a-z0-9]+", letters))
@@ -152,7 +152,7 @@ def object_name(job: Job, context: Context) -> str:
     return f"{stem}-{context.run_id.lower().replace('_', '-')}"
 
 
-def check_options(job: Job, context: Context, known: Collection[str]) -> None:
+def check_options(job: Job, context: PlanContext, known: Collection[str]) -> None:
     """See `known_settings` for the keys that end in `.NAME`."""
     prefixes = tuple(key.removesuffix("NAME") for key in known if key.endswith(".NAME"))
     for key in job.option:
@@ -166,7 +166,7 @@ def check_options(job: Job, context: Context, known: Collection[str]) -> None:
             raise UsageError(problem, context.origins["option"], remedy=hint)
 
 
-def refuse(job: Job, context: Context, names: Iterable[str], remedy: str) -> None:
+def refuse(job: Job, context: PlanContext, names: Iterable[str], remedy: str) -> None:
     for name in names:
         if getattr(job, name):
             raise UsageError(
@@ -174,7 +174,7 @@ def refuse(job: Job, context: Context, names: Iterable[str], remedy: str) -> Non
             )
 
 
-def refuse_a_hold(job: Job, context: Context) -> None:
+def refuse_a_hold(job: Job, context: PlanContext) -> None:
     remedy = "It has no way into a running node, so no edit could reach it. Drop the option."
     refuse(job, context, ["hold"], remedy)
 

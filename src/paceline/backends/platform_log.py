@@ -40,7 +40,7 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
         yield held
 
 
-class Journal:
+class PlatformLog:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._own = folder.platform_events
@@ -115,7 +115,7 @@ class Journal:
                         self._attempt = max(self._attempt, event.attempt)
                     elif isinstance(event, events.NodeDropped):
                         self._dropped.setdefault(event.machine, set()).add(event.name)
-                    elif isinstance(event, events.Saving):
+                    elif isinstance(event, events.SaveUnderWay):
                         until = time.monotonic() + event.seconds
                         self._saving_until = max(self._saving_until, until)
                 self._decoders[path] = (decoder, file.tell())

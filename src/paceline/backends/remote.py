@@ -20,16 +20,16 @@ from paceline.agent.formats.revision import Revision
 from paceline.agent.system import results
 from paceline.backends import revising
 from paceline.backends.base import (
-    Context,
     Finding,
     JobLoader,
     LeftBehindError,
     Logs,
     Placement,
     Plan,
+    PlanContext,
 )
 from paceline.backends.local_logs import LocalLogs
-from paceline.backends.platform_log import ENDING, Journal, locked
+from paceline.backends.platform_log import ENDING, PlatformLog, locked
 from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError
 from paceline.job.files import read_json, write_json
@@ -63,7 +63,7 @@ class Remote(abc.ABC):
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self.journal = Journal(folder)
+        self.platform_log = PlatformLog(folder)
         self.state = "pending"
         self.following = False
         """This process has looked before, so it is likely to look again."""
@@ -72,14 +72,14 @@ class Remote(abc.ABC):
         self._failures = 0
         self._had_verdict = self._submitted = self._has_seen_the_end = False
 
-    def resolve_defaults(self, job: Job, context: Context) -> Job:
+    def resolve_defaults(self, job: Job, context: PlanContext) -> Job:
         return job
 
     @abc.abstractmethod
-    def plan(self, job: Job, context: Context) -> Plan:
+    def plan(self, job: Job, context: PlanContext) -> Plan:
         """Build the requests, and refuse with UsageError what cannot be done. Create nothing."""
 
-    def preflight(self, job: Job, context: Context) -> Iterator[Finding]:
+    def preflight(self, job: Job, context: PlanContext) -> Iterator[Finding]:
         check = "settings"
         try:
             plan = self.plan(self.resolve_defaults(job, context), context)
@@ -172,7 +172,7 @@ class Remote(abc.ABC):
             return True
         if not self.handle:
             return False
-        has_verdict = self.journal.verdict is not None
+        has_verdict = self.platform_log.verdict is not None
         if has_verdict and not self._had_verdict and not self._failures:
             self._hurry()
         self._had_verdict = has_verdict
@@ -194,7 +194,7 @@ class Remote(abc.ABC):
                 self.send_command(Command.STOP_AT_ONCE if at_once else Command.STOP)
                 due = time.monotonic() + (0 if at_once else self.handle["grace"])
                 while self.active():
-                    due = due if at_once else max(due, self.journal.saving_until)
+                    due = due if at_once else max(due, self.platform_log.saving_until)
                     if time.monotonic() > due + _STOP_MARGIN:
                         break
                     time.sleep(0.1)
@@ -241,7 +241,7 @@ class Remote(abc.ABC):
         self._has_seen_the_end = True
         with contextlib.suppress(UsageError, OSError):
             seen = self.observe()
-            self.journal.withdraw_its_ending()
+            self.platform_log.withdraw_its_ending()
             if seen.has_all_logs and seen.state not in ("pending", "running"):
                 missing.unlink()
 
@@ -278,7 +278,7 @@ class Remote(abc.ABC):
             self._failures += 1
             pause = min(self.shortest_pause * 2 ** min(self._failures, 30), self.longest_back_off)
             self._due = time.monotonic() + pause
-            self.journal.add(events.PlatformContact(problem=str(error)))
+            self.platform_log.add(events.PlatformContact(problem=str(error)))
             return True
         self._failures = 0
         return self._note(seen)
@@ -290,12 +290,12 @@ class Remote(abc.ABC):
             self.state, self._changed = seen.state, now
         pause = min(self.shortest_pause + (now - self._changed) / 10, self.longest_pause)
         self._due, self.following = now + pause, True
-        self.journal.add(events.PlatformContact(problem=""))
+        self.platform_log.add(events.PlatformContact(problem=""))
         if seen.state in ("pending", "running"):
-            if not self.journal.verdict:
-                self.journal.add(events.PlatformState(state=seen.state, text=seen.detail))
+            if not self.platform_log.verdict:
+                self.platform_log.add(events.PlatformState(state=seen.state, text=seen.detail))
             return True
-        if not self.journal.verdict:
+        if not self.platform_log.verdict:
             self._decide(seen)
         self._has_seen_the_end = True
         with contextlib.suppress(OSError):
@@ -314,7 +314,7 @@ class Remote(abc.ABC):
             self.report(seen.kind, reason, ENDING, seen.output)
             reason = ""
         code = {"succeeded": 0, "stopped": TERMINATED}.get(state, 1)
-        self.journal.add(events.JobEnded(state=state, exit_code=code, reason=reason))
+        self.platform_log.add(events.JobEnded(state=state, exit_code=code, reason=reason))
 
     def last_lines_of(self, path: Path) -> str:
         """Of the file in the run's folder to which a scheduler writes the job's own output."""
@@ -330,13 +330,13 @@ class Remote(abc.ABC):
 
     def report(self, kind: str, message: str, key: str, output: str = "") -> None:
         """A failure that no agent could tell of."""
-        self.journal.add(
+        self.platform_log.add(
             events.Failure(
                 key=key,
                 kind=kind,
                 rank=None,
                 node=None,
-                attempt=self.journal.attempt,
+                attempt=self.platform_log.attempt,
                 message=message,
                 traceback=output,
             )

@@ -10,8 +10,8 @@ from paceline.agent.formats import codec
 from paceline.agent.formats.revision import File, Revision
 from paceline.agent.system import code_folder, digests, revisions
 from paceline.agent.system.code_folder import CodeFolder, LeftAlone
-from paceline.backends.base import Context
-from paceline.backends.platform_log import Journal, locked
+from paceline.backends.base import PlanContext
+from paceline.backends.platform_log import PlatformLog, locked
 from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError
 from paceline.job.files import read_json, write_json, write_whole
@@ -24,7 +24,7 @@ _FORMAT = 1
 _LIMIT = 64 << 20
 
 
-class Home(NamedTuple):
+class CodeHome(NamedTuple):
     """The run whose code folder a run works in: itself, or the first of those that it continues."""
 
     id: str
@@ -42,7 +42,7 @@ def id_of_the_home(folder: RunFolder) -> str:
     return str(read_json(folder.handle).get("code_in") or folder.id)
 
 
-def home_of(folder: RunFolder) -> Home | None:
+def home_of(folder: RunFolder) -> CodeHome | None:
     """None if that run has been removed, or has no list of its files."""
     home = folder.of_run(id_of_the_home(folder))
     stored = read_json(home.sent_code)
@@ -52,10 +52,10 @@ def home_of(folder: RunFolder) -> Home | None:
     if "revised" not in stored:  # an earlier release noted nothing on the nodes
         last = revisions.read(str(home.revision))
         submitted |= {x.name: digests.of_file(x.mode, x.contents) for x in last.files}
-    return Home(home.id, submitted, stored.get("time") or home.sent_code.stat().st_mtime)
+    return CodeHome(home.id, submitted, stored.get("time") or home.sent_code.stat().st_mtime)
 
 
-def inherited(code: Bundle, context: Context, folder: RunFolder) -> dict[str, str]:
+def inherited(code: Bundle, context: PlanContext, folder: RunFolder) -> dict[str, str]:
     """For the handle of a new run, where the nodes' disks outlast the job."""
     if not (context.continues and code.workdir) or context.attachment:
         return {}
@@ -85,10 +85,12 @@ def report(left: LeftAlone, path: str, folder: RunFolder) -> None:
     """Of the code folder at `path`, which a new run has taken over."""
     _send_from_now_on(left.not_replaced, folder)  # the user may yet delete the job's
     for text in left.warnings(path):
-        Journal(folder).warn(text, key=digests.of_value(text))
+        PlatformLog(folder).warn(text, key=digests.of_value(text))
 
 
-def with_the_changes(revision: Revision, job: Job, context: Context, folder: RunFolder) -> Revision:
+def with_the_changes(
+    revision: Revision, job: Job, context: PlanContext, folder: RunFolder
+) -> Revision:
     from paceline.backends import planning
 
     stored, home = read_json(folder.sent_code), home_of(folder)

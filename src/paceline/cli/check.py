@@ -21,7 +21,7 @@ from paceline.cli.options import (
 from paceline.job.errors import UsageError, quote
 
 if TYPE_CHECKING:
-    from paceline.runs.measuring.checking import Outcome
+    from paceline.runs.measuring.checking import CheckOutcome
     from paceline.runs.measuring.trials import Subject
 
 
@@ -92,7 +92,7 @@ def check(
         raise UsageError("that is the baseline's file. Name another.", "--junit")
     results = None if junit is None else Destination(junit, "--junit")
     # Until there is an outcome, so that the last check's cannot pass for this one's.
-    outcome = checking.Outcome([], None, [], "the check was refused or interrupted")
+    outcome = checking.CheckOutcome([], None, [], "the check was refused or interrupted")
     name = Path(file).stem
     try:
         subject = _subject(Path(file), flags, hardware)
@@ -126,7 +126,7 @@ def _subject(file: Path, flags: dict[str, Any], hardware: str | None) -> Subject
     return Subject(job, settings.origins(found))
 
 
-def _conduct(subject: Subject, path: Path, recordings: int) -> Outcome:
+def _conduct(subject: Subject, path: Path, recordings: int) -> CheckOutcome:
     from paceline.cli.console import Console
     from paceline.cli.destination import Destination
     from paceline.runs.measuring import checking
@@ -140,7 +140,7 @@ def _conduct(subject: Subject, path: Path, recordings: int) -> Outcome:
     return checking.record(subject, path, recordings, tell)
 
 
-def _show_outcome(outcome: Outcome, recorded: Path | None) -> None:
+def _show_outcome(outcome: CheckOutcome, recorded: Path | None) -> None:
     from paceline.cli.console import colour, print_table
     from paceline.runs.narration import figure, plain
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from paceline import backends
 from paceline.agent.formats.commands import PASSED_ON, Command
-from paceline.backends.base import Context, Placement
+from paceline.backends.base import Placement, PlanContext
 from paceline.cli.console import Console, print_json, terminal_columns
 from paceline.cli.follow import Labeller, show
 from paceline.job.errors import UsageError
@@ -33,12 +33,14 @@ _READERS_TIME = 1.0
 
 def prepare(
     flags: Settings, file: Path | None, defaults: Settings | None = None
-) -> tuple[Job, Context]:
+) -> tuple[Job, PlanContext]:
     job, settings = load(flags, file, backends.NAMES, defaults)
-    return job, Context(store.new_id(), {} if job.detach else terminal_columns(), origins(settings))
+    return job, PlanContext(
+        store.new_id(), {} if job.detach else terminal_columns(), origins(settings)
+    )
 
 
-def detach(job: Job, context: Context, as_json: bool) -> None:
+def detach(job: Job, context: PlanContext, as_json: bool) -> None:
     console = Console(live=False)
     started = submit(job, context, lambda text: console.remark(Remark("warning", text)))
     if as_json:
@@ -50,7 +52,7 @@ def detach(job: Job, context: Context, as_json: bool) -> None:
 
 def attend(
     job: Job,
-    context: Context,
+    context: PlanContext,
     labeller: Labeller,
     also_ending: Collection[int] = (),
     warnings: Iterable[str] = (),

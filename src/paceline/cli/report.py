@@ -41,10 +41,10 @@ def report(reference: str | None, output: str | None, as_json: bool) -> None:
         id, figures = path.stem, comparison.to_json
         draw: Callable[[], bytes] = partial(of_comparison.to_html, comparison)
     else:
-        from paceline.runs.report.of_run import Report
+        from paceline.runs.report.of_run import RunReport
 
         run = store.find(reference)
-        of_run = Report(run)
+        of_run = RunReport(run)
         id, figures, draw = run.id, of_run.to_json, of_run.to_html
     if output == "-":
         sys.stdout.buffer.write(draw())

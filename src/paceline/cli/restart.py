@@ -10,7 +10,7 @@ import click
 from paceline.cli.options import examples, run_argument
 
 if TYPE_CHECKING:
-    from paceline.backends.base import Context
+    from paceline.backends.base import PlanContext
     from paceline.job.spec import Job
     from paceline.runs.run import Run
 
@@ -85,7 +85,7 @@ def _restart_in_place(run: Run, arguments: list[str] | None) -> None:
         print(f"run {run.id} will start with the new code. It is waiting for: {awaited}")
 
 
-def _load_its_job(run: Run) -> tuple[Job, Context]:
+def _load_its_job(run: Run) -> tuple[Job, PlanContext]:
     from paceline.cli.launch import prepare
     from paceline.runs import continuing
 

@@ -25,7 +25,7 @@ from paceline.job.options import OUTPUT
 
 if TYPE_CHECKING:
     from paceline.agent.platforms import NodeLocation
-    from paceline.backends.base import Context
+    from paceline.backends.base import PlanContext
     from paceline.job.spec import Job
 
 _RUN_EXAMPLES = examples(
@@ -74,7 +74,7 @@ def run(file: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
         start(*_after_a_kill(job, context), as_json)
 
 
-def _after_a_kill(job: Job, context: Context) -> tuple[Job, Context]:
+def _after_a_kill(job: Job, context: PlanContext) -> tuple[Job, PlanContext]:
     """Each run has an output folder of its own, where the same line would not find its state."""
     from paceline.cli.console import Console
     from paceline.runs.narration import Remark
@@ -184,7 +184,7 @@ def _site() -> NodeLocation | None:
         raise UsageError(problem) from None
 
 
-def start(job: Job, context: Context, as_json: bool) -> None:
+def start(job: Job, context: PlanContext, as_json: bool) -> None:
     from paceline.cli.follow import by_rank
     from paceline.cli.launch import attend, detach
 

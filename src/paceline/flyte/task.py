@@ -16,7 +16,7 @@ from flytekit.core.base_task import IgnoreOutputs
 from flytekit.exceptions.user import FlyteRecoverableException
 from flytekit.tools.module_loader import add_sys_path
 
-from paceline.agent.formats.reports import Kind
+from paceline.agent.formats.reports import FailureKind
 from paceline.api.calling import ElsewhereError, call_as, say
 from paceline.api.jobs import JobFailedError
 from paceline.backends.base import Placement
@@ -24,7 +24,11 @@ from paceline.flyte import pods, request, worker
 from paceline.flyte.config import Distributed
 from paceline.flyte.home import Home
 
-_NOT_THE_TASKS_FAULT = (Kind.NODE_LOST.value, Kind.PREEMPTED.value, Kind.HARDWARE.value)
+_NOT_THE_TASKS_FAULT = (
+    FailureKind.NODE_LOST.value,
+    FailureKind.PREEMPTED.value,
+    FailureKind.HARDWARE.value,
+)
 
 
 class DistributedTask(PythonFunctionTask):  # type: ignore[misc]

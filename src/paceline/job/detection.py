@@ -81,7 +81,7 @@ def settle(job: Job, env: Mapping[str, str]) -> Choice:
     if job.framework in ("auto", "jax"):
         reader = _read_all(job.command, not job.no_python, env)
         if job.framework == "auto":
-            choice = _sample_all_memory(reader, job.command[1:])
+            choice = _choose_framework(reader, job.command[1:])
         if choice.framework == "jax" and reader.handles_preemption:
             choice = choice._replace(variables={_PREEMPTION: env.get(_PREEMPTION, "true")})
     return choice
@@ -110,7 +110,7 @@ def _read_all(command: Sequence[str], is_python: bool, env: Mapping[str, str]) -
     return reader
 
 
-def _sample_all_memory(reader: _Reader, arguments: Sequence[str]) -> Choice:
+def _choose_framework(reader: _Reader, arguments: Sequence[str]) -> Choice:
     def weight(sign: _Sign) -> tuple[bool, bool, int, bool]:
         framework = _BY_PACKAGE.get(sign.package, "torch")
         # As in `--horovod`, for a script that can train in either way.

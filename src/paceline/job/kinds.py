@@ -18,7 +18,7 @@ _NESTED = {**_MAPPING, "additionalProperties": True}
 _TIME = r"[\d.]+|([\d.]+ ?(ms|[dhms]) ?)+|(\d+-)?\d+:[0-5]\d:[0-5]\d"
 
 
-class Kind(NamedTuple):
+class ValueKind(NamedTuple):
     read: Callable[[object], Any]
     """Raises ValueError with the remedy."""
     metavar: str
@@ -39,26 +39,26 @@ def _word(value: object) -> str:
     return values.text(value).strip().lower()
 
 
-def text(metavar: str) -> Kind:
-    return Kind(values.filled, metavar)
+def text(metavar: str) -> ValueKind:
+    return ValueKind(values.filled, metavar)
 
 
-def path(metavar: str) -> Kind:
-    return Kind(values.filled, metavar, is_path=True)
+def path(metavar: str) -> ValueKind:
+    return ValueKind(values.filled, metavar, is_path=True)
 
 
-def one_of(known: tuple[str, ...], noun: str) -> Kind:
-    return Kind(values.one_of(known, noun), "NAME", {"enum": [*known, None]}, known)
+def one_of(known: tuple[str, ...], noun: str) -> ValueKind:
+    return ValueKind(values.one_of(known, noun), "NAME", {"enum": [*known, None]}, known)
 
 
-def count_or_auto(letter: str, least: int, most: int) -> Kind:
+def count_or_auto(letter: str, least: int, most: int) -> ValueKind:
     def read(value: object) -> int | str:
         return "auto" if _word(value) == "auto" else values.count(value, least, most, ", or auto")
 
-    return Kind(read, f"{letter}|auto", _number_or(r"\d+|auto", least=least), ("auto",))
+    return ValueKind(read, f"{letter}|auto", _number_or(r"\d+|auto", least=least), ("auto",))
 
 
-def duration(*words: str, may_be_zero: bool = False) -> Kind:
+def duration(*words: str, may_be_zero: bool = False) -> ValueKind:
     """In seconds. The words may be `off`, which is read as None, and `auto`."""
 
     def read(value: object) -> float | str | None:
@@ -69,7 +69,7 @@ def duration(*words: str, may_be_zero: bool = False) -> Kind:
         raise ValueError("the time must be above zero. Leave the option out for its default.")
 
     schema = _number_or("|".join((_TIME, *words)), "number")
-    return Kind(read, "T|auto" if "auto" in words else "T", schema, tuple(sorted(words)))
+    return ValueKind(read, "T|auto" if "auto" in words else "T", schema, tuple(sorted(words)))
 
 
 def _name(value: object) -> str:
@@ -93,23 +93,23 @@ def _command(value: object) -> tuple[str, ...]:
     return words
 
 
-SWITCH = Kind(
+SWITCH = ValueKind(
     values.switch, "", {"enum": [True, False, "true", "false", "yes", "no", "on", "off", None]}
 )
-COMMAND = Kind(_command, "", {"type": ["string", "array"], "items": _SCALAR, "minItems": 1})
-ARGUMENTS = Kind(values.words, "ARGS", _LIST)
-NAME = Kind(_name, "NAME")
-NODES = Kind(values.node_range, "N|MIN:MAX", _number_or(r"\d+(:\d+)?", least=1))
-RANKS = Kind(values.ranks, "0,3", _LIST)
-VARIABLES = Kind(values.variables, "K=V", _MAPPING, parts=values.variables)
-SECRETS = Kind(values.secret_names, "K", _LIST, parts=values.secret_names)
-SETTINGS = Kind(resources.options, "KEY=VALUE", _NESTED, parts=resources.options)
-CHECK_LIMITS = Kind(limits.read, "", _NESTED, parts=resources.options)
-IMAGE = Kind(_image, "IMAGE")
-GPUS = Kind(resources.gpus, "[TYPE:]N", _number_or(r"([\w./-]+:)?\d+"))
-CPUS = Kind(resources.cpus, "N", _number_or(r"[\d.]+", "number"))
-MEBIBYTES = Kind(
+COMMAND = ValueKind(_command, "", {"type": ["string", "array"], "items": _SCALAR, "minItems": 1})
+ARGUMENTS = ValueKind(values.words, "ARGS", _LIST)
+NAME = ValueKind(_name, "NAME")
+NODES = ValueKind(values.node_range, "N|MIN:MAX", _number_or(r"\d+(:\d+)?", least=1))
+RANKS = ValueKind(values.ranks, "0,3", _LIST)
+VARIABLES = ValueKind(values.variables, "K=V", _MAPPING, parts=values.variables)
+SECRETS = ValueKind(values.secret_names, "K", _LIST, parts=values.secret_names)
+SETTINGS = ValueKind(resources.options, "KEY=VALUE", _NESTED, parts=resources.options)
+CHECK_LIMITS = ValueKind(limits.read, "", _NESTED, parts=resources.options)
+IMAGE = ValueKind(_image, "IMAGE")
+GPUS = ValueKind(resources.gpus, "[TYPE:]N", _number_or(r"([\w./-]+:)?\d+"))
+CPUS = ValueKind(resources.cpus, "N", _number_or(r"[\d.]+", "number"))
+MEBIBYTES = ValueKind(
     resources.memory, "SIZE", {"type": ["string", "null"], "pattern": r"^[\d.]+ ?[MGTmgt]i?[Bb]?$"}
 )
-CODE = Kind(resources.code, "DIR|none", is_path=True)
-MOUNTS = Kind(resources.mounts, "SOURCE:PATH", _LIST, is_path=True, parts=resources.mounts)
+CODE = ValueKind(resources.code, "DIR|none", is_path=True)
+MOUNTS = ValueKind(resources.mounts, "SOURCE:PATH", _LIST, is_path=True, parts=resources.mounts)

@@ -41,7 +41,7 @@ class Mark(enum.Flag):
 
 
 class Option(NamedTuple):
-    kind: kinds.Kind
+    kind: kinds.ValueKind
     default: object
     """As a user would type it."""
     heading: str | None
@@ -55,7 +55,7 @@ class Option(NamedTuple):
 
 
 def _row(
-    kind: kinds.Kind,
+    kind: kinds.ValueKind,
     default: object,
     heading: str | None,
     help: str,

@@ -24,7 +24,7 @@ TEXT_LIMIT = 1 << 20
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
-class Node(NamedTuple):
+class YamlValue(NamedTuple):
     value: Any
     """Text, a list of nodes, or a mapping of text to nodes."""
     line: int
@@ -46,9 +46,9 @@ class _Builder:
     def __init__(self, path: Path, stream: Iterator[Any]) -> None:
         self._path = path
         self._stream = stream
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, YamlValue] = {}
 
-    def document(self) -> Node | None:
+    def document(self) -> YamlValue | None:
         found = None
         for event in self._stream:
             if isinstance(event, events.NodeEvent):
@@ -60,7 +60,7 @@ class _Builder:
                 found = found if node.null else node
         return found
 
-    def _node(self, event: Any, level: int) -> Node:
+    def _node(self, event: Any, level: int) -> YamlValue:
         line = event.start_mark.line + 1
         if level > DEPTH_LIMIT:
             raise self._too_deep(line)
@@ -73,15 +73,15 @@ class _Builder:
         if isinstance(event, events.ScalarEvent):
             null = not event.style and not event.tag and event.value in _NULLS
             text = event.value.replace("\a", "") if event.style == ">" else event.value
-            node = Node(text, line, 1, len(text), 1, null)
+            node = YamlValue(text, line, 1, len(text), 1, null)
         else:
             node = self._collection(isinstance(event, events.MappingStartEvent), line, level)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _collection(self, is_mapping: bool, line: int, level: int) -> Node:
-        members: list[Node] = []
+    def _collection(self, is_mapping: bool, line: int, level: int) -> YamlValue:
+        members: list[YamlValue] = []
         count, length, depth = 1, 0, 1
         while not isinstance(event := next(self._stream), events.CollectionEndEvent):
             member = self._node(event, level + 1)
@@ -96,11 +96,13 @@ class _Builder:
                 )
             if depth > DEPTH_LIMIT:
                 raise self._too_deep(member.line)
-        return Node(self._mapping(members) if is_mapping else members, line, count, length, depth)
+        return YamlValue(
+            self._mapping(members) if is_mapping else members, line, count, length, depth
+        )
 
-    def _mapping(self, members: list[Node]) -> dict[str, Node]:
-        merged: dict[str, Node] = {}
-        own: dict[str, Node] = {}
+    def _mapping(self, members: list[YamlValue]) -> dict[str, YamlValue]:
+        merged: dict[str, YamlValue] = {}
+        own: dict[str, YamlValue] = {}
         for key, value in zip(members[::2], members[1::2], strict=True):
             if not isinstance(key.value, str):
                 raise self._error("a key must be plain text. Put braces in quotes.", key.line)
@@ -124,7 +126,7 @@ class _Builder:
         return UsageError(problem, f"{self._path}:{line}")
 
 
-def parse(path: Path, data: bytes) -> Node | None:
+def parse(path: Path, data: bytes) -> YamlValue | None:
     """None if the file holds nothing."""
     try:
         return _Builder(path, YAML(typ="safe", pure=True).parse(data)).document()

@@ -23,7 +23,7 @@ def rate_since(before: PaceReading | None, pace: PaceReading) -> float | None:
     return float((pace.steps - steps) / (pace.last - since))
 
 
-class Hold(NamedTuple):
+class CurrentHold(NamedTuple):
     """The job has failed, and waits for `paceline restart`."""
 
     attempt: int
@@ -68,7 +68,7 @@ class History:
     """What keeps the agents from the next attempt."""
     account: StepAccount = field(default_factory=StepAccount)
     phases: RestartPhases = field(default_factory=RestartPhases)
-    hold: Hold | None = None
+    hold: CurrentHold | None = None
     revision: int = 0
     """How often the user has asked for a restart."""
     running_revision: int = 0
@@ -124,7 +124,7 @@ class History:
             and event.attempt >= self._next_attempt
             and not self.over
         ):
-            self.hold = Hold(event.attempt, event.time + event.seconds)
+            self.hold = CurrentHold(event.attempt, event.time + event.seconds)
             self.state, self.awaited = "held", ""
         elif isinstance(event, events.CodeRevised) and event.revision > self.revision:
             self.revision = event.revision

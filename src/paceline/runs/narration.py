@@ -14,7 +14,7 @@ from paceline.agent.formats.events import Event, Failure
 from paceline.agent.warm import explanation
 from paceline.runs.history import History
 from paceline.runs.metrics import QUALITY, nature
-from paceline.runs.restart_phases import PHASES, Restart
+from paceline.runs.restart_phases import PHASES, RestartTimes
 
 _CONTROL = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -62,7 +62,7 @@ def short_duration(seconds: float) -> str:
     return f"{seconds:.2f}s" if seconds < 10 else duration(seconds)
 
 
-def restart(restart: Restart) -> str:
+def restart(restart: RestartTimes) -> str:
     phases = (f"{PHASES[name]} {short_duration(x)}" for name, x in restart.seconds.items())
     return f"{short_duration(sum(restart.seconds.values()))}: {', '.join(phases)}"
 

@@ -18,7 +18,7 @@ PHASES = {
 """In their order, each with its name in words."""
 
 
-class Restart(NamedTuple):
+class RestartTimes(NamedTuple):
     attempt: int
     """The one that it began."""
     seconds: dict[str, float]
@@ -38,14 +38,14 @@ class RestartPhases:
             by_node = self._by_attempt.setdefault(event.attempt, {})
             by_node.setdefault(event.node, {}).update(event.seconds)
 
-    def all(self) -> list[Restart]:
+    def all(self) -> list[RestartTimes]:
         return [self._of(attempt) for attempt in sorted(self._by_attempt)]
 
-    def last(self) -> Restart | None:
+    def last(self) -> RestartTimes | None:
         return self._of(max(self._by_attempt)) if self._by_attempt else None
 
-    def _of(self, attempt: int) -> Restart:
+    def _of(self, attempt: int) -> RestartTimes:
         """As one node saw it, so that the phases add up: the first of those that saw the most."""
         by_node = self._by_attempt[attempt]
         seen = max((by_node[node] for node in sorted(by_node)), key=len)
-        return Restart(attempt, {name: seen[name] for name in PHASES if name in seen})
+        return RestartTimes(attempt, {name: seen[name] for name in PHASES if name in seen})

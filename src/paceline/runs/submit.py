@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from paceline import backends
 from paceline._version import __version__
-from paceline.backends.base import Context, LeftBehindError, Plan
+from paceline.backends.base import LeftBehindError, Plan, PlanContext
 from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError
 from paceline.job.files import write_json
@@ -27,16 +27,16 @@ if TYPE_CHECKING:
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-def plan(job: Job, context: Context) -> Plan:
+def plan(job: Job, context: PlanContext) -> Plan:
     return _plan_in(RunFolder(store.runs_folder() / context.run_id), job, context)
 
 
-def _plan_in(folder: RunFolder, job: Job, context: Context) -> Plan:
+def _plan_in(folder: RunFolder, job: Job, context: PlanContext) -> Plan:
     planned = backends.open_backend(job.on, folder).plan(job, context)
     return planned._replace(warnings=[*planned.warnings, *unsent.warnings(job)])
 
 
-def submit(job: Job, context: Context, warn: Callable[[str], None]) -> Run:
+def submit(job: Job, context: PlanContext, warn: Callable[[str], None]) -> Run:
     home = store.runs_folder()
     backend = backends.open_backend(job.on, RunFolder(home / context.run_id))
     job = backend.resolve_defaults(job, context)
@@ -62,7 +62,7 @@ def submit(job: Job, context: Context, warn: Callable[[str], None]) -> Run:
     raise UsageError(f"{problem}. Free some space, or set PACELINE_HOME.")
 
 
-def _submit_in(home: Path, job: Job, context: Context, warn: Callable[[str], None]) -> Run:
+def _submit_in(home: Path, job: Job, context: PlanContext, warn: Callable[[str], None]) -> Run:
     folder = RunFolder(home / context.run_id)
     planned = _plan_in(folder, job, context)
     if planned.delay:

@@ -8,12 +8,12 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from paceline.agent.decisions.coordinator import Coordinator
 from paceline.agent.decisions.hangs import Purpose, Timeouts, Watchdog
-from paceline.agent.decisions.policy import Limits
+from paceline.agent.decisions.policy import RestartLimits
 from paceline.agent.decisions.roster import Member
 from paceline.agent.decisions.rules import Rules
 from paceline.agent.formats import codec, protocol
 from paceline.agent.formats.protocol import JobCounters
-from paceline.agent.formats.reports import Kind, Report
+from paceline.agent.formats.reports import FailureKind, FailureReport
 
 
 class FakeNode:
@@ -36,7 +36,7 @@ class Job(RuleBasedStateMachine):
         hold=st.sampled_from([None, 30]),
     )
     def begin(self, least, more, budget, hold):
-        limits, self.revision = Limits(budget, hold=hold), 0
+        limits, self.revision = RestartLimits(budget, hold=hold), 0
         self.rules = Rules(least, least + more, limits, Timeouts(hang=10), join_timeout=50)
         self.rules = self.rules._replace(allows_takeover=False)  # see test_takeover
         self.now, self.nodes, self.events = 0.0, {}, []
@@ -106,7 +106,7 @@ class Job(RuleBasedStateMachine):
 
     def end_rank(self, id, kind, consequence=False):
         rank = self.nodes[id].unreported.pop()
-        self.send(id, Report(Kind(kind), rank=rank, consequence=consequence))
+        self.send(id, FailureReport(FailureKind(kind), rank=rank, consequence=consequence))
         self.deliver()
 
     @precondition(lambda self: len(self.nodes) < 7)

@@ -6,7 +6,14 @@ from hypothesis import strategies as st
 
 from paceline.agent.decisions import diagnosis
 from paceline.agent.decisions.diagnosis import Evidence
-from paceline.agent.formats.reports import Awaited, Clue, Kind, Position, RankSnapshot, Report
+from paceline.agent.formats.reports import (
+    Awaited,
+    Clue,
+    FailureKind,
+    FailureReport,
+    Position,
+    RankSnapshot,
+)
 from paceline.agent.formats.traffic import (
     JOINING,
     Call,
@@ -87,7 +94,7 @@ def test_the_gpu_that_never_began_the_kernel_is_named():
 def test_a_rank_that_came_only_after_the_timeout_is_named():
     call = Call("all_reduce", "0", number=4)
     ranks = [waiting(rank, call._replace(age=age)) for rank, age in enumerate([600, 0.1, 599])]
-    timeout = Report(Kind.EXCEPTION, 0, consequence=True, clue=Clue.TIMED_OUT)
+    timeout = FailureReport(FailureKind.EXCEPTION, 0, consequence=True, clue=Clue.TIMED_OUT)
     cause = diagnose(*ranks, reports=[timeout])
     assert cause.rank == 1 and "too late" in cause.message
 
@@ -116,18 +123,22 @@ def test_why_a_group_cannot_form(given, said, rank):
 
 
 def test_a_caught_exception_of_a_rank_that_only_waits_is_no_cause():
-    handling = Position(error=Report(Kind.EXCEPTION, message="no cache"), may_recover=True)
+    handling = Position(
+        error=FailureReport(FailureKind.EXCEPTION, message="no cache"), may_recover=True
+    )
     barrier = Call("barrier", "0", number=1)
     busy = RankSnapshot(0, traffic=Traffic(has_recorder=True))
     cause = diagnose(busy, *(waiting(rank, barrier, position=handling) for rank in (1, 2)))
-    assert (cause.kind, cause.rank) == (Kind.HANG, 0)
+    assert (cause.kind, cause.rank) == (FailureKind.HANG, 0)
 
 
 def test_a_rank_that_aborted_has_no_step_count_and_a_trainers_own_frames_tell_suspects_apart():
     call = Call("all_reduce", "0", number=9)
     ranks = {n: waiting(n, call, steps=16, position=Position(place="fit")) for n in (1, 2)}
     ranks[0] = RankSnapshot(0, position=Position(place="fit", within="log > sync"))
-    aborted = Report(Kind.SIGNAL, 0, message="SIGABRT", consequence=True, clue=Clue.CALLS_DIFFER)
+    aborted = FailureReport(
+        FailureKind.SIGNAL, 0, message="SIGABRT", consequence=True, clue=Clue.CALLS_DIFFER
+    )
     cause = diagnosis.of_consequences(Evidence(3, ranks, {0: aborted}))
     assert "steps" not in cause.message and "Rank 0 waits" not in cause.message
     assert cause.suspects[0].message == "is in fit, within log > sync"
@@ -135,7 +146,7 @@ def test_a_rank_that_aborted_has_no_step_count_and_a_trainers_own_frames_tell_su
 
 def test_a_finished_job_names_what_holds_it():
     held = Position(place="_shutdown (threading.py:1)", awaited=Awaited("its thread 'uploader'"))
-    cause = diagnose(RankSnapshot(0, position=held), reports=[Report(Kind.DONE, 0)])
+    cause = diagnose(RankSnapshot(0, position=held), reports=[FailureReport(FailureKind.DONE, 0)])
     assert "has finished, but rank 0 cannot exit" in cause.message and "uploader" in cause.message
 
 

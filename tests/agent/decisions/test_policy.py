@@ -4,21 +4,23 @@ import pytest
 
 from paceline.agent.decisions import policy, progress
 from paceline.agent.decisions.hangs import Purpose, Timeouts, Watchdog
-from paceline.agent.decisions.policy import BlamedNode, Finish, Limits, Outcome
+from paceline.agent.decisions.policy import BlamedNode, Finish, Outcome, RestartLimits
 from paceline.agent.decisions.progress import Progress
-from paceline.agent.formats.memory import Memory, Work
-from paceline.agent.formats.reports import Clue, Kind, Report
+from paceline.agent.formats.memory import AttemptProgress, RestartHistory
+from paceline.agent.formats.reports import Clue, FailureKind, FailureReport
 
-AUTO = Limits(None)
-TYPO = Report(Kind.EXCEPTION, message="KeyError: 'lr'")
-KILL, LOSS = Report(Kind.SIGNAL, exit_code=137), Report(Kind.NODE_LOST)
-ECC = Report(Kind.HARDWARE, message="met a hardware fault on GPU 0 of a: uncorrectable ECC error")
+AUTO = RestartLimits(None)
+TYPO = FailureReport(FailureKind.EXCEPTION, message="KeyError: 'lr'")
+KILL, LOSS = FailureReport(FailureKind.SIGNAL, exit_code=137), FailureReport(FailureKind.NODE_LOST)
+ECC = FailureReport(
+    FailureKind.HARDWARE, message="met a hardware fault on GPU 0 of a: uncorrectable ECC error"
+)
 SPARE = BlamedNode("a", is_dispensable=True)
 
 
 def decisions(outcomes, limits=AUTO):
     """Up to the first that ends the job."""
-    found, memory, restarts = [], Memory(), 0
+    found, memory, restarts = [], RestartHistory(), 0
     for outcome in outcomes:
         decision, memory = policy.decide(outcome, limits, restarts, memory)
         found.append(decision)
@@ -47,7 +49,7 @@ def decisions(outcomes, limits=AUTO):
     ],
 )
 def test_the_policy_says_why(outcome, restarts, stop, expected):
-    decision, _ = policy.decide(outcome, Limits(1), restarts, Memory(), stop)
+    decision, _ = policy.decide(outcome, RestartLimits(1), restarts, RestartHistory(), stop)
     assert decision[: len(expected)] == expected
 
 
@@ -66,19 +68,21 @@ def test_new_progress_restarts_at_once_and_for_ever():
 
 
 def test_kills_and_the_scripts_own_failures_are_counted_apart():
-    found = decisions([Outcome(KILL)] * 9 + [Outcome(TYPO), Outcome(KILL)] * 2, Limits(99))
+    found = decisions([Outcome(KILL)] * 9 + [Outcome(TYPO), Outcome(KILL)] * 2, RestartLimits(99))
     assert [restart.wait for restart in found[9:]] == [0, 0, 2, 2]
 
 
 def test_a_given_delay_is_kept():
-    assert {x.wait for x in decisions([Outcome(TYPO)] * 5, Limits(9, restart_delay=0.5))} == {0.5}
+    assert {
+        x.wait for x in decisions([Outcome(TYPO)] * 5, RestartLimits(9, restart_delay=0.5))
+    } == {0.5}
 
 
 def test_restarts_that_spend_none_have_a_bound():
-    *restarts, end = decisions([Outcome(LOSS)] * 99, Limits(0))
+    *restarts, end = decisions([Outcome(LOSS)] * 99, RestartLimits(0))
     assert [restart.wait for restart in restarts[:5]] == [0, 0, 0, 2, 4]
     assert (len(restarts), end.state) == (9, "failed")
-    assert len(decisions([Outcome(LOSS, progress=Progress.NEW)] * 99, Limits(0))) == 99
+    assert len(decisions([Outcome(LOSS, progress=Progress.NEW)] * 99, RestartLimits(0))) == 99
 
 
 @pytest.mark.parametrize(
@@ -94,7 +98,7 @@ def test_restarts_that_spend_none_have_a_bound():
     ],
 )
 def test_when_a_node_is_dropped(cause, node, after):
-    found = decisions([Outcome(cause, node=node)] * 5, Limits(9))
+    found = decisions([Outcome(cause, node=node)] * 5, RestartLimits(9))
     first = next((times for times, decision in enumerate(found, 1) if decision.drop), None)
     assert first == after
     assert after is None or not found[after - 1].spends_a_restart
@@ -102,17 +106,17 @@ def test_when_a_node_is_dropped(cause, node, after):
 
 def test_a_failure_that_follows_the_rank_to_another_node_drops_no_second_one():
     outcomes = [Outcome(TYPO, node=SPARE._replace(id=id)) for id in "aaabbbb"]
-    assert [bool(x.drop) for x in decisions(outcomes, Limits(9))].count(True) == 1
+    assert [bool(x.drop) for x in decisions(outcomes, RestartLimits(9))].count(True) == 1
 
 
 def test_a_requeue_for_a_hardware_fault_spends_a_restart():
     outcome = Outcome(ECC, node=BlamedNode("a", is_replaceable=True))
-    first, second = decisions([outcome] * 2, Limits(1))
+    first, second = decisions([outcome] * 2, RestartLimits(1))
     assert first.drop and first.spends_a_restart and second.state == "failed"
 
 
 def judged(*works, active_for=1):
-    found, memory = [], Memory()
+    found, memory = [], RestartHistory()
     for work in works:
         made, memory = progress.judge(work, active_for, memory)
         found.append(made.name)
@@ -121,13 +125,18 @@ def judged(*works, active_for=1):
 
 def test_what_counts_as_new_progress():
     def at(step, **more):
-        return Work(5, {"step": step, **more})
+        return AttemptProgress(5, {"step": step, **more})
 
     assert judged(at(5), at(10), at(10)) == "NEW NEW REPEATED"
     assert judged(at(90, epoch=1), at(5, epoch=2), at(9, epoch=2)) == "NEW NEW NEW"
-    assert judged(Work(5, {}, "a"), Work(5, {}, "b"), Work(5, {}, "b")) == "NEW NEW REPEATED"
-    assert judged(Work(), Work(0, {"step": 0})) == "NONE NONE"
-    assert judged(Work(), Work(), active_for=100) == "NEW NEW"
+    assert (
+        judged(
+            AttemptProgress(5, {}, "a"), AttemptProgress(5, {}, "b"), AttemptProgress(5, {}, "b")
+        )
+        == "NEW NEW REPEATED"
+    )
+    assert judged(AttemptProgress(), AttemptProgress(0, {"step": 0})) == "NONE NONE"
+    assert judged(AttemptProgress(), AttemptProgress(), active_for=100) == "NEW NEW"
 
 
 def test_a_learned_limit_outlasts_a_pause_that_it_has_seen():

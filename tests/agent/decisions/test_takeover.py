@@ -9,18 +9,18 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from paceline.agent.decisions import quorum
 from paceline.agent.decisions.coordinator import Coordinator
-from paceline.agent.decisions.policy import Limits
+from paceline.agent.decisions.policy import RestartLimits
 from paceline.agent.decisions.roster import Member
 from paceline.agent.decisions.rules import Rules
 from paceline.agent.decisions.succession import Join, Lead, Succession
 from paceline.agent.formats import protocol
 from paceline.agent.formats.electors import Address, Role, Standing
-from paceline.agent.formats.reports import Kind, Report
+from paceline.agent.formats.reports import FailureKind, FailureReport
 
 TIMEOUT, BEAT, TIME_TO_STOP = 4.0, 0.5, 2.0
 PAUSES = st.sampled_from([9, 5, 2, 0.5, 0])
 CLOSED = "closed"
-CRASH = Report(Kind.SIGNAL, rank=0, exit_code=137)
+CRASH = FailureReport(FailureKind.SIGNAL, rank=0, exit_code=137)
 
 
 class Line:
@@ -59,7 +59,9 @@ class Takeover(RuleBasedStateMachine):
 
     @initialize(least=st.integers(1, 2), count=st.integers(2, 5), spares=st.integers(0, 2))
     def begin(self, least, count, spares):
-        self.rules = Rules(least, max(count - spares, least), Limits(10**6, 0), join_timeout=10**6)
+        self.rules = Rules(
+            least, max(count - spares, least), RestartLimits(10**6, 0), join_timeout=10**6
+        )
         self.now, self.nodes, self.numbers = 0.0, [], itertools.count()
         self.starts = []
         for _ in range(count):

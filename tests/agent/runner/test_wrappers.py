@@ -7,7 +7,7 @@ import pytest
 
 from paceline.agent.decisions import printed_errors
 from paceline.agent.formats.records import TRACEBACK_HEADING
-from paceline.agent.formats.reports import Kind, Report
+from paceline.agent.formats.reports import FailureKind, FailureReport
 
 TRAIN = """
 import logging, sys
@@ -103,7 +103,7 @@ def test_sigterm_may_find_the_script_in_an_except_block(box):
 
 
 def test_only_a_fresh_traceback_explains_an_exit():
-    report = Report(Kind.EXIT, message="exited with 1")
+    report = FailureReport(FailureKind.EXIT, message="exited with 1")
     error = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer"
     stderr = f'{TRACEBACK_HEADING}\n  File "train.py", line 1, in <module>\n{error}\n'
     assert printed_errors.explain(report, stderr, age=0.1).consequence

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from paceline.agent.formats.origin import Origin, Witness
 from paceline.agent.formats.snapshot_header import SnapshotHeader
 from paceline.agent.libraries.torch import packing
-from paceline.agent.libraries.torch.copying import Copier
+from paceline.agent.libraries.torch.copying import TensorCopier
 from paceline.agent.state import reach, resume
 from paceline.agent.state.cadence import FOR_A_LOOP, FOR_A_TRAINER, Cadence
 from paceline.agent.state.finding import OWN, Finder
@@ -148,7 +148,9 @@ TENSORS = st.builds(
 @given(st.lists(st.lists(TENSORS, max_size=5), min_size=3, max_size=3), st.integers(0, 3))
 def test_any_tensors_come_back_from_any_number_of_shares(tensors, shares):
     state = {"part": Captured(*tensors)}
-    packed = [Copier().pack(state, {"a": "b"}, share, shares) for share in range(max(shares, 1))]
+    packed = [
+        TensorCopier().pack(state, {"a": "b"}, share, shares) for share in range(max(shares, 1))
+    ]
     data = {}
     for share, each in enumerate(packed):
         data[share] = memoryview(bytearray(b"".join(map(bytes, each.as_bytes()))))

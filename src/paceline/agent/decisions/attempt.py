@@ -6,9 +6,9 @@ import signal
 from collections.abc import Iterable, Iterator
 
 from ..formats.electors import Address
-from ..formats.memory import Work
+from ..formats.memory import AttemptProgress
 from ..formats.protocol import Membership, Peer, Redo
-from ..formats.reports import TERMINATED, Clue, Kind, RankSnapshot, Report, StopMode
+from ..formats.reports import TERMINATED, Clue, FailureKind, FailureReport, RankSnapshot, StopMode
 from ..system import digests
 from . import blame, diagnosis
 from .code_versions import CodeVersions
@@ -39,8 +39,8 @@ class Attempt:
         self.stranded: set[str] = set()
         """The nodes whose workers, told to end, all sleep in a collective."""
         self.code = CodeVersions()
-        self.reports: dict[int, Report] = {}
-        self.cause: Report | None = None
+        self.reports: dict[int, FailureReport] = {}
+        self.cause: FailureReport | None = None
         self.stop_mode: StopMode | None = None
         """How its workers are being ended, once they are."""
         self.redo: Redo | None = None
@@ -50,8 +50,8 @@ class Attempt:
         """Until when an agent's own SIGTERM may yet explain the cause."""
         self.compare_by: float | None = None
         """Until when other nodes may yet fail in the same way."""
-        self.work = Work()
-        self.unfit_nodes: dict[str, Report] = {}
+        self.work = AttemptProgress()
+        self.unfit_nodes: dict[str, FailureReport] = {}
         self.is_checked = False
         """The blamed node has been asked to check its health."""
         self.guess_at: float | None = None
@@ -60,7 +60,7 @@ class Attempt:
         self._last_seen: dict[int, RankSnapshot] = {}
         self._timed_out: set[int] = set()
         self._guessed = False
-        self._done: list[Report] = []
+        self._done: list[FailureReport] = []
         self._rendezvous = blame.Rendezvous()
 
     @property
@@ -77,7 +77,7 @@ class Attempt:
         return self.nodes[cause.node]
 
     @property
-    def unfit(self) -> Report | None:
+    def unfit(self) -> FailureReport | None:
         """Why the blamed node cannot run workers, if it has said so."""
         return self.unfit_nodes.get(self.blamed or "")
 
@@ -90,7 +90,7 @@ class Attempt:
         failed = (x for x in self.reports.values() if x.kind is cause.kind and x.node != cause.node)
         return any(signature(report) == same for report in failed)
 
-    def is_unfit(self, member: Member, report: Report) -> None:
+    def is_unfit(self, member: Member, report: FailureReport) -> None:
         self.unfit_nodes.setdefault(member.id, report)
         self.settle(report)
 
@@ -137,7 +137,7 @@ class Attempt:
         cause = self.cause
         if cause is None or cause.kind in FREE_KINDS:
             return False
-        return cause.exit_code == TERMINATED or cause.kind is Kind.EARLY_EXIT
+        return cause.exit_code == TERMINATED or cause.kind is FailureKind.EARLY_EXIT
 
     @property
     def ranks_wait_to_meet(self) -> bool:
@@ -149,17 +149,17 @@ class Attempt:
             answer = snapshots.get(rank)
             # A rank that has ended answers from its exit handlers, where JAX waits for the others.
             # An abort loses the record.
-            is_done = rank in self.reports and self.reports[rank].kind is Kind.DONE
+            is_done = rank in self.reports and self.reports[rank].kind is FailureKind.DONE
             left_early = is_done and not self.all_done
             if answer is None or left_early or (last.traffic.waits and not answer.traffic.waits):
                 snapshots[rank] = last
         return Evidence(self.world_size, snapshots, self.reports)
 
-    def report(self, now: float, report: Report) -> None:
+    def report(self, now: float, report: FailureReport) -> None:
         if report.rank is None:
             return
         self.reports[report.rank] = report
-        if report.kind is Kind.DONE:
+        if report.kind is FailureKind.DONE:
             self._done.append(report)
             self._look_for_an_early_exit()
         elif not report.consequence:
@@ -188,31 +188,32 @@ class Attempt:
         if self._done:
             self._look_for_an_early_exit()
 
-    def settle(self, cause: Report) -> None:
+    def settle(self, cause: FailureReport) -> None:
         if self._open and (self.cause is None or self._guessed):
             self.cause, self._guessed, self.guess_at = cause, False, None
 
-    def node_gone(self, member: Member, kind: Kind, message: str, exit_code: int) -> bool:
+    def node_gone(self, member: Member, kind: FailureKind, message: str, exit_code: int) -> bool:
         """Return whether the attempt needed it."""
         node = self.node_ranks[member.id]
         if all(
-            r in self.reports and self.reports[r].kind is Kind.DONE for r in self.ranks[member.id]
+            r in self.reports and self.reports[r].kind is FailureKind.DONE
+            for r in self.ranks[member.id]
         ):
             return False
         cause = self.cause
         # When a whole machine is signalled, a worker's death can be reported before the agent's.
         explained = cause and cause.node == node and cause.exit_code in _SIGNALLED
-        if cause is None or self._guessed or (explained and cause.kind is Kind.SIGNAL):
+        if cause is None or self._guessed or (explained and cause.kind is FailureKind.SIGNAL):
             self._blame_node(member, kind, message, exit_code)
         return True
 
     def displaced(self, member: Member) -> None:
-        self._blame_node(member, Kind.PREEMPTED, "got SIGTERM", TERMINATED)
+        self._blame_node(member, FailureKind.PREEMPTED, "got SIGTERM", TERMINATED)
 
-    def _blame_node(self, member: Member, kind: Kind, message: str, exit_code: int) -> None:
+    def _blame_node(self, member: Member, kind: FailureKind, message: str, exit_code: int) -> None:
         node = self.node_ranks[member.id]
         message = f"node {node} ({member.name}) {message}"
-        self.cause = Report(kind, node=node, message=message, exit_code=exit_code)
+        self.cause = FailureReport(kind, node=node, message=message, exit_code=exit_code)
         self._guessed, self.guess_at = False, None
 
     def guess_if_due(self, now: float, silence: float) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Container, Iterable, Sequence
 
 from ..formats.events import Failure
-from ..formats.reports import Clue, Kind, Report
+from ..formats.reports import Clue, FailureKind, FailureReport
 
 PATIENCE = 3.0
 """How long to wait for the real cause while every report is a consequence."""
@@ -56,8 +56,8 @@ class Rendezvous:
         return bool(self._waiting)
 
     def rank_that_exited_early(
-        self, done: Sequence[Report], ended: Container[int | None]
-    ) -> Report | None:
+        self, done: Sequence[FailureReport], ended: Container[int | None]
+    ) -> FailureReport | None:
         if not self._waiting:
             return None
         wanted = max((n for rank, n in self._waiting.items() if rank not in ended), default=0)
@@ -65,10 +65,10 @@ class Rendezvous:
         return next(map(early_exit, absent), None)
 
 
-def best_guess(reports: Sequence[Report], world_size: int) -> Report:
+def best_guess(reports: Sequence[FailureReport], world_size: int) -> FailureReport:
     """The cause when every failure so far is a consequence. `reports` are in order of arrival."""
-    first = next((report for report in reports if report.kind is not Kind.DONE), reports[0])
-    if done := next((report for report in reports if report.kind is Kind.DONE), None):
+    first = next((report for report in reports if report.kind is not FailureKind.DONE), reports[0])
+    if done := next((report for report in reports if report.kind is FailureKind.DONE), None):
         return early_exit(done)
     silent = sorted(set(range(world_size)) - {report.rank for report in reports})
     if silent:
@@ -77,20 +77,22 @@ def best_guess(reports: Sequence[Report], world_size: int) -> Report:
     return first
 
 
-def early_exit(done: Report) -> Report:
+def early_exit(done: FailureReport) -> FailureReport:
     message = "exited with 0 while other ranks still needed it"
-    return done._replace(kind=Kind.EARLY_EXIT, message=message, exit_code=1)
+    return done._replace(kind=FailureKind.EARLY_EXIT, message=message, exit_code=1)
 
 
-def headline(cause: Report) -> str:
+def headline(cause: FailureReport) -> str:
     """With its subject, which most kinds of message leave to the reader."""
-    if cause.rank is None or cause.kind is Kind.HANG:
+    if cause.rank is None or cause.kind is FailureKind.HANG:
         return cause.message
-    verb = "raised " if cause.kind is Kind.EXCEPTION else ""
+    verb = "raised " if cause.kind is FailureKind.EXCEPTION else ""
     return f"rank {cause.rank} {verb}{cause.message}"
 
 
-def describe(cause: Report, attempt: int, reports: Iterable[Report], world_size: int) -> Failure:
+def describe(
+    cause: FailureReport, attempt: int, reports: Iterable[FailureReport], world_size: int
+) -> Failure:
     """The cause, and the other ranks folded into a line."""
     fates: dict[str, list[int]] = {}
     reported = {report.rank: report for report in reports}
@@ -106,10 +108,10 @@ def describe(cause: Report, attempt: int, reports: Iterable[Report], world_size:
     return Failure(**fields, attempt=attempt, others="; ".join(others))
 
 
-def _fate(report: Report | None, cause: Report) -> str:
+def _fate(report: FailureReport | None, cause: FailureReport) -> str:
     if report is None:
         return "had to be stopped"
-    if report.kind is Kind.DONE:
+    if report.kind is FailureKind.DONE:
         return "had finished"
     if report.clue is Clue.TIMED_OUT:
         return "timed out waiting"

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from ..formats.reports import RankSnapshot, RankState
 from . import wording
 from .blame import name_ranks
-from .wording import Finding
+from .wording import HangExplanation
 
 
-def find(snapshots: Sequence[RankSnapshot]) -> Finding | None:
+def find(snapshots: Sequence[RankSnapshot]) -> HangExplanation | None:
     waiting = [s for s in snapshots if s.position.in_collective]
     elsewhere = [s for s in snapshots if not s.position.in_collective]
     behind = _behind(snapshots)
@@ -30,7 +30,9 @@ def find(snapshots: Sequence[RankSnapshot]) -> Finding | None:
     if len(places) > 1:
         *few, most = sorted(places.values(), key=len)
         if 2 * len(most) <= len(waiting):
-            return Finding("the ranks are in different collectives", [s.rank for s in waiting])
+            return HangExplanation(
+                "the ranks are in different collectives", [s.rank for s in waiting]
+            )
         odd = [snapshot for group in few for snapshot in group]
         how = f"is in another collective than the rest, in {odd[0].position.place}"
         return _finding(odd, waiting, how)
@@ -49,14 +51,16 @@ def _behind(snapshots: Sequence[RankSnapshot]) -> set[int]:
     return {s.rank for s in snapshots if any(n < furthest[g] for g, n in s.collectives.items())}
 
 
-def _finding(found: Sequence[RankSnapshot], waiting: Sequence[RankSnapshot], how: str) -> Finding:
+def _finding(
+    found: Sequence[RankSnapshot], waiting: Sequence[RankSnapshot], how: str
+) -> HangExplanation:
     """`how`: what the first of them is doing."""
     suspects = [snapshot.rank for snapshot in found]
     others = {snapshot.rank for snapshot in waiting}.difference(suspects)
     if len(suspects) > 1:
         who = wording.subject(others, "waits", "wait") if others else "the others may be waiting"
-        return Finding(f"{who} for {name_ranks(suspects)}", suspects)
+        return HangExplanation(f"{who} for {name_ranks(suspects)}", suspects)
     summary = f"rank {suspects[0]} {how}"
     if others:
         summary += f", while {wording.subject(others, 'waits', 'wait')} for it"
-    return Finding(summary, suspects)
+    return HangExplanation(summary, suspects)

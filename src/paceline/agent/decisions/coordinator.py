@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 
 from ..formats import events, protocol
-from ..formats.memory import Hold, Work
+from ..formats.memory import AttemptProgress, Hold
 from ..formats.protocol import InRound, JobCounters, NodeNews, Verdict
-from ..formats.reports import TERMINATED, Kind, Report, StopMode
+from ..formats.reports import TERMINATED, FailureKind, FailureReport, StopMode
 from . import blame, policy, progress
 from .attempt import Attempt
 from .departures import Departures
@@ -49,7 +49,7 @@ class Coordinator:
         self._stop_reason: str | None = None
         self._restart_reason = ""
         self._not_before = now
-        self._unfit: Report | None = None
+        self._unfit: FailureReport | None = None
         """Why the last node that was turned away cannot run workers."""
         self._next_tick: float | None = None
         self._awaited: dict[str, str] = {}
@@ -115,7 +115,7 @@ class Coordinator:
         self._now = now
         first, attempt = self.roster.members.get(self._id), self._attempt
         if own_freeze and first and attempt and id in attempt.busy and not attempt.cause:
-            attempt.node_gone(first, Kind.NODE_LOST, f"was frozen for {own_freeze:.0f}s", 1)
+            attempt.node_gone(first, FailureKind.NODE_LOST, f"was frozen for {own_freeze:.0f}s", 1)
         if id in self.roster.members:
             self._remove(self.roster.members[id], how)
             self.tick(now)
@@ -171,7 +171,7 @@ class Coordinator:
                 and member.id not in attempt.ranks
             ):
                 self.outbox.note(f"{member.name} is ready to take a node's place")
-        elif isinstance(news, Work) and self._ledger.interrupted is not None:
+        elif isinstance(news, AttemptProgress) and self._ledger.interrupted is not None:
             self._ledger.interrupted = progress.of_all(self._ledger.interrupted, news)
         self.tick(now)
 
@@ -288,7 +288,7 @@ class Coordinator:
         if self._ledger.interrupted is not None:
             work, self._ledger.interrupted = self._ledger.interrupted, None
             made, self._ledger.memory = progress.judge(work, 0, self._ledger.memory)
-            cause = Report(Kind.NODE_LOST, message="the coordinator was lost")
+            cause = FailureReport(FailureKind.NODE_LOST, message="the coordinator was lost")
             self._decide(Outcome(cause, progress=made), self._ledger.next_attempt - 1)
         if self._now < self._not_before:
             self._next_tick = self._not_before
@@ -314,7 +314,7 @@ class Coordinator:
             self._fail_outright(self._unfit)
         else:
             turned_away = f"; not admitted: {self._unfit.message}" if self._unfit else ""
-            self._fail_outright(Report(Kind.NODE_LOST, message=message + turned_away))
+            self._fail_outright(FailureReport(FailureKind.NODE_LOST, message=message + turned_away))
 
     def _start(self) -> None:
         members = self.roster.take()
@@ -421,7 +421,7 @@ class Coordinator:
         if not preempted:
             self.outbox.note(f"regrouping: {member.name} leaves")
         elif not self._stop_reason and not attempt.node_gone(
-            member, Kind.PREEMPTED, "got SIGTERM", TERMINATED
+            member, FailureKind.PREEMPTED, "got SIGTERM", TERMINATED
         ):
             return
         if attempt.stop_mode is None:
@@ -434,7 +434,7 @@ class Coordinator:
         attempt = self._attempt
         if attempt and member.id in attempt.busy:
             self._no_longer_busy(attempt, member)
-            if not self._stop_reason and attempt.node_gone(member, Kind.NODE_LOST, how, 1):
+            if not self._stop_reason and attempt.node_gone(member, FailureKind.NODE_LOST, how, 1):
                 # With a node gone, no joint save can finish.
                 self._halt(attempt, StopMode.SHORT_GRACE)
 
@@ -454,7 +454,7 @@ class Coordinator:
             attempt.work, monitor.watchdog.active_for, self._ledger.memory
         )
         is_stuck_again = (
-            bool(attempt.cause and attempt.cause.kind is Kind.HANG)
+            bool(attempt.cause and attempt.cause.kind is FailureKind.HANG)
             and made is not progress.Progress.NEW
         )
         self._ledger.memory = memory._replace(
@@ -553,8 +553,8 @@ class Coordinator:
     def _broken(self, member: Member, broken: protocol.NodeBroken) -> None:
         attempt = self._attempt
         is_in_the_attempt = attempt is not None and member.id in attempt.busy
-        report = Report(
-            Kind.EXIT,
+        report = FailureReport(
+            FailureKind.EXIT,
             node=attempt.node_ranks[member.id]
             if attempt and is_in_the_attempt
             else member.node_rank,
@@ -572,7 +572,7 @@ class Coordinator:
         else:
             self._turn_away(member, report)
 
-    def _turn_away(self, member: Member, report: Report) -> None:
+    def _turn_away(self, member: Member, report: FailureReport) -> None:
         if member.leaving or self._ledger.memory.hold:  # it tries again with the next revision
             return
         self._unfit = report
@@ -581,6 +581,6 @@ class Coordinator:
         else:
             self._fail_outright(report)
 
-    def _fail_outright(self, cause: Report) -> None:
+    def _fail_outright(self, cause: FailureReport) -> None:
         self.outbox.announce(blame.describe(cause, self._ledger.next_attempt, (), 0))
         self._decide(Outcome(cause, hopeless=True), self._ledger.next_attempt)

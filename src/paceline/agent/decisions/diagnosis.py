@@ -10,12 +10,12 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..formats.reports import Clue, Kind, RankSnapshot, RankState, Report, Suspect
+from ..formats.reports import Clue, FailureKind, FailureReport, RankSnapshot, RankState, Suspect
 from ..formats.traffic import JOINING, NEW_GROUP, Call
 from . import blame, by_stacks, disagreements, wording
 from .blame import name_ranks
 from .wait_graph import Wait, WaitGraph
-from .wording import Finding
+from .wording import HangExplanation
 
 _MOST_SUSPECTS = 64
 _ENDED = (RankState.FINISHED, RankState.ENDED)
@@ -25,10 +25,10 @@ class Evidence(NamedTuple):
     world_size: int
     snapshots: Mapping[int, RankSnapshot]
     """Of a rank whose script is over, where it was at the end."""
-    reports: Mapping[int, Report] = {}
+    reports: Mapping[int, FailureReport] = {}
 
 
-def of_a_hang(evidence: Evidence, silence: float) -> Report:
+def of_a_hang(evidence: Evidence, silence: float) -> FailureReport:
     analysis = _Analysis(evidence)
     finding = analysis.exit_is_held() or analysis.all_causes()
     if error := analysis.unreported_error(finding):
@@ -38,13 +38,13 @@ def of_a_hang(evidence: Evidence, silence: float) -> Report:
     )
 
 
-def of_consequences(evidence: Evidence) -> Report | None:
+def of_consequences(evidence: Evidence) -> FailureReport | None:
     """When ranks have failed only on account of others. None if the evidence adds nothing."""
     analysis = _Analysis(evidence)
     clues = {report.clue for report in evidence.reports.values()}
     lead = ""
     if Clue.CALLS_DIFFER in clues:
-        finding: Finding | None = analysis.difference_that_was_noticed()
+        finding: HangExplanation | None = analysis.difference_that_was_noticed()
     elif Clue.TIMED_OUT in clues or not analysis.failed:
         lead, finding = "a collective timed out", analysis.all_causes()
     else:  # a connection can also break by itself, so a rank that is only busy is no cause
@@ -54,7 +54,7 @@ def of_consequences(evidence: Evidence) -> Report | None:
     return analysis.report(finding, lead) if finding else None
 
 
-def exception_in_clean_up(evidence: Evidence) -> Report | None:
+def exception_in_clean_up(evidence: Evidence) -> FailureReport | None:
     """An exception that can never end its rank, since that and the others wait for each other."""
     analysis = _Analysis(evidence)
     return analysis.unreported_error(None) if analysis.is_deadlocked() else None
@@ -68,7 +68,7 @@ class _Analysis:
         self._seen = {rank: self._as_a_waiter(x) for rank, x in sorted(evidence.snapshots.items())}
         for rank in self.failed - self._seen.keys():
             self._seen[rank] = self._as_a_waiter(RankSnapshot(rank, state=RankState.ENDED))
-        self._done = {rank for rank, x in evidence.reports.items() if x.kind is Kind.DONE}
+        self._done = {rank for rank, x in evidence.reports.items() if x.kind is FailureKind.DONE}
         self._graph = WaitGraph(self._seen, self._done, self._size)
         # Without a recorder, a rank that waits for its GPU cannot be told from one that is busy.
         self._has_records = any(
@@ -77,7 +77,7 @@ class _Analysis:
             for seen in self._seen.values()
         )
 
-    def all_causes(self) -> Finding | None:
+    def all_causes(self) -> HangExplanation | None:
         stopped = [rank for rank, x in self._seen.items() if x.state is RankState.STOPPED]
         if stopped:
             return self._waited_for(stopped)
@@ -87,7 +87,7 @@ class _Analysis:
         live = [seen for rank, seen in self._seen.items() if rank not in self._done]
         return finding or by_stacks.find(live)
 
-    def certain_causes(self) -> Finding | None:
+    def certain_causes(self) -> HangExplanation | None:
         """Those that no amount of waiting would have cured."""
         return (
             disagreements.on_where_to_meet(self._seen, self._size)
@@ -99,17 +99,17 @@ class _Analysis:
     def is_deadlocked(self) -> bool:
         return bool(self.certain_causes() or self._cycle() or self._stuck_call())
 
-    def difference_that_was_noticed(self) -> Finding:
+    def difference_that_was_noticed(self) -> HangExplanation:
         noticed = [rank for rank, x in self._reports.items() if x.clue is Clue.CALLS_DIFFER]
         finding = disagreements.in_any_recent_call(self._seen, self._size)
         if finding is None:
             details = wording.waits(self._graph.waits_for(noticed), self._size)
             suspects = [rank for rank in range(self._size) if rank not in self._done]
-            finding = Finding("the ranks' sizes differ in one call", suspects, details)
+            finding = HangExplanation("the ranks' sizes differ in one call", suspects, details)
         said = self._reports[noticed[0]].message.partition("\n")[0]
         return finding._replace(details=[*finding.details, f"Rank {noticed[0]} failed with {said}"])
 
-    def exit_is_held(self) -> Finding | None:
+    def exit_is_held(self) -> HangExplanation | None:
         alive = [seen for seen in self._seen.values() if seen.state not in _ENDED]
         if len(self._done) < self._size or not alive:
             return None
@@ -121,9 +121,9 @@ class _Analysis:
         if len(held) == 1:
             summary = f"the script has finished, but {who} cannot exit: it "
         how = how or "is past its exit handlers, where Python frees the script's objects"
-        return Finding(summary + how, [seen.rank for seen in held])
+        return HangExplanation(summary + how, [seen.rank for seen in held])
 
-    def unreported_error(self, finding: Finding | None) -> Report | None:
+    def unreported_error(self, finding: HangExplanation | None) -> FailureReport | None:
         """A rank has met an error of its own, and hung before it could die of it."""
         suspects = set(finding.suspects if finding else ())
         for rank, seen in self._seen.items():
@@ -136,7 +136,7 @@ class _Analysis:
                 return error._replace(rank=rank, node=seen.node)
         return None
 
-    def nothing_stands_out(self) -> Finding:
+    def nothing_stands_out(self) -> HangExplanation:
         live = [seen for rank, seen in self._seen.items() if rank not in self._done]
         if len({seen.position.place for seen in live}) == 1 and live[0].position.place:
             everyone = wording.subject([seen.rank for seen in live], "is", "are")
@@ -145,15 +145,15 @@ class _Analysis:
             details = []
             if live[0].position.awaited:
                 details.append(wording.sentence(f"rank {live[0].rank} {wording.doing(live[0])}"))
-            return Finding(f"{everyone} in {live[0].position.place}", (), details)
-        return Finding("no rank stands out", [seen.rank for seen in live])
+            return HangExplanation(f"{everyone} in {live[0].position.place}", (), details)
+        return HangExplanation("no rank stands out", [seen.rank for seen in live])
 
-    def report(self, finding: Finding, lead: str) -> Report:
+    def report(self, finding: HangExplanation, lead: str) -> FailureReport:
         details = [*finding.details, *wording.counts_that_differ(self._seen)]
         summary = finding.summary
-        if lead and finding.kind is Kind.HANG:
+        if lead and finding.kind is FailureKind.HANG:
             summary = f"{lead}: {summary}"
-        report = Report(finding.kind, message="\n".join([summary, *details]))
+        report = FailureReport(finding.kind, message="\n".join([summary, *details]))
         nodes = {self._node_of(rank) for rank in finding.suspects}
         report = report._replace(node=nodes.pop() if len(nodes) == 1 else None)
         if len(finding.suspects) > 1:
@@ -177,7 +177,7 @@ class _Analysis:
         unknown = Call("a collective", place=seen.position.place)
         return seen._replace(traffic=seen.traffic._replace(waits=[unknown]))
 
-    def _ranks_that_have_exited(self) -> Finding | None:
+    def _ranks_that_have_exited(self) -> HangExplanation | None:
         gone = [rank for rank in self._graph.busy_ranks() if rank in self._done]
         if not gone:
             return None
@@ -193,21 +193,21 @@ class _Analysis:
         asked_to = len(gone) == 1 and self._state_of(gone[0]) is not RankState.FINISHED
         if asked_to or len(gone) == 1 < len(waiters):
             summary = blame.early_exit(self._reports[gone[0]]).message
-            return Finding(summary, gone, details, Kind.EARLY_EXIT)
+            return HangExplanation(summary, gone, details, FailureKind.EARLY_EXIT)
         if len(waiters) == 1 < len(gone):
             summary = f"waits for {name_ranks(gone)}, which have exited with 0"
-            return Finding(summary, waiters, details, Kind.EARLY_EXIT)
+            return HangExplanation(summary, waiters, details, FailureKind.EARLY_EXIT)
         summary = (
             f"{wording.subject(gone, 'has', 'have')} exited with 0, while "
             f"{wording.subject(waiters, 'still waits', 'still wait')}"
         )
-        return Finding(summary, sorted([*gone, *waiters]), details, Kind.EARLY_EXIT)
+        return HangExplanation(summary, sorted([*gone, *waiters]), details, FailureKind.EARLY_EXIT)
 
-    def _busy_ranks(self) -> Finding | None:
+    def _busy_ranks(self) -> HangExplanation | None:
         busy = self._graph.busy_ranks()
         return self._waited_for(busy) if busy else None
 
-    def _waited_for(self, ranks: list[int]) -> Finding:
+    def _waited_for(self, ranks: list[int]) -> HangExplanation:
         held_up = self._graph.waits_for(ranks)
         waiters = sorted({rank for wait in held_up for rank in wait.arrived})
         details = wording.waits(held_up, self._size)
@@ -215,13 +215,13 @@ class _Analysis:
             who = wording.subject(waiters, "waits", "wait") if waiters else "the job waits"
             # One rank that waits for many may have made a call that the others rightly skip.
             suspects = [*ranks, *waiters] if len(waiters) == 1 else ranks
-            return Finding(f"{who} for {name_ranks(ranks)}", suspects, details)
+            return HangExplanation(f"{who} for {name_ranks(ranks)}", suspects, details)
         summary = f"rank {ranks[0]} {wording.doing(self._seen.get(ranks[0]))}"
         if waiters:
             summary += f", while {wording.subject(waiters, 'waits', 'wait')} for it"
-        return Finding(summary, ranks, details)
+        return HangExplanation(summary, ranks, details)
 
-    def _cycle(self) -> Finding | None:
+    def _cycle(self) -> HangExplanation | None:
         cycle = self._graph.cycle()
         if not cycle:
             return None
@@ -231,10 +231,10 @@ class _Analysis:
         details = wording.waits([wait for _, wait in cycle[first:] + cycle[:first]], self._size)
         if len(suspects) == 1:
             summary = f"rank {suspects[0]} makes its calls in another order than the rest"
-            return Finding(f"{summary}, so they wait for each other", suspects, details)
-        return Finding(f"{name_ranks(ranks)} wait for each other", suspects, details)
+            return HangExplanation(f"{summary}, so they wait for each other", suspects, details)
+        return HangExplanation(f"{name_ranks(ranks)} wait for each other", suspects, details)
 
-    def _stuck_call(self) -> Finding | None:
+    def _stuck_call(self) -> HangExplanation | None:
         stuck = [wait for wait in self._graph.stuck_calls() if wait.call.number]
         if not stuck:
             return None
@@ -244,14 +244,14 @@ class _Analysis:
         details = wording.waits([*stuck, *self._graph.waits_for(list(wait.arrived))], self._size)
         if late := self._too_late(wait):
             summary = f"{wording.subject(late, 'was', 'were')} too late for one {wait.call.name}"
-            return Finding(summary, late, details)
+            return HangExplanation(summary, late, details)
         idle = [rank for rank, call in wait.arrived.items() if not call.has_started]
         if 0 < len(idle) < len(wait.arrived):
             summary = f"the GPU of {name_ranks(idle)} has not begun the {wait.call.name}"
-            return Finding(f"{summary}, so it is stuck in earlier work", idle, details)
+            return HangExplanation(f"{summary}, so it is stuck in earlier work", idle, details)
         made = wording.subject(wait.members, "has made its", "have all made the same")
         summary = f"{made} {wait.call.name}, and it does not end. Suspect a device or the network"
-        return Finding(summary, sorted({x for one in stuck for x in one.members}), details)
+        return HangExplanation(summary, sorted({x for one in stuck for x in one.members}), details)
 
     def _too_late(self, wait: Wait) -> list[int]:
         """Those that came only as the others were giving up."""

@@ -11,7 +11,7 @@ from ..formats.traffic import JOINING, NEW_GROUP, Call, Endpoint, members_of
 from . import wording
 from .blame import name_ranks
 from .wait_graph import Wait, WaitGraph
-from .wording import Finding
+from .wording import HangExplanation
 
 Made = TypeVar("Made")
 
@@ -21,7 +21,9 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _MOST_SIDES = 3
 
 
-def on_where_to_meet(snapshots: Mapping[int, RankSnapshot], world_size: int) -> Finding | None:
+def on_where_to_meet(
+    snapshots: Mapping[int, RankSnapshot], world_size: int
+) -> HangExplanation | None:
     """Why a process group cannot form, if the ranks' arguments say so."""
     if not any(x.name == JOINING for seen in snapshots.values() for x in seen.traffic.waits):
         return None
@@ -35,11 +37,11 @@ def on_where_to_meet(snapshots: Mapping[int, RankSnapshot], world_size: int) -> 
         sides = _sides(given, value)
         if len(sides) > 1:
             parts = [f"{value(given[x[0]])} on {name_ranks(x)}" for x in sides[:_MOST_SIDES]]
-            return Finding(f"{lead} its {noun} is {', but '.join(parts)}", _odd_ones(sides))
+            return HangExplanation(f"{lead} its {noun} is {', but '.join(parts)}", _odd_ones(sides))
     size = max((endpoint.size for endpoint in given.values()), default=0)
     if size > world_size:
         advice = "Let init_process_group take its world size from WORLD_SIZE."
-        return Finding(
+        return HangExplanation(
             f"{lead} it waits for {size} ranks, and the job has {world_size}", (), [advice]
         )
     for twins in _sides(given, lambda endpoint: endpoint.rank):
@@ -47,7 +49,7 @@ def on_where_to_meet(snapshots: Mapping[int, RankSnapshot], world_size: int) -> 
             claimed = given[twins[0]].rank
             summary = f"{lead} {name_ranks(twins)} all call themselves rank {claimed}"
             advice = "Let init_process_group take its rank from RANK, not from LOCAL_RANK."
-            return Finding(summary, [rank for rank in twins if rank != claimed], [advice])
+            return HangExplanation(summary, [rank for rank in twins if rank != claimed], [advice])
     astray = [
         rank
         for rank, endpoint in sorted(given.items())
@@ -56,11 +58,13 @@ def on_where_to_meet(snapshots: Mapping[int, RankSnapshot], world_size: int) -> 
     if astray and len(given) == world_size:
         who = wording.subject(astray, "looks", "look")
         summary = f"{lead} {who} for rank 0 at {given[astray[0]].host}, on another node"
-        return Finding(summary, astray, ["Leave MASTER_ADDR as it was given."])
+        return HangExplanation(summary, astray, ["Leave MASTER_ADDR as it was given."])
     return None
 
 
-def on_who_is_in_a_group(snapshots: Mapping[int, RankSnapshot], world_size: int) -> Finding | None:
+def on_who_is_in_a_group(
+    snapshots: Mapping[int, RankSnapshot], world_size: int
+) -> HangExplanation | None:
     """torch names groups in the order of their making, so ranks that skip one mix them up."""
     calls: dict[str, dict[int, Call]] = {}
     for rank, seen in snapshots.items():
@@ -82,11 +86,11 @@ def on_who_is_in_a_group(snapshots: Mapping[int, RankSnapshot], world_size: int)
             ]
             details.append("every rank must make every group, in the same order")
             summary = "the ranks give different members to one call of new_group"
-            return Finding(summary, sorted(made), list(map(wording.sentence, details)))
+            return HangExplanation(summary, sorted(made), list(map(wording.sentence, details)))
     return None
 
 
-def in_a_call(graph: WaitGraph, snapshots: Mapping[int, RankSnapshot]) -> Finding | None:
+def in_a_call(graph: WaitGraph, snapshots: Mapping[int, RankSnapshot]) -> HangExplanation | None:
     """Of the collectives that some rank waits in."""
     recent = _recent_calls(snapshots)
     for wait in graph.waits:
@@ -97,7 +101,9 @@ def in_a_call(graph: WaitGraph, snapshots: Mapping[int, RankSnapshot]) -> Findin
     return None
 
 
-def in_any_recent_call(snapshots: Mapping[int, RankSnapshot], world_size: int) -> Finding | None:
+def in_any_recent_call(
+    snapshots: Mapping[int, RankSnapshot], world_size: int
+) -> HangExplanation | None:
     """When a library has noticed a difference. The rank that died of it has lost its record."""
     recent = _recent_calls(snapshots)
     for made in recent.values():
@@ -110,7 +116,7 @@ def in_any_recent_call(snapshots: Mapping[int, RankSnapshot], world_size: int) -
     return None
 
 
-def in_a_transfer(wait: Wait, snapshots: Mapping[int, RankSnapshot]) -> Finding | None:
+def in_a_transfer(wait: Wait, snapshots: Mapping[int, RankSnapshot]) -> HangExplanation | None:
     """Of a send and a receive that have both been made, and do not end."""
     rank, call = next(iter(wait.arrived.items()))
     theirs = _of_members(_recent_calls(snapshots), call.counterpart(rank), wait.members)
@@ -119,10 +125,12 @@ def in_a_transfer(wait: Wait, snapshots: Mapping[int, RankSnapshot]) -> Finding 
         return None
     details = [wording.sentence(f"rank {x} calls {wording.call(made[x])}") for x in sorted(made)]
     summary = f"a send and a receive between {name_ranks(wait.members)} differ in tag, size or type"
-    return Finding(summary, wait.members, details)
+    return HangExplanation(summary, wait.members, details)
 
 
-def _compare(made: Mapping[int, Call], snapshots: Mapping[int, RankSnapshot]) -> Finding | None:
+def _compare(
+    made: Mapping[int, Call], snapshots: Mapping[int, RankSnapshot]
+) -> HangExplanation | None:
     name = next(iter(made.values())).name
     aspects: list[tuple[str, Callable[[Call], Hashable]]] = [
         ("the ranks are in different collectives", lambda call: call.name)
@@ -143,7 +151,7 @@ def _compare(made: Mapping[int, Call], snapshots: Mapping[int, RankSnapshot]) ->
             summary += f", and {wording.subject(suspects, 'is', 'are')} unlike the rest"
         shown = sides[:_MOST_SIDES]
         lines = [f"{wording.subject(x, 'calls', 'call')} {wording.call(made[x[0]])}" for x in shown]
-        return Finding(summary, suspects, list(map(wording.sentence, lines)))
+        return HangExplanation(summary, suspects, list(map(wording.sentence, lines)))
     return None
 
 

@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping
 from enum import Enum, auto
 
-from ..formats.reports import Clue, Kind, Report
+from ..formats.reports import Clue, FailureKind, FailureReport
 from . import blame
 
 MARKS = (
@@ -85,8 +85,8 @@ def only_lost_a_peer(last_lines: list[str]) -> bool:
 
 
 def explain_exception(
-    report: Report, origin: str, printed: Mapping[Meaning, str], device: str
-) -> Report:
+    report: FailureReport, origin: str, printed: Mapping[Meaning, str], device: str
+) -> FailureReport:
     """`origin`: the message of the exception that began it. `device`: the rank's, in words."""
     raised = find(f"{report.message}\n{origin}")
     is_from_a_library = report.consequence or Meaning.SCRIPT in raised or Meaning.DEVICE in raised
@@ -113,16 +113,18 @@ def explain_exception(
     return report
 
 
-def explain_death(report: Report, printed: Mapping[Meaning, str], device: str) -> Report:
+def explain_death(
+    report: FailureReport, printed: Mapping[Meaning, str], device: str
+) -> FailureReport:
     """For a worker that died, or exited with a failure, and gave no report of its own."""
     meaning = next((meaning for meaning in Meaning if meaning in printed), None)
     # A SIGKILL or a segmentation fault has a cause of its own, whatever was printed before.
-    if meaning is None or (report.kind is not Kind.EXIT and report.exit_code != _ABORTED):
+    if meaning is None or (report.kind is not FailureKind.EXIT and report.exit_code != _ABORTED):
         return report
     line = _assertion(printed[meaning]) if meaning is Meaning.ASSERTION else printed[meaning]
     if meaning is Meaning.HARDWARE:
         return _broken_device(report, line, device)
-    if meaning is Meaning.CRASH and report.kind is Kind.EXIT:
+    if meaning is Meaning.CRASH and report.kind is FailureKind.EXIT:
         return report
     clues = {
         Meaning.DEVICE: Clue.DEVICE,
@@ -136,18 +138,22 @@ def explain_death(report: Report, printed: Mapping[Meaning, str], device: str) -
     )
 
 
-def of_a_live_worker(printed: Mapping[Meaning, str], device: str) -> Report | None:
+def of_a_live_worker(printed: Mapping[Meaning, str], device: str) -> FailureReport | None:
     """The error that has ruined its CUDA context, if it has printed one."""
     if Meaning.HARDWARE in printed:
-        return _broken_device(Report(Kind.HARDWARE), printed[Meaning.HARDWARE], device)
+        return _broken_device(
+            FailureReport(FailureKind.HARDWARE), printed[Meaning.HARDWARE], device
+        )
     if Meaning.ASSERTION in printed:
-        return Report(Kind.EXCEPTION, message=_assertion(printed[Meaning.ASSERTION]))
+        return FailureReport(FailureKind.EXCEPTION, message=_assertion(printed[Meaning.ASSERTION]))
     return None
 
 
-def _broken_device(report: Report, line: str, device: str) -> Report:
+def _broken_device(report: FailureReport, line: str, device: str) -> FailureReport:
     message = f"met a hardware fault on {device}: {line}"
-    return report._replace(kind=Kind.HARDWARE, message=message, consequence=False, clue=Clue.NONE)
+    return report._replace(
+        kind=FailureKind.HARDWARE, message=message, consequence=False, clue=Clue.NONE
+    )
 
 
 def _assertion(line: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..formats.memory import Memory, Work
+from ..formats.memory import AttemptProgress, RestartHistory
 from ..formats.protocol import JobCounters
 
 
@@ -10,8 +10,8 @@ class Ledger:
     def __init__(self, now: float) -> None:
         self.began = now
         self.next_attempt = self.rounds = self.restarts = 0
-        self.memory = Memory()
-        self.interrupted: Work | None = None
+        self.memory = RestartHistory()
+        self.interrupted: AttemptProgress | None = None
         """Of an attempt that ended with its coordinator."""
 
     @property
@@ -25,7 +25,7 @@ class Ledger:
         if knows_best:
             if counters.memory.revision >= self.memory.revision:
                 self.memory = counters.memory
-            self.interrupted = None if counters.is_decided else Work()
+            self.interrupted = None if counters.is_decided else AttemptProgress()
         self.skip_past(counters)
         self.restarts = max(self.restarts, counters.restarts)
         self.began = min(self.began, now - counters.elapsed)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ..formats import events, protocol
 from ..formats.agent_config import TOKEN_VARIABLE
-from ..formats.memory import Work
-from ..formats.reports import Kind, RankSnapshot, Report
+from ..formats.memory import AttemptProgress
+from ..formats.reports import FailureKind, FailureReport, RankSnapshot
 from . import blame, diagnosis, hangs, progress, slow_ranks
 from .attempt import Attempt
 from .diagnosis import Evidence
@@ -53,11 +53,11 @@ class Monitor:
         node = attempt.node_ranks[member.id]
         if isinstance(news, protocol.Progress):
             self.watchdog.progress(now)
-        elif isinstance(news, Work):
+        elif isinstance(news, AttemptProgress):
             attempt.work = progress.of_all(attempt.work, news)
         elif isinstance(news, protocol.Phases):
             self._judge_lateness(member, news)
-        elif isinstance(news, Report):
+        elif isinstance(news, FailureReport):
             attempt.report(now, news._replace(node=node))
             if attempt.all_done:
                 self.watchdog.progress(now)
@@ -96,7 +96,7 @@ class Monitor:
             self._outbox.warn(text)
         else:
             text += f". If they are meant to differ, set one {TOKEN_VARIABLE} on all nodes"
-            attempt.is_unfit(member, Report(Kind.EXIT, node=node, message=text))
+            attempt.is_unfit(member, FailureReport(FailureKind.EXIT, node=node, message=text))
 
     def _judge_lateness(self, member: Member, phases: protocol.Phases) -> None:
         attempt = self._attempt
@@ -149,12 +149,14 @@ class Monitor:
         if Purpose.HANG in purposes and (cause := self._hang(now, evidence, answers)):
             attempt.settle(cause)
 
-    def _hang(self, now: float, evidence: Evidence, answers: list[RankSnapshot]) -> Report | None:
+    def _hang(
+        self, now: float, evidence: Evidence, answers: list[RankSnapshot]
+    ) -> FailureReport | None:
         """None if there is a reason to wait on."""
         watchdog, silence = self.watchdog, self.watchdog.silence(now)
         if start_timeout := watchdog.start_has_timed_out(now):
             cause = diagnosis.of_a_hang(evidence, start_timeout)
-            if cause.kind is Kind.HANG:
+            if cause.kind is FailureKind.HANG:
                 cause = cause._replace(message=f"--start-timeout ran out, with {cause.message}")
             return cause
         # TensorFlow alone can take seconds to exit.

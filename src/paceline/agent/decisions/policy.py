@@ -6,11 +6,11 @@ import re
 import zlib
 from typing import NamedTuple, Union
 
-from ..formats.memory import Memory
-from ..formats.reports import KILLED, TERMINATED, Clue, Kind, Report
+from ..formats.memory import RestartHistory
+from ..formats.reports import KILLED, TERMINATED, Clue, FailureKind, FailureReport
 from .progress import Progress
 
-FREE_KINDS = (Kind.NODE_LOST, Kind.PREEMPTED)
+FREE_KINDS = (FailureKind.NODE_LOST, FailureKind.PREEMPTED)
 """Failures that are not the script's, and so spend no restart."""
 
 ASKED_FOR = "the user asked for a restart"
@@ -23,7 +23,7 @@ _TIMES_FOR_A_DEVICE, _TIMES_FOR_A_NODE = 2, 3
 _A_RESTART_IS_LEFT = "the script failed, and a restart is left"
 
 
-class Limits(NamedTuple):
+class RestartLimits(NamedTuple):
     max_restarts: int | None
     """None: for as long as attempts make new progress."""
     restart_delay: float | None = None
@@ -46,7 +46,7 @@ class BlamedNode(NamedTuple):
 class Outcome(NamedTuple):
     """Of one attempt."""
 
-    cause: Report | None
+    cause: FailureReport | None
     halted: bool = True
     """Its workers were told to end."""
     redo: bool = False
@@ -88,8 +88,12 @@ Decision = Union[Restart, Wait, Finish]
 
 
 def decide(
-    outcome: Outcome, limits: Limits, restarts: int, memory: Memory, stop_reason: str | None = None
-) -> tuple[Decision, Memory]:
+    outcome: Outcome,
+    limits: RestartLimits,
+    restarts: int,
+    memory: RestartHistory,
+    stop_reason: str | None = None,
+) -> tuple[Decision, RestartHistory]:
     """`restarts` have been spent so far. The second result is the memory for the next decision."""
     if outcome.is_revised and not stop_reason:
         return Restart(ASKED_FOR), after_a_revision(memory, memory.revision)
@@ -101,21 +105,27 @@ def decide(
     return decision, memory
 
 
-def may_give_up(cause: Report | None, limits: Limits, restarts: int, memory: Memory) -> bool:
+def may_give_up(
+    cause: FailureReport | None, limits: RestartLimits, restarts: int, memory: RestartHistory
+) -> bool:
     """While the workers still run, and their progress is not known."""
     if cause is None:
         return False
     return isinstance(_decide(Outcome(cause), limits, restarts, memory, None)[0], Finish)
 
 
-def after_a_revision(memory: Memory, revision: int) -> Memory:
+def after_a_revision(memory: RestartHistory, revision: int) -> RestartHistory:
     """The old code's failures and progress say nothing of the new."""
-    return Memory(longest_pause=memory.longest_pause, revision=revision)
+    return RestartHistory(longest_pause=memory.longest_pause, revision=revision)
 
 
 def _decide(
-    outcome: Outcome, limits: Limits, restarts: int, memory: Memory, stop_reason: str | None
-) -> tuple[Decision, Memory]:
+    outcome: Outcome,
+    limits: RestartLimits,
+    restarts: int,
+    memory: RestartHistory,
+    stop_reason: str | None,
+) -> tuple[Decision, RestartHistory]:
     cause, node = outcome.cause, outcome.node
     if cause and outcome.hopeless:
         return Finish("failed", cause.exit_code, ""), memory
@@ -126,7 +136,7 @@ def _decide(
     is_free = cause is None or cause.kind in FREE_KINDS
     if node and drop and (node.is_dispensable or node.is_unfit):
         is_free = True
-    elif not (node and node.is_replaceable and cause and cause.kind is Kind.HARDWARE):
+    elif not (node and node.is_replaceable and cause and cause.kind is FailureKind.HARDWARE):
         drop = ""
     if cause:
         memory = _with_the_failure(cause, outcome.progress, is_free, memory)
@@ -153,32 +163,32 @@ def _decide(
     return Restart(reason, wait=wait, drop=drop), memory
 
 
-def signature(cause: Report) -> str:
+def signature(cause: FailureReport) -> str:
     """The same for like failures, whichever rank, host, pid or address they name."""
     headline = cause.message.partition("\n")[0]
-    if cause.kind is Kind.HARDWARE:
+    if cause.kind is FailureKind.HARDWARE:
         headline = headline.partition(": ")[2]
     where = (
         re.findall(r"line \d+, in \S+", cause.traceback)[-1:]
-        if cause.kind is Kind.EXCEPTION
+        if cause.kind is FailureKind.EXCEPTION
         else []
     )
     text = re.sub(r"0x[0-9a-f]+|\d+", "", headline) + "".join(where)
     return f"{cause.kind.value} {zlib.crc32(text.encode(errors='replace')):08x}"
 
 
-def repeats(cause: Report, progress: Progress, memory: Memory) -> bool:
+def repeats(cause: FailureReport, progress: Progress, memory: RestartHistory) -> bool:
     """Whether it would tell the user nothing that the last failure did not."""
     is_idle = progress in (Progress.NONE, Progress.REPEATED)
     return is_idle and cause.kind not in FREE_KINDS and signature(cause) == memory.last_failure
 
 
-def may_drop_at_once(cause: Report) -> bool:
+def may_drop_at_once(cause: FailureReport) -> bool:
     """One such failure is enough, unless other nodes have it too."""
-    return cause.kind is Kind.HARDWARE or cause.clue is Clue.IMPORT
+    return cause.kind is FailureKind.HARDWARE or cause.clue is Clue.IMPORT
 
 
-def _after_its_progress(outcome: Outcome, memory: Memory) -> Memory:
+def _after_its_progress(outcome: Outcome, memory: RestartHistory) -> RestartHistory:
     if outcome.progress is Progress.NEW:
         memory = memory._replace(fruitless=0, idle=0, kills=0, nodes_lost=0, dropped_for="")
         if not (outcome.cause and outcome.cause.clue is Clue.DEVICE):
@@ -188,7 +198,7 @@ def _after_its_progress(outcome: Outcome, memory: Memory) -> Memory:
     return memory
 
 
-def _with_the_node(outcome: Outcome, memory: Memory) -> Memory:
+def _with_the_node(outcome: Outcome, memory: RestartHistory) -> RestartHistory:
     if outcome.cause is None:
         return memory
     failure, node = signature(outcome.cause), outcome.node.id if outcome.node else ""
@@ -197,7 +207,9 @@ def _with_the_node(outcome: Outcome, memory: Memory) -> Memory:
     return memory._replace(last_failure=failure, last_node=node, times_on_that_node=times)
 
 
-def _with_the_failure(cause: Report, progress: Progress, is_free: bool, memory: Memory) -> Memory:
+def _with_the_failure(
+    cause: FailureReport, progress: Progress, is_free: bool, memory: RestartHistory
+) -> RestartHistory:
     is_idle = progress in (Progress.NONE, Progress.REPEATED)
     if is_free:
         return memory._replace(nodes_lost=memory.nodes_lost + is_idle)
@@ -206,7 +218,7 @@ def _with_the_failure(cause: Report, progress: Progress, is_free: bool, memory: 
     return memory._replace(fruitless=fruitless, idle=memory.idle + is_idle, kills=kills)
 
 
-def _reason_to_drop(cause: Report, node: BlamedNode, memory: Memory) -> str:
+def _reason_to_drop(cause: FailureReport, node: BlamedNode, memory: RestartHistory) -> str:
     if node.is_unfit:
         return "it cannot run workers"
     if cause.kind in FREE_KINDS or node.others_failed_alike:
@@ -214,9 +226,9 @@ def _reason_to_drop(cause: Report, node: BlamedNode, memory: Memory) -> str:
     times = memory.times_on_that_node
     # The failure has moved on from a node that was dropped for it, so it was not that node's.
     if memory.last_failure == memory.dropped_for:
-        is_its_own_after_all = cause.kind is Kind.HARDWARE and times >= _TIMES_FOR_A_DEVICE
+        is_its_own_after_all = cause.kind is FailureKind.HARDWARE and times >= _TIMES_FOR_A_DEVICE
         return "it has a hardware fault" if is_its_own_after_all else ""
-    if cause.kind is Kind.HARDWARE:
+    if cause.kind is FailureKind.HARDWARE:
         return "it has a hardware fault"
     if cause.clue is Clue.IMPORT:
         return "an import fails on it alone"
@@ -227,7 +239,11 @@ def _reason_to_drop(cause: Report, node: BlamedNode, memory: Memory) -> str:
 
 
 def _reason_to_give_up(
-    cause: Report, is_free: bool, limits: Limits, restarts: int, memory: Memory
+    cause: FailureReport,
+    is_free: bool,
+    limits: RestartLimits,
+    restarts: int,
+    memory: RestartHistory,
 ) -> str | None:
     if is_free:
         if memory.nodes_lost < _MOST_NODES_LOST:
@@ -243,7 +259,9 @@ def _reason_to_give_up(
     return f"no restart is left of --max-restarts {limits.max_restarts}" if restarts else ""
 
 
-def _after_the_scripts_failure(cause: Report, limits: Limits, memory: Memory) -> Restart:
+def _after_the_scripts_failure(
+    cause: FailureReport, limits: RestartLimits, memory: RestartHistory
+) -> Restart:
     if limits.restart_delay is not None:
         reason = "--restart-delay says so" if limits.restart_delay else _A_RESTART_IS_LEFT
         return Restart(reason, spends_a_restart=True, wait=limits.restart_delay)
@@ -261,5 +279,5 @@ def _growing_wait(times: int) -> float:
     return min(_FIRST_WAIT * 2.0 ** min(times - 1, 10), _LONGEST_WAIT) if times > 0 else 0.0
 
 
-def _is_from_outside(cause: Report) -> bool:
-    return cause.kind is Kind.SIGNAL and cause.exit_code in (KILLED, TERMINATED)
+def _is_from_outside(cause: FailureReport) -> bool:
+    return cause.kind is FailureKind.SIGNAL and cause.exit_code in (KILLED, TERMINATED)

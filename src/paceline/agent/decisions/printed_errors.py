@@ -6,17 +6,17 @@ That is all that is left of an exception after `except Exception: log.exception(
 from __future__ import annotations
 
 from ..formats.records import TRACEBACK_HEADING
-from ..formats.reports import Kind, Report
+from ..formats.reports import FailureKind, FailureReport
 from . import blame
 
 _A_MOMENT = 1.0
 _MESSAGE_LIMIT = 2000
 
 
-def explain(report: Report, stderr: str, age: float) -> Report:
+def explain(report: FailureReport, stderr: str, age: float) -> FailureReport:
     """`age`: the seconds since a traceback was last printed."""
     # Any other status was chosen to mean something of its own.
-    if report.kind is not Kind.EXIT or report.exit_code != 1:
+    if report.kind is not FailureKind.EXIT or report.exit_code != 1:
         return report
     if age > _A_MOMENT or TRACEBACK_HEADING not in stderr:
         return report

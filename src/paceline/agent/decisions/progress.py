@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import Enum, auto
 
-from ..formats.memory import Memory, Work
+from ..formats.memory import AttemptProgress, RestartHistory
 
 _LONG_ENOUGH = 60.0
 _MOST_MARKS, _MOST_FINGERPRINTS = 16, 8
@@ -19,14 +19,16 @@ class Progress(Enum):
     NEW = auto()
 
 
-def of_all(one: Work, other: Work) -> Work:
+def of_all(one: AttemptProgress, other: AttemptProgress) -> AttemptProgress:
     """The result is the same in any order."""
     marks = {name: max(x, one.marks.get(name, x)) for name, x in other.marks.items()}
     fingerprint = max(one.fingerprint, other.fingerprint)
-    return Work(max(one.steps, other.steps), {**one.marks, **marks}, fingerprint)
+    return AttemptProgress(max(one.steps, other.steps), {**one.marks, **marks}, fingerprint)
 
 
-def judge(work: Work, active_for: float, memory: Memory) -> tuple[Progress, Memory]:
+def judge(
+    work: AttemptProgress, active_for: float, memory: RestartHistory
+) -> tuple[Progress, RestartHistory]:
     """`active_for`: from the attempt's first sign of progress to its last."""
     higher = {name: x for name, x in work.marks.items() if x > memory.best.get(name, 0)}
     best = {**memory.best, **higher}

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from .attempt import Attempt
 from .hangs import Timeouts
-from .policy import BlamedNode, Limits
+from .policy import BlamedNode, RestartLimits
 from .roster import Member, Roster
 
 
 class Rules(NamedTuple):
     min_nodes: int
     max_nodes: int
-    limits: Limits = Limits(0)
+    limits: RestartLimits = RestartLimits(0)
     timeouts: Timeouts = Timeouts()
     time_limit: float | None = None
     join_timeout: float = 900.0

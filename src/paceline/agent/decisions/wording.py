@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..formats.reports import Awaited, Kind, RankSnapshot, RankState
+from ..formats.reports import Awaited, FailureKind, RankSnapshot, RankState
 from ..formats.traffic import RECV, SEND, Call
 from .blame import name_ranks
 from .wait_graph import Wait
@@ -20,12 +20,12 @@ _MOST_LINES = 4
 _MOST_VALUES = 3
 
 
-class Finding(NamedTuple):
+class HangExplanation(NamedTuple):
     summary: str
     suspects: Sequence[int] = ()
     """If there is only one, it is the culprit."""
     details: Sequence[str] = ()
-    kind: Kind = Kind.HANG
+    kind: FailureKind = FailureKind.HANG
 
 
 def subject(ranks: Iterable[int], one: str, several: str) -> str:

@@ -239,7 +239,7 @@ class PhaseTimes(Event):
 
 
 @stored_as("saving")
-class Saving(Event):
+class SaveUnderWay(Event):
     """The node or a worker is saving, and a stop should allow it this long."""
 
     seconds: Amount

@@ -5,7 +5,7 @@ from typing import NamedTuple, Optional
 from . import codec
 
 
-class Work(NamedTuple):
+class AttemptProgress(NamedTuple):
     """Of one node, or of all, in one attempt."""
 
     steps: int = 0
@@ -28,7 +28,7 @@ class Hold(NamedTuple):
 
 
 @codec.stored_as("memory")
-class Memory(NamedTuple):
+class RestartHistory(NamedTuple):
     best: dict[str, float] = {}  # noqa: RUF012
     """The highest marks so far."""
     fingerprints: list[str] = []  # noqa: RUF012

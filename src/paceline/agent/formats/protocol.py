@@ -10,8 +10,8 @@ from typing import Callable, NamedTuple, Optional, Union
 from . import codec
 from .electors import Address, Standing, Views
 from .events import JobEvent
-from .memory import Memory, Work
-from .reports import RankSnapshot, Report, StopMode
+from .memory import AttemptProgress, RestartHistory
+from .reports import FailureReport, RankSnapshot, StopMode
 
 VERSION = 8
 
@@ -27,7 +27,7 @@ class JobCounters(NamedTuple):
     nodes: int = 0
     is_decided: bool = False
     """That attempt has ended, and the rest already tells what followed from it."""
-    memory: Memory = Memory()
+    memory: RestartHistory = RestartHistory()
 
 
 class Peer(NamedTuple):
@@ -273,11 +273,11 @@ NodeNews = Union[
     StopJob,
     NodeBroken,
     Accept,
-    Work,
+    AttemptProgress,
     ShowStacks,
     Progress,
     Phases,
-    Report,
+    FailureReport,
     Rendezvous,
     Redo,
     Stranded,

@@ -13,7 +13,7 @@ LAUNCHER_KILLED = "the launcher was killed"
 """The reason of such a stop, as it is stored."""
 
 
-class Kind(Enum):
+class FailureKind(Enum):
     """Of a failure, or `DONE` for a clean end. The values are stored in events."""
 
     DONE = "done"
@@ -62,10 +62,10 @@ class Suspect(NamedTuple):
     traceback: str
 
 
-class Report(NamedTuple):
+class FailureReport(NamedTuple):
     """How one rank's script ended, or why an attempt did."""
 
-    kind: Kind
+    kind: FailureKind
     rank: Optional[int] = None
     node: Optional[int] = None
     message: str = ""
@@ -120,7 +120,7 @@ class Position(NamedTuple):
     counters: dict[str, int] = {}  # noqa: RUF012
     """The script's own variables that are named like a step or an epoch."""
     awaited: Optional[Awaited] = None
-    error: Optional[Report] = None
+    error: Optional[FailureReport] = None
     """A failure that the rank has met, and has not yet died of."""
     may_recover: bool = False
     """An `except` block has caught that error."""

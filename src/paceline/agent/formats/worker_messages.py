@@ -4,7 +4,7 @@ from enum import Enum
 from typing import Callable, NamedTuple, Optional, Union
 
 from . import codec
-from .reports import PaceReading, Position, RankSnapshot, Report
+from .reports import FailureReport, PaceReading, Position, RankSnapshot
 from .traffic import Traffic
 
 # From the agent.
@@ -278,7 +278,7 @@ class ModuleMissing(NamedTuple):
 
 
 class ScriptEnded(NamedTuple):
-    report: Report
+    report: FailureReport
     origin: str = ""
     """The message of the exception that began it."""
 

@@ -6,7 +6,7 @@ import contextlib
 import re
 import socket
 
-from ..system.loop import Loop, Timer
+from ..system.loop import EventLoop, Timer
 
 _REQUEST = re.compile(rb"(GET|PUT|DELETE) (/\S{0,1000}) HTTP/1\.[01]\r\n")
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d{1,9})\r\n", re.IGNORECASE)
@@ -26,7 +26,7 @@ class _Client:
 class Store:
     """One request for each connection, as Horovod's client makes them. It has no authentication."""
 
-    def __init__(self, loop: Loop, address: str) -> None:
+    def __init__(self, loop: EventLoop, address: str) -> None:
         self._loop = loop
         self._listener = socket.create_server((address, 0), backlog=4096)
         self._listener.setblocking(False)

@@ -11,7 +11,7 @@ import re
 import socket
 from typing import Callable
 
-from ..system.loop import Loop
+from ..system.loop import EventLoop
 
 _ABORT = re.compile(rb"cmd=abort\b(?:.*exitcode=(-?\d{1,10}))?")
 
@@ -19,7 +19,7 @@ _ABORT = re.compile(rb"cmd=abort\b(?:.*exitcode=(-?\d{1,10}))?")
 class Relay:
     """Both sides ask and answer in turn, so a write never waits for long."""
 
-    def __init__(self, loop: Loop, launcher: int, on_abort: Callable[[int], None]) -> None:
+    def __init__(self, loop: EventLoop, launcher: int, on_abort: Callable[[int], None]) -> None:
         self._loop = loop
         self._on_abort = on_abort
         self._launcher = socket.socket(fileno=launcher)

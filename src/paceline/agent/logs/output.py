@@ -11,7 +11,7 @@ import time
 from typing import Callable
 
 from ..formats import records
-from ..system.loop import Loop, Timer
+from ..system.loop import EventLoop, Timer
 from .writer import Log
 
 _CHUNK = 1 << 16
@@ -43,7 +43,7 @@ class Stream:
     """`child_end` is the caller's to hand over and close."""
 
     def __init__(
-        self, loop: Loop, log: Log, source: str, stream: str, columns: int | None = None
+        self, loop: EventLoop, log: Log, source: str, stream: str, columns: int | None = None
     ) -> None:
         self._fd, self.child_end = _open(columns)
         self.tail = b""
@@ -143,7 +143,7 @@ class Stream:
 
 
 def standard_streams(
-    loop: Loop, log: Log, source: str, columns: dict[str, int]
+    loop: EventLoop, log: Log, source: str, columns: dict[str, int]
 ) -> tuple[Stream, Stream]:
     return (
         Stream(loop, log, source, records.STDOUT, columns.get("stdout")),

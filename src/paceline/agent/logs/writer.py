@@ -9,7 +9,7 @@ from typing import Callable
 
 from ..formats import events, records
 from ..formats.codec import to_json
-from ..system.loop import Callback, Loop
+from ..system.loop import Callback, EventLoop
 from .files import SEGMENT_SIZE, EndingFile, LogFile
 from .masking import SecretMask
 
@@ -25,7 +25,9 @@ class Log:
     as it is: it is then standard output, which a platform collects.
     """
 
-    def __init__(self, loop: Loop, path: str | None, pipe: int | None, mask: SecretMask) -> None:
+    def __init__(
+        self, loop: EventLoop, path: str | None, pipe: int | None, mask: SecretMask
+    ) -> None:
         self.mask = mask
         self.number_lines: Callable[[bytes], bytes] = bytes
         """What the lines on standard output go through."""

@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import NamedTuple
 
 from ..decisions.blame import lost_a_peer
-from ..formats.reports import Clue, Kind, Report
+from ..formats.reports import Clue, FailureKind, FailureReport
 from ..formats.worker_messages import ModuleMissing, ScriptEnded, TracebackPrinted
 from ..imports.module_origin import OURS
 from ..libraries.torch import hooks as torch_hooks
@@ -66,7 +66,7 @@ def describe_while_it_runs(error: BaseException) -> Description:
 
 
 def done(channel: Channel) -> None:
-    _send(channel, Report(Kind.DONE, exit_code=0), began_with="")
+    _send(channel, FailureReport(FailureKind.DONE, exit_code=0), began_with="")
 
 
 def is_failure(error: BaseException | None) -> bool:
@@ -94,13 +94,15 @@ def exited(
     if error is not None:
         cause = _cause(error, spawned, earlier)
         text = f"{cause.traceback}It was caught, and the script called sys.exit({_text(code)}).\n"
-        report = Report(Kind.EXCEPTION, message=cause.message, traceback=text, exit_code=status)
+        report = FailureReport(
+            FailureKind.EXCEPTION, message=cause.message, traceback=text, exit_code=status
+        )
         _send(channel, report._replace(clue=cause.clue), cause.origin)
         return
     frames = "".join(traceback.format_tb(request.__traceback__))
     stack = f"Stack (most recent call last):\n{frames}" if frames else ""
     began_with = _summary(origin(request)) if request.__context__ else ""
-    report = Report(Kind.EXIT, message=message, traceback=stack, exit_code=status)
+    report = FailureReport(FailureKind.EXIT, message=message, traceback=stack, exit_code=status)
     _send(channel, report._replace(quoted=not isinstance(code, int)), began_with)
 
 
@@ -119,7 +121,9 @@ def raised(
         cause = _cause(error, spawned, earlier)
         if isinstance(error, ModuleNotFoundError):
             channel.send(ModuleMissing(_text(error.name)))
-        report = Report(Kind.EXCEPTION, message=cause.message, traceback=cause.traceback)
+        report = FailureReport(
+            FailureKind.EXCEPTION, message=cause.message, traceback=cause.traceback
+        )
         _send(channel, report._replace(exit_code=status, clue=cause.clue), cause.origin)
     hook = sys.excepthook
     plain = hook is sys.__excepthook__ or getattr(hook, "__module__", "").startswith("torch.")
@@ -175,7 +179,7 @@ def _with_hint(message: str, hint: str) -> str:
     return f"{headline} ({hint}){newline}{rest}" if hint else message
 
 
-def _send(channel: Channel, report: Report, began_with: str) -> None:
+def _send(channel: Channel, report: FailureReport, began_with: str) -> None:
     """`began_with`: the message of the exception that began it."""
     began_with = _shorten(began_with, _MESSAGE_LIMIT)
     report = report._replace(

@@ -55,7 +55,7 @@ class Pace:
         return self._last[0] > 0
 
 
-class Phases:
+class PhaseSampler:
     """Samples of how many of its step's collectives a rank has begun. See `slow_ranks`."""
 
     def __init__(self) -> None:

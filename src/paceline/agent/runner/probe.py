@@ -32,7 +32,7 @@ from ..formats.worker_messages import (
 from ..libraries.torch import flight_recorder
 from ..libraries.torch import hooks as torch_hooks
 from . import caught, counters, stillness
-from .pace import Pace, Phases
+from .pace import Pace, PhaseSampler
 from .resuming import Resuming
 from .spawned import SpawnedProcesses
 from .whereabouts import Whereabouts
@@ -70,7 +70,7 @@ class Probe:
         self._metrics: dict[str, float | None] = {}
         self._own_names: set[str] = set()
         self._metric_calls = Pace()
-        self._phases = Phases()
+        self._phases = PhaseSampler()
         self._modules = len(sys.modules)
         self._was_importing = False
         self._alone = os.environ.get("WORLD_SIZE", "1") == "1"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .. import stacks
 from ..decisions.blame import lost_a_peer
-from ..formats.reports import Kind, Position, RankSnapshot, RankState, Report
+from ..formats.reports import FailureKind, FailureReport, Position, RankSnapshot, RankState
 from ..formats.traffic import Traffic
 from ..libraries.torch.traffic import TrafficReader
 from . import awaited, clean_up, counters, ending
@@ -33,8 +33,8 @@ class Whereabouts:
         found = ending.describe_while_it_runs(error)
         headline, newline, rest = found.message.partition("\n")
         headline += f" (and then hung in its clean-up, in {position.place})"
-        report = Report(
-            Kind.EXCEPTION,
+        report = FailureReport(
+            FailureKind.EXCEPTION,
             message=headline + newline + rest,
             traceback=found.traceback,
             consequence=lost_a_peer(found.origin),

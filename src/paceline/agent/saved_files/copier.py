@@ -15,7 +15,7 @@ from ..formats.protocol import Membership
 from ..system import code_folder, network
 from ..system.line import TIMEOUT, Line, cut
 from ..system.loop import Callback, Timer
-from .fetching import Fetch, Outcome
+from .fetching import Fetch, FetchOutcome
 from .folder import SET_ASIDE, Folder, Stamp
 from .serving import FileServer
 from .wire import SERVICE
@@ -102,7 +102,7 @@ class Copier:
     ) -> None:
         """With no callbacks, the workers are running."""
         loop, began = self._context.loop, time.monotonic()
-        results: dict[str, Outcome] = {}
+        results: dict[str, FetchOutcome] = {}
         errors: list[OSError] = []
 
         def work() -> None:
@@ -129,7 +129,7 @@ class Copier:
         loop.in_a_thread(work, done)
 
     def _fetch_all(
-        self, attempt: Membership, results: dict[str, Outcome], is_running: bool
+        self, attempt: Membership, results: dict[str, FetchOutcome], is_running: bool
     ) -> None:
         with socket.socket(network.family(attempt.address)) as self._line:
             if self._attempt is not attempt:
@@ -142,7 +142,7 @@ class Copier:
                     fetch = Fetch(line, folder, self._saved)
                     results[folder.path] = fetch.run(index, None if is_running else attempt.attempt)
 
-    def _tell_of(self, results: dict[str, Outcome]) -> None:
+    def _tell_of(self, results: dict[str, FetchOutcome]) -> None:
         log, name = self._context.log, self._context.config.name
         for folder, result in results.items():
             if result.set_aside:

@@ -12,13 +12,13 @@ from typing import Callable, NamedTuple
 
 from ..state import whole_files
 from ..system.line import Line
-from .folder import Copy, Folder, Record, Stamp
+from .folder import Copy, CopyRecord, Folder, Stamp
 from .wire import TIME_TO_LIST, Header, Inquiry, Listing, Wanted
 
 _STAGING = ".paceline-incoming"
 
 
-class Outcome(NamedTuple):
+class FetchOutcome(NamedTuple):
     copied: int = 0
     set_aside: int = 0
 
@@ -33,7 +33,7 @@ class Fetch:
         self._record = folder.read()
         self._staging = os.path.join(folder.path, _STAGING)
 
-    def run(self, index: int, attempt: int | None) -> Outcome:
+    def run(self, index: int, attempt: int | None) -> FetchOutcome:
         """With no `attempt`, the workers are running, and may be in the middle of a save."""
         record = self._record
         self._line.send(Inquiry(index, record.id, attempt, record.source, list(record.copies)))
@@ -42,7 +42,7 @@ class Fetch:
             self._line.send(Wanted(""))
             if listing.problem:
                 raise OSError(listing.problem)
-            return Outcome()
+            return FetchOutcome()
         wanted = self._choose(listing, is_running=attempt is None)
         try:
             received = {name: self._receive(name, attempt is None) for name in wanted}
@@ -108,7 +108,7 @@ class Fetch:
         is_cut_off = must_be_whole and header.stamp.size and not whole_files.is_whole(path)
         return None if is_cut_off else header.stamp
 
-    def _install(self, listing: Listing, received: dict[str, Stamp | None]) -> Outcome:
+    def _install(self, listing: Listing, received: dict[str, Stamp | None]) -> FetchOutcome:
         """Only once all has arrived, so that a checkpoint of several files is not left half new."""
         folder, record = self._folder, self._record
         arrived = {name: stamp for name, stamp in received.items() if stamp}
@@ -130,6 +130,6 @@ class Fetch:
             for name in copies.keys() - listing.files.keys():
                 folder.remove(name)
                 del copies[name]
-        if (new := Record(record.id, record.since, listing.id, copies)) != record:
+        if (new := CopyRecord(record.id, record.since, listing.id, copies)) != record:
             folder.write(new)
-        return Outcome(len(arrived), len(displaced))
+        return FetchOutcome(len(arrived), len(displaced))

@@ -30,7 +30,7 @@ class Copy(NamedTuple):
 
 
 @codec.stored_as("record")
-class Record(NamedTuple):
+class CopyRecord(NamedTuple):
     id: str
     """Nodes that read the same one share the folder."""
     since: float
@@ -48,21 +48,23 @@ class Folder:
         self.path = path
         self._record = record
         with contextlib.suppress(FileExistsError), open(record, "xb") as file:
-            file.write(codec.encode(Record(os.urandom(8).hex(), os.fstat(file.fileno()).st_mtime)))
+            file.write(
+                codec.encode(CopyRecord(os.urandom(8).hex(), os.fstat(file.fileno()).st_mtime))
+            )
 
     @classmethod
     def of_the_code(cls, path: str) -> "Folder":
         return cls(path, os.path.join(os.path.dirname(path), "copies"))
 
-    def read(self) -> Record:
+    def read(self) -> CopyRecord:
         try:
             with open(self._record, "rb") as file:
-                record: Record = codec.parser(Record)(json.load(file))
+                record: CopyRecord = codec.parser(CopyRecord)(json.load(file))
         except ValueError:
             raise OSError(f"{self._record} is damaged. Remove it") from None
         return record
 
-    def write(self, record: Record) -> None:
+    def write(self, record: CopyRecord) -> None:
         with open(f"{self._record}.{os.urandom(4).hex()}", "wb") as file:
             file.write(codec.encode(record))
         os.replace(file.name, self._record)

@@ -12,7 +12,7 @@ from ..state.store import copies, shared_memory
 from ..state.store.shared_memory import Slot
 from ..system import free_memory
 from ..system.line import Line, cut
-from .wire import Confirmed, Offer, Part, Wanted
+from .wire import Confirmed, Offer, ShardPart, ShardsWanted
 
 _CHUNK = 4 << 20
 
@@ -42,7 +42,7 @@ class Receiver:
             with self._headers:
                 self._check(offer)
                 if problem := self._objection(offer):
-                    line.send(Wanted([], problem))
+                    line.send(ShardsWanted([], problem))
                     return
                 copies.make_room_for(self._memory, len(offer.parts))
                 places = [self._place(rank, part) for rank, part in enumerate(offer.parts)]
@@ -54,9 +54,9 @@ class Receiver:
         try:
             rooms = [self._map(*places[rank], headers[rank].data_size) for rank in wanted]
         except OSError as error:
-            line.send(Wanted([], f"that node cannot get the memory: {error.strerror}"))
+            line.send(ShardsWanted([], f"that node cannot get the memory: {error.strerror}"))
             return
-        line.send(Wanted(wanted))
+        line.send(ShardsWanted(wanted))
         for rank, room in zip(wanted, rooms):
             _fill(line, memoryview(index := bytearray(headers[rank].index_size)))
             places[rank][1].write_index(bytes(index))
@@ -87,7 +87,7 @@ class Receiver:
             return "they and that node's own do not fit into half of its free memory"
         return ""
 
-    def _place(self, local_rank: int, part: Part) -> tuple[int, Slot]:
+    def _place(self, local_rank: int, part: ShardPart) -> tuple[int, Slot]:
         """The slot that has this part already, or else an empty one, with its number."""
         new, pairs = part.header, copies.pairs(self._memory, local_rank)
         needed = {(x.id, x.rank) for x in part.spares}

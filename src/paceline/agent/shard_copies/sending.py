@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..state.store.shared_memory import FilledSlot
 from ..system.line import Line
-from .wire import Confirmed, Offer, Part, Wanted
+from .wire import Confirmed, Offer, ShardPart, ShardsWanted
 
 _CHUNK = 4 << 20  # the timeout holds for each
 _TIME_TO_ALLOCATE = 600.0
@@ -22,11 +22,11 @@ def send(
 ) -> float:
     """`held`: all that the node has of that training. Return for how long the network was busy."""
     offered = [
-        Part(part.header, [x.header for x in held if x.header.share == part.header.share])
+        ShardPart(part.header, [x.header for x in held if x.header.share == part.header.share])
         for part in parts
     ]
     line.send(Offer(attempt, offered))
-    wanted = line.receive(Wanted, _TIME_TO_ALLOCATE)
+    wanted = line.receive(ShardsWanted, _TIME_TO_ALLOCATE)
     if wanted.problem:
         raise RefusedError(wanted.problem)
     began = time.monotonic()

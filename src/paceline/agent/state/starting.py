@@ -39,7 +39,7 @@ class OwnFolders(NamedTuple):
     is_given: bool
 
 
-class Start(NamedTuple):
+class TrainingStart(NamedTuple):
     step: int = 0
     source: str = ""
     """In words. Empty if training starts afresh."""
@@ -138,7 +138,7 @@ class Starting:
         self,
         own: Callable[[int], Candidate | None] | None = None,
         is_wanted: Callable[[SnapshotHeader], bool] = lambda _: True,
-    ) -> Start:
+    ) -> TrainingStart:
         """A `Checkpoint` finds its `own` best of at least a step. A trainer's were noted."""
         training = self.origin.training
         parts = [x for x in self._parts if x.header.training == training and is_wanted(x.header)]
@@ -148,7 +148,9 @@ class Starting:
             self.why_not = snapshots.loss_beyond(start.step, is_a_snapshot=not start.checkpoint)
         return start
 
-    def _choose(self, snapshots: Finder, own: Callable[[int], Candidate | None] | None) -> Start:
+    def _choose(
+        self, snapshots: Finder, own: Callable[[int], Candidate | None] | None
+    ) -> TrainingStart:
         training, named = self.origin.training, self._named
         extras = Finder(self._worker, self._loop, files.listing(self.supplements, training).parts)
         goes_back = self._is_newly_named()
@@ -168,23 +170,23 @@ class Starting:
             chosen = resume.choose(candidates, not self.edits(), takes_incomplete)
             saved = own(chosen.step if chosen else 0) if own else None
             if saved and (saved.is_complete or not resume.is_near(chosen, saved.step)):
-                return Start(saved.step, saved.path, saved.path)
+                return TrainingStart(saved.step, saved.path, saved.path)
             if named and self._leaves_it_to_the_script(named, chosen):
-                return Start(named.step, named.path, named.path, is_the_scripts=True)
+                return TrainingStart(named.step, named.path, named.path, is_the_scripts=True)
             if chosen is None:
                 self._explain_the_lack(candidates, snapshots.loss_beyond(0))
-                return Start()
+                return TrainingStart()
             if not chosen.path:
                 if (found := snapshots.fetch(reachable[chosen])) and self._fits(found):
-                    return Start(chosen.step, found.source, snapshot=found)
+                    return TrainingStart(chosen.step, found.source, snapshot=found)
                 if found:
                     passed_over.add((chosen.step, False))
             elif not self._is_sound(chosen):
                 unsound.add(chosen.path)
             elif not chosen.is_complete:
-                return Start(chosen.step, chosen.path, chosen.path)
+                return TrainingStart(chosen.step, chosen.path, chosen.path)
             elif found := extras.fetch(supplements[chosen.step]):
-                return Start(chosen.step, chosen.path, chosen.path, found)
+                return TrainingStart(chosen.step, chosen.path, chosen.path, found)
 
     def edits(self, since: Origin | None = None) -> list[str]:
         """Why a step that is taken again may rightly differ. `since`: of the loaded state."""
@@ -197,7 +199,7 @@ class Starting:
             self.is_asked_for or resume.relation(Known(since, 0), self._asker) is Relation.RESTART
         )
 
-    def clear_the_way(self, start: Start) -> None:
+    def clear_the_way(self, start: TrainingStart) -> None:
         """Training takes its own way from here, so no later attempt may load what lies ahead."""
         worker, known = self._worker, self.continued()
         if not start.source and self._ranks.rank == 0:

@@ -20,7 +20,7 @@ MOST_FINGERPRINTS = 32
 _FINGERPRINTS = struct.Struct(f"<?{MOST_FINGERPRINTS}I")
 
 
-class Mark(NamedTuple):
+class StepMark(NamedTuple):
     is_set: bool
     key: int
     step: int
@@ -36,7 +36,7 @@ class StepMarks:
 
     def __init__(self, memory: int) -> None:
         self._memory = memory
-        self._marks: dict[int, Mark] = {}
+        self._marks: dict[int, StepMark] = {}
         self._offsets: dict[int, int] = {}
         self._first_steps: dict[int, tuple[int, float]] = {}
 
@@ -47,12 +47,12 @@ class StepMarks:
             return shared_memory.first_page(self._memory)
         return mmap.mmap(-1, mmap.PAGESIZE)
 
-    def begin(self, key: int, step: int) -> Mark | None:
+    def begin(self, key: int, step: int) -> StepMark | None:
         """Return where the last attempt that came this far ended."""
         self._offsets[key] = self._find(key)
         last = self._read(self._offsets[key])
         if not (last.is_set and last.key == key):
-            self._store(Mark(True, key, step, 0.0, -1, 0))
+            self._store(StepMark(True, key, step, 0.0, -1, 0))
             return None
         times = last.times_ended_there + 1 if last.step == last.ended_before_at else 1
         last = last._replace(ended_before_at=last.step, times_ended_there=times)
@@ -74,7 +74,7 @@ class StepMarks:
         _FINGERPRINTS.pack_into(self._page, _FINGERPRINTS_AT, True, *present, *padding)
         return present
 
-    def _store(self, mark: Mark) -> None:
+    def _store(self, mark: StepMark) -> None:
         self._marks[mark.key] = mark
         _MARK.pack_into(self._page, self._offsets[mark.key], *mark)
 
@@ -86,5 +86,5 @@ class StepMarks:
                 return offset
         return key % _PLACES * _MARK.size
 
-    def _read(self, offset: int) -> Mark:
-        return Mark(*_MARK.unpack_from(self._page, offset))
+    def _read(self, offset: int) -> StepMark:
+        return StepMark(*_MARK.unpack_from(self._page, offset))

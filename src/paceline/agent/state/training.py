@@ -32,7 +32,7 @@ from .interface import (
 )
 from .rescue import Rescue
 from .series import Series, headline
-from .starting import MOST_TRIALS, NamedCheckpoint, Start, Starting
+from .starting import MOST_TRIALS, NamedCheckpoint, Starting, TrainingStart
 from .stopping import STOPPED, StopRequest, StopVote
 from .store import files
 from .store.files import PartFile
@@ -47,7 +47,7 @@ class Training:
 
     def __init__(self, worker: WorkerHandle, loop: Loop) -> None:
         self.worker = worker
-        self.start = Start()
+        self.start = TrainingStart()
         self.variables = ""
         """A digest of the script's numbers as training begins, for the adapter to set."""
         self.written_again: set[str] = set()
@@ -75,14 +75,14 @@ class Training:
         self._ends_at_a_stop = self._is_awaited = self._stop_is_overdue = False
         self._voted_after = -1
 
-    def resume(self, named: NamedCheckpoint | None, trainer: Trainer) -> Start:
+    def resume(self, named: NamedCheckpoint | None, trainer: Trainer) -> TrainingStart:
         """For a trainer. Decide where training goes on, and say what the loop must load."""
         self._trainer = trainer
         with self.worker.timing_the_restore():
             self.starting.recognise(named)
             return self.open(self.starting.choose(), self.starting.folder)
 
-    def open(self, start: Start, folder: str, is_a_loops: bool = False) -> Start:
+    def open(self, start: TrainingStart, folder: str, is_a_loops: bool = False) -> TrainingStart:
         """`folder`: where its snapshots go on disk."""
         starting, worker = self.starting, self.worker
         since = start.snapshot.header.origin if start.snapshot else None

@@ -25,7 +25,7 @@ _AUGMENTATION = 3.0
 _LAST_BITS = 2**-22
 
 
-class Verdict(NamedTuple):
+class ProofResult(NamedTuple):
     verified: str | None
     """None if the step shows nothing, or shows a difference."""
     difference: str = ""
@@ -33,42 +33,42 @@ class Verdict(NamedTuple):
 
 def compare(
     then: Witness | None, now: Witness, before: Sequence[float], tolerance: Tolerance
-) -> Verdict:
+) -> ProofResult:
     """`before`: the sample of the weights from which both steps began."""
     if then is None or then == Witness():
-        return Verdict(None)
+        return ProofResult(None)
     if then == now:
-        return Verdict(EXACT)
+        return ProofResult(EXACT)
     if now == Witness():
-        return Verdict(None, "its numbers were not finite")
+        return ProofResult(None, "its numbers were not finite")
     if then.settings != now.settings:
-        return Verdict(None, "its optimiser had other settings")
+        return ProofResult(None, "its optimiser had other settings")
     if then.samples != now.samples:
-        return Verdict(None, "it got other samples")
+        return ProofResult(None, "it got other samples")
     losses = list(zip(then.losses, now.losses))
     if then.batch != now.batch and then.samples is None:
-        return Verdict(None, "it got another batch")
+        return ProofResult(None, "it got another batch")
     if then.batch != now.batch or (then.samples is not None and not then.batch):
         # Loader processes have drawn other random numbers, which can explain any loss.
         is_near = all(max(abs(a), abs(b)) <= _AUGMENTATION * min(abs(a), abs(b)) for a, b in losses)
-        return Verdict(CLOSE if is_near else None)
+        return ProofResult(CLOSE if is_near else None)
     if len(then.losses) != len(now.losses):
-        return Verdict(None, "it made another number of backward passes")
+        return ProofResult(None, "it made another number of backward passes")
     for a, b in losses:
         if abs(a - b) > tolerance.loss * max(abs(a), abs(b)) + _NOISE:
-            return Verdict(None, f"its loss was {b:.6g}, and not {a:.6g}")
+            return ProofResult(None, f"its loss was {b:.6g}, and not {a:.6g}")
     if _moved_elsewhere(before, then.weights, now.weights, tolerance.update):
-        return Verdict(None, "it changed the weights in another way")
-    return Verdict(EXACT if then.losses == now.losses and losses else CLOSE)
+        return ProofResult(None, "it changed the weights in another way")
+    return ProofResult(EXACT if then.losses == now.losses and losses else CLOSE)
 
 
-def combine(by_rank: Sequence[Verdict]) -> Verdict:
+def combine(by_rank: Sequence[ProofResult]) -> ProofResult:
     for rank, verdict in enumerate(by_rank):
         if verdict.difference:
             where = f" on rank {rank}" if len(by_rank) > 1 else ""
-            return Verdict(None, verdict.difference + where)
+            return ProofResult(None, verdict.difference + where)
     found = {verdict.verified for verdict in by_rank}
-    return Verdict(CLOSE if CLOSE in found else EXACT if EXACT in found else None)
+    return ProofResult(CLOSE if CLOSE in found else EXACT if EXACT in found else None)
 
 
 def _moved_elsewhere(

@@ -8,7 +8,7 @@ import socket
 from typing import Callable, Generic, TypeVar
 
 from ..formats.codec import Message, encode
-from .loop import Loop
+from .loop import EventLoop
 
 MESSAGE_LIMIT = 1 << 20
 CLOSED = "closed the connection"
@@ -21,7 +21,7 @@ class Connection(Generic[Received]):
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         sock: socket.socket,
         parse: Callable[[object], Received],
         on_message: Callable[[Received], None],

@@ -31,7 +31,7 @@ class Timer:
         self.callback = None
 
 
-class Loop:
+class EventLoop:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._readers: dict[int, Callback] = {}

@@ -12,7 +12,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Callable, NamedTuple
 
 from . import spawning
-from .loop import Callback, Loop
+from .loop import Callback, EventLoop
 
 LINUX = sys.platform == "linux"
 _PR_SET_CHILD_SUBREAPER = 36
@@ -65,19 +65,19 @@ def status(pid: int, field: str) -> str:
     return _status_fields(pid).get(field, "")
 
 
-class Memory(NamedTuple):
+class MemoryUse(NamedTuple):
     """In MiB."""
 
     resident: int
     peak: int
 
 
-def memory(pid: int) -> Memory | None:
+def memory(pid: int) -> MemoryUse | None:
     fields = _status_fields(pid)
     if "VmRSS" not in fields:
         return None
     sizes = (fields["VmRSS"], fields.get("VmHWM", fields["VmRSS"]))
-    return Memory(*(int(size.split()[0]) >> 10 for size in sizes))
+    return MemoryUse(*(int(size.split()[0]) >> 10 for size in sizes))
 
 
 class Thread(NamedTuple):
@@ -223,7 +223,7 @@ def kill_descendants(patience: float = 10.0) -> None:
 class Children:
     """The agent's children, adopted ones too. An exit code is negative for a signal."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: EventLoop) -> None:
         self.lasting: set[int] = set()
         """Those that may outlive an attempt."""
         self.forking: set[object] = set()

@@ -23,7 +23,7 @@ from ..imports.module_origin import OURS, STANDARD, ModuleOrigins, namespace, to
 from ..imports.process_state import Variables
 from ..imports.traced_call import TracedCall
 from .deferred import DeferredAssignments
-from .journal import CALL, NOTICED, READ, READ_ALL, Journal
+from .journal import CALL, NOTICED, READ, READ_ALL, ImportJournal
 from .plan import Write
 
 
@@ -51,7 +51,9 @@ class _Placeholder(str):
 
 
 class CallTracer:
-    def __init__(self, journal: Journal, origins: ModuleOrigins, varying: Collection[str]) -> None:
+    def __init__(
+        self, journal: ImportJournal, origins: ModuleOrigins, varying: Collection[str]
+    ) -> None:
         self.files: dict[str, set[str]] = {}
         """The files that each import opened."""
         self.on_path: list[Callable[[str], None]] = []

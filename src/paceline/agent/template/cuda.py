@@ -14,7 +14,7 @@ from typing import Any, Callable
 
 from ..imports.module_origin import namespace
 from .call_tracing import CallTracer
-from .journal import REDO, Journal
+from .journal import REDO, ImportJournal
 
 _STARTS_CUDA = "starts CUDA at import, which does not survive a fork"
 _COUNTERS = {
@@ -27,7 +27,7 @@ _DRIVER_CALLS = ("cuInit", "cudaGetDeviceCount", "hipInit", "hipGetDeviceCount")
 
 
 class CudaWatch:
-    def __init__(self, journal: Journal, tracer: CallTracer) -> None:
+    def __init__(self, journal: ImportJournal, tracer: CallTracer) -> None:
         self.started = False
         self._journal = journal
         self._tracer = tracer

@@ -17,7 +17,7 @@ import weakref
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Callable, Union
 
-from .journal import REDO, Journal
+from .journal import REDO, ImportJournal
 
 _Assignment = Union[ast.Assign, ast.AnnAssign]
 
@@ -156,7 +156,7 @@ class _Deferred:
 
 
 class DeferredAssignments:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: ImportJournal) -> None:
         self._journal = journal
         self._deferred: list[_Deferred] = []
         self._running: FrameType | None = None

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..imports.module_origin import INSTALLED, ModuleOrigins, namespace, top_level
 from ..system import processes
-from .journal import CALL, Journal
+from .journal import CALL, ImportJournal
 
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)  # pyarrow's allocator, which handles forks
 # rich numbers its hyperlinks, and scikit-learn imports it. JAX jitters its retries.
@@ -85,7 +85,7 @@ def _pages_of_code_or_shared() -> int:
 
 
 class ForkSafetyCheck:
-    def __init__(self, journal: Journal, origins: ModuleOrigins) -> None:
+    def __init__(self, journal: ImportJournal, origins: ModuleOrigins) -> None:
         self._journal = journal
         self._origins = origins
         self._random = _random_states()

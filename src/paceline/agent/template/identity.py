@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from ..imports.module_origin import STANDARD, ModuleOrigins
 from .call_tracing import CallTracer, callers
-from .journal import Journal
+from .journal import ImportJournal
 
 # These keep no pid or random number beyond the call, or check the pid before they reuse one.
 _CAREFUL_CALLERS = ("logging", "tempfile")
@@ -51,7 +51,7 @@ class _Pid(int):
 class IdentityWatch:
     def __init__(
         self,
-        journal: Journal,
+        journal: ImportJournal,
         origins: ModuleOrigins,
         tracer: CallTracer,
         on_folder: Callable[[str], None],

@@ -17,18 +17,18 @@ CALL = "call"
 REDO = "redo"  # a call that returns why the worker's import would have differed, if it would
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     sequence: int
     module: str
     kind: str
     details: Any
 
 
-class Journal:
+class ImportJournal:
     def __init__(self) -> None:
         self.imports: dict[str, set[str]] = {}
         """Each module that was looked for, in order, with the names that it imported."""
-        self.entries: dict[str, list[Entry]] = {}
+        self.entries: dict[str, list[JournalEntry]] = {}
         self.timeline: list[tuple[Step, str]] = []
         """Every import and write, each with the module that made it; none for the plan's own."""
         self.unsafe_modules: dict[str, UnsafeImport] = {}
@@ -57,7 +57,7 @@ class Journal:
     def add(self, kind: str, details: Any) -> None:
         if self.stack:
             self._count += 1
-            entry = Entry(self._count, self.current, kind, details)
+            entry = JournalEntry(self._count, self.current, kind, details)
             self.entries.setdefault(self.current, []).append(entry)
 
     def mark_unsafe(self, reason: str, module: str | None = None, move_to: str = "") -> None:

@@ -22,7 +22,7 @@ from .call_tracing import CallTracer
 from .cuda import CudaWatch
 from .fork_safety import ForkSafetyCheck
 from .identity import IdentityWatch
-from .journal import CALL, REDO, Journal
+from .journal import CALL, REDO, ImportJournal
 from .own_packages import OwnPackageWatch, Refused
 from .plan import Import, Step, Write
 from .variation import VariationWatch
@@ -44,7 +44,7 @@ class Observer(importlib_bootstrap.Listener):
         own_packages: Mapping[str, str],
         on_folder: Callable[[str], None],
     ) -> None:
-        self.journal = Journal()
+        self.journal = ImportJournal()
         self.patches = Patches(origins)
         self.own_module: str | None = None
         """The user's module at which the plan ended."""

@@ -17,7 +17,7 @@ from typing import Any, Callable, NoReturn
 
 from ..imports.module_origin import is_machinery, top_level
 from .call_tracing import CallTracer
-from .journal import Journal
+from .journal import ImportJournal
 
 _LARGE = 1_000_000  # bytes of source, which take about a tenth of a second to import
 _MOST_FOLDERS = 2000
@@ -54,7 +54,9 @@ def is_large(folder: str) -> bool:
 
 
 class OwnPackageWatch:
-    def __init__(self, journal: Journal, tracer: CallTracer, folders: Mapping[str, str]) -> None:
+    def __init__(
+        self, journal: ImportJournal, tracer: CallTracer, folders: Mapping[str, str]
+    ) -> None:
         """`folders`: of each package, by its name."""
         self._journal = journal
         self._tracer = tracer

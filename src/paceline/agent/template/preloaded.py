@@ -26,7 +26,7 @@ from ..imports.patches import Patch, Patches
 from ..imports.process_state import Changes
 from . import lazy_packages
 from .freshness import Freshness
-from .journal import CALL, NOTICED, READ, READ_ALL, REDO, Journal
+from .journal import CALL, NOTICED, READ, READ_ALL, REDO, ImportJournal
 from .plan import Import, Step
 
 
@@ -38,7 +38,7 @@ def _origin(name: str, path: list[str]) -> object:
 class Preloaded:
     def __init__(
         self,
-        journal: Journal,
+        journal: ImportJournal,
         steps: Sequence[Step],
         origins: ModuleOrigins,
         patches: Patches,

@@ -23,7 +23,7 @@ from . import literals
 from .after_fork import MULTIPROCESSING
 from .call_tracing import CallTracer, callers
 from .identity import is_careful
-from .journal import Journal
+from .journal import ImportJournal
 
 # A worker reseeds numpy's generator. The others make private keys, docstring examples and a
 # telemetry label, none of which reaches a result.
@@ -90,7 +90,7 @@ class _Switch:
 class VariationWatch:
     def __init__(
         self,
-        journal: Journal,
+        journal: ImportJournal,
         origins: ModuleOrigins,
         tracer: CallTracer,
         own_packages: Collection[str],

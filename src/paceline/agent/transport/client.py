@@ -11,7 +11,7 @@ from ..formats import protocol
 from ..formats.electors import Address
 from ..system import network
 from ..system.connection import Connection
-from ..system.loop import Loop
+from ..system.loop import EventLoop
 from . import pulse
 from .credentials import Credentials
 from .dialling import Dialled, dial
@@ -43,7 +43,7 @@ class ClientListener(Protocol):
 class Client:
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         credentials: Credentials,
         node_timeout: float,
         join_timeout: float,

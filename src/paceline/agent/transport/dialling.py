@@ -8,12 +8,14 @@ import socket
 from typing import Callable, Union
 
 from ..formats.electors import Address
-from ..system.loop import Loop
+from ..system.loop import EventLoop
 
 Dialled = Union[socket.socket, OSError]
 
 
-def dial(loop: Loop, address: Address, timeout: float, then: Callable[[Dialled], None]) -> None:
+def dial(
+    loop: EventLoop, address: Address, timeout: float, then: Callable[[Dialled], None]
+) -> None:
     """In a thread: a name server or a black hole can take seconds, and the workers need us."""
     loop.in_a_thread(lambda: _connect(address, timeout), lambda x: then(x or OSError("no answer")))
 

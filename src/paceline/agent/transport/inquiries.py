@@ -11,7 +11,7 @@ from typing import Callable
 from ..formats import protocol
 from ..formats.electors import Address, Standing
 from ..system.connection import Connection
-from ..system.loop import Loop
+from ..system.loop import EventLoop
 from .credentials import Credentials
 from .dialling import Dialled, dial
 
@@ -23,7 +23,7 @@ _SHELF_LIFE = 2 * _TIMEOUT + _LONGEST_PAUSE
 class Inquiries:
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         job: str,
         credentials: Credentials,
         own_standing: Callable[[], Standing],

@@ -13,7 +13,7 @@ from ..decisions.succession import Join, Lead, Succession
 from ..formats import protocol
 from ..formats.electors import Address, Role, Standing
 from ..system import network
-from ..system.loop import Loop
+from ..system.loop import EventLoop
 from . import pulse
 from .client import Client
 from .inquiries import Inquiries
@@ -53,7 +53,7 @@ class LinkConfig(NamedTuple):
 
 
 class Link:
-    def __init__(self, loop: Loop, config: LinkConfig, node: LinkListener) -> None:
+    def __init__(self, loop: EventLoop, config: LinkConfig, node: LinkListener) -> None:
         admission, rules = config.admission, config.rules
         self._loop = loop
         self._config = config

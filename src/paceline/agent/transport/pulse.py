@@ -15,7 +15,7 @@ from typing import Callable
 
 from ..formats.electors import Address
 from ..system import network
-from ..system.loop import Loop
+from ..system.loop import EventLoop
 from .dialling import Dialled, dial
 
 _SHARE = 0.15  # of --node-timeout, both for the silence and for the wait for a pulse
@@ -46,7 +46,7 @@ def patience(node_timeout: float) -> float:
     return max(node_timeout * _SHARE, _SHORTEST)
 
 
-def take(loop: Loop, address: Address, seconds: float, then: Callable[[bool], None]) -> None:
+def take(loop: EventLoop, address: Address, seconds: float, then: Callable[[bool], None]) -> None:
     """Call back with whether that agent is frozen."""
 
     def dialled(sock: Dialled) -> None:

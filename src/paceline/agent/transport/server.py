@@ -16,7 +16,7 @@ from ..formats import codec, protocol
 from ..formats.electors import Address, Role, Standing, Views
 from ..system import connection, network
 from ..system.connection import Connection
-from ..system.loop import Loop, Timer
+from ..system.loop import EventLoop, Timer
 from . import pulse
 from .credentials import Credentials, Key
 
@@ -79,7 +79,7 @@ def _wrong_version(version: object) -> str | None:
 class Server:
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         listener: socket.socket,
         rules: Rules,
         admission: AdmissionPolicy,

@@ -34,7 +34,7 @@ _FORK_TROUBLE = re.compile(
 _STANDARD = getattr(sys, "stdlib_module_names", ())
 
 
-class Start(NamedTuple):
+class WorkerStart(NamedTuple):
     pids: list[int]
     """Of the forked workers. Empty: start them cold."""
     advice: WarmAdvice
@@ -68,7 +68,7 @@ _TRANSITIONS = {
 
 class _Request(NamedTuple):
     fds: Sequence[Sequence[int]]
-    reply: Callable[[Start], None]
+    reply: Callable[[WorkerStart], None]
     is_a_redo: bool
 
 
@@ -112,7 +112,7 @@ class WarmStartManager:
         elif not self._state.is_in(_State.PREPARING):
             self._begin_afresh()
 
-    def fork(self, fds: Sequence[Sequence[int]], reply: Callable[[Start], None]) -> None:
+    def fork(self, fds: Sequence[Sequence[int]], reply: Callable[[WorkerStart], None]) -> None:
         self._observed = ObservedImports(self._context.procs)
         self._request = _Request(fds, reply, self._state.is_in(_State.MISMATCHED))
         self._state.go_to(_State.WAITING)
@@ -377,7 +377,7 @@ class WarmStartManager:
             "incomplete": cache.stop if pids and cache else "",
             "delay": delay,
         }
-        request.reply(Start(pids, advice, told))
+        request.reply(WorkerStart(pids, advice, told))
 
 
 def _has_a_library(steps: Sequence[Step]) -> bool:

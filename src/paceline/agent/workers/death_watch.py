@@ -11,7 +11,7 @@ import mmap
 from collections.abc import Sequence
 from typing import Callable
 
-from ..system.loop import Loop
+from ..system.loop import EventLoop
 from .worker import Worker
 
 _LARGE = 1 << 30
@@ -23,7 +23,7 @@ _EXITING, _SIGNAL = 4, 0x7F
 
 class DeathWatch:
     def __init__(
-        self, loop: Loop, workers: Sequence[Worker], on_death: Callable[[Worker, int], None]
+        self, loop: EventLoop, workers: Sequence[Worker], on_death: Callable[[Worker, int], None]
     ) -> None:
         """`on_death` gets the exit code that the worker is going to have."""
         self._loop, self._workers, self._on_death = loop, workers, on_death

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..context import AgentContext
 from ..formats import events
 from ..formats.commands import Command
-from ..formats.reports import Report
+from ..formats.reports import FailureReport
 from ..formats.snapshot_header import is_whole
 from ..state.store import files, writing
 
@@ -35,7 +35,7 @@ class _GivenUpError(Exception):
     """A stop must always work, so `stop --now` or one more Ctrl-C ends the writing."""
 
 
-def note_a_failed_save(context: AgentContext, report: Report) -> None:
+def note_a_failed_save(context: AgentContext, report: FailureReport) -> None:
     """Other errors of a worker that is being stopped mostly come of the stop itself."""
     if _CANNOT_WRITE.search(report.message):
         error = report.message.partition("\n")[0][:300]
@@ -81,7 +81,9 @@ def _write(context: AgentContext, training: str) -> Kept:
     step = max(steps - {x.header.step for x in parts if x.header.witness is None} or steps)
     step = max((part.header.step for part in copied), default=step)
     log.event(
-        events.Saving(seconds=round(sum(x.header.data_size for x in parts) / _SLOWEST_DISK, 1))
+        events.SaveUnderWay(
+            seconds=round(sum(x.header.data_size for x in parts) / _SLOWEST_DISK, 1)
+        )
     )
     try:
         folder, problem = writing.write(parts, keeper.folders[training], keeper.spare_folders)

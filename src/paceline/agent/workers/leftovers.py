@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Callable
 
 from ..context import AgentContext
-from ..formats.reports import Kind
+from ..formats.reports import FailureKind
 from ..system import cleaners, processes
 from .overtime import LONGEST, Transfer
 from .worker import Worker
@@ -34,7 +34,7 @@ class Lingering:
         self._has_told = False
 
     def is_waited_for(self) -> bool:
-        if not all(x.report and x.report.kind is Kind.DONE for x in self._workers):
+        if not all(x.report and x.report.kind is FailureKind.DONE for x in self._workers):
             return False
         pids = [
             pid

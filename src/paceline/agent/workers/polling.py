@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Callable
 
 from ..formats.worker_messages import Question
-from ..system.loop import Loop
+from ..system.loop import EventLoop
 from .worker import Worker
 
 _EARLY = 20  # open files are listed at this many pulses with progress, and then at one in as many
@@ -16,7 +16,11 @@ class ProgressPoller:
     """Calls back when any worker has made progress."""
 
     def __init__(
-        self, loop: Loop, workers: Sequence[Worker], period: float, on_progress: Callable[[], None]
+        self,
+        loop: EventLoop,
+        workers: Sequence[Worker],
+        period: float,
+        on_progress: Callable[[], None],
     ) -> None:
         self._loop = loop
         self._workers = workers

@@ -94,7 +94,7 @@ class Shutdown:
         now, idle_for = time.monotonic(), self.overtime.idle_for
         if now - self._told_at >= _NEWS_PERIOD and idle_for < _NEWS_PERIOD:
             self._told_at = now
-            self._context.log.event(events.Saving(seconds=float(self._context.config.grace)))
+            self._context.log.event(events.SaveUnderWay(seconds=float(self._context.config.grace)))
 
     def _waits_for_a_rescue(self, alive: Sequence[Worker]) -> bool:
         """All wait, since a rank that is still copying would take a stopped one's share too."""

@@ -11,7 +11,7 @@ from ..formats.reports import Awaited, Position, RankSnapshot, RankState
 from ..formats.traffic import Traffic
 from ..formats.worker_messages import Question
 from ..system import processes
-from ..system.loop import Loop
+from ..system.loop import EventLoop
 from .leftovers import LOADER
 from .worker import Worker
 
@@ -26,7 +26,10 @@ class StackCollector:
     """One round of stacks. faulthandler speaks for a worker that cannot, and for its children."""
 
     def __init__(
-        self, loop: Loop, workers: Sequence[Worker], on_done: Callable[[list[RankSnapshot]], None]
+        self,
+        loop: EventLoop,
+        workers: Sequence[Worker],
+        on_done: Callable[[list[RankSnapshot]], None],
     ) -> None:
         self._loop = loop
         self._workers = [x for x in workers if x.alive and not x.keeps_the_store]

@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Mapping
 
-from ..formats.memory import Work
+from ..formats.memory import AttemptProgress
 from ..formats.worker_messages import Reached
 
 _COUNTER = re.compile(r"(?i)(global_|train[/_])?(step|epoch|iter|iteration)")
@@ -43,7 +43,9 @@ class WorkLedger:
         for name, number in _PRINTED.findall(tail):
             self._marks[f"printed {name.decode().lower()}"] = int(number)
 
-    def total(self) -> Work:
+    def total(self) -> AttemptProgress:
         state = ascii((self._variables, sorted(self._metrics.items()))).encode()
         has_state = self._steps and (self._variables or self._metrics)
-        return Work(self._steps, self._marks, f"{zlib.crc32(state):08x}" if has_state else "")
+        return AttemptProgress(
+            self._steps, self._marks, f"{zlib.crc32(state):08x}" if has_state else ""
+        )

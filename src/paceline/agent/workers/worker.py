@@ -15,7 +15,7 @@ from .. import stacks
 from ..context import AgentContext, null_input
 from ..decisions import error_lines, printed_errors
 from ..formats import records
-from ..formats.reports import Kind, Position, RankSnapshot, RankState, Report
+from ..formats.reports import FailureKind, FailureReport, Position, RankSnapshot, RankState
 from ..formats.traffic import Traffic
 from ..formats.worker_messages import (
     Ask,
@@ -63,7 +63,7 @@ class Worker:
         self.has_runner = context.config.python is not None
         self.pid = 0
         self.alive = False
-        self.report: Report | None = None
+        self.report: FailureReport | None = None
         self.signalled = False
         self.group_signalled = False
         """Its whole process group got SIGTERM with it."""
@@ -272,16 +272,16 @@ class Worker:
         if self._err.sink:
             self._err.sink(data)
 
-    def explain(self, report: Report, origin: str) -> Report:
+    def explain(self, report: FailureReport, origin: str) -> FailureReport:
         """Add what the worker printed on its way out."""
         self._err.drain()
         age = time.monotonic() - self._err.traceback_at
         report = printed_errors.explain(report, self._err.tail.decode(errors="replace"), age)
-        if report.kind is Kind.DONE:
+        if report.kind is FailureKind.DONE:
             return report
         return error_lines.explain_exception(report, origin, self._errors.lines, self._device)
 
-    def printed_error(self) -> Report | None:
+    def printed_error(self) -> FailureReport | None:
         return error_lines.of_a_live_worker(self._errors.lines, self._device)
 
     def snapshot_after_exit(self) -> RankSnapshot:
@@ -296,7 +296,7 @@ class Worker:
             return f"GPU {ids[self.local_rank]} of {host}"
         return f"the GPU of local rank {self.local_rank} of {host}"
 
-    def exited(self, code: int, out_of_memory: bool) -> Report | None:
+    def exited(self, code: int, out_of_memory: bool) -> FailureReport | None:
         """Return what the exit status adds to the worker's own last words, if anything."""
         if self._channel:
             self._channel.drain()
@@ -308,21 +308,23 @@ class Worker:
         # faulthandler can crash in turn, as it reads the stack of a thread that still runs.
         if code == -signal.SIGSEGV and fault.startswith("Fatal Python error: Aborted"):
             code = -signal.SIGABRT
-        if self.signalled or (self.report and (code == 0 or self.report.kind is not Kind.DONE)):
+        if self.signalled or (
+            self.report and (code == 0 or self.report.kind is not FailureKind.DONE)
+        ):
             return None
         if code == 0:
-            return Report(Kind.DONE, rank=self.rank, exit_code=0)
+            return FailureReport(FailureKind.DONE, rank=self.rank, exit_code=0)
         lines = self._err.tail.decode(errors="replace").replace("\r", "\n").splitlines()
         # A library that loses a peer may abort, and a plain program can only say so in words.
         may_be_a_consequence = code > 0 or code == -signal.SIGABRT
         consequence = may_be_a_consequence and error_lines.only_lost_a_peer(lines[-_TAIL_LINES:])
-        report = Report(Kind.EXIT, rank=self.rank, consequence=consequence)
+        report = FailureReport(FailureKind.EXIT, rank=self.rank, consequence=consequence)
         if code > 0:
             report = report._replace(message=f"exited with {code}", exit_code=code)
         else:
             self._crash_position = stacks.describe(stacks.parse_dump(fault))
             report = report._replace(
-                kind=Kind.OUT_OF_MEMORY if out_of_memory else Kind.SIGNAL,
+                kind=FailureKind.OUT_OF_MEMORY if out_of_memory else FailureKind.SIGNAL,
                 message=processes.signal_name(-code),
                 traceback=self._crash_position.stack,
                 exit_code=128 - code,
@@ -330,7 +332,7 @@ class Worker:
         return error_lines.explain_death(report, self._errors.lines, self._device)
 
     def close(self) -> None:
-        has_succeeded = self.report and self.report.kind is Kind.DONE and not self.handling
+        has_succeeded = self.report and self.report.kind is FailureKind.DONE and not self.handling
         if not (self.alive or has_succeeded):
             for path in self.locks.release():
                 self._context.log.note(f"removed the lock file {path}, which rank {self.rank} held")

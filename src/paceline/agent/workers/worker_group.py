@@ -10,16 +10,24 @@ from typing import TYPE_CHECKING, Callable, Protocol
 from ..context import AgentContext
 from ..decisions import blame
 from ..formats import events, protocol, worker_messages
-from ..formats.memory import Work
+from ..formats.memory import AttemptProgress
 from ..formats.protocol import Membership, NodeBroken, NodeNews
-from ..formats.reports import TERMINATED, Clue, Kind, Position, RankSnapshot, Report, StopMode
+from ..formats.reports import (
+    TERMINATED,
+    Clue,
+    FailureKind,
+    FailureReport,
+    Position,
+    RankSnapshot,
+    StopMode,
+)
 from ..formats.traffic import Traffic
 from ..formats.worker_messages import FromWorker, Mismatch, ResumeOptions, RunScript
 from ..frameworks import RankInfo, Service, WorkerExtras, catalogue
 from ..system import digests, folder_lock, network, processes
 from ..system.loop import Timer
 from ..system.oom import OomCounter
-from ..warm.manager import Start, WarmStartManager
+from ..warm.manager import WarmStartManager, WorkerStart
 from . import code_digests, last_state, periodic_saves
 from .death_watch import DeathWatch
 from .leftovers import Leftovers, Lingering
@@ -40,7 +48,7 @@ _POLL = 0.05
 _SNAPSHOTS_PER_MESSAGE = 4
 _CLEAN_UP_TIME = 3.0
 _MOST_REFUSALS = 100
-_OWN_FAULTS = (Kind.EXCEPTION, Kind.HARDWARE)
+_OWN_FAULTS = (FailureKind.EXCEPTION, FailureKind.HARDWARE)
 _IN_A_LOADER = "in DataLoader worker process"
 
 
@@ -56,7 +64,7 @@ class WorkerGroup:
         warm_start: WarmStartManager,
         service: Service,
         tell: Callable[[NodeNews], None],
-        on_gone: Callable[[Work], None],
+        on_gone: Callable[[AttemptProgress], None],
         has_a_token: bool,
         clock: RestartClock,
     ) -> None:
@@ -148,7 +156,7 @@ class WorkerGroup:
             if worker.alive and processes.catches(worker.pid, number):
                 processes.send(worker.pid, number)
 
-    def _launch(self, start: Start) -> None:
+    def _launch(self, start: WorkerStart) -> None:
         self._starting, self._context.snapshots.failed_save = False, ""
         children = self._context.children
         for worker in self._workers:
@@ -222,7 +230,7 @@ class WorkerGroup:
     def _lacks_files(self, problem: str) -> None:
         """Its ranks might load another checkpoint than the first node's."""
         message = f"was not started, since {self._context.config.name} {problem}"
-        self._tell(Report(Kind.EXIT, self._workers[0].rank, message=message))
+        self._tell(FailureReport(FailureKind.EXIT, self._workers[0].rank, message=message))
 
     def _cannot_start(self, error: OSError) -> None:
         program = self._context.config.python or self._context.config.command[0]
@@ -350,7 +358,7 @@ class WorkerGroup:
         if module in catalogue.REMEDIES and not self._shutdown:
             self._tell(NodeBroken(catalogue.missing(module, self._context.config.python or "")))
 
-    def _on_ended(self, worker: Worker, report: Report, origin: str) -> None:
+    def _on_ended(self, worker: Worker, report: FailureReport, origin: str) -> None:
         in_a_loader = _IN_A_LOADER in report.traceback  # which the script itself has forked
         if not in_a_loader and self._warm_start.blames_the_fork(report.message):
             self._redo(worker, Mismatch("", f"a warm worker failed with {report.message}"))
@@ -360,11 +368,11 @@ class WorkerGroup:
             report = report._replace(message=f"{report.message} (the machine ran out of memory)")
         if self._shutdown:
             last_state.note_a_failed_save(self._context, report)
-        if report.kind is Kind.DONE and worker.was_told_to_end:
+        if report.kind is FailureKind.DONE and worker.was_told_to_end:
             # Someone else's SIGTERM, as under Slurm. To save and exit with 0 is no success then.
             words = "exited with 0 on a SIGTERM from outside"
-            report = report._replace(kind=Kind.EXIT, message=words, exit_code=TERMINATED)
-        if report.kind is Kind.DONE:
+            report = report._replace(kind=FailureKind.EXIT, message=words, exit_code=TERMINATED)
+        if report.kind is FailureKind.DONE:
             self._warm_start.learn(worker.local_rank, worker_messages.Settled())
         if worker.signalled and not report.consequence and report.kind not in _OWN_FAULTS:
             worker.report = report  # it did as we asked, which is no news
@@ -391,7 +399,7 @@ class WorkerGroup:
                 self._metrics.note_success()
         self._check()
 
-    def _report(self, worker: Worker, report: Report) -> None:
+    def _report(self, worker: Worker, report: FailureReport) -> None:
         worker.report = report
         self._tell(report)
 

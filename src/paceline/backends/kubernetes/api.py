@@ -28,7 +28,7 @@ _MESSAGE_SIZE = 1 << 15
 _ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 
-class RefusedError(UnreachableError):
+class ApiRefusedError(UnreachableError):
     """The server answered, with an error."""
 
     def __init__(self, status: int, message: str, retry_after: float = 0.0) -> None:
@@ -101,7 +101,7 @@ class Api:
         """None if there is no such thing."""
         try:
             return self._json("get", path, query)
-        except RefusedError as error:
+        except ApiRefusedError as error:
             if error.status == 404:
                 return None
             raise
@@ -131,7 +131,7 @@ class Api:
     def delete(self, path: str, **query: str) -> None:
         try:
             self._json("delete", path, query)
-        except RefusedError as error:
+        except ApiRefusedError as error:
             if error.status != 404:
                 raise
 
@@ -206,7 +206,7 @@ class Api:
         except Exception as error:
             if not (hasattr(error, "status") and hasattr(error, "body")):
                 raise
-            raise RefusedError(error.status, _message(error), _retry_after(error)) from None
+            raise ApiRefusedError(error.status, _message(error), _retry_after(error)) from None
 
 
 def _retry_after(error: Any) -> float:

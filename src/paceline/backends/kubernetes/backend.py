@@ -15,19 +15,19 @@ from paceline.agent.formats import codec
 from paceline.agent.formats.commands import PASSED_ON, Command
 from paceline.agent.formats.revision import FILE_NAME, Revision
 from paceline.backends import revising
-from paceline.backends.base import Context, Finding, Plan
+from paceline.backends.base import Finding, Plan, PlanContext
 from paceline.backends.kubernetes import diagnosis, kueue, refusals, remade_pods, rights
-from paceline.backends.kubernetes.api import Api, RefusedError
+from paceline.backends.kubernetes.api import Api, ApiRefusedError
 from paceline.backends.kubernetes.gangs import GANGS
 from paceline.backends.kubernetes.kinds import (
     KINDS,
     RUN_LABEL,
-    Kind,
+    JobKind,
     Manifest,
     avoiding,
     node_index,
 )
-from paceline.backends.kubernetes.pod_logs import PodLogs, Source
+from paceline.backends.kubernetes.pod_logs import LogSource, PodLogs
 from paceline.backends.remote import Observation, Remote, UnreachableError
 from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError
@@ -59,7 +59,7 @@ class Kubernetes(Remote):
         self._looks_for_logs = 0
         self._known_pods: set[str] | None = None
 
-    def resolve_defaults(self, job: Job, context: Context) -> Job:
+    def resolve_defaults(self, job: Job, context: PlanContext) -> Job:
         from paceline.backends.kubernetes import manifests
 
         if job.on == "kubernetes" and "gang" not in job.option:
@@ -82,7 +82,7 @@ class Kubernetes(Remote):
             raise UsageError(f"the cluster serves no {KINDS[wanted[0]].name}.", remedy=remedy)
         return replace(job, option={**job.option, "kind": usable[0]})
 
-    def plan(self, job: Job, context: Context) -> Plan:
+    def plan(self, job: Job, context: PlanContext) -> Plan:
         from paceline.backends.kubernetes.manifests import plan
 
         return plan(job, context)
@@ -106,7 +106,7 @@ class Kubernetes(Remote):
         for manifest in owned:
             self._apply(_owned_by(made, manifest))
         text = f"{main['kind']} {self.handle['name']} in the namespace {api.namespace}"
-        self.journal.note(text)
+        self.platform_log.note(text)
 
     def observe(self) -> Observation:
         main = self._api.get(self._path)
@@ -114,7 +114,7 @@ class Kubernetes(Remote):
         has_all_logs = self._copy_logs(pods)
         self._report_memory(pods)
         running = sum(diagnosis.is_running(pod, self._kind.container) for pod in pods)
-        ended, verdict = self._ending(main, pods, running), self.journal.verdict
+        ended, verdict = self._ending(main, pods, running), self.platform_log.verdict
         if verdict and not ended and self._has_a_new_first_pod(pods, verdict.time):
             if not has_all_logs:
                 return Observation("running")  # the pods would take them along
@@ -174,11 +174,11 @@ class Kubernetes(Remote):
         api, name = self._api, self.handle["name"]
         try:
             self.cancel()
-        except RefusedError:
+        except ApiRefusedError:
             if "made" in self.handle:
                 raise
             return
-        with contextlib.suppress(RefusedError):
+        with contextlib.suppress(ApiRefusedError):
             for kind in ("pod", "secret"):
                 api.delete(api.path("v1", kind), labelSelector=f"{RUN_LABEL}={name}")
             api.delete(api.path("v1", "service", name))
@@ -211,7 +211,7 @@ class Kubernetes(Remote):
         return PodLogs(self._api, self.folder, self._kind.container)
 
     @property
-    def _kind(self) -> Kind:
+    def _kind(self) -> JobKind:
         return KINDS[self.handle["kind"]]
 
     @property
@@ -222,7 +222,7 @@ class Kubernetes(Remote):
         for tries in range(1, _TRIES + 1):
             try:
                 return self._api.apply(manifest, **query)
-            except RefusedError as error:
+            except ApiRefusedError as error:
                 if error.status in (429, 502, 503, 504):
                     raise
                 remedy = refusals.remedy(manifest["kind"], error.status, str(error))
@@ -247,7 +247,7 @@ class Kubernetes(Remote):
         """Of the job and its pods, for all field selectors or none. We can do without the right."""
         try:
             found = [x for y in selectors for x in self._api.items("event", fieldSelector=y)]
-        except RefusedError:
+        except ApiRefusedError:
             return []
         name = self.handle["name"]
         return [x for x in found if x["involvedObject"].get("name", "").startswith(name)]
@@ -256,14 +256,14 @@ class Kubernetes(Remote):
         """Return whether we have all that the containers that ended wrote."""
         unread = self._logs.update([x for pod in pods for x in self._sources(pod)], self.following)
         for _, error in unread:
-            if isinstance(error, RefusedError) and error.status == 403:
-                self.journal.warn(str(error), key="logs")
+            if isinstance(error, ApiRefusedError) and error.status == 403:
+                self.platform_log.warn(str(error), key="logs")
         return not any(source.ended for source, _ in unread)
 
     def _ending(
         self, main: Manifest | None, pods: list[Manifest], running: int
     ) -> Observation | None:
-        container, verdict = self._kind.container, self.journal.verdict
+        container, verdict = self._kind.container, self.platform_log.verdict
         if main is None:
             vars(self).pop("handle")  # another process may have given up on it
             if "given_up" in self.handle:
@@ -325,7 +325,7 @@ class Kubernetes(Remote):
         least, most = self.handle["nodes"]
         return node_index(pod, has_master=self.handle["kind"] == "pytorchjob" and least == most)
 
-    def _sources(self, pod: Manifest) -> list[Source]:
+    def _sources(self, pod: Manifest) -> list[LogSource]:
         metadata, status = pod["metadata"], diagnosis.container_status(pod, self._kind.container)
         born = "".join(filter(str.isdigit, metadata["creationTimestamp"]))
         base = f"node-{born}-{self._index(pod)}-{metadata['uid'][:8]}"
@@ -334,9 +334,9 @@ class Kubernetes(Remote):
         if "terminated" in status.get("lastState", {}):
             # While it waits to be started again, the life that ended is still the current one.
             last = life - ("waiting" not in state)
-            found.append(Source(f"{base}-{last}", metadata["name"], True, last < life))
+            found.append(LogSource(f"{base}-{last}", metadata["name"], True, last < life))
         if state and "waiting" not in state:
-            found.append(Source(f"{base}-{life}", metadata["name"], "terminated" in state))
+            found.append(LogSource(f"{base}-{life}", metadata["name"], "terminated" in state))
         return found
 
     def _has_a_new_first_pod(self, pods: list[Manifest], ended_at: float) -> bool:
@@ -351,13 +351,13 @@ class Kubernetes(Remote):
 
     def _move_dropped_pods(self, pods: list[Manifest]) -> None:
         """A Job's pod template cannot be changed, so there such a pod stays, and does nothing."""
-        machines = self.journal.dropped
+        machines = self.platform_log.dropped
         stuck = [
             x for x in pods if x["metadata"]["name"] in machines.get(x["spec"].get("nodeName"), ())
         ]
         if self.handle["kind"] != "pytorchjob" or not stuck:
             return
-        with contextlib.suppress(RefusedError):
+        with contextlib.suppress(ApiRefusedError):
             self._api.patch(self._path, {"spec": avoiding(stuck[0], sorted(machines))})
             for pod in stuck:
                 selector = f"metadata.name={pod['metadata']['name']}"

@@ -5,13 +5,13 @@ from __future__ import annotations
 import zlib
 
 from paceline.agent.platforms import FIRST_POD_VARIABLE, POD_VARIABLE
-from paceline.backends.kubernetes.kinds import Kind, Manifest, Shape
+from paceline.backends.kubernetes.kinds import JobKind, Manifest, Shape
 
 # Below the workers' ports, the node ports and those that the kernel hands out.
 _PORTS = range(12000, 20000)
 
 
-def adapt(pod: Manifest, kind: Kind, shape: Shape) -> None:
+def adapt(pod: Manifest, kind: JobKind, shape: Shape) -> None:
     """`pod` has the user's patch."""
     if not pod["spec"].get("hostNetwork"):
         return

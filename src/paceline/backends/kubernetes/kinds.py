@@ -97,7 +97,7 @@ def _trainjob(shape: Shape, pod: Manifest) -> Manifest:
     return _with_deadline(spec, shape)
 
 
-class Kind(NamedTuple):
+class JobKind(NamedTuple):
     name: str
     api_version: str
     container: str
@@ -107,18 +107,18 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "job": Kind(
+    "job": JobKind(
         "Job", "batch/v1", "paceline", _job, lambda n: {"parallelism": n, "completions": n}
     ),
-    "pytorchjob": Kind(
+    "pytorchjob": JobKind(
         "PyTorchJob",
         "kubeflow.org/v1",
         "pytorch",
         _pytorchjob,
         lambda n: {"pytorchReplicaSpecs": {"Worker": {"replicas": n}}},
     ),
-    "jaxjob": Kind("JAXJob", "kubeflow.org/v1", "jax", _jaxjob, None),
-    "trainjob": Kind("TrainJob", "trainer.kubeflow.org/v1alpha1", "node", _trainjob, None),
+    "jaxjob": JobKind("JAXJob", "kubeflow.org/v1", "jax", _jaxjob, None),
+    "trainjob": JobKind("TrainJob", "trainer.kubeflow.org/v1alpha1", "node", _trainjob, None),
 }
 
 

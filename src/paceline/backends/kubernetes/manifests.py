@@ -15,10 +15,10 @@ from ruamel.yaml import YAML
 from paceline.agent.formats import revision
 from paceline.agent.formats.agent_config import MACHINE_VARIABLE, PlatformConfig
 from paceline.backends import planning
-from paceline.backends.base import Context, Plan
+from paceline.backends.base import Plan, PlanContext
 from paceline.backends.known_settings import SETTINGS
 from paceline.backends.kubernetes import gangs, host_network, kueue, patches
-from paceline.backends.kubernetes.kinds import KINDS, RUN_LABEL, Kind, Manifest, Shape
+from paceline.backends.kubernetes.kinds import KINDS, RUN_LABEL, JobKind, Manifest, Shape
 from paceline.job import detection
 from paceline.job.errors import UsageError, quote, suggest
 
@@ -43,7 +43,7 @@ os.execv(sys.executable, [sys.executable, "-I", archive.name])
 """
 
 
-def candidates(job: Job, context: Context) -> list[str]:
+def candidates(job: Job, context: PlanContext) -> list[str]:
     """The kinds that could run this job, the best first."""
     if job.on == "kubernetes":
         return ["job"]
@@ -71,7 +71,7 @@ def candidates(job: Job, context: Context) -> list[str]:
     return [name]
 
 
-def check(job: Job, context: Context) -> None:
+def check(job: Job, context: PlanContext) -> None:
     planning.check_options(job, context, SETTINGS[job.on])
     if not job.image:
         raise UsageError(
@@ -87,7 +87,7 @@ def check(job: Job, context: Context) -> None:
         raise UsageError(problem, context.origins["option"], remedy=hint)
 
 
-def plan(job: Job, context: Context) -> Plan:
+def plan(job: Job, context: PlanContext) -> Plan:
     check(job, context)
     kind_name = candidates(job, context)[0]
     kind, name = KINDS[kind_name], planning.object_name(job, context)
@@ -151,7 +151,7 @@ def plan(job: Job, context: Context) -> Plan:
     return Plan(requests, output_dir, text, warnings, facts, digests=digests)
 
 
-def _archive(job: Job, context: Context, code: Bundle, kind: str, storage: _Storage) -> bytes:
+def _archive(job: Job, context: PlanContext, code: Bundle, kind: str, storage: _Storage) -> bytes:
     # Where the first pod's end is the job's, the pods that still run are deleted, logs and all.
     first_decides = kind == "job" or (kind == "pytorchjob" and job.nodes.min == job.nodes.max)
     platform_config = PlatformConfig(
@@ -178,7 +178,7 @@ def _archive(job: Job, context: Context, code: Bundle, kind: str, storage: _Stor
 
 
 class _Storage:
-    def __init__(self, job: Job, context: Context) -> None:
+    def __init__(self, job: Job, context: PlanContext) -> None:
         self.volumes: list[Manifest] = []
         self.mounts: list[Manifest] = []
         self.warnings: list[str] = []
@@ -234,7 +234,7 @@ class _Storage:
             )
 
 
-def _pod(job: Job, kind: Kind, storage: _Storage, labels: dict[str, str]) -> Manifest:
+def _pod(job: Job, kind: JobKind, storage: _Storage, labels: dict[str, str]) -> Manifest:
     python = planning.python_in_image(job).replace("$", "$$")
     container: Manifest = {
         "name": kind.container,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from paceline.backends import patching
-from paceline.backends.kubernetes.kinds import Kind, Manifest
+from paceline.backends.kubernetes.kinds import JobKind, Manifest
 from paceline.job.errors import UsageError
 
 _REMEDY = "Start with 'spec:', and 'template:' below it."
@@ -15,15 +15,15 @@ _NEEDED = {"labels", "containers", "volumes"}
 _LEFT_TO_THE_RUNTIME = {"dnsPolicy", "hostIPC", "hostNetwork", "priorityClassName", "schedulerName"}
 
 
-class Patch(NamedTuple):
+class ManifestPatch(NamedTuple):
     pod: Manifest
     """Its `spec.template`, which goes to the pods of any kind."""
     rest: Manifest
 
 
-def read(file: str | None, kind: Kind) -> Patch:
+def read(file: str | None, kind: JobKind) -> ManifestPatch:
     if file is None:
-        return Patch({}, {})
+        return ManifestPatch({}, {})
     patch = patching.read(file, _REMEDY)
     try:
         pod = patch.get("spec", {}).pop("template", {})
@@ -46,7 +46,9 @@ def read(file: str | None, kind: Kind) -> Patch:
     if foreign and kind.name == "TrainJob":
         remedy = "Choose an -o runtime that sets it, or use -o kind=pytorchjob."
         raise UsageError(f"a TrainJob cannot set its pods' {foreign[0]}.", file, remedy=remedy)
-    return Patch(pod, {key: patch[key] for key in patch if key not in ("kind", "apiVersion")})
+    return ManifestPatch(
+        pod, {key: patch[key] for key in patch if key not in ("kind", "apiVersion")}
+    )
 
 
 def merged(base: Any, patch: Any) -> Any:

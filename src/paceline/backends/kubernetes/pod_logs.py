@@ -9,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from paceline.backends.kubernetes.api import Api, RefusedError
+from paceline.backends.kubernetes.api import Api, ApiRefusedError
 from paceline.backends.mirror import Mirror
 from paceline.backends.remote import UnreachableError
 from paceline.backends.run_folder import RunFolder
@@ -20,7 +20,7 @@ _BREAKS = 3
 _SOON = 5.0
 
 
-class Source(NamedTuple):
+class LogSource(NamedTuple):
     """One life of a pod's container."""
 
     name: str
@@ -31,7 +31,7 @@ class Source(NamedTuple):
 
 
 class Unread(NamedTuple):
-    source: Source
+    source: LogSource
     error: UnreachableError
 
 
@@ -43,7 +43,7 @@ class PodLogs:
         self._streams: dict[str, threading.Thread] = {}
         self._whole: set[str] = set()
 
-    def update(self, sources: list[Source], follow: bool) -> list[Unread]:
+    def update(self, sources: list[LogSource], follow: bool) -> list[Unread]:
         """Return those that could not be read.
 
         A stream also gets a deleted pod's last lines, for which a later request is too late.
@@ -68,17 +68,17 @@ class PodLogs:
         for stream in self._streams.values():
             stream.join(max(deadline - time.monotonic(), 0))
 
-    def _follow(self, source: Source) -> None:
+    def _follow(self, source: LogSource) -> None:
         with contextlib.suppress(OSError):  # the next update starts it again
             self._copy(source, follow=True)
 
-    def _copy(self, source: Source, follow: bool = False) -> UnreachableError | None:
+    def _copy(self, source: LogSource, follow: bool = False) -> UnreachableError | None:
         mirror = Mirror(self._folder, source.name)
         with mirror.held(wait=source.ended) as ours:
             if ours and not mirror.cursor.get("whole"):
                 try:
                     self._transfer_across_breaks(source, mirror, follow)
-                except RefusedError as error:
+                except ApiRefusedError as error:
                     return None if error.status in _GONE else error
                 except UnreachableError as error:
                     return error
@@ -86,20 +86,20 @@ class PodLogs:
             self._whole.add(source.name)
         return None
 
-    def _transfer_across_breaks(self, source: Source, mirror: Mirror, follow: bool) -> None:
+    def _transfer_across_breaks(self, source: LogSource, mirror: Mirror, follow: bool) -> None:
         """At once, since the pod may be gone by the next update."""
         deadline = time.monotonic() + _SOON  # a dead machine makes every try slow
         for _ in range(_BREAKS):
             try:
                 return self._transfer(source, mirror, follow)
-            except RefusedError:
+            except ApiRefusedError:
                 raise
             except UnreachableError:
                 if not follow and time.monotonic() > deadline:
                     raise
         return self._transfer(source, mirror, follow)
 
-    def _transfer(self, source: Source, mirror: Mirror, follow: bool) -> None:
+    def _transfer(self, source: LogSource, mirror: Mirror, follow: bool) -> None:
         """The server resumes at a whole second, so the cursor counts the lines from its start."""
         cursor = mirror.cursor
         query = {"container": self._container, "timestamps": "true"}

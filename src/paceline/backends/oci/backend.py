@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from paceline.agent.formats import events
 from paceline.agent.platforms.oci import FIRST_NODE
-from paceline.backends.base import Context, Finding, Plan, Request
+from paceline.backends.base import Finding, Plan, PlanContext, Request
 from paceline.backends.cloud import Cloud
 from paceline.backends.mirror import Mirror
-from paceline.backends.oci.client import Client, RefusedError
+from paceline.backends.oci.client import OciClient
 from paceline.backends.platform_log import events_in
 from paceline.backends.remote import Observation, UnreachableError
 from paceline.job.errors import UsageError
@@ -36,7 +36,7 @@ _REMEDIES = {401: "Sign in again.", 404: "Check the OCIDs, and the policies in d
 
 
 class Oci(Cloud):
-    def plan(self, job: Job, context: Context) -> Plan:
+    def plan(self, job: Job, context: PlanContext) -> Plan:
         from paceline.backends.oci.request import plan
 
         return plan(job, context)
@@ -58,7 +58,7 @@ class Oci(Cloud):
         if "config" in (settings := self.handle["sign_in"]):
             settings["config"] = os.path.abspath(os.path.expanduser(settings["config"]))
         if not (compartment := self._log_compartment(plan)):
-            self.journal.warn(_GROUP_UNKNOWN)
+            self.platform_log.warn(_GROUP_UNKNOWN)
         self.update_handle(sent=time.time(), log_compartment=compartment)
         with self._advising():
             token = {"opc_retry_token": f"{self.handle['name']}-job"}
@@ -73,12 +73,12 @@ class Oci(Cloud):
             for run in copy.deepcopy(others) if address else ():
                 run["jobConfigurationOverrideDetails"]["environmentVariables"][FIRST_NODE] = address
                 self._start(run)
-        self.journal.note(f"OCI job {self.handle['job']}")
+        self.platform_log.note(f"OCI job {self.handle['job']}")
 
     def observe(self) -> Observation:
         try:
             self._runs = runs = [self._get(id) for id in self.handle.get("runs", [])]
-        except RefusedError as error:
+        except OciRefusedError as error:
             if error.status != 404 or not self._is_forgotten():
                 raise
             return Observation("failed", "OCI no longer knows the job's runs")
@@ -142,20 +142,20 @@ class Oci(Cloud):
                 with _unless(404):
                     client.call(client.jobs.delete_job, job, delete_related_job_runs=True)
                 return
-            except RefusedError as error:
+            except OciRefusedError as error:
                 if error.status != 409 or time.monotonic() > deadline:
                     raise
             time.sleep(self.shortest_pause * 2)
 
     @cached_property
-    def _client(self) -> Client:
-        return Client(self.handle["sign_in"])
+    def _client(self) -> OciClient:
+        return OciClient(self.handle["sign_in"])
 
     @contextlib.contextmanager
     def _advising(self) -> Iterator[None]:
         try:
             yield
-        except RefusedError as error:
+        except OciRefusedError as error:
             remedy = _REMEDIES.get(error.status, "Check the -o settings and your limits.")
             might_help = self.handle["multi_node"] and error.status in (400, 403, 404)
             if might_help:
@@ -196,7 +196,7 @@ class Oci(Cloud):
     def _get(self, id: str) -> Any:
         try:
             return self._client.call(self._client.jobs.get_job_run, id).data
-        except RefusedError as error:
+        except OciRefusedError as error:
             if error.status == 401:  # a session's token lasts an hour; read its file again
                 del self._client
             raise
@@ -246,7 +246,7 @@ class Oci(Cloud):
                 # Oracle's own library does not count on a next page after a full one.
                 if len(results) < _PAGE or not can_be_split:
                     return
-            except RefusedError as error:
+            except OciRefusedError as error:
                 if "too large" not in str(error) or not can_be_split:
                     raise
         middle = (start + end) / 2
@@ -268,6 +268,6 @@ def _stamp(moment: float) -> str:
 def _unless(*statuses: int) -> Iterator[None]:
     try:
         yield
-    except RefusedError as error:
+    except OciRefusedError as error:
         if error.status not in statuses:
             raise

@@ -18,14 +18,14 @@ _METHODS = ("config", "session", "resource_principal")
 _PAUSES = (0.5, 1.0, 2.0, 4.0)
 
 
-class RefusedError(UnreachableError):
+class OciRefusedError(UnreachableError):
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(f"OCI said: {message.rstrip('.')} ({status} {code}).")
         self.status = status
 
 
 def _may_pass(error: BaseException) -> bool:
-    if isinstance(error, RefusedError):
+    if isinstance(error, OciRefusedError):
         return error.status == 429 or error.status >= 500
     return isinstance(error, UnreachableError)
 
@@ -37,7 +37,7 @@ def supports_multi_node() -> bool:
     return not (spec and spec.origin) or (Path(spec.origin).parent / model).exists()
 
 
-class Client:
+class OciClient:
     def __init__(self, settings: Mapping[str, str]) -> None:
         os.environ.setdefault("OCI_PYTHON_SDK_NO_SERVICE_IMPORTS", "true")  # an old one loads all
         try:
@@ -97,7 +97,7 @@ class Client:
             try:
                 return function(*arguments, **options)
             except self._sdk.exceptions.ServiceError as error:
-                raise RefusedError(error.status, error.code, error.message) from None
+                raise OciRefusedError(error.status, error.code, error.message) from None
             except (OSError, self._sdk.exceptions.ConnectTimeout) as error:
                 raise UnreachableError(f"cannot reach OCI: {type(error).__name__}.") from None
 

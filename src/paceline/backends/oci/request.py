@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from paceline.agent.formats.agent_config import PlatformConfig
 from paceline.agent.platforms.oci import FIRST_NODE
 from paceline.backends import cloud, planning
-from paceline.backends.base import Context, Plan, Request
+from paceline.backends.base import Plan, PlanContext, Request
 from paceline.backends.known_settings import SETTINGS
 from paceline.backends.oci import patches
 from paceline.backends.oci.client import SIGN_IN, supports_multi_node
@@ -41,7 +41,7 @@ sys.exit("paceline: the job's artifact is not in /home/datascience")
 """
 
 
-def plan(job: Job, context: Context) -> Plan:
+def plan(job: Job, context: PlanContext) -> Plan:
     planning.check_options(job, context, SETTINGS["oci"])
     planning.refuse(job, context, ["gpus"], "On OCI, -o shape decides what each node has.")
     cloud.require(job, _REQUIRED)
@@ -138,7 +138,7 @@ def _classic_run(run: Request, job: Request, rank: int) -> Request:
     return run | {"displayName": name, "jobConfigurationOverrideDetails": override}
 
 
-def _blocks(job: Job, context: Context, multi_node: bool) -> Request:
+def _blocks(job: Job, context: PlanContext, multi_node: bool) -> Request:
     option, python = job.option, planning.python_in_image(job)
     # The user's own travel with the config, since anyone who may describe the job reads these.
     variables = {"NODE_COUNT": str(job.nodes.max), "JOB_RUN_ENTRYPOINT": "paceline/job.pyz"}
@@ -174,7 +174,7 @@ def _blocks(job: Job, context: Context, multi_node: bool) -> Request:
     }
 
 
-def _mounts(job: Job, context: Context) -> tuple[list[Request], str]:
+def _mounts(job: Job, context: PlanContext) -> tuple[list[Request], str]:
     """Also the workers' output folder."""
     mounts = [_mount(*mount, context.origins["mount"]) for mount in job.mount]
     outputs = job.output_dir or "outputs"

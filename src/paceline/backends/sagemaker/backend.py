@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from paceline.backends.base import Context, Finding, Plan
+from paceline.backends.base import Finding, Plan, PlanContext
 from paceline.backends.cloud import Cloud
 from paceline.backends.remote import Observation, UnreachableError
 from paceline.backends.sagemaker import cloudwatch
@@ -72,14 +72,14 @@ def _session(region: str | None) -> Any:
 
 
 class SageMaker(Cloud):
-    def resolve_defaults(self, job: Job, context: Context) -> Job:
+    def resolve_defaults(self, job: Job, context: PlanContext) -> Job:
         if region := job.option.get("region") or _session(None).region_name:
             return replace(job, option={**job.option, "region": region})
         raise UsageError(
             "no AWS region is set.", remedy="Add -o region=NAME, or set AWS_DEFAULT_REGION."
         )
 
-    def plan(self, job: Job, context: Context) -> Plan:
+    def plan(self, job: Job, context: PlanContext) -> Plan:
         from paceline.backends.sagemaker.request import plan
 
         return plan(job, context)
@@ -109,7 +109,7 @@ class SageMaker(Cloud):
             if error.code != "ResourceInUse":
                 raise
         text = f"SageMaker job {self.handle['name']} in {self.handle['region']}"
-        self.journal.note(text)
+        self.platform_log.note(text)
 
     def observe(self) -> Observation:
         job = self._describe()
@@ -186,7 +186,7 @@ class SageMaker(Cloud):
             where = "s3://{Bucket}/{Key}".format_map(self._object)
             text = f"a version of {where} stays, with the job's secrets"
             text += f". To delete it, you need {_FOR_VERSIONS}, and no object lock"
-            self.journal.warn(text, key="upload")
+            self.platform_log.warn(text, key="upload")
         self.update_handle(uploaded=False)
 
     def _delete_the_upload(self) -> bool:

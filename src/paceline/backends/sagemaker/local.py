@@ -13,7 +13,7 @@ from paceline.agent.formats.revision import Revision
 from paceline.agent.platforms import sagemaker
 from paceline.agent.system import devices
 from paceline.backends import cloud, planning, revising
-from paceline.backends.base import Context, JobLoader, Plan
+from paceline.backends.base import JobLoader, Plan, PlanContext
 from paceline.backends.known_settings import SETTINGS
 from paceline.backends.local import Local
 from paceline.job.errors import UsageError, quote
@@ -32,7 +32,7 @@ _CHANNEL = {
 class SageMakerLocal(Local):
     keeps_outputs = False
 
-    def plan(self, job: Job, context: Context) -> Plan:
+    def plan(self, job: Job, context: PlanContext) -> Plan:
         from paceline.backends import local_plan
         from paceline.backends.sagemaker import request
 

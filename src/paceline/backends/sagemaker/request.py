@@ -12,7 +12,7 @@ from paceline.agent.formats.agent_config import PlatformConfig
 from paceline.agent.platforms import sagemaker
 from paceline.agent.platforms.sagemaker import BASE, CHANNEL
 from paceline.backends import cloud, planning
-from paceline.backends.base import Context, Plan, Request
+from paceline.backends.base import Plan, PlanContext, Request
 from paceline.backends.known_settings import SETTINGS
 from paceline.backends.sagemaker import patch
 from paceline.job import values
@@ -32,7 +32,7 @@ def _checked(value: str, pattern: str, remedy: str, where: str) -> str:
     return value
 
 
-def hyperparameters(job: Job, context: Context) -> dict[str, str]:
+def hyperparameters(job: Job, context: PlanContext) -> dict[str, str]:
     found = {key[3:]: value for key, value in job.option.items() if key.startswith("hp.")}
     where = context.origins.get("option", "")
     for name, value in found.items():
@@ -52,13 +52,13 @@ def hyperparameters(job: Job, context: Context) -> dict[str, str]:
     return found
 
 
-def with_arguments(job: Job, context: Context) -> Job:
+def with_arguments(job: Job, context: PlanContext) -> Job:
     """Hyperparameters reach the script as the training toolkit would pass them."""
     more = sagemaker.arguments(hyperparameters(job, context))
     return replace(job, command=(*job.command, *more))
 
 
-def channels(job: Job, context: Context) -> dict[str, tuple[str, str]]:
+def channels(job: Job, context: PlanContext) -> dict[str, tuple[str, str]]:
     """Each mount's source and path, under the last part of that path."""
     where = context.origins.get("mount", "")
     found = {posixpath.basename(mount.path): (mount.source, mount.path) for mount in job.mount}
@@ -69,7 +69,7 @@ def channels(job: Job, context: Context) -> dict[str, tuple[str, str]]:
     return found
 
 
-def plan(job: Job, context: Context) -> Plan:
+def plan(job: Job, context: PlanContext) -> Plan:
     planning.check_options(job, context, SETTINGS["sagemaker"])
     planning.refuse(
         job,
@@ -159,7 +159,7 @@ def _prefix_for(source: str) -> str:
     return source if may_be_a_file or source.endswith("/") else f"{source}/"
 
 
-def _refuse_the_impossible(job: Job, context: Context) -> None:
+def _refuse_the_impossible(job: Job, context: PlanContext) -> None:
     if job.nodes.min < job.nodes.max:
         problem = "SageMaker ends a job that loses an instance."
         raise UsageError(problem, context.origins["nodes"], remedy="Give one number of nodes.")

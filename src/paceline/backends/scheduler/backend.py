@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from paceline.agent.platforms.shared_disk import RANKS
 from paceline.backends import retrying
-from paceline.backends.base import Context, Finding, Plan
+from paceline.backends.base import Finding, Plan, PlanContext
 from paceline.backends.remote import Observation, Remote, UnreachableError
 from paceline.backends.run_folder import RunFolder
 from paceline.backends.scheduler import faults
@@ -37,7 +37,7 @@ class SchedulerBackend(Remote):
         self._name = name
         self._scheduler = scheduler
 
-    def plan(self, job: Job, context: Context) -> Plan:
+    def plan(self, job: Job, context: PlanContext) -> Plan:
         from paceline.backends.scheduler.plan import plan
 
         return plan(self._scheduler, job, context, self.folder)
@@ -66,7 +66,7 @@ class SchedulerBackend(Remote):
             remedy = "Check the scheduler, and the request that --dry-run shows."
             raise UsageError(problem, remedy=remedy) from None
         self.update_handle(id=str(job_id))
-        self.journal.note(f"{self._name} job {job_id}")
+        self.platform_log.note(f"{self._name} job {job_id}")
 
     def observe(self) -> Observation:
         if "id" not in self.handle:
@@ -106,7 +106,7 @@ class SchedulerBackend(Remote):
         """A scheduler may lose sight of a job for a moment, and a shared disk may lag."""
         seen = self._ask(self._scheduler.state)
         for pause in _CONFIRMATIONS:
-            if seen.state != "ended" or self.journal.verdict:
+            if seen.state != "ended" or self.platform_log.verdict:
                 break
             time.sleep(pause)
             seen = self._ask(self._scheduler.state)

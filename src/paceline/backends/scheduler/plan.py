@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from paceline.agent.formats.agent_config import PlatformConfig
 from paceline.backends import planning, revising, shared_disk
-from paceline.backends.base import Context, Plan
+from paceline.backends.base import Plan, PlanContext
 from paceline.backends.run_folder import RunFolder
 from paceline.backends.scheduler import faults
 from paceline.backends.scheduler.interface import Scheduler, Submission
@@ -30,7 +30,7 @@ class Payload(NamedTuple):
     secrets: tuple[str, ...]
 
 
-def plan(scheduler: Scheduler, job: Job, context: Context, folder: RunFolder) -> Plan:
+def plan(scheduler: Scheduler, job: Job, context: PlanContext, folder: RunFolder) -> Plan:
     planning.check_options(job, context, scheduler.settings)
     granted = set(scheduler.resources).intersection(_GRANTABLE)
     refused = [name for name in _RESOURCES if name not in granted]
@@ -58,7 +58,7 @@ def plan(scheduler: Scheduler, job: Job, context: Context, folder: RunFolder) ->
     )
 
 
-def _submission(job: Job, context: Context, command: list[str], log_file: Path) -> Submission:
+def _submission(job: Job, context: PlanContext, command: list[str], log_file: Path) -> Submission:
     return Submission(
         name=planning.object_name(job, context),
         command=command,

@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from paceline.agent.formats.commands import Command
-from paceline.backends.base import Context, Finding, Plan
+from paceline.backends.base import Finding, Plan, PlanContext
 from paceline.backends.remote import Observation, Remote, UnreachableError
 from paceline.backends.slurm import commands
-from paceline.backends.slurm.submission import Submission
+from paceline.backends.slurm.submission import BatchSubmission
 from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ _REMEDIES = {
 }
 
 
-def _advised(error: commands.RefusedError | commands.BusyError) -> UsageError:
+def _advised(error: commands.SlurmRefusedError | commands.BusyError) -> UsageError:
     if isinstance(error, commands.BusyError):
         return UsageError(str(error), remedy="Try again when Slurm is back.")
     remedy = next(text for word, text in _REMEDIES.items() if word in str(error).lower())
@@ -62,13 +62,13 @@ class Slurm(Remote):
     keeps_outputs = True
     shortest_pause, longest_pause = 1.0, 30.0
 
-    def resolve_defaults(self, job: Job, context: Context) -> Job:
+    def resolve_defaults(self, job: Job, context: PlanContext) -> Job:
         if not job.image or "container" in job.option:
             return job
         runtime = commands.container_runtime(context.origins["image"])
         return replace(job, option={**job.option, "container": runtime})
 
-    def plan(self, job: Job, context: Context) -> Plan:
+    def plan(self, job: Job, context: PlanContext) -> Plan:
         from paceline.backends.slurm.script import plan
 
         return plan(job, context, self.folder)
@@ -77,7 +77,7 @@ class Slurm(Remote):
         try:
             script, withheld = plan.requests[0]["script"], plan.payload.withheld
             commands.run("sbatch", "--test-only", input=script, without=withheld)
-        except (commands.RefusedError, commands.BusyError) as error:
+        except (commands.SlurmRefusedError, commands.BusyError) as error:
             raise _advised(error) from None
         yield Finding("ok", "access", "sbatch would take this job")
 
@@ -89,16 +89,16 @@ class Slurm(Remote):
         self.folder.private.write_text(private)
         script = plan.requests[0]["script"]
         self.folder.batch_script.write_text(script, "utf-8", "surrogateescape")
-        submission = Submission(
+        submission = BatchSubmission(
             self.folder, self.handle["name"], script, withheld, self.handle["clusters"]
         )
         try:
             job = submission.send(lambda sent: self.update_handle(sent=sent))
-        except (commands.RefusedError, commands.BusyError) as error:
+        except (commands.SlurmRefusedError, commands.BusyError) as error:
             raise _advised(error) from None
         self.update_handle(id=job.id, clusters=job.cluster)
         where = f" on cluster {job.cluster}" if job.cluster else ""
-        self.journal.note(f"Slurm job {job.id}{where}")
+        self.platform_log.note(f"Slurm job {job.id}{where}")
 
     def observe(self) -> Observation:
         state, reason = self._ask()
@@ -146,7 +146,7 @@ class Slurm(Remote):
             self.send_command(Command.RETIRING)
             try:
                 self._run("scontrol", "requeue", id, pauses=commands.PATIENT)
-            except commands.RefusedError as error:
+            except commands.SlurmRefusedError as error:
                 if "pending execution" not in str(error):  # else a try that timed out has worked
                     raise
         # Of a range that is set in this way, Slurm would give the minimum.
@@ -169,7 +169,7 @@ class Slurm(Remote):
         which = [f"--jobs={id}", f"--name={name}"] if id else ["--all", *commands.ours(name)]
         try:
             row = self._run("squeue", "-h", "--states=all", *which, "-o%T %r")
-        except commands.RefusedError as error:
+        except commands.SlurmRefusedError as error:
             if "Invalid job id" not in str(error):
                 raise
             row = ""

@@ -33,7 +33,7 @@ _OF_THE_ALLOCATION = re.compile(r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORD
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_MPI_TYPE")
 
 
-class RefusedError(UnreachableError):
+class SlurmRefusedError(UnreachableError):
     """The client ran and failed. Its text is Slurm's own."""
 
 
@@ -102,7 +102,7 @@ def _error_of(program: str, status: int, stderr: str) -> UnreachableError:
         return BusyError(problem, may_have_arrived=False)
     if _UNANSWERED.search(said):
         return BusyError(problem, may_have_arrived=True)
-    return RefusedError(problem)
+    return SlurmRefusedError(problem)
 
 
 def container_runtime(where: str) -> str:

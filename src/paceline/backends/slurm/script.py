@@ -22,7 +22,7 @@ from paceline.agent.formats.agent_config import (
 from paceline.agent.formats.commands import Command
 from paceline.agent.platforms.slurm import COORDINATOR
 from paceline.backends import planning, revising, shared_disk
-from paceline.backends.base import Context, Plan
+from paceline.backends.base import Plan, PlanContext
 from paceline.backends.known_settings import SETTINGS
 from paceline.backends.run_folder import RunFolder
 from paceline.backends.slurm.submission import OWNER
@@ -124,7 +124,7 @@ is_over && sleep 10 && insist scancel "$SLURM_JOB_ID"
 """
 
 
-class Payload(NamedTuple):
+class SlurmPayload(NamedTuple):
     code: revising.ForSharedDisk
     private: str
     """The text of private.json."""
@@ -132,7 +132,7 @@ class Payload(NamedTuple):
     """Variables that sbatch must not see."""
 
 
-def plan(job: Job, context: Context, folder: RunFolder) -> Plan:
+def plan(job: Job, context: PlanContext, folder: RunFolder) -> Plan:
     planning.check_options(job, context, SETTINGS["slurm"])
     if "%" in str(folder) and not context.dry:
         raise UsageError(
@@ -176,7 +176,7 @@ def plan(job: Job, context: Context, folder: RunFolder) -> Plan:
     withheld = list(job.secret)
     for name in (*directives, *_OURS):
         withheld += [f"SBATCH_{name.upper().replace('-', '_')}", *_OVERRIDES.get(name, ())]
-    payload = Payload(shared.code, planning.private_file(job, context), withheld)
+    payload = SlurmPayload(shared.code, planning.private_file(job, context), withheld)
     warnings = _too_few_cpus(job, directives)
     requests = [{"script": script}]
     digests = shared.code.bundle.digests()
@@ -218,7 +218,7 @@ def _spelled(value: str | None) -> str:
 
 
 def _directives(
-    job: Job, context: Context, folder: RunFolder, survives: bool
+    job: Job, context: PlanContext, folder: RunFolder, survives: bool
 ) -> dict[str, str | None]:
     least, most = job.nodes
     lead = math.ceil(job.grace) + _HEAD_START
@@ -271,7 +271,7 @@ def _seconds(limit: str) -> float:
         return 0
 
 
-def _runtime(job: Job, context: Context) -> str | None:
+def _runtime(job: Job, context: PlanContext) -> str | None:
     if not job.image:
         planning.refuse(
             job, context, ["mount"], "Without --image, the job already sees the cluster's disks."
@@ -287,7 +287,7 @@ def _runtime(job: Job, context: Context) -> str | None:
 
 
 def _container(
-    job: Job, context: Context, runtime: str | None, config: AgentConfig, earlier: list[str]
+    job: Job, context: PlanContext, runtime: str | None, config: AgentConfig, earlier: list[str]
 ) -> str:
     """The words before the agent's, with a space at the end. `earlier`: runs that it works in."""
     if not (job.image and config.platform_config):

@@ -23,7 +23,7 @@ class Queued(NamedTuple):
     """Empty for the login node's own."""
 
 
-class Submission(NamedTuple):
+class BatchSubmission(NamedTuple):
     folder: RunFolder
     name: str
     script: str

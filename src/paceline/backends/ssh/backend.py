@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from paceline.agent.formats.agent_config import AgentConfig
 from paceline.agent.formats.commands import Command
-from paceline.backends.base import Context, Finding, Placement, Plan
+from paceline.backends.base import Finding, Placement, Plan, PlanContext
 from paceline.backends.platform_log import locked
 from paceline.backends.remote import Observation, Remote, UnreachableError
 from paceline.backends.ssh import hosts_state
@@ -38,12 +38,12 @@ class Ssh(Remote):
     keeps_outputs = True
     shortest_pause, longest_pause, longest_back_off = 0.05, 0.25, 1.0
 
-    def resolve_defaults(self, job: Job, context: Context) -> Job:
+    def resolve_defaults(self, job: Job, context: PlanContext) -> Job:
         from paceline.backends.ssh.plan import resolve_defaults
 
         return resolve_defaults(job, context)
 
-    def plan(self, job: Job, context: Context) -> Plan:
+    def plan(self, job: Job, context: PlanContext) -> Plan:
         from paceline.backends.ssh.plan import plan
 
         return plan(job, context, self.folder)

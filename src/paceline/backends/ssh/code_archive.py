@@ -34,7 +34,7 @@ def store(code: Bundle, folder: RunFolder) -> None:
             archive.writestr(bundle.member(entry.name, entry.mode), entry.read())
 
 
-class Snapshot:
+class CodeArchive:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._archive = zipfile.ZipFile(folder.code_archive)

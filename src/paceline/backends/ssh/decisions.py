@@ -38,7 +38,7 @@ class HostState:
         return self.was_used and not (self.is_known or self.has_ended)
 
 
-class JobState(NamedTuple):
+class JobOnHosts(NamedTuple):
     hosts: Sequence[HostState]
     first: int
     least: int

@@ -56,7 +56,7 @@ def find_a_result(
 
 
 def remove(handle: Mapping[str, Any], run_id: str, addresses: Sequence[str]) -> None:
-    """`addresses`: see `Standing`."""
+    """`addresses`: see `HostsState`."""
     if not addresses:
         return
     place = site.parse(handle["site"])

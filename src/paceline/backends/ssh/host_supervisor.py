@@ -12,7 +12,7 @@ from typing import Protocol
 from paceline.agent.formats.commands import Command
 from paceline.backends.ssh import meeting
 from paceline.backends.ssh.decisions import HostState
-from paceline.backends.ssh.launcher import Launcher, Rendezvous
+from paceline.backends.ssh.launcher import AgentLauncher, MeetingPlace
 from paceline.backends.ssh.log_mirror import LogMirror
 from paceline.backends.ssh.meeting import Visit
 from paceline.backends.ssh.on_host import agents
@@ -26,17 +26,17 @@ _QUICK_DEATH = 30.0
 class Employer(Protocol):
     def new_visit(self, node: int) -> Visit: ...
 
-    def rendezvous_for(self, visit: Visit) -> Rendezvous: ...
+    def rendezvous_for(self, visit: Visit) -> MeetingPlace: ...
 
 
-class Tender:
+class HostSupervisor:
     """Only its own thread changes `state`, apart from `is_leaving` and `is_dropped`."""
 
     def __init__(
         self,
         state: HostState,
         visit: Visit,
-        launcher: Launcher,
+        launcher: AgentLauncher,
         logs: LogMirror,
         employer: Employer,
     ) -> None:

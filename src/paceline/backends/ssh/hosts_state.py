@@ -12,7 +12,7 @@ SIZE, CANCEL = "size", "cancel"
 
 
 @codec.stored_as("standing")
-class Standing(NamedTuple):
+class HostsState(NamedTuple):
     state: str = "pending"
     detail: str = ""
     is_out_of_touch: bool = False
@@ -32,11 +32,11 @@ class Standing(NamedTuple):
         write_whole(folder.hosts_state, codec.encode(self))
 
 
-def read(folder: RunFolder) -> Standing:
+def read(folder: RunFolder) -> HostsState:
     with contextlib.suppress(codec.MalformedError):
-        found: Standing = codec.parser(Standing)(read_json(folder.hosts_state))
+        found: HostsState = codec.parser(HostsState)(read_json(folder.hosts_state))
         return found
-    return Standing()
+    return HostsState()
 
 
 def commands(folder: RunFolder) -> list[str]:

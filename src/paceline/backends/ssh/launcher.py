@@ -9,15 +9,15 @@ from typing import NamedTuple
 from paceline.agent.formats.agent_config import AgentConfig
 from paceline.backends.run_folder import RunFolder
 from paceline.backends.ssh import site
-from paceline.backends.ssh.code_archive import Snapshot
+from paceline.backends.ssh.code_archive import CodeArchive
 from paceline.backends.ssh.log_mirror import LogMirror
 from paceline.backends.ssh.meeting import Visit
 from paceline.backends.ssh.on_host import agents, machine
-from paceline.backends.ssh.site import Site
+from paceline.backends.ssh.site import SshSettings
 from paceline.job.files import read_json
 
 
-class Rendezvous(NamedTuple):
+class MeetingPlace(NamedTuple):
     coordinates: bool
     address: str
     port: int
@@ -25,33 +25,33 @@ class Rendezvous(NamedTuple):
     """Where the job may be going on, for a first node that has come back."""
 
 
-def run_folder(place: Site, visit: Visit, run_id: str) -> str:
+def run_folder(place: SshSettings, visit: Visit, run_id: str) -> str:
     assert visit.facts
     return posixpath.join(site.below(visit.facts.home, place.folder), run_id)
 
 
-class Launcher:
-    def __init__(self, folder: RunFolder, place: Site, output_dir: str) -> None:
+class AgentLauncher:
+    def __init__(self, folder: RunFolder, place: SshSettings, output_dir: str) -> None:
         self.config = AgentConfig.read(str(folder.orders))
         self.folders = [place.folder, output_dir]
         """Those that a host must be able to write to."""
         self._folder = folder
         self._place = place
         self._output_dir = output_dir
-        self._snapshot: Snapshot | None = None
+        self._archive: CodeArchive | None = None
         self._opening = threading.Lock()
         self._boots: dict[int, str] = {}
 
     def run_folder(self, visit: Visit) -> str:
         return run_folder(self._place, visit, self._folder.id)
 
-    def snapshot(self) -> Snapshot:
+    def archive(self) -> CodeArchive:
         with self._opening:
-            self._snapshot = self._snapshot or Snapshot(self._folder)
-            return self._snapshot
+            self._archive = self._archive or CodeArchive(self._folder)
+            return self._archive
 
     def install(self, visit: Visit) -> None:
-        self._boots[visit.node] = self.snapshot().install(visit.session, self.run_folder(visit))
+        self._boots[visit.node] = self.archive().install(visit.session, self.run_folder(visit))
         self.send_the_revision(visit)
 
     def send_the_revision(self, visit: Visit) -> bool:
@@ -62,13 +62,13 @@ class Launcher:
         visit.session.call(agents.store, f"{self.run_folder(visit)}/{ours.name}", ours.read_bytes())
         return True
 
-    def start(self, visit: Visit, rendezvous: Rendezvous) -> None:
+    def start(self, visit: Visit, rendezvous: MeetingPlace) -> None:
         """After `install`."""
         config, private = self._config_of(visit, rendezvous), self._folder.private
         where = (self.run_folder(visit), visit.node, self._boots[visit.node])
         visit.session.call(agents.start, *where, config.to_json(), read_json(private))
 
-    def _config_of(self, visit: Visit, rendezvous: Rendezvous) -> AgentConfig:
+    def _config_of(self, visit: Visit, rendezvous: MeetingPlace) -> AgentConfig:
         config, node, host = self.config, visit.node, self._place.hosts[visit.node]
         assert config.platform_config and visit.facts
         workdir = config.platform_config.workdir

@@ -33,7 +33,7 @@ class LogMirror:
         endings = [event for event in logged if isinstance(event, events.NodeLeft)]
         return any(x.state == "failed" and x.reason != AGENT_KILLED for x in endings)
 
-    def add(self, pieces: Iterable[agents.Piece]) -> None:
+    def add(self, pieces: Iterable[agents.LogPiece]) -> None:
         """A host may name no file but its own logs."""
         for name, offset, encoded in pieces:
             if self._names.fullmatch(name) and offset == self.sizes.get(name, 0):

@@ -13,7 +13,7 @@ from paceline.backends.ssh.on_host import machine, reaching
 from paceline.backends.ssh.on_host.machine import Facts
 from paceline.backends.ssh.problems import HostError, explain
 from paceline.backends.ssh.session import Session
-from paceline.backends.ssh.site import Site
+from paceline.backends.ssh.site import SshSettings
 
 _FOR_THE_SLOWER = 3.0
 """Once it is clear whether the job can start, the hosts that are silent get this long."""
@@ -50,7 +50,7 @@ class Visit:
             self.error = self.error or error
 
 
-def visits_to(site: Site) -> list[Visit]:
+def visits_to(site: SshSettings) -> list[Visit]:
     return [Visit(node, Session(site, host.name)) for node, host in enumerate(site.hosts)]
 
 
@@ -71,7 +71,7 @@ def close(visits: Sequence[Visit]) -> None:
         list(pool.map(lambda visit: visit.session.close(), visits))
 
 
-def log_in(site: Site, visits: Sequence[Visit], folders: Sequence[str], least: int) -> None:
+def log_in(site: SshSettings, visits: Sequence[Visit], folders: Sequence[str], least: int) -> None:
     """`least`: how many hosts the job needs."""
     with ThreadPoolExecutor(len(visits)) as pool:
         calls = {pool.submit(x.attempt, lambda visit: visit.log_in(folders)): x for x in visits}
@@ -98,7 +98,7 @@ def find_addresses(visits: Sequence[Visit], port: int) -> None:
     def listen(visit: Visit) -> None:
         visit.port = visit.session.call(reaching.listen, port, f"{word}-{visit.node:03}")
 
-    def dial(caller: Visit, called: Visit, addresses: Sequence[str]) -> list[reaching.Trial]:
+    def dial(caller: Visit, called: Visit, addresses: Sequence[str]) -> list[reaching.CallResult]:
         return reach(caller.session, called, addresses, f"{word}-{called.node:03}")
 
     on_each(visits, listen)
@@ -108,7 +108,7 @@ def find_addresses(visits: Sequence[Visit], port: int) -> None:
     first, *others = good
     assert first.facts
     candidates = first.facts.addresses
-    reached: dict[int, list[reaching.Trial]] = {}
+    reached: dict[int, list[reaching.CallResult]] = {}
     on_each(others, lambda visit: reached.update({visit.node: dial(visit, first, candidates)}))
     votes = Counter(trial.address for trials in reached.values() for trial in trials)
     first.address = max(candidates, key=votes.__getitem__)
@@ -129,7 +129,7 @@ def find_addresses(visits: Sequence[Visit], port: int) -> None:
 
 def reach(
     caller: Session, called: Visit, addresses: Sequence[str], word: str = ""
-) -> list[reaching.Trial]:
+) -> list[reaching.CallResult]:
     """Return the trials that have succeeded, or raise HostError."""
     trials = caller.call(reaching.dial, addresses, called.port, word)
     if good := [trial for trial in trials if trial.own_address]:
@@ -137,7 +137,7 @@ def reach(
     raise _blocked(caller, called, trials)
 
 
-def _blocked(caller: Session, called: Visit, trials: Sequence[reaching.Trial]) -> BlockedError:
+def _blocked(caller: Session, called: Visit, trials: Sequence[reaching.CallResult]) -> BlockedError:
     tried = "; ".join(f"{trial.address}: {trial.problem}" for trial in trials[:4])
     problem = f"{caller.name} cannot reach port {called.port} of {called.session.name} ({tried})."
     remedy = "Open all TCP ports between the hosts, since a framework picks its own at random."

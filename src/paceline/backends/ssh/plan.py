@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from paceline.agent.formats import codec, events
 from paceline.agent.formats.agent_config import AgentConfig, PlatformConfig
 from paceline.backends import planning, revising
-from paceline.backends.base import Context, Plan, Request
+from paceline.backends.base import Plan, PlanContext, Request
 from paceline.backends.known_settings import SETTINGS
 from paceline.backends.platform_log import events_in
 from paceline.backends.run_folder import RunFolder
@@ -30,14 +30,14 @@ if TYPE_CHECKING:
 _FIRST_PORT, _PORTS = 10_000, 9_900  # below those that a node picks for its framework
 
 
-class Payload(NamedTuple):
+class SshPayload(NamedTuple):
     config: AgentConfig
     """For all nodes. `launcher` fills in what differs."""
     code: Bundle
     private: dict[str, str]
 
 
-def plan(job: Job, context: Context, folder: RunFolder) -> Plan:
+def plan(job: Job, context: PlanContext, folder: RunFolder) -> Plan:
     planning.check_options(job, context, SETTINGS["ssh"])
     remedy = "A job gets its hosts as they are. Drop it, or choose devices with --env and --procs."
     planning.refuse(job, context, ("image", "gpus", "cpus", "memory", "mount"), remedy)
@@ -63,11 +63,11 @@ def plan(job: Job, context: Context, folder: RunFolder) -> Plan:
     output_dir = job.output_dir or posixpath.join(place.folder, context.run_id, "outputs")
     facts = {**planning.facts(job), "site": codec.to_json(place), "output_dir": output_dir}
     facts |= revising.inherited(code, context, folder)
-    payload = Payload(config, code, private)
+    payload = SshPayload(config, code, private)
     return Plan(requests, output_dir, "", warnings, facts, payload, digests=code.digests())
 
 
-def _last_node_ranks(context: Context, folder: RunFolder) -> dict[str, int]:
+def _last_node_ranks(context: PlanContext, folder: RunFolder) -> dict[str, int]:
     """In the run that this one continues. After a take-over, another host has the newest files."""
     for id in reversed(context.continues):
         logged = (x for path in folder.of_run(id).files(".events") for x in events_in(path))
@@ -77,13 +77,13 @@ def _last_node_ranks(context: Context, folder: RunFolder) -> dict[str, int]:
     return {}
 
 
-def _request(place: site.Site, host: Host, config: AgentConfig) -> Request:
+def _request(place: site.SshSettings, host: Host, config: AgentConfig) -> Request:
     """For a dry run."""
     ours = config._replace(name=host.name, procs=host.procs, env={**host.env, **config.env})
     return {"command": session.command_for(place, host.name), "config": ours.to_json()}
 
 
-def resolve_defaults(job: Job, context: Context) -> Job:
+def resolve_defaults(job: Job, context: PlanContext) -> Job:
     place = site.of(job, context)
     job = _with_its_size(job, context, place)
     # The launcher that a front end stands in for runs the files that the hosts have.
@@ -92,7 +92,7 @@ def resolve_defaults(job: Job, context: Context) -> Job:
     return job
 
 
-def _with_its_size(job: Job, context: Context, place: site.Site) -> Job:
+def _with_its_size(job: Job, context: PlanContext, place: site.SshSettings) -> Job:
     count = len(place.hosts)
     if "nodes" not in context.origins:
         return replace(job, nodes=values.node_range(count))
@@ -104,7 +104,7 @@ def _with_its_size(job: Job, context: Context, place: site.Site) -> Job:
     return replace(job, nodes=job.nodes._replace(max=min(job.nodes.max, count)))
 
 
-def _config(job: Job, context: Context, code: Bundle) -> AgentConfig:
+def _config(job: Job, context: PlanContext, code: Bundle) -> AgentConfig:
     platform = PlatformConfig(
         "ssh",
         code.workdir or "",
@@ -126,7 +126,7 @@ def _config(job: Job, context: Context, code: Bundle) -> AgentConfig:
     return config
 
 
-def _is_on_every_host(job: Job, place: site.Site) -> bool:
+def _is_on_every_host(job: Job, place: site.SshSettings) -> bool:
     path, digest = os.getcwd(), ""
     if os.path.isfile(job.command[0]):
         path = os.path.abspath(job.command[0])

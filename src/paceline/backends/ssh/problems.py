@@ -6,7 +6,7 @@ import re
 import shlex
 
 from paceline.backends.remote import UnreachableError
-from paceline.backends.ssh.site import Site
+from paceline.backends.ssh.site import SshSettings
 
 NO_PYTHON, OLD_PYTHON = "paceline: no Python", "paceline: an old Python"
 
@@ -22,7 +22,7 @@ class HostError(UnreachableError):
         self.needs_the_user = needs_the_user
 
 
-def explain(site: Site, name: str, printed: str) -> HostError:
+def explain(site: SshSettings, name: str, printed: str) -> HostError:
     by_hand = shlex.join(["ssh", *(["-F", site.config] if site.config else []), name])
     if NO_PYTHON in printed:
         return HostError(f"{name} has no Python ({site.pythons[-1]}).", _PYTHON_REMEDY)

@@ -22,7 +22,7 @@ from paceline.backends import retrying
 from paceline.backends.ssh import problems
 from paceline.backends.ssh.on_host.serving import MARK
 from paceline.backends.ssh.problems import HostError
-from paceline.backends.ssh.site import Site
+from paceline.backends.ssh.site import SshSettings
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ _FROM_THE_AGENT = (
 )
 
 
-def command_for(site: Site, name: str) -> list[str]:
+def command_for(site: SshSettings, name: str) -> list[str]:
     options = [word for option in _OPTIONS for word in ("-o", option)]
     config = ["-F", site.config] if site.config else []
     return ["ssh", "-T", "-x", "-a", *options, *config, "--", name, _COMMAND]
@@ -87,7 +87,7 @@ def _sources() -> bytes:
 class Session:
     """For one thread at a time, though any may `abort` it. Its methods raise HostError."""
 
-    def __init__(self, site: Site, name: str) -> None:
+    def __init__(self, site: SshSettings, name: str) -> None:
         self.name = name
         self._site = site
         self._process: subprocess.Popen[bytes] | None = None

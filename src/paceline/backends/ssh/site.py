@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from paceline.agent.formats import codec
-from paceline.backends.base import Context
+from paceline.backends.base import PlanContext
 from paceline.job.errors import UsageError, quote
 from paceline.job.hosts import Host
 
@@ -27,7 +27,7 @@ _OF_THE_SYSTEM = ("/usr/", "/bin/")
 
 
 @codec.stored_as("site")
-class Site(NamedTuple):
+class SshSettings(NamedTuple):
     hosts: list[Host]
     """Each is the node of its place in the list."""
     config: str
@@ -40,10 +40,10 @@ class Site(NamedTuple):
     """Where the user typed the command. An SSH config may hold relative paths."""
 
 
-parse = codec.parser(Site)
+parse = codec.parser(SshSettings)
 
 
-def of(job: "Job", context: Context) -> Site:
+def of(job: "Job", context: PlanContext) -> SshSettings:
     where = context.origins.get("option", "")
     if not (context.dry or shutil.which("ssh")):
         raise UsageError("there is no ssh on the PATH.", remedy="Install OpenSSH's client.")
@@ -54,7 +54,7 @@ def of(job: "Job", context: Context) -> Site:
             problem = f"there is no file {quote(job.option['config'])}."
             raise UsageError(problem, where, remedy="Name an SSH config, or drop -o config.")
     folder = job.option.get("folder") or _FOLDER
-    return Site(_hosts(job, context), config, folder, _pythons(job, context), os.getcwd())
+    return SshSettings(_hosts(job, context), config, folder, _pythons(job, context), os.getcwd())
 
 
 def below(home: str, path: str) -> str:
@@ -62,7 +62,7 @@ def below(home: str, path: str) -> str:
     return posixpath.normpath(posixpath.join(home, re.sub(r"^~(/+|$)", "", path)))
 
 
-def _hosts(job: "Job", context: Context) -> list[Host]:
+def _hosts(job: "Job", context: PlanContext) -> list[Host]:
     from paceline.job import hostfile
 
     given = [key for key in ("hosts", "hostfile") if key in job.option]
@@ -99,7 +99,7 @@ def _check_the_name(name: str, where: str) -> None:
         raise UsageError(f"{quote(name)} is not a host name.", where, remedy=remedy)
 
 
-def _pythons(job: "Job", context: Context) -> list[str]:
+def _pythons(job: "Job", context: PlanContext) -> list[str]:
     """Hosts that share a disk with this machine, or were set up alike, have its environment."""
     from paceline.backends import local_checks
 

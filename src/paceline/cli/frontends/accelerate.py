@@ -14,13 +14,13 @@ from paceline.agent.formats.agent_config import LauncherBehaviour
 from paceline.agent.system import devices, network
 from paceline.cli.frontends import accelerate_config, deepspeed, machine, torchrun
 from paceline.cli.frontends import accelerate_variables as carried
-from paceline.cli.frontends.accelerate_config import Config
+from paceline.cli.frontends.accelerate_config import AccelerateConfig
 from paceline.cli.frontends.accelerate_options import OPTIONS, REFUSED
 from paceline.cli.frontends.call import (
     DEFAULT_PORT,
     MOST_NODES,
     MOST_PROCS,
-    Call,
+    LauncherCall,
     only_node,
     plain_extras,
     script_settings,
@@ -68,7 +68,7 @@ class _Shape(NamedTuple):
         return 1 if self.kind == "no" else self.processes // self.machines
 
 
-def translate(arguments: list[str]) -> Call:
+def translate(arguments: list[str]) -> LauncherCall:
     first = arguments[0] if arguments else ""
     if first in _OTHER_COMMANDS and not os.path.isfile(first):
         raise UsageError(f"Paceline replaces only `accelerate launch`. Run: accelerate {first}")
@@ -87,7 +87,9 @@ def translate(arguments: list[str]) -> Call:
     if shape.kind == "no":
         # With a LOCAL_RANK, Accelerate would wrap the model for a world of one.
         dialect = LauncherBehaviour(gives_ranks=False, substitutes=False)
-        call = Call({**script, "procs": Setting(1, "")}, only_node(), plain_extras(), dialect)
+        call = LauncherCall(
+            {**script, "procs": Setting(1, "")}, only_node(), plain_extras(), dialect
+        )
     elif shape.kind == "deepspeed" and shape.machines > 1 and _wants_nossh(flags):
         call = deepspeed.call_for(_deepspeed_flags(flags, shape))
     else:
@@ -96,7 +98,7 @@ def translate(arguments: list[str]) -> Call:
     return call._replace(settings=settings, warnings=warnings).with_variables(variables)
 
 
-def _config(flags: Flags) -> Config | None:
+def _config(flags: Flags) -> AccelerateConfig | None:
     if "config_file" in flags.given:
         path = Path(flags.read("config_file", values.filled))
     else:
@@ -106,7 +108,7 @@ def _config(flags: Flags) -> Config | None:
     return accelerate_config.read(path, [option.name for option in OPTIONS])
 
 
-def _shape(flags: Flags, config: Config | None, typed: frozenset[str]) -> _Shape:
+def _shape(flags: Flags, config: AccelerateConfig | None, typed: frozenset[str]) -> _Shape:
     """`typed`: the options that are on the command line."""
     rivals = [name for name in ("cpu", "multi_gpu", "use_deepspeed", "use_fsdp") if name in typed]
     if len(rivals) > 1:
@@ -143,7 +145,7 @@ def _shape(flags: Flags, config: Config | None, typed: frozenset[str]) -> _Shape
 
 
 def _variables(
-    flags: Flags, config: Config | None, shape: _Shape, typed: frozenset[str]
+    flags: Flags, config: AccelerateConfig | None, shape: _Shape, typed: frozenset[str]
 ) -> dict[str, str]:
     variables = carried.of_precision(flags)
     if flags.is_on("debug"):
@@ -202,7 +204,7 @@ def _cpu_or_lone_variables(flags: Flags, shape: _Shape) -> dict[str, str]:
 
 
 def _deepspeed_variables(
-    flags: Flags, config: Config | None, typed: frozenset[str]
+    flags: Flags, config: AccelerateConfig | None, typed: frozenset[str]
 ) -> dict[str, str]:
     # Accelerate refuses some of these beside a DeepSpeed config file, which would override them.
     from_the_file = list(config.sections.get("deepspeed_config", ())) if config else []

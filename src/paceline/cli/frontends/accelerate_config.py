@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from paceline.job import settings, values, yamltree
 from paceline.job.errors import UsageError, quote
 from paceline.job.settings import Setting, Settings
-from paceline.job.yamltree import Node
+from paceline.job.yamltree import YamlValue
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ _KNOWN = (*_KEYS, *_AS_FLAGS, *_SECTIONS, *_IDLE)
 _CUT_OFF = "If the file was cut off, restore the rest."
 
 
-class Config(NamedTuple):
+class AccelerateConfig(NamedTuple):
     distributed_type: str
     """In lower case."""
     use_cpu: bool
@@ -64,7 +64,7 @@ def default_path() -> Path:
     return Path(os.path.expanduser(home), "accelerate", "default_config.yaml")
 
 
-def read(path: Path, flag_names: Collection[str]) -> Config:
+def read(path: Path, flag_names: Collection[str]) -> AccelerateConfig:
     text = settings.read_text(path)
     last_line = text.rstrip().count("\n") + 1
     end = f"{path}:{last_line}"
@@ -80,7 +80,9 @@ def read(path: Path, flag_names: Collection[str]) -> Config:
         raise UsageError(f"there is no distributed_type. {_CUT_OFF} Or add the key.", end)
     kind = _checked(top["distributed_type"], _distributed_type)
     use_cpu = "use_cpu" in top and _checked(top["use_cpu"], values.switch)
-    config = Config(kind, use_cpu, {x: top[x] for x in _AS_FLAGS if x in top}, {}, end, [])
+    config = AccelerateConfig(
+        kind, use_cpu, {x: top[x] for x in _AS_FLAGS if x in top}, {}, end, []
+    )
     if "fp16" in top and _checked(top["fp16"], values.switch):  # from before `mixed_precision`
         config.flags.setdefault("mixed_precision", Setting("fp16", top["fp16"].where))
     for name in _SECTIONS:
@@ -89,7 +91,7 @@ def read(path: Path, flag_names: Collection[str]) -> Config:
     return config
 
 
-def _setting(path: Path, key: str, node: Node) -> Setting:
+def _setting(path: Path, key: str, node: YamlValue) -> Setting:
     return Setting(node.plain(), f"{path}:{node.line}: {key}")
 
 
@@ -100,7 +102,7 @@ def _checked(setting: Setting, reader: Callable[[object], T]) -> T:
         raise UsageError(str(error), setting.where) from None
 
 
-def _check_keys(path: Path, root: Node, top: Settings) -> None:
+def _check_keys(path: Path, root: YamlValue, top: Settings) -> None:
     if "compute_environment" in top:  # first, since SageMaker's files have keys of their own
         _checked(top["compute_environment"], _compute_environment)
     for key, node in root.value.items():
@@ -135,7 +137,7 @@ def _distributed_type(value: object) -> str:
 
 
 def _add_section(
-    config: Config, path: Path, name: str, section: Node, flag_names: Collection[str]
+    config: AccelerateConfig, path: Path, name: str, section: YamlValue, flag_names: Collection[str]
 ) -> None:
     if not isinstance(section.value, dict):
         problem = "this is not a mapping. Put its keys on indented lines below it."

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from paceline.cli.frontends.flags import Flags, Option
+from paceline.cli.frontends.flags import Flags, LauncherOption
 from paceline.job import values
 from paceline.job.errors import quote
 
@@ -74,9 +74,9 @@ class Carried(NamedTuple):
     is_switch: bool
 
     @property
-    def option(self) -> Option:
+    def option(self) -> LauncherOption:
         default = False if self.is_switch else self.default
-        return Option(f"--{self.name}", default, f"Set {self.variable}.")
+        return LauncherOption(f"--{self.name}", default, f"Set {self.variable}.")
 
 
 def _carried(
@@ -189,7 +189,7 @@ _SEQUENCE = (
 _ALL = (*DYNAMO, *_FP8, *FSDP, *DEEPSPEED, *MEGATRON, *_MESH, *_CONTEXT, *_SEQUENCE)
 OPTIONS = (
     *(carried.option for carried in _ALL),
-    Option(
+    LauncherOption(
         "--fp8_override_linear_precision",
         "no,no,no",
         "Set the three variables that begin with ACCELERATE_FP8_OVERRIDE.",

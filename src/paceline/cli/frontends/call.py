@@ -18,7 +18,7 @@ MOST_NODES = 100_000
 MOST_PROCS = 1024
 
 
-class Call(NamedTuple):
+class LauncherCall(NamedTuple):
     settings: Settings
     placement: Placement
     extras: TorchrunOptions
@@ -27,7 +27,7 @@ class Call(NamedTuple):
     """See `launch.attend`."""
     warnings: Sequence[str] = ()
 
-    def with_variables(self, variables: Mapping[str, str]) -> Call:
+    def with_variables(self, variables: Mapping[str, str]) -> LauncherCall:
         """As the job's `env`, they hold for the node's life, so the warm template has them too."""
         earlier = self.settings.get("env", Setting({}, "")).value
         assert isinstance(earlier, dict)

@@ -11,7 +11,7 @@ import click
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
-    from paceline.cli.frontends.call import Call
+    from paceline.cli.frontends.call import LauncherCall
     from paceline.cli.frontends.flags import Syntax
 
 
@@ -35,7 +35,9 @@ class _Frontend(click.Command):
         from paceline.job import secrets
         from paceline.job.errors import UsageError
 
-        call: Call = import_module(f"{__package__}.{self.name}").translate(ctx.params["arguments"])
+        call: LauncherCall = import_module(f"{__package__}.{self.name}").translate(
+            ctx.params["arguments"]
+        )
         job, context = prepare(call.settings, None)
         launchers_own = (call.placement, call.extras, call.dialect, call.warnings)
         secrets.refuse_in(launchers_own, job.secret_values, f"an option of paceline {self.name}")

@@ -17,12 +17,12 @@ from paceline.cli.frontends.call import (
     DEFAULT_PORT,
     MOST_NODES,
     MOST_PROCS,
-    Call,
+    LauncherCall,
     only_node,
     plain_extras,
     script_settings,
 )
-from paceline.cli.frontends.flags import Flags, Option, Syntax
+from paceline.cli.frontends.flags import Flags, LauncherOption, Syntax
 from paceline.cli.frontends.hostfile import Hosts
 from paceline.job import values
 from paceline.job.errors import quote
@@ -37,67 +37,71 @@ _REFUSED = {
 }
 
 _OPTIONS = (
-    Option(
+    LauncherOption(
         "--hostfile", "/job/hostfile", "A file with a line HOST slots=N for each machine.", ("-H",)
     ),
-    Option("--include", "", "The GPUs to use, such as localhost:0,2.", ("-i",)),
-    Option("--exclude", "", "The GPUs to leave out, such as localhost:1.", ("-e",)),
-    Option("--num_nodes", "-1", "Use only this many of the hostfile's first hosts."),
-    Option("--num_gpus", "-1", "The number of workers on each node.", ("--num_accelerators",)),
-    Option(
+    LauncherOption("--include", "", "The GPUs to use, such as localhost:0,2.", ("-i",)),
+    LauncherOption("--exclude", "", "The GPUs to leave out, such as localhost:1.", ("-e",)),
+    LauncherOption("--num_nodes", "-1", "Use only this many of the hostfile's first hosts."),
+    LauncherOption(
+        "--num_gpus", "-1", "The number of workers on each node.", ("--num_accelerators",)
+    ),
+    LauncherOption(
         "--master_addr", "", "The address of the first node. Default: the hostfile's first host."
     ),
-    Option(
+    LauncherOption(
         "--master_port",
         str(DEFAULT_PORT),
         "The first machine's port. A job on one machine takes a free port by default.",
     ),
-    Option(
+    LauncherOption(
         "--no_ssh",
         False,
         "Start only this machine's workers. Run the command on each machine yourself.",
     ),
-    Option("--node_rank", "-1", "This machine's place in the hostfile, counted from 0."),
-    Option("--module", False, "Run a module in place of a script."),
-    Option("--no_python", False, "Run a program in place of a Python script."),
-    Option("--no_local_rank", False, "Do not pass the local rank to the script as an argument."),
-    Option(
+    LauncherOption("--node_rank", "-1", "This machine's place in the hostfile, counted from 0."),
+    LauncherOption("--module", False, "Run a module in place of a script."),
+    LauncherOption("--no_python", False, "Run a program in place of a Python script."),
+    LauncherOption(
+        "--no_local_rank", False, "Do not pass the local rank to the script as an argument."
+    ),
+    LauncherOption(
         "--enable_each_rank_log", "None", "Also write each rank's output to a file in this folder."
     ),
-    Option(
+    LauncherOption(
         "--bind_cores_to_rank",
         False,
         "Divide the threads among the workers. They are not bound to cores.",
     ),
-    Option("--bind_core_list", None, "The cores whose threads are divided, such as 0-3,8."),
-    Option(
+    LauncherOption("--bind_core_list", None, "The cores whose threads are divided, such as 0-3,8."),
+    LauncherOption(
         "--log_level",
         "info",
         "This has no effect, since it is for the deepspeed launcher's own log.",
     ),
-    Option(
+    LauncherOption(
         "--quiet",
         False,
         "This has no effect, since it is for the deepspeed launcher's own log.",
         ("-q",),
     ),
-    Option("--launcher", "pdsh", _OUR_SSH),
-    Option("--launcher_args", "", _OUR_SSH),
-    Option("--no_ssh_check", False, _OUR_SSH),
-    Option("--ssh_port", None, "The hosts' SSH port."),
-    Option("--venv_script", None, "This is not supported over SSH. Use --python instead."),
-    Option("--force_multi", False, "Use SSH even if the only host is this machine."),
-    Option("--autotuning", None, "This is not supported."),
-    Option("--save_pid", False, "This is not supported."),
+    LauncherOption("--launcher", "pdsh", _OUR_SSH),
+    LauncherOption("--launcher_args", "", _OUR_SSH),
+    LauncherOption("--no_ssh_check", False, _OUR_SSH),
+    LauncherOption("--ssh_port", None, "The hosts' SSH port."),
+    LauncherOption("--venv_script", None, "This is not supported over SSH. Use --python instead."),
+    LauncherOption("--force_multi", False, "Use SSH even if the only host is this machine."),
+    LauncherOption("--autotuning", None, "This is not supported."),
+    LauncherOption("--save_pid", False, "This is not supported."),
 )
 SYNTAX = Syntax("deepspeed", _OPTIONS, "--num_gpus 4 --max-restarts 3 train.py --deepspeed")
 
 
-def translate(arguments: list[str]) -> Call:
+def translate(arguments: list[str]) -> LauncherCall:
     return call_for(SYNTAX.parse(arguments))
 
 
-def call_for(flags: Flags) -> Call:
+def call_for(flags: Flags) -> LauncherCall:
     for name, problem in _REFUSED.items():
         if name in flags.given:
             flags.refuse(name, problem)
@@ -114,7 +118,9 @@ def call_for(flags: Flags) -> Call:
     if dialect.rank_logs:
         extras["redirects"] = {"*": sum(STREAM_BITS.values())}
     if _needs_ssh(flags, hosts):
-        call = Call({**script, **flags.own()}, placement, extras, dialect, warnings=flags.warnings)
+        call = LauncherCall(
+            {**script, **flags.own()}, placement, extras, dialect, warnings=flags.warnings
+        )
         return _over_ssh(flags, hosts if listed else {}, call)
     rank = _node_rank(flags, hosts)
     slots = list(hosts.values())[rank]
@@ -130,7 +136,7 @@ def call_for(flags: Flags) -> Call:
     elif "master_port" in flags.given and (port := flags.count("master_port", 0, 65535)):
         extras["variables"] = {"MASTER_PORT": str(port)}
     settings = {**script, **size, **flags.own()}
-    call = Call(settings, placement, extras, dialect, warnings=flags.warnings)
+    call = LauncherCall(settings, placement, extras, dialect, warnings=flags.warnings)
     return call.with_variables(variables)
 
 
@@ -144,7 +150,7 @@ def _needs_ssh(flags: Flags, hosts: Hosts) -> bool:
     return flags.is_remote or flags.is_on("force_multi") or not is_here
 
 
-def _over_ssh(flags: Flags, hosts: Hosts, call: Call) -> Call:
+def _over_ssh(flags: Flags, hosts: Hosts, call: LauncherCall) -> LauncherCall:
     """With no `hosts`, -o or a target names them."""
     if "venv_script" in flags.given:
         flags.refuse(

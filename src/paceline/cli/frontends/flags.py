@@ -18,7 +18,7 @@ _OWN = marked(Mark.FRONT_ENDS)
 _ON_HELP = "Give ssh, or a target that uses it, to start all nodes with this one command."
 
 
-class Option(NamedTuple):
+class LauncherOption(NamedTuple):
     flag: str
     """As its launcher's manual spells it. Both `-` and `_` are taken."""
     default: str | bool | None
@@ -100,7 +100,11 @@ class _Parser(argparse.ArgumentParser):
 
 class Syntax:
     def __init__(
-        self, command: str, options: Iterable[Option], example: str, abbreviates: bool = True
+        self,
+        command: str,
+        options: Iterable[LauncherOption],
+        example: str,
+        abbreviates: bool = True,
     ) -> None:
         self.options = {option.name: option for option in options}
         self.own = [option for option in _own_options() if option.name not in self.options]
@@ -177,8 +181,8 @@ class Syntax:
         return bool(meant) and not any(option.is_switch for option in meant)
 
 
-def _own_options() -> Iterator[Option]:
+def _own_options() -> Iterator[LauncherOption]:
     for name, option in _OWN.items():
         default = False if option.kind is kinds.SWITCH else None
         help = _ON_HELP if name == "on" else option.help
-        yield Option(flag_of(name), default, help, option.aliases, option.kind.metavar)
+        yield LauncherOption(flag_of(name), default, help, option.aliases, option.kind.metavar)

@@ -18,12 +18,12 @@ from paceline.cli.completion import SHELLS, completion_script
 from paceline.cli.frontends.call import (
     DEFAULT_PORT,
     MOST_PROCS,
-    Call,
+    LauncherCall,
     only_node,
     plain_extras,
     script_settings,
 )
-from paceline.cli.frontends.flags import Flags, Option, Syntax
+from paceline.cli.frontends.flags import Flags, LauncherOption, Syntax
 from paceline.job import values
 from paceline.job.errors import quote
 from paceline.job.settings import Setting, Settings
@@ -33,89 +33,99 @@ _BINDINGS = ("node", "socket", "exclusive", "core-complex")
 _NO_VARIABLE = ("logs_specs", "numa_binding", "print_completion")
 
 _OPTIONS = (
-    Option("--nnodes", "1:1", "The number of nodes, as N or MIN:MAX."),
-    Option(
+    LauncherOption("--nnodes", "1:1", "The number of nodes, as N or MIN:MAX."),
+    LauncherOption(
         "--nproc-per-node",
         "1",
         "The number of workers on each node. It can also be cpu, gpu or auto.",
     ),
-    Option("--rdzv-backend", "static", "How the nodes find each other: static or c10d."),
-    Option("--rdzv-endpoint", "", "The address of the first node, as HOST[:PORT]."),
-    Option("--rdzv-id", "none", "The job's id, which must be the same on all nodes."),
-    Option("--rdzv-conf", "", "Settings for finding the nodes, as KEY=VALUE,KEY=VALUE."),
-    Option("--standalone", False, "Run on one node, with a free port."),
-    Option(
+    LauncherOption("--rdzv-backend", "static", "How the nodes find each other: static or c10d."),
+    LauncherOption("--rdzv-endpoint", "", "The address of the first node, as HOST[:PORT]."),
+    LauncherOption("--rdzv-id", "none", "The job's id, which must be the same on all nodes."),
+    LauncherOption("--rdzv-conf", "", "Settings for finding the nodes, as KEY=VALUE,KEY=VALUE."),
+    LauncherOption("--standalone", False, "Run on one node, with a free port."),
+    LauncherOption(
         "--max-restarts",
         "0",
         "How many times the job is restarted, counted over all nodes. It can also be auto.",
     ),
-    Option(
+    LauncherOption(
         "--monitor-interval", "0.1", "This has no effect, since Paceline notices an exit at once."
     ),
-    Option("--start-method", "spawn", "This has no effect, since Paceline has its own warm start."),
-    Option("--event-log-handler", "null", "This has no effect, since events are always stored."),
-    Option("--role", "default", "The value of ROLE_NAME."),
-    Option("--module", False, "Run a module in place of a script.", ("-m",)),
-    Option("--no-python", False, "Run a program in place of a Python script."),
-    Option("--run-path", False, "Run a script, which is also the default."),
-    Option("--log-dir", None, "The folder for the workers' log files."),
-    Option(
+    LauncherOption(
+        "--start-method", "spawn", "This has no effect, since Paceline has its own warm start."
+    ),
+    LauncherOption(
+        "--event-log-handler", "null", "This has no effect, since events are always stored."
+    ),
+    LauncherOption("--role", "default", "The value of ROLE_NAME."),
+    LauncherOption("--module", False, "Run a module in place of a script.", ("-m",)),
+    LauncherOption("--no-python", False, "Run a program in place of a Python script."),
+    LauncherOption("--run-path", False, "Run a script, which is also the default."),
+    LauncherOption("--log-dir", None, "The folder for the workers' log files."),
+    LauncherOption(
         "--redirects",
         "0",
         "Send output only to files: 1 for stdout, 2 for stderr, 3 for both, or by local rank as "
         "in 0:1,1:2.",
         ("-r",),
     ),
-    Option(
+    LauncherOption(
         "--tee",
         "0",
         "Send output to files and to the console. The values are those of --redirects.",
         ("-t",),
     ),
-    Option(
+    LauncherOption(
         "--log-line-prefix-template",
         "",
         "The label of the lines that --tee shows, such as '${hostname}:'.",
     ),
-    Option("--local-ranks-filter", "", "Show the output of these local ranks only."),
-    Option(
+    LauncherOption("--local-ranks-filter", "", "Show the output of these local ranks only."),
+    LauncherOption(
         "--duplicate-stdout-filters",
         "",
         "Copy the lines of --tee's standard output that hold these words to a file.",
     ),
-    Option(
+    LauncherOption(
         "--duplicate-stderr-filters",
         "",
         "Copy the lines of --tee's standard error that hold these words to a file.",
     ),
-    Option("--node-rank", "0", "This is used only with --rdzv-backend static."),
-    Option("--master-addr", "127.0.0.1", "This is used only with --rdzv-backend static."),
-    Option("--master-port", None, "This is used only with --rdzv-backend static."),
-    Option(
+    LauncherOption("--node-rank", "0", "This is used only with --rdzv-backend static."),
+    LauncherOption("--master-addr", "127.0.0.1", "This is used only with --rdzv-backend static."),
+    LauncherOption("--master-port", None, "This is used only with --rdzv-backend static."),
+    LauncherOption(
         "--local-addr",
         None,
         "This has no effect, since Paceline takes addresses from the connections.",
     ),
-    Option("--logs-specs", "default", "Only the value default is supported."),
-    Option(
+    LauncherOption("--logs-specs", "default", "Only the value default is supported."),
+    LauncherOption(
         "--numa-binding",
         None,
         "The job runs with a warning, and its workers are not bound to cores.",
     ),
-    Option("--signals-to-handle", SIGNALS_TO_HANDLE, "The signals that end this node."),
-    Option("--shutdown-timeout", None, "The seconds that workers get between SIGTERM and SIGKILL."),
-    Option(
+    LauncherOption("--signals-to-handle", SIGNALS_TO_HANDLE, "The signals that end this node."),
+    LauncherOption(
+        "--shutdown-timeout", None, "The seconds that workers get between SIGTERM and SIGKILL."
+    ),
+    LauncherOption(
         "--exit-barrier-timeout",
         None,
         "This has no effect, since a node stays until the job is over.",
     ),
-    Option("--virtual-local-rank", False, "Give each worker LOCAL_RANK=0 and only its own GPU."),
-    Option("--print-completion", None, "Print Paceline's tab completion for bash, zsh or fish."),
+    LauncherOption(
+        "--virtual-local-rank", False, "Give each worker LOCAL_RANK=0 and only its own GPU."
+    ),
+    LauncherOption(
+        "--print-completion", None, "Print Paceline's tab completion for bash, zsh or fish."
+    ),
 )
 SYNTAX = Syntax("torchrun", _OPTIONS, "--standalone --nproc-per-node 4 train.py")
 
 
-def translate(arguments: list[str]) -> Call:
+def translate(arguments: list[str]) -> LauncherCall:
     flags = SYNTAX.parse(arguments)
     if "print_completion" in flags.given:
         print(completion_script(flags.read("print_completion", values.one_of(SHELLS, "shell"))))
@@ -123,7 +133,7 @@ def translate(arguments: list[str]) -> Call:
     return call_for(flags)
 
 
-def call_for(flags: Flags) -> Call:
+def call_for(flags: Flags) -> LauncherCall:
     flags.fill_in(_variables())
     if flags.is_on("run_path"):  # it wins over these two
         flags.given.pop("module", None)
@@ -138,7 +148,7 @@ def call_for(flags: Flags) -> Call:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if flags.is_on("virtual_local_rank") and visible and len(visible.split(",")) < procs:
         flags.refuse("virtual_local_rank", "CUDA_VISIBLE_DEVICES has too few devices. List more.")
-    return Call(
+    return LauncherCall(
         settings={**_job_settings(flags, conf, procs), **script_settings(flags), **flags.own()},
         placement=placement,
         extras=_extras(flags, placement.job, configured),

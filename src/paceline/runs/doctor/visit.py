@@ -16,7 +16,7 @@ from paceline import backends
 from paceline.agent.formats.events import Event
 from paceline.agent.system import devices
 from paceline.backends import local_checks
-from paceline.backends.base import Context, Finding
+from paceline.backends.base import Finding, PlanContext
 from paceline.backends.run_folder import RunFolder
 from paceline.job import settings
 from paceline.job.errors import UsageError
@@ -46,7 +46,7 @@ def visit(
         job, given = load({**flags, "command": Setting([script], "")}, file, backends.NAMES)
         # --setup may need the user's code, which is otherwise not worth sending.
         job = replace(job, **_TRIAL, code=job.code if job.setup else None)
-        context = Context(store.new_id(), {}, settings.origins(given), attachment=Path(folder))
+        context = PlanContext(store.new_id(), {}, settings.origins(given), attachment=Path(folder))
         backend = backends.open_backend(job.on, RunFolder(store.runs_folder() / context.run_id))
         found = [_store()]
         framework = "torch" if job.framework == "auto" else job.framework
@@ -85,7 +85,7 @@ def _store() -> Finding:
     return Finding("ok", "run store", detail)
 
 
-def _this_machine(job: Job, context: Context, found: list[Finding]) -> list[str]:
+def _this_machine(job: Job, context: PlanContext, found: list[Finding]) -> list[str]:
     """Return the frameworks that it has."""
     env = {**os.environ, **job.env}
     try:
@@ -111,7 +111,9 @@ def _this_machine(job: Job, context: Context, found: list[Finding]) -> list[str]
     return list(facts["frameworks"])
 
 
-def _all_reduce(job: Job, context: Context, tell: Callable[[Remark], None]) -> Iterator[Finding]:
+def _all_reduce(
+    job: Job, context: PlanContext, tell: Callable[[Remark], None]
+) -> Iterator[Finding]:
     has_devices = job.gpus or (job.on == "local" and devices.visible({**os.environ, **job.env}).ids)
     # Over SSH, only the hosts can tell how many nodes and devices there are.
     if job.nodes.max == 1 and job.procs == "auto" and not has_devices and job.on != "ssh":

@@ -24,7 +24,7 @@ _SHORTEST_STEPS = 1.0  # seconds, under which a rate of steps is too noisy to be
 Tell = Callable[[Remark], None]
 
 
-class Line(NamedTuple):
+class CheckedMetric(NamedTuple):
     metric: str
     baseline: float
     limit: float
@@ -41,7 +41,7 @@ class Line(NamedTuple):
     def is_a_timing(self) -> bool:
         return nature(self.metric).kind in (RUN_TIME, THROUGHPUT)
 
-    def after(self, value: float | None) -> Line:
+    def after(self, value: float | None) -> CheckedMetric:
         """Another measurement: a timing's best counts, and the worst of all else."""
         if value is None or self.value is None:
             return self._replace(value=None)
@@ -49,10 +49,10 @@ class Line(NamedTuple):
         return self._replace(value=pick(self.value, value))
 
 
-class Outcome(NamedTuple):
+class CheckOutcome(NamedTuple):
     runs: list[str]
     hardware: str | None
-    lines: list[Line]
+    lines: list[CheckedMetric]
     problem: str | None = None
     """Why nothing could be compared."""
     unheld: Sequence[str] = ()
@@ -65,7 +65,7 @@ class Outcome(NamedTuple):
 
 def judge(
     recorded: Mapping[str, float], found: Mapping[str, float], limits: CheckLimits
-) -> list[Line]:
+) -> list[CheckedMetric]:
     lines = []
     for name, base in recorded.items():
         kind, higher, certain = nature(name)
@@ -78,12 +78,14 @@ def judge(
         if name == RUN_TIME:
             slack = max(slack, _JITTER)
         lines.append(
-            Line(name, base, base - slack if higher else base + slack, higher, found.get(name))
+            CheckedMetric(
+                name, base, base - slack if higher else base + slack, higher, found.get(name)
+            )
         )
     return lines
 
 
-def record(subject: Subject, path: Path, repeats: int, tell: Tell) -> Outcome:
+def record(subject: Subject, path: Path, repeats: int, tell: Tell) -> CheckOutcome:
     baselines.read(path)  # a damaged file is refused before the runs, not after
     trials = []
     for number in range(1, repeats + 1):
@@ -101,16 +103,16 @@ def record(subject: Subject, path: Path, repeats: int, tell: Tell) -> Outcome:
     )
     lines = judge(medians, medians, limits)
     unheld = sorted(medians.keys() - {line.metric for line in lines})
-    return Outcome([x.run for x in trials], hardware, lines, unheld=unheld)
+    return CheckOutcome([x.run for x in trials], hardware, lines, unheld=unheld)
 
 
-def check(subject: Subject, path: Path, tell: Tell) -> Outcome:
+def check(subject: Subject, path: Path, tell: Tell) -> CheckOutcome:
     recorded, job = baselines.read(path), subject.job
     candidates = [job.check.hardware] if job.check.hardware else list(recorded)
     # The hardware is known only once the job has run, which is not worth it if none can fit.
     problems = [_incomparable(recorded, name, subject, path) for name in candidates or [""]]
     if all(problems):
-        return Outcome([], job.check.hardware, [], problems[0])
+        return CheckOutcome([], job.check.hardware, [], problems[0])
     _refuse_unknown(subject, {name for entry in recorded.values() for name in entry.metrics})
     tell(Remark("info", "measuring"))
     trials = [_measure(subject, tell)]
@@ -118,10 +120,12 @@ def check(subject: Subject, path: Path, tell: Tell) -> Outcome:
         return _failed(trials)
     hardware = job.check.hardware or trials[0].hardware
     if problem := _incomparable(recorded, hardware, subject, path):
-        return Outcome([trials[0].run], hardware, [], problem)
+        return CheckOutcome([trials[0].run], hardware, [], problem)
     lines = judge(recorded[hardware].metrics, trials[0].metrics, job.check)
     if not lines:
-        return Outcome([trials[0].run], hardware, [], "no metric has a limit. Set one with --limit")
+        return CheckOutcome(
+            [trials[0].run], hardware, [], "no metric has a limit. Set one with --limit"
+        )
     while len(trials) < _MEASUREMENTS and (slow := _only_timings_missed(lines)):
         tell(Remark("notable", f"{', '.join(slow)} missed; measuring again"))
         trials.append(_measure(subject, tell))
@@ -129,7 +133,7 @@ def check(subject: Subject, path: Path, tell: Tell) -> Outcome:
             return _failed(trials)
         again = trials[-1].metrics
         lines = [line.after(again.get(line.metric)) for line in lines]
-    return Outcome([x.run for x in trials], hardware, lines)
+    return CheckOutcome([x.run for x in trials], hardware, lines)
 
 
 def _measure(subject: Subject, tell: Tell) -> Trial:
@@ -137,10 +141,10 @@ def _measure(subject: Subject, tell: Tell) -> Trial:
     return trial
 
 
-def _failed(trials: list[Trial]) -> Outcome:
+def _failed(trials: list[Trial]) -> CheckOutcome:
     last = trials[-1]
     problem = f"the run failed: {last.failure}. See: paceline why {last.run}"
-    return Outcome([x.run for x in trials], last.hardware or None, [], problem)
+    return CheckOutcome([x.run for x in trials], last.hardware or None, [], problem)
 
 
 def _incomparable(
@@ -154,7 +158,7 @@ def _incomparable(
     return ""
 
 
-def _only_timings_missed(lines: list[Line]) -> list[str]:
+def _only_timings_missed(lines: list[CheckedMetric]) -> list[str]:
     missed = [line for line in lines if not line.passed]
     timings = [x.metric for x in missed if x.is_a_timing]
     whole = all(line.value is not None for line in missed)

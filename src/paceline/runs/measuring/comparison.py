@@ -43,7 +43,7 @@ class Variant(BaseModel):
         return inference.estimate(self.values) if measured else None
 
 
-class Finding(NamedTuple):
+class ComparisonFinding(NamedTuple):
     best: int | None
     sentence: str
     standings: list[str]
@@ -89,11 +89,13 @@ class Comparison(BaseModel):
                 return
             yield round + 1
 
-    def finding(self) -> Finding:
+    def finding(self) -> ComparisonFinding:
         known = self.estimates
         if len(known) < 2:
             left = "Only one variant was" if known else "No variant was"
-            return Finding(None, f"{left} measured, so none is named.", [""] * len(self.variants))
+            return ComparisonFinding(
+                None, f"{left} measured, so none is named.", [""] * len(self.variants)
+            )
         leader, level, resolution = inference.rank(known, self.goal == "max")
         top, labels = known[leader].mean, [variant.label for variant in self.variants]
         standings = [""] * len(labels)
@@ -106,7 +108,7 @@ class Comparison(BaseModel):
             lead = _difference(abs(top - known[second].mean), known[second].mean)
             way = "above" if self.goal == "max" else "below"
             sentence = f"{labels[leader]} is best: {lead} {way} {labels[second]}, beyond the noise."
-            return Finding(leader, sentence, standings)
+            return ComparisonFinding(leader, sentence, standings)
         sentence = "No measurable difference"
         if len(level) + 1 < len(known):
             sentence += f" among the best {len(level) + 1}"
@@ -118,7 +120,7 @@ class Comparison(BaseModel):
             )
         else:
             sentence += ": every run gave the same value."
-        return Finding(None, sentence, standings, resolution)
+        return ComparisonFinding(None, sentence, standings, resolution)
 
     @property
     def better(self) -> str:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from paceline.runs.measuring.checking import Line, Outcome
+from paceline.runs.measuring.checking import CheckedMetric, CheckOutcome
 from paceline.runs.narration import figure, plain
 
 
-def describe(line: Line) -> str:
+def describe(line: CheckedMetric) -> str:
     if line.value is None:
         return f"the run gave no {line.metric}"
     way = "at least" if line.at_least else "at most"
@@ -17,7 +17,7 @@ def describe(line: Line) -> str:
     return f"{line.metric} is {figure(line.value)}, and must be {needed}"
 
 
-def document(name: str, outcome: Outcome) -> bytes:
+def document(name: str, outcome: CheckOutcome) -> bytes:
     cases = [(line.metric, "" if line.passed else describe(line)) for line in outcome.lines]
     cases = cases or [("baseline", outcome.problem or "")]
     counts = {"tests": str(len(cases)), "failures": str(sum(bool(why) for _, why in cases))}

@@ -11,7 +11,7 @@ from paceline.agent.formats import events
 from paceline.agent.formats.commands import Command
 from paceline.agent.formats.records import STDERR, Output
 from paceline.agent.system import devices
-from paceline.backends.base import Context
+from paceline.backends.base import PlanContext
 from paceline.job.errors import UsageError
 from paceline.job.spec import Job
 from paceline.runs import narration, store
@@ -35,7 +35,7 @@ class Subject(NamedTuple):
                 "a measurement cannot run in the background. Drop this option.",
                 self.origins["detach"],
             )
-        plan(self.job, Context("RUN_ID", {}, self.origins, dry=True))
+        plan(self.job, PlanContext("RUN_ID", {}, self.origins, dry=True))
 
 
 class Trial(NamedTuple):
@@ -72,7 +72,7 @@ def _start(subject: Subject, held: bool, warn: Callable[[str], None]) -> Run:
     job, id = replace(subject.job, hold=None), store.new_id()
     if job.output_dir:  # or it would resume from the checkpoint of the one before
         job = replace(job, output_dir=f"{job.output_dir.rstrip('/')}/{id}")
-    return submit(job, Context(id, {}, subject.origins, held=held), warn)
+    return submit(job, PlanContext(id, {}, subject.origins, held=held), warn)
 
 
 def _await_readiness(run: Run, nodes: int) -> None:

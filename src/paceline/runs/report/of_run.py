@@ -16,7 +16,7 @@ from paceline.runs.narration import counted, duration, figure, short_duration
 from paceline.runs.report import charts
 from paceline.runs.report.charts import Scale
 from paceline.runs.report.page import document, facts, moment, section, table, tag
-from paceline.runs.restart_phases import PHASES, Restart
+from paceline.runs.restart_phases import PHASES, RestartTimes
 from paceline.runs.run import Run
 from paceline.runs.timeline import AttemptSpan, Span, Timeline
 from paceline.runs.views import kept_steps
@@ -30,7 +30,7 @@ def _name(kind: str) -> str:
     return _NAMES.get(kind, kind)
 
 
-class Report:
+class RunReport:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._history, events = run.story()
@@ -269,7 +269,7 @@ class Report:
         ]
 
 
-def _phases(restart: Restart, scale: Scale) -> list[Element]:
+def _phases(restart: RestartTimes, scale: Scale) -> list[Element]:
     marks, start = [], 0.0
     for name, seconds in restart.seconds.items():
         style = f"{scale.place(start, start + seconds)};{charts.colour(list(PHASES).index(name))}"

@@ -16,7 +16,7 @@ _NAMES = {
 }
 
 
-class Limits:
+class BatchLimits:
     name = "limits"
     is_in_checkpoints = False
 

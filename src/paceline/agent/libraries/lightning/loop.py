@@ -31,12 +31,12 @@ from ..torch import (
 )
 from ..torch.arrays import TorchArrays
 from ..torch.data_cursor import DataCursor
-from ..torch.ranks import Ranks
+from ..torch.ranks import TorchRanks
 from ..torch.schedule import Schedule
 from ..torch.trainer_loop import OwnPart, TorchParts
 from ..wrapping import replaced
 from .checkpoint_hooks import CheckpointHooks
-from .limits import Limits
+from .limits import BatchLimits
 from .metrics import RunningMetrics
 
 _STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}
@@ -91,7 +91,7 @@ def _loops(loop: Any) -> Iterator[Any]:
 
 class _Fit:
     training: Training
-    ranks: Ranks
+    ranks: TorchRanks
     _parts: TorchParts
     _hooks: CheckpointHooks
 
@@ -230,9 +230,9 @@ class _Fit:
         ):
             real()
             return
-        self.ranks, grid = Ranks(), self._cursor.grid
+        self.ranks, grid = TorchRanks(), self._cursor.grid
         self._step_size = grid.batch_size * grid.ranks * trainer.accumulate_grad_batches
-        self._limits = Limits(trainer)
+        self._limits = BatchLimits(trainer)
         self.training = training = Training(self._worker, self)
         start = training.resume(self._named, self)
         if reason := _unsupported_reason(trainer, self.arrays):

@@ -13,11 +13,11 @@ from ...formats.origin import Witness
 from ...state.interface import Captured, Conduct, Ranks, Resharded, Shapes, State, UnkeepableError
 from ...state.store.shared_memory import Slot
 from . import copying, gpu_copy, models, packing, resharding, sampling, sharding, standstill
-from .copying import Copier, Packed
+from .copying import TensorCopier, TorchPacked
 from .inspection import Inspection
 from .sampling import Sampler
-from .standstill import Bookmarker, Standstill
-from .steps import PendingWitness, StepWatch
+from .standstill import Bookmarker, TorchStandstill
+from .steps import StepWatch, TorchPendingWitness
 
 _CHECKED, _WITNESSED = 256, 16
 
@@ -27,9 +27,9 @@ class TorchArrays:
         """Each is asked anew, since a trainer may make or wrap them late."""
         self._model = model
         self._optimizers = optimizers
-        self._copier = Copier()
+        self._copier = TensorCopier()
         self._bookmarker = Bookmarker(self._copier)
-        self._standstill: Standstill | None = None
+        self._standstill: TorchStandstill | None = None
         self._trained: list[Any] | None = None
         self._versions: list[int] = []
         self._inventory: models.Inventory | None = None
@@ -73,7 +73,7 @@ class TorchArrays:
     def note_trained(self, trained: list[Any]) -> None:
         self._trained = trained
 
-    def pack(self, state: State, shapes: Shapes, share: int, shares: int) -> Packed:
+    def pack(self, state: State, shapes: Shapes, share: int, shares: int) -> TorchPacked:
         return self._copier.pack(state, shapes, share, shares)
 
     def unpack(self, index: memoryview, data: Mapping[int, memoryview], looks: bool) -> Captured:
@@ -83,7 +83,7 @@ class TorchArrays:
             return saved._replace(own=standstill.unpack_own(saved.own, model))
         return saved
 
-    def stand_still(self, capture: Callable[[], State]) -> Standstill | None:
+    def stand_still(self, capture: Callable[[], State]) -> TorchStandstill | None:
         self._standstill = self._bookmarker.stand_still(capture, self.steps)
         return self._standstill
 
@@ -150,7 +150,7 @@ class TorchArrays:
     def weights_of_witness(self) -> list[float]:
         return sampling.numbers(self._witnessed())
 
-    def end_witness(self) -> PendingWitness:
+    def end_witness(self) -> TorchPendingWitness:
         return self.steps.end_witness(self._witnessed())
 
     def opening(self) -> Witness:

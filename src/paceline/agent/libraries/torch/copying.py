@@ -20,7 +20,7 @@ _SAMPLED = 2048
 """Tensors whose values show whether the ranks agree."""
 
 
-class Copier:
+class TensorCopier:
     """Keeps what one training's snapshots have in common: the layout and the mapped slots."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Copier:
         self._layouts: dict[bool, Layout] = {}
         self._shapes: tuple[Shapes, bytes] = ({}, pickle.dumps({}))
 
-    def pack(self, state: State, shapes: Shapes, share: int, shares: int) -> Packed:
+    def pack(self, state: State, shapes: Shapes, share: int, shares: int) -> TorchPacked:
         pickled = Pickled(by_field(state))
         self.gpus = {x for x in map(gpu_copy.gpu_of, pickled.tensors) if x is not None}
         is_a_snapshot = bool(shapes)
@@ -44,7 +44,7 @@ class Copier:
             layout = self._layouts[is_a_snapshot] = Layout(pickled, share, shares)
         if shapes is not self._shapes[0]:
             self._shapes = shapes, pickle.dumps(shapes)
-        return Packed(self, pickled, layout, packing.index(pickled, layout, self._shapes[1]))
+        return TorchPacked(self, pickled, layout, packing.index(pickled, layout, self._shapes[1]))
 
     def sample(self, pickled: Pickled) -> list[torch.Tensor]:
         return self._sampler.of(pickled.tensors[: pickled.replicated_end], count=2)
@@ -66,8 +66,10 @@ class Copier:
             self.buffers.popitem()[1].close()
 
 
-class Packed:
-    def __init__(self, copier: Copier, pickled: Pickled, layout: Layout, index: bytes) -> None:
+class TorchPacked:
+    def __init__(
+        self, copier: TensorCopier, pickled: Pickled, layout: Layout, index: bytes
+    ) -> None:
         self.index, self.size = index, layout.size
         self.shares, self.layout = layout.shares, layout.checksum
         self.is_on_the_host = not copier.gpus
@@ -136,7 +138,9 @@ def are_finite(weights: list[torch.Tensor]) -> list[torch.Tensor]:
 class _HostCopy:
     is_instant = True
 
-    def __init__(self, copier: Copier, buffer: Buffer, pickled: Pickled, layout: Layout) -> None:
+    def __init__(
+        self, copier: TensorCopier, buffer: Buffer, pickled: Pickled, layout: Layout
+    ) -> None:
         is_finite = _fill(buffer, pickled, layout)
         self._copied = Copied(is_finite, sampling.digest(copier.sample(pickled)))
 
@@ -149,7 +153,9 @@ class _OverlappedCopy:
 
     is_instant = False
 
-    def __init__(self, copier: Copier, buffer: Buffer, pickled: Pickled, layout: Layout) -> None:
+    def __init__(
+        self, copier: TensorCopier, buffer: Buffer, pickled: Pickled, layout: Layout
+    ) -> None:
         self._copier = copier
         self._is_finite = sampling.to_host(are_finite(_own_weights(pickled, layout)))
         self._sample = sampling.to_host(copier.sample(pickled))

@@ -8,12 +8,12 @@ from typing import Any, Callable
 
 from ..wrapping import replaced
 from . import sampling
-from .ranks import Ranks
+from .ranks import TorchRanks
 
 _IGNORED = "params_and_buffers_to_ignore"
 
 
-def skipped(model: Callable[[], Any], ranks: Ranks) -> AbstractContextManager[None]:
+def skipped(model: Callable[[], Any], ranks: TorchRanks) -> AbstractContextManager[None]:
     """On every rank, until the restore. Shapes are still checked, and all else is still sent."""
 
     def send(real: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -40,7 +40,7 @@ _RECENT = 3
 _MOST_GROUPS = 16
 
 
-class Record(NamedTuple):
+class FlightRecord(NamedTuple):
     unfinished: list[Call]
     """Oldest first. Transfers have no number, since the recorder does not count them by pair."""
     finished: dict[str, int]
@@ -64,7 +64,9 @@ def activity() -> int:
     return total
 
 
-def read(groups: Mapping[str, Sequence[int]], last_step: tuple[float, float]) -> Record | None:
+def read(
+    groups: Mapping[str, Sequence[int]], last_step: tuple[float, float]
+) -> FlightRecord | None:
     """`groups`: their members, by name. This asks CUDA about unfinished kernels, and may block."""
     # To name the frames of a call, torch would import its compiler, in our thread and for seconds.
     dumps = _dumps(includeStackTraces="torch._inductor" in sys.modules)
@@ -77,7 +79,7 @@ def interpret(
     entries: Sequence[Mapping[str, Any]],
     groups: Mapping[str, Sequence[int]],
     last_step: tuple[float, float],
-) -> Record:
+) -> FlightRecord:
     """`last_step`: when the last whole training step began and ended."""
     finished: dict[str, int] = {}
     unfinished: list[tuple[Call, Mapping[str, Any]]] = []
@@ -123,7 +125,7 @@ def interpret(
         for pair in list(calls.values())[-_RECENT:]
     ]
     recent.sort(key=lambda pair: pair[1]["time_created_ns"])
-    return Record([in_full(*x) for x in pending], finished, [in_full(*x) for x in recent])
+    return FlightRecord([in_full(*x) for x in pending], finished, [in_full(*x) for x in recent])
 
 
 def _dumps(**options: bool) -> Iterator[Mapping[str, Any]]:

@@ -9,10 +9,10 @@ from typing import Any
 
 from ...formats.worker_messages import FolderTaken
 from ...system.checkpoint_locks import HOLDER, CheckpointLocks
-from .ranks import Ranks
+from .ranks import TorchRanks
 
 
-def take(folder: str, worker: Any, ranks: Ranks, is_needed: bool = True) -> None:
+def take(folder: str, worker: Any, ranks: TorchRanks, is_needed: bool = True) -> None:
     """On every rank. Raises if another live training has it."""
     refusal = _take(folder, worker) if is_needed and ranks.rank == 0 else ""
     if refusal := ranks.gather(refusal)[0]:

@@ -17,13 +17,13 @@ from ...state import identity
 from ...state.interface import Captured, Description, Part, Restoring, State, WorkerHandle
 from ...state.resume import Candidate, Known
 from ...state.search.walk import Scope
-from ...state.starting import OwnFolders, Start
+from ...state.starting import OwnFolders, TrainingStart
 from ...state.training import Training
 from . import data_identity, model_parts, models, optimizer_parts, own_shards
 from .arrays import TorchArrays
 from .late_objects import LateObjects
 from .optimizer_parts import Others
-from .ranks import Ranks
+from .ranks import TorchRanks
 from .schedule import Schedule, is_a_scheduler
 from .trainer_loop import OwnPart, TorchParts, unsupported_reason
 
@@ -35,7 +35,7 @@ class OwnLoop:
     """Without a runner, it only gives the parts that a checkpoint holds beside torch's own."""
 
     training: Training
-    ranks: Ranks
+    ranks: TorchRanks
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class OwnLoop:
     def recognise(self, worker: WorkerHandle, homes: dict[str, Any], is_given: bool) -> None:
         """`homes`: for each folder that may be its own, the steps and origin of its newest."""
         self._folder = next(iter(homes)) if is_given else ""
-        self.ranks = Ranks()
+        self.ranks = TorchRanks()
         self.training = Training(worker, self)
         known, weights = [], self._model.parameters()
         is_sharded = not self.is_replicated() or any(models.local(x) is not x for x in weights)
@@ -108,7 +108,7 @@ class OwnLoop:
 
     def resume(
         self, home: str, serial: int, with_snapshots: bool, newest: Callable[[int], Any]
-    ) -> Start:
+    ) -> TrainingStart:
         """`newest` gives the best checkpoint of at least a step: as step, path, completeness."""
 
         def checkpoint(least: int) -> Candidate | None:

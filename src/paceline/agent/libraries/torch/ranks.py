@@ -46,7 +46,7 @@ def _messages(transfers: Transfers) -> Iterator[tuple[int, int, torch.Tensor]]:
             yield rank, counts[rank], torch.frombuffer(piece, dtype=torch.uint8)
 
 
-class Ranks:
+class TorchRanks:
     """Make it on every rank."""
 
     def __init__(self) -> None:

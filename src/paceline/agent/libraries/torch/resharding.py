@@ -34,7 +34,7 @@ class _Overlap(NamedTuple):
 
 def prepare(
     ranks: Ranks, parts: Mapping[int, tuple[memoryview, memoryview]], model: Callable[[], Any]
-) -> Resharded | None:
+) -> TorchResharded | None:
     """`parts`: the index and data of those that this rank reads, by their rank."""
     read, first = {}, None
     for old_rank, (index, data) in parts.items():
@@ -49,7 +49,9 @@ def prepare(
     old = _aligned([by_rank[rank] for rank in sorted(by_rank)])
     if first is None or old is None:
         return None
-    return Resharded(ranks, old, {rank: data for rank, (_, data) in parts.items()}, *first, model)
+    return TorchResharded(
+        ranks, old, {rank: data for rank, (_, data) in parts.items()}, *first, model
+    )
 
 
 def _aligned(parts: Sequence[_OldPart]) -> list[_OldPart] | None:
@@ -83,7 +85,7 @@ def _aligned(parts: Sequence[_OldPart]) -> list[_OldPart] | None:
     return aligned
 
 
-class Resharded:
+class TorchResharded:
     def __init__(
         self,
         ranks: Ranks,

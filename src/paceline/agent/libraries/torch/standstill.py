@@ -16,7 +16,7 @@ from ...state.finding import OWN
 from ...state.interface import Captured, RescuedPart, Shapes, State
 from ...state.store.shared_memory import Slot
 from . import gpu_copy, packing, ranks, sampling
-from .copying import Copier, by_field
+from .copying import TensorCopier, by_field
 from .loading import Uncopied
 from .packing import Layout, Pickled
 from .steps import StepWatch
@@ -26,7 +26,7 @@ _SAMPLED = 48
 """Tensors. With their versions, they show a write outside the update."""
 
 
-class Standstill:
+class TorchStandstill:
     """The training's thread makes it and tells it of the update. Another thread copies it.
 
     On a GPU the script runs ahead, and queues an update that waits for a dead peer for ever. So an
@@ -34,7 +34,12 @@ class Standstill:
     """
 
     def __init__(
-        self, state: State, own: bytes, sampler: sampling.Sampler, copier: Copier, steps: StepWatch
+        self,
+        state: State,
+        own: bytes,
+        sampler: sampling.Sampler,
+        copier: TensorCopier,
+        steps: StepWatch,
     ) -> None:
         self.own = own
         self.seconds = 0.0
@@ -117,13 +122,13 @@ class Standstill:
 
 
 class Bookmarker:
-    def __init__(self, copier: Copier) -> None:
+    def __init__(self, copier: TensorCopier) -> None:
         """`copier`: that of the snapshots."""
-        self._copier, self._own_copier = copier, Copier()
+        self._copier, self._own_copier = copier, TensorCopier()
         self._sampler = sampling.Sampler(_SAMPLED)
         self._gpus: set[int] = set()
 
-    def stand_still(self, capture: Callable[[], State], steps: StepWatch) -> Standstill | None:
+    def stand_still(self, capture: Callable[[], State], steps: StepWatch) -> TorchStandstill | None:
         """None if this rank's own state is too large to copy after every step, or is in doubt."""
         for gpu in self._gpus:
             gpu_copy.wait_for(gpu)
@@ -136,7 +141,7 @@ class Bookmarker:
         for piece in packed.as_bytes():
             data += piece
         bookmark = pickle.dumps((packed.index, data))
-        found = Standstill(state, bookmark, self._sampler, self._copier, steps)
+        found = TorchStandstill(state, bookmark, self._sampler, self._copier, steps)
         found.seconds, self._gpus = time.thread_time() - began, found.gpus
         # When NCCL aborts a call, the GPU goes on with whatever the gradients hold. gloo raises.
         return found if not found.gpus or ranks.nccl_is_healthy() else None

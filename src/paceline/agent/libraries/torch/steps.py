@@ -86,7 +86,7 @@ class StepWatch:
         """`before_the_update` gives what must then be called."""
         self.has_seen_a_step = False
         self.inspection: Inspection | None = None
-        self.opening: PendingWitness | None = None
+        self.opening: TorchPendingWitness | None = None
         """Of a step up to its latest backward pass, which is as far as a survivor gets."""
         self.passes = 0
         """How many backward passes that covers."""
@@ -173,9 +173,9 @@ class StepWatch:
             if samples is not None:
                 self._samples = hash((self._samples or 0, samples)) & 0xFFFFFFFF
 
-    def end_witness(self, weights: list[torch.Tensor]) -> PendingWitness:
+    def end_witness(self, weights: list[torch.Tensor]) -> TorchPendingWitness:
         self._is_watching = False
-        return PendingWitness(self._batch, self._samples, self._losses[:_MOST_LOSSES], weights)
+        return TorchPendingWitness(self._batch, self._samples, self._losses[:_MOST_LOSSES], weights)
 
     def _end_the_opening(self) -> None:
         if _cuda.is_initialized() and _cuda.is_current_stream_capturing():
@@ -184,7 +184,7 @@ class StepWatch:
         if not self._batch and has_loader_processes():  # no trainer has shown the batch
             samples = 0
         settings = settings_of([x.optimizer for x in self._gradients.values()])
-        self.opening = PendingWitness(self._batch, samples, self._losses, [], settings)
+        self.opening = TorchPendingWitness(self._batch, samples, self._losses, [], settings)
         self.passes += 1
 
     def _before_step(self, _: object, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -212,7 +212,7 @@ class StepWatch:
                 self.inspection.after_the_update()
 
 
-class PendingWitness:
+class TorchPendingWitness:
     """Its numbers are on their way from the device, and the CPU does not wait for them."""
 
     def __init__(

@@ -13,7 +13,7 @@ from typing import Any
 from ... import stacks
 from ...formats.traffic import JOINING, NEW_GROUP, RECV, SEND, Call, Endpoint, Traffic, to_spans
 from . import flight_recorder
-from .flight_recorder import Record
+from .flight_recorder import FlightRecord
 from .transfers import Transfers
 
 _C10D = "/torch/distributed/distributed_c10d.py"
@@ -46,7 +46,7 @@ class TrafficReader:
         """`frames`: the main thread's, or those of the error with which a call has failed."""
         groups = _groups()
         found = flight_recorder.read(groups, last_step)
-        record = found or Record([], {}, [])
+        record = found or FlightRecord([], {}, [])
         made = self._transfers_made(groups)
         finished = {**record.finished, **{call.series: call.number for call in made}}
         unfinished = _numbered(record.unfinished, finished)

@@ -26,7 +26,7 @@ class Place(NamedTuple):
     """None if the data has no length."""
 
 
-class Plan(NamedTuple):
+class EpochPlan(NamedTuple):
     lengths: Lengths
     epoch: int
     told_step: int
@@ -36,7 +36,7 @@ class Plan(NamedTuple):
 
 def plan(
     lengths: Lengths, place: Place, accumulated: int, shift: int | None, is_by_epochs: bool
-) -> Plan:
+) -> EpochPlan:
     """`shift`: that of the last attempt, or None if the steps are no longer cut as they were."""
     per_epoch = lengths.steps_in_an_epoch
     epoch, skipped = place.epoch, place.batches_done // accumulated
@@ -52,4 +52,4 @@ def plan(
     elif shift:
         enough = epoch + 1 + math.ceil((lengths.max_steps - place.step) / per_epoch)
         lengths = lengths._replace(epochs=max(lengths.epochs, enough))
-    return Plan(lengths, epoch, epoch * per_epoch + skipped, shift)
+    return EpochPlan(lengths, epoch, epoch * per_epoch + skipped, shift)

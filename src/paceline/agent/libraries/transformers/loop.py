@@ -35,7 +35,7 @@ from ..torch import (
 from ..torch.arrays import TorchArrays
 from ..torch.data_cursor import DataCursor
 from ..torch.optimizer_parts import Others
-from ..torch.ranks import Ranks
+from ..torch.ranks import TorchRanks
 from ..torch.schedule import Schedule
 from ..torch.trainer_loop import OwnPart, TorchParts
 from ..wrapping import replaced
@@ -99,7 +99,7 @@ class _TrainerLoop:
             lambda: models.with_its_shards(trainer.model, trainer.model_wrapped),
             lambda: [trainer.optimizer],
         )
-        self.ranks = Ranks()
+        self.ranks = TorchRanks()
         self._cursor = DataCursor(loads_ahead=True)
         self._counters = Counters(trainer)
         self._scaler = Others(lambda: {"scaler": trainer.accelerator.scaler})
@@ -315,7 +315,7 @@ class _TrainerLoop:
         values[0], values[-1] = lengths.epochs, lengths.max_steps
         return tuple(values)
 
-    def _plan_the_rest(self, lengths: epochs.Lengths, saved: Any) -> epochs.Plan:
+    def _plan_the_rest(self, lengths: epochs.Lengths, saved: Any) -> epochs.EpochPlan:
         args, cursor, cut = self._trainer.args, self._cursor, self._cut()
         position = cursor.on_this_grid(saved["cursor"])
         if args.ignore_data_skip and not data_cursor.is_indexed(self._torch_loaders()):

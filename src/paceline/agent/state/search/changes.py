@@ -10,7 +10,7 @@ from typing import Any, Callable
 from ..interface import Captured, Restoring
 from . import kinds, set_up, values
 from .kinds import SCALARS, Leaves
-from .values import RESOURCE, Absent, Decoder, Encoder
+from .values import RESOURCE, Absent, Encoder, ValueDecoder
 from .walk import Baseline, Scope, Table, token_of
 
 _GONE = ("gone",)
@@ -51,7 +51,7 @@ class Changes:
             return
         saved, how = awaited
         then: Any = next((x for kind, _, x in saved if kind == "first values"), {})
-        decoder = Decoder(self._leaves, baseline.objects, baseline.paths)
+        decoder = ValueDecoder(self._leaves, baseline.objects, baseline.paths)
         for kind, path, stored in saved:
             if kind == "entries" and path in baseline.tables and is_in_an_epoch:
                 names = {key[1] for key, x in now.items() if key[0] == path and then.get(key) == x}
@@ -117,7 +117,7 @@ class Changes:
 
     def restore(self, saved: Captured, how: Restoring) -> None:
         baseline = self._baseline
-        decoder = Decoder(self._leaves, baseline.objects, baseline.paths)
+        decoder = ValueDecoder(self._leaves, baseline.objects, baseline.paths)
         numbers = {path: number for number, path in enumerate(baseline.arrays)}
         if how.is_own and not how.is_edited:
             self._undo_all_but(saved.own)
@@ -209,7 +209,7 @@ class Changes:
             yield encoder.key(key, table.path), node, was if type(was) in SCALARS else None
 
     def _restore_entries(
-        self, table: Table, entries: Any, decoder: Decoder, how: Restoring
+        self, table: Table, entries: Any, decoder: ValueDecoder, how: Restoring
     ) -> None:
         if not how.is_own and self._is_a_ranks_own(f"{table.path}."):
             return

@@ -162,7 +162,7 @@ class Encoder:
         return "function", code, self.encode([value.__closure__, value.__defaults__], where)
 
 
-class Decoder:
+class ValueDecoder:
     def __init__(self, leaves: Leaves, objects: Mapping[str, Any], known: Collection[int]) -> None:
         self._leaves = leaves
         self._objects = objects

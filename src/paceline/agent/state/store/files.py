@@ -55,7 +55,7 @@ class PartFile(NamedTuple):
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
-class Listing(NamedTuple):
+class SnapshotListing(NamedTuple):
     parts: list[PartFile]
     unreadable: list[str]
 
@@ -76,8 +76,8 @@ def steps_by_path(folder: str, training: str | None = None) -> dict[str, int]:
     return {os.path.join(folder, x.string): int(x[2]) for x in matches if training in (None, x[1])}
 
 
-def listing(folder: str, training: str | None = None) -> Listing:
-    found = Listing([], [])
+def listing(folder: str, training: str | None = None) -> SnapshotListing:
+    found = SnapshotListing([], [])
     for path in steps_by_path(folder, training):
         if not path.endswith(".snapshot"):
             continue

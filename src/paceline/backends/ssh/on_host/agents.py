@@ -23,7 +23,7 @@ _POLL, _LONGEST_WAIT, _TIME_TO_DIE = 0.03, 20.0, 30.0
 _OF_THE_SESSION = ("SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY")
 
 
-class Piece(NamedTuple):
+class LogPiece(NamedTuple):
     name: str
     offset: int
     encoded: str
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 class News(NamedTuple):
     is_alive: bool
     """As it was before the logs were read."""
-    pieces: list[Piece]
+    pieces: list[LogPiece]
     idle: float
     """For how long nothing of the node's has been written."""
     complaint: str
@@ -145,14 +145,14 @@ def _logs(run: str, node: int) -> list[str]:
         return []
 
 
-def _new_pieces(run: str, node: int, sizes: dict[str, int]) -> list[Piece]:
+def _new_pieces(run: str, node: int, sizes: dict[str, int]) -> list[LogPiece]:
     pieces = []
     # A reader takes a segment for whole once the next exists, so they go in order.
     for name in sorted(_logs(run, node), key=len):
         offset = sizes.get(name, 0)
         with contextlib.suppress(FileNotFoundError), open(f"{run}/{name}", "rb") as file:
             if data := os.pread(file.fileno(), _CHUNK, offset):
-                pieces.append(Piece(name, offset, binascii.b2a_base64(data).decode()))
+                pieces.append(LogPiece(name, offset, binascii.b2a_base64(data).decode()))
             if len(data) == _CHUNK and ".log" in name:
                 break
     return pieces

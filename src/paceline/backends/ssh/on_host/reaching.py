@@ -18,7 +18,7 @@ _UNLIKELY = (_STRANGER, "network is unreachable")
 _listeners: list[socket.socket] = []
 
 
-class Trial(NamedTuple):
+class CallResult(NamedTuple):
     address: str
     own_address: str
     """Ours, on the way there. Empty if it was not reached."""
@@ -41,13 +41,13 @@ def stop_listening() -> None:
             listener.shutdown(socket.SHUT_RDWR)  # which ends the thread's wait
 
 
-def dial(addresses: list[str], port: int, word: str) -> list[Trial]:
+def dial(addresses: list[str], port: int, word: str) -> list[CallResult]:
     """All at once. Once one has answered, those that are silent are left out.
 
     The word tells the wanted host from another that has the same private address.
     """
     ended = _begin([(address, port, word) for address in addresses])
-    trials: list[Trial] = []
+    trials: list[CallResult] = []
     with contextlib.suppress(queue.Empty):
         for _ in addresses:
             has_one = any(trial.own_address for trial in trials)
@@ -55,14 +55,14 @@ def dial(addresses: list[str], port: int, word: str) -> list[Trial]:
     return sorted(trials, key=lambda x: (x.problem in _UNLIKELY, addresses.index(x.address)))
 
 
-def dial_each(targets: list[tuple[str, int, str]]) -> list[Trial]:
+def dial_each(targets: list[tuple[str, int, str]]) -> list[CallResult]:
     """Each is another host, with its address, port and word."""
     ended = _begin(targets)
     return [trial for _, trial in sorted(ended.get() for _ in targets)]
 
 
-def _begin(targets: list[tuple[str, int, str]]) -> "queue.SimpleQueue[tuple[int, Trial]]":
-    ended: queue.SimpleQueue[tuple[int, Trial]] = queue.SimpleQueue()
+def _begin(targets: list[tuple[str, int, str]]) -> "queue.SimpleQueue[tuple[int, CallResult]]":
+    ended: queue.SimpleQueue[tuple[int, CallResult]] = queue.SimpleQueue()
 
     def run(index: int) -> None:
         ended.put((index, _try(*targets[index])))
@@ -79,13 +79,13 @@ def _answer(listener: socket.socket, word: str) -> None:
                 caller.sendall(word.encode())
 
 
-def _try(address: str, port: int, word: str) -> Trial:
+def _try(address: str, port: int, word: str) -> CallResult:
     try:
         with socket.socket(network.family(address)) as line:
             line.settimeout(_TIMEOUT)
             line.connect((address, port))
             if word and line.makefile("rb").read(len(word)) != word.encode():
                 raise OSError(errno.EPROTO, _STRANGER)
-            return Trial(address, network.plain(line.getsockname()[0]), "")
+            return CallResult(address, network.plain(line.getsockname()[0]), "")
     except OSError as error:
-        return Trial(address, "", (error.strerror or "no answer").lower())
+        return CallResult(address, "", (error.strerror or "no answer").lower())
