@@ -7,6 +7,7 @@ from importlib import import_module
 
 import click
 
+from paceline.agent.formats import codec, events
 from paceline.backends.known_settings import SETTINGS
 from paceline.cli.frontends.flags import Syntax
 from paceline.cli.help import GroupedOption, option_groups
@@ -21,9 +22,9 @@ INTRODUCTION = """\
 
 <!-- `make reference` writes this page from the code. Edit the help texts, not this file. -->
 
-This page lists every command, option, job-file key and back end setting. `paceline COMMAND --help`
-prints the same text. `RUN` is a run's id, the start of its id, or its name. Where it is optional,
-the latest run is meant."""
+This page lists every command, option, job-file key, back end setting and event.
+`paceline COMMAND --help` prints the same text. `RUN` is a run's id, the start of its id, or its
+name. Where it is optional, the latest run is meant."""
 
 LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
 
@@ -158,13 +159,26 @@ def settings_section() -> Iterator[str]:
             yield table(["Key", "Meaning"], rows)
 
 
+def events_section() -> Iterator[str]:
+    yield "## Events"
+    yield (
+        "Every event in a [run's log](formats.md#the-log) has a `type` and a `time`. An event of "
+        "the whole job is in every node's log, and its copies share a `key`."
+    )
+    rows = []
+    for name, kind in events.TYPES.items():
+        fields = [x for x in codec.fields_of(kind) if x not in codec.fields_of(events.Event)]
+        rows.append([f"`{name}`", code_list(fields), markdown(kind.__doc__)])
+    yield table(["`type`", "Fields", "Meaning"], rows)
+
+
 def page() -> str:
     parts = [INTRODUCTION]
     for heading, commands in paceline.groups:
         parts.append(f"## {heading}")
         for command in commands:
             parts += command_section(command)
-    return "\n\n".join([*parts, *job_file_section(), *settings_section()]) + "\n"
+    return "\n\n".join([*parts, *job_file_section(), *settings_section(), *events_section()]) + "\n"
 
 
 if __name__ == "__main__":

@@ -113,6 +113,16 @@ def test_a_local_workflow(box):
 
 
 @pytest.mark.slow
+def test_the_task_takes_the_options_of_resuming_and_restarting():
+    from paceline.flyte import Distributed
+
+    options = {"resume": True, "save_every": "1m", "restart_delay": 2, "health_check": "true"}
+    job = Distributed(start_timeout="2m", **options)._job()._spec
+    assert (job.resume, job.save_every, job.restart_delay, job.start_timeout) == (True, 60, 2, 120)
+    with pytest.raises(TypeError, match="hold"):
+        Distributed(hold="1m")
+
+
 def test_an_output_dir_in_a_bucket_is_refused_where_the_task_is_written():
     from paceline import UsageError
     from paceline.flyte import Distributed

@@ -105,3 +105,17 @@ def test_a_hold_outlives_the_coordinator(box):
     box.script("import os\nprint('mended', os.environ['WORLD_SIZE'])")
     box.paceline("restart", nodes[2].run_id)
     assert all("mended 2" in node.finish().out for node in nodes[1:])
+
+
+@pytest.mark.parametrize("broken", ["train.py", "model.py"])
+def test_an_edit_with_a_syntax_error_is_not_called_a_restart(box, broken):
+    box.write("model.py", "")
+    box.script("import helpers, model\nhelpers.mark('up')\nhelpers.forever()")
+    launcher = box.start(*HOLD, "train.py")
+    box.marked("up")
+    box.write(broken, "def (")
+    done = box.paceline("restart", code=1)
+    assert "restarted" not in done.out and "SyntaxError" in done.err
+    box.write(broken, "")
+    assert "restarted" in box.paceline("restart").out
+    box.paceline("stop", launcher.run_id)

@@ -2,7 +2,9 @@
 
 import json
 import re
+import socket
 import time
+import types
 
 import pytest
 
@@ -12,9 +14,11 @@ from paceline.agent.logs import files, writer
 from paceline.agent.logs.masking import SecretMask
 from paceline.agent.system.loop import EventLoop
 from paceline.backends.base import Chunk
-from paceline.runs import outline
+from paceline.runs import outline, tail, views
 from paceline.runs.history import History
+from paceline.runs.narration import Narrator
 from paceline.runs.run import Run
+from paceline.runs.selection import Selection
 
 
 @pytest.mark.slow
@@ -32,6 +36,7 @@ def test_tail_attempt_and_timestamps(box):
     def logs(*flags):
         return box.paceline("logs", *flags)
 
+    assert f"0:{socket.gethostname()} 1:{socket.gethostname()}" in box.paceline("status").out
     assert logs("--tail", 2, "--rank", 0).out == "[0] 1.3\n[0] 1.4\n"
     last = logs("--tail", 10)
     assert last.lines(0) == last.lines(1) == [f"1.{number}" for number in range(5)]
@@ -48,8 +53,8 @@ def test_tail_attempt_and_timestamps(box):
     assert "had 2 attempts" in box.paceline("logs", "--attempt", 2, code=2).err
 
 
-def open_log(folder):
-    log = writer.Log(EventLoop(), str(folder / "node-0"), None, SecretMask([]))
+def open_log(folder, node=0):
+    log = writer.Log(EventLoop(), str(folder / f"node-{node}"), None, SecretMask([]))
     log.event(events.NodeStarted(name="a", hardware="b", recaps=True))
     log.event(events.AttemptBegan(attempt=0, restarts=0, max_restarts=0, nodes=1, world_size=1))
     return log
@@ -92,3 +97,71 @@ def test_the_outline_tells_what_all_the_events_do(tmp_path):
     chunks = (Chunk("a", data[at : at + 5000]) for at in range(0, len(data), 5000))
     kept = b"".join(chunk.data for chunk in outline.skip_old_samples(chunks))
     assert len(kept) < len(data) / 3 and kept.count(b"t" * 3000) == data.count(b"t" * 3000)
+
+
+def write_logs(folder, monkeypatch, nodes, lines):
+    """The nodes take turns to print a line, a tenth of a second apart."""
+    clock = [1000.0]
+    monkeypatch.setattr(writer, "time", types.SimpleNamespace(time=lambda: clock[0]))
+    logs = [open_log(folder, node) for node in range(nodes)]
+    for number in range(lines):
+        clock[0] += 0.1
+        logs[number % nodes].output(str(number % nodes), "", b"%d %s\n" % (number, b"x" * 2000))
+    for log in logs:
+        log.close(events.JobEnded(state="succeeded", exit_code=0, reason=""))
+
+
+def numbers_in(items, selection):
+    return [int(line["text"].split()[0]) for line in views.lines(items, selection)]
+
+
+def test_the_nodes_lines_come_in_the_order_of_their_times(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "SEGMENT_SIZE", 1 << 20)
+    write_logs(tmp_path, monkeypatch, nodes=3, lines=4000)
+    assert numbers_in(Run(tmp_path).records(), Selection()) == list(range(4000))
+
+
+@pytest.mark.parametrize(("count", "ranks"), [(5, None), (200, None), (70, [1]), (9999, None)])
+def test_a_tail_reads_little_more_than_it_shows(tmp_path, monkeypatch, count, ranks):
+    monkeypatch.setattr(writer, "SEGMENT_SIZE", 3 << 20)
+    write_logs(tmp_path, monkeypatch, nodes=2, lines=6400)
+    wanted = numbers_in(Run(tmp_path).records(), Selection(ranks))[-count:]
+    sizes, feed = [], records.Decoder.feed
+    monkeypatch.setattr(
+        records.Decoder, "feed", lambda x, data: sizes.append(len(data)) or feed(x, data)
+    )
+    selection = Selection(ranks)
+    assert numbers_in(tail.records(Run(tmp_path), False, count, selection), selection) == wanted
+    assert sum(sizes) < 40_000 * count + 300_000
+
+
+def test_why_stays_short_after_a_thousand_failures(box):
+    box.script("")
+    (folder,) = (box.run("train.py") and box.home / "runs").iterdir()
+    for path in folder.glob("node-0.*"):
+        path.unlink()
+    log = open_log(folder)
+    for number in range(1000):
+        message = f"KeyError: {number}" if number % 10 else "OSError: disk"
+        place = {"rank": number % 4, "node": 0, "attempt": number}
+        log.event(events.Failure(kind="exception", message=message, traceback="a\nb", **place))
+    log.close(events.JobEnded(state="failed", exit_code=1, reason=""))
+    said = box.paceline("why").out
+    assert said.count("\n") < 25 and "attempt 999 failed: rank 3 raised KeyError: 999" in said
+    assert "897 like attempt 996" in said and "100 like attempt 990: rank 2 raised OSError" in said
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("kind", "message", "causes"),
+    [("preempted", "node 0 got SIGTERM", 1), ("signal", "SIGKILL", 1), ("signal", "SIGSEGV", 2)],
+)
+def test_a_job_that_the_scheduler_kills_has_one_cause(order, kind, message, causes):
+    seen = events.Failure(kind=kind, rank=None, node=0, attempt=0, message=message)
+    told = events.Failure(
+        kind="platform", rank=None, node=None, attempt=0, message="TIMEOUT", is_the_platforms=True
+    )
+    narrator = Narrator()
+    remarks = [remark.text for remark in map(narrator.tell, [seen, told][::order]) if remark]
+    assert told in narrator.history.failures and len(narrator.history.failures) == causes
+    assert sum("attempt 0 failed" in text for text in remarks) == causes

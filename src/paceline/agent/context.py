@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import socket
 from typing import NamedTuple
 
-from .formats.agent_config import BOOT, AgentConfig
+from .formats.agent_config import BOOT, MACHINE_VARIABLE, AgentConfig
 from .logs.writer import Log
 from .script import Script
 from .state.store.keeper import SnapshotKeeper
@@ -29,6 +30,12 @@ class AgentContext(NamedTuple):
     snapshots: SnapshotKeeper
     checkpoint_locks: CheckpointLocks
     script: Script
+
+    @property
+    def host(self) -> str:
+        """The machine, as its platform or its user names it."""
+        own = self.config.name if self.config.platform_config else socket.gethostname()
+        return self.env.get(MACHINE_VARIABLE) or own
 
     def command_line(self, command: list[str]) -> list[str]:
         """Of a cold worker, and of the template too."""

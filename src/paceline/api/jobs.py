@@ -74,7 +74,8 @@ class Run:
 
     def logs(self, *, follow: bool = False, rank: int | None = None) -> Iterator[dict[str, Any]]:
         """Each line's `rank`, `stream` and `text`."""
-        return filter(None, lines(self._run, follow, Selection(None if rank is None else [rank])))
+        selection = Selection(None if rank is None else [rank])
+        return filter(None, lines(self._run.records(follow), selection))
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """Return its status once it has ended, however it did. Raises `TimeoutError`."""

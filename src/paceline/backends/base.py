@@ -114,11 +114,21 @@ class Chunk(NamedTuple):
     data: bytes
     dropped: int = 0
     """About how many bytes before it were dropped, to keep the log within its size."""
+    has_more: bool = False
 
 
 class Logs(Protocol):
     def read(self) -> list[Chunk]:
         """Some of what has come since the last call; empty if nothing has."""
+
+    def read_on(self, log: str) -> Chunk:
+        """The same, of one log."""
+
+    def skip_to_the_last(self, size: int) -> float | None:
+        """Before any read: pass over all but about so many bytes of each log.
+
+        Return the time after which nothing is passed over, or None if nothing is at all.
+        """
 
     def wait(self, seconds: float) -> None:
         """Return early if there may be more."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import select
 from typing import BinaryIO
 
+from paceline.agent.formats import records
 from paceline.agent.logs.files import segment_path, segments_among
 from paceline.backends.base import Chunk
 from paceline.backends.run_folder import RunFolder
@@ -21,19 +23,32 @@ class LocalLogs:
         self._suffix = suffix
         self._pipes = pipes
         self._readers: dict[str, _Reader] = {}
+        self._segments: dict[str, list[int]] = {}
 
     def read(self) -> list[Chunk]:
-        try:
-            files = segments_among(os.listdir(self._folder))
-        except OSError:
-            files = {}
-        listed = (name.removesuffix(self._suffix) for name in files if name.endswith(self._suffix))
-        for log in {*listed, *self._pipes} - self._readers.keys():
-            path = str(self._folder / f"{log}{self._suffix}")
-            self._readers[log] = _Reader(log, path, self._pipes)
-        readers = sorted(self._readers.items())
-        chunks = (reader.read(files.get(log + self._suffix, [])) for log, reader in readers)
+        chunks = map(self.read_on, self._list_the_logs())
         return [chunk for chunk in chunks if chunk.data]
+
+    def read_on(self, log: str) -> Chunk:
+        return self._readers[log].read(self._segments.get(log + self._suffix, []))
+
+    def skip_to_the_last(self, size: int) -> float | None:
+        times = (
+            self._readers[log].skip_to_the_last(size, self._segments.get(log + self._suffix, []))
+            for log in self._list_the_logs()
+        )
+        return max((time for time in times if time is not None), default=None)
+
+    def _list_the_logs(self) -> list[str]:
+        try:
+            self._segments = segments_among(os.listdir(self._folder))
+        except OSError:
+            self._segments = {}
+        suffix = self._suffix
+        listed = (name.removesuffix(suffix) for name in self._segments if name.endswith(suffix))
+        for log in {*listed, *self._pipes} - self._readers.keys():
+            self._readers[log] = _Reader(log, str(self._folder / f"{log}{suffix}"), self._pipes)
+        return sorted(self._readers)
 
     def wait(self, seconds: float) -> None:
         poller = select.poll()  # `select` itself fails on a descriptor above 1023
@@ -76,7 +91,22 @@ class _Reader:
         if later and not data:
             return self._go_on_to(min(later))
         self._offset += len(data)
-        return Chunk(self._log, data)
+        return Chunk(self._log, data, has_more=len(data) == _CHUNK or bool(later))
+
+    def skip_to_the_last(self, size: int, segments: list[int]) -> float | None:
+        """Go on from the first mark among those bytes, since it dates the lines that follow."""
+        for segment in sorted(segments, reverse=True):
+            with (
+                contextlib.suppress(OSError),
+                open(segment_path(self._path, segment), "rb") as file,
+            ):
+                size -= (length := os.fstat(file.fileno()).st_size)
+                if size < 0:
+                    with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ) as data:
+                        self._offset, time = records.first_mark(data, -size)
+                    self._segment = segment
+                    return time
+        return None
 
     def _go_on_to(self, segment: int) -> Chunk:
         self._segment_size = max(self._segment_size, self._offset)
@@ -84,7 +114,7 @@ class _Reader:
         dropped = 0 if is_next else (segment - self._segment) * self._segment_size - self._offset
         self._close()
         self._segment, self._offset = segment, 0
-        return Chunk(self._log, b"\n", dropped)  # an empty line is no record
+        return Chunk(self._log, b"\n", dropped, has_more=True)  # an empty line is no record
 
     def _read_file(self) -> bytes:
         data = b""

@@ -339,6 +339,7 @@ class Remote(abc.ABC):
                 attempt=self.platform_log.attempt,
                 message=message,
                 traceback=output,
+                is_the_platforms=True,
             )
         )
 

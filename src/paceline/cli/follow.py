@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
+from paceline.agent.formats.events import Event
 from paceline.agent.formats.records import FOLDED, Output
 from paceline.cli.console import Console
 from paceline.cli.live import standing
@@ -48,12 +49,14 @@ def show(
     labeller: Labeller,
     on_reader_left: Callable[[], None],
     selection: Selection | None = None,
+    records: Iterable[Output | Event | None] | None = None,
 ) -> History:
+    """`records`: in place of all of the run's."""
     selection = selection or Selection()
     narrator = Narrator()
     history, told, caught_up = narrator.history, False, False
     over = follow or run.wait(0)
-    for item in run.records(follow):
+    for item in records or run.records(follow):
         if item is None:
             console.pause()
         elif isinstance(item, Output):
@@ -79,8 +82,8 @@ def show(
     return history
 
 
-def print_json_lines(run: Run, follow: bool, selection: Selection) -> None:
-    for line in lines(run, follow, selection):
+def print_json_lines(records: Iterable[object], selection: Selection) -> None:
+    for line in lines(records, selection):
         if line:
             print(json.dumps(line))
         else:

@@ -12,6 +12,7 @@ from paceline.cli.options import examples, json_option, run_argument
 
 _LEVELS = {"succeeded": "good", "failed": "error", "stopped": "warning", "held": "warning"}
 _RECENT = 20
+_FEW_FAILURES, _LATEST_FAILURES = 8, 3
 
 
 def _state(state: str, width: int = 0) -> str:
@@ -107,6 +108,7 @@ def status(reference: str | None, as_json: bool) -> None:
         "framework": facts["framework"],
         "attempts": facts["attempts"],
         "nodes": facts["nodes"],
+        "node:host": narration.hosts(history),
         "workers": facts["world_size"],
         "steps": pace,
         "repeated": narration.counted(repeated, "step") if repeated else None,
@@ -139,6 +141,7 @@ def status(reference: str | None, as_json: bool) -> None:
 )
 @click.option(
     "--tail",
+    "last",
     metavar="N",
     type=click.IntRange(0),
     help="Print only the last N of the selected lines.",
@@ -150,7 +153,7 @@ def logs(
     follow: bool,
     rank: tuple[str, ...],
     attempt: int | None,
-    tail: int | None,
+    last: int | None,
     timestamps: bool,
     as_json: bool,
 ) -> None:
@@ -159,7 +162,7 @@ def logs(
     from paceline.cli.follow import plain_label, print_json_lines, show, timed_label
     from paceline.job import values
     from paceline.job.errors import UsageError
-    from paceline.runs import narration, store
+    from paceline.runs import narration, store, tail
     from paceline.runs.selection import Selection
 
     try:
@@ -171,13 +174,13 @@ def logs(
         had = narration.counted(history.attempts, "attempt")
         raise UsageError(f"run {run.id} had {had}, counted from 0. Name one of them.", "--attempt")
     selection = Selection(ranks, attempt)
-    if tail is not None:
-        selection.keep_the_last(tail, run.records())
+    records = run.records(follow) if last is None else tail.records(run, follow, last, selection)
     if as_json:
-        print_json_lines(run, follow, selection)
+        print_json_lines(records, selection)
         return
     console = Console(live=follow, merged=True)
-    show(run, console, follow, timed_label if timestamps else plain_label, sys.exit, selection)
+    labeller = timed_label if timestamps else plain_label
+    show(run, console, follow, labeller, sys.exit, selection, records)
     if console.write_error:
         raise console.write_error
 
@@ -186,8 +189,10 @@ def logs(
 @run_argument
 @click.option("--json", "as_json", is_flag=True, help="Print the last failure as JSON, or null.")
 def why(reference: str | None, as_json: bool) -> None:
-    """Name the cause of each failure of a run."""
+    """Name the cause of each failure of a run.
 
+    Of many failures, the earlier ones are only counted.
+    """
     from paceline.cli.console import colour, print_json
     from paceline.runs import narration, store, unsent
 
@@ -196,7 +201,10 @@ def why(reference: str | None, as_json: bool) -> None:
     if as_json:
         print_json(history.failures[-1].to_json() if history.failures else None)
         return
-    for at, failure in enumerate(history.failures):
+    earlier = history.failures[:-_LATEST_FAILURES] if len(history.failures) > _FEW_FAILURES else []
+    if earlier:
+        print(narration.plain(narration.tally(earlier, run.id)) + "\n")
+    for at, failure in enumerate(history.failures[len(earlier) :]):
         if failure.repeats and at:
             print(colour(narration.plain(narration.again(failure)), "error"))
             continue

@@ -75,9 +75,10 @@ def _restart_in_place(run: Run, arguments: list[str] | None) -> None:
         text = "no code was sent with this run, so each node runs the files that it has"
         console.remark(narration.Remark("notable", text))
     history = restarting.await_the_attempt(run, number, console.remark)
-    if history.running_revision >= number:
+    has_failed = history.revision >= number and restarting.has_a_syntax_error(history)
+    if history.running_revision >= number and not has_failed:
         print(f"run {run.id} restarted. See: paceline logs --follow {run.id}")
-    elif history.over or (history.hold and history.revision >= number):
+    elif has_failed or history.over or (history.hold and history.revision >= number):
         console.remark(narration.Remark("error", f"run {run.id} could not restart"))
         sys.exit(1)
     else:

@@ -87,6 +87,11 @@ def settle(job: Job, env: Mapping[str, str]) -> Choice:
     return choice
 
 
+def may_have_a_syntax_error(command: Sequence[str]) -> bool:
+    """In the script, or in an own module that it always imports. Its Python may be a newer one."""
+    return _read_all(command, True, os.environ).has_bad_syntax
+
+
 def _read_all(command: Sequence[str], is_python: bool, env: Mapping[str, str]) -> _Reader:
     folders = [*env.get("PYTHONPATH", "").split(os.pathsep), ".", "src"]
     # What is left of our own path are the editable installs.
@@ -133,7 +138,7 @@ class _Reader:
     def __init__(self, roots: list[Path]) -> None:
         self.roots = roots
         self.signs: list[_Sign] = []
-        self.moves_path = self.handles_preemption = False
+        self.moves_path = self.handles_preemption = self.has_bad_syntax = False
         self._queue: list[tuple[Path, bool]] = []
         self._seen: set[tuple[str, bool]] = set()
 
@@ -174,6 +179,7 @@ class _Reader:
             imports = list(_imports(tree.body, firm))
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             imports, tree = list(_imports_by_pattern(source)), ast.Module([], [])
+            self.has_bad_syntax = self.has_bad_syntax or firm
         text = source.decode(errors="replace")
         self.moves_path |= "sys.path" in text
         self.handles_preemption |= bool(_WANTS_SIGTERM_SWALLOWED.search(text))

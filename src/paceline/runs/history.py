@@ -15,6 +15,19 @@ from paceline.runs.step_account import StepAccount
 _RECENT = 20
 
 
+def _explains(platforms: Failure, seen: Failure) -> bool:
+    """Whether the second is only what the agents saw as the platform ended the job or a node."""
+    if seen.is_the_platforms or not platforms.is_the_platforms:
+        return False
+    if seen.kind == "signal":
+        return seen.message in ("SIGTERM", "SIGKILL")
+    return seen.kind in ("node-lost", "preempted", platforms.kind)
+
+
+def _as_a_consequence(kill: Failure) -> str:
+    return kill.message if kill.rank is None else f"rank {kill.rank} was killed by {kill.message}"
+
+
 def rate_since(before: PaceReading | None, pace: PaceReading) -> float | None:
     """Steps a second between two readings of one node's pace, or from its first step."""
     steps, since = (before.steps, before.last) if before else (1, pace.first)
@@ -45,6 +58,8 @@ class History:
     """The last `workers` event: how they were started."""
     workers: dict[int, int] = field(default_factory=dict)
     """The last attempt's pids, by rank."""
+    hosts: dict[int, str] = field(default_factory=dict)
+    """Its machines, by node rank."""
     first_ranks: set[int] = field(default_factory=set)
     """Of each node whose workers have started."""
     metrics: dict[str, float | None] = field(default_factory=dict)
@@ -71,6 +86,8 @@ class History:
     hold: CurrentHold | None = None
     revision: int = 0
     """How often the user has asked for a restart."""
+    revised_from: int = 0
+    """The first attempt that has that revision."""
     running_revision: int = 0
     """That of the last attempt."""
     _lost: str = ""
@@ -110,9 +127,10 @@ class History:
             self.nodes, self.world_size = event.nodes, event.world_size
         elif isinstance(event, events.WorkersStarted):
             if self.start is None or event.attempt > self.start.attempt:
-                self.workers, self.first_ranks = {}, set()
+                self.workers, self.hosts, self.first_ranks = {}, {}, set()
             if self.start is None or event.attempt >= self.start.attempt:
                 self.start = event
+                self.hosts[event.node] = event.host or event.name
                 self.first_ranks.update(event.ranks[:1])
                 self.workers.update(zip(event.ranks, event.pids, strict=False))
         elif isinstance(event, events.Failure):
@@ -127,7 +145,7 @@ class History:
             self.hold = CurrentHold(event.attempt, event.time + event.seconds)
             self.state, self.awaited = "held", ""
         elif isinstance(event, events.CodeRevised) and event.revision > self.revision:
-            self.revision = event.revision
+            self.revision, self.revised_from = event.revision, event.attempt
             self._go_on_with(event.attempt)
             if self.running_revision < self.revision:
                 self.awaited = "the next attempt"
@@ -183,6 +201,12 @@ class History:
             return
         for other in others:
             if other.provisional and (failure.kind == "node-lost" and failure.node is not None):
+                self.failures.remove(other)
+            elif _explains(other, failure):
+                other.others = other.others or _as_a_consequence(failure)
+                return
+            elif _explains(failure, other):
+                failure.others = _as_a_consequence(other)
                 self.failures.remove(other)
         self.failures.append(failure)
         if failure.attempt + 1 >= self.attempts:

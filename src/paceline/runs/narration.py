@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from paceline.agent.decisions.blame import name_ranks
@@ -23,6 +24,8 @@ _TRACEBACK_LINES = 40
 _NAMED_OFFENDERS = 3
 _SUSPECTS_SHOWN = 4
 _LONGEST_REPEAT = 200
+_CAUSES_TALLIED = 6
+_HOSTS_SHOWN = 32
 _LONG_IDLE = 5.0
 
 
@@ -119,6 +122,28 @@ def again(failure: Failure) -> str:
     """For a failure that is like the one before."""
     title = headline(failure).partition("\n")[0]
     return f"attempt {failure.attempt} failed in the same way: {title[:_LONGEST_REPEAT]}"
+
+
+def tally(failures: Sequence[Failure], run_id: str) -> str:
+    """Of many: the most frequent causes, each in the words of its latest failure."""
+    alike: dict[tuple[str, str], list[Failure]] = {}
+    for failure in failures:
+        words = re.sub(r"\d+", "", failure.message.partition("\n")[0])
+        alike.setdefault((failure.kind, words), []).append(failure)
+    groups = sorted(alike.values(), key=len, reverse=True)
+    lines = [f"{len(failures)} earlier failures (see: paceline logs --attempt N {run_id})"]
+    for group in groups[:_CAUSES_TALLIED]:
+        title = headline(group[-1]).partition("\n")[0][:_LONGEST_REPEAT]
+        lines.append(f"{len(group):6} like attempt {group[-1].attempt}: {title}")
+    if others := sum(map(len, groups[_CAUSES_TALLIED:])):
+        lines.append(f"{others:6} of other kinds")
+    return "\n".join(lines)
+
+
+def hosts(history: History) -> str:
+    named = [f"{node}:{name}" for node, name in sorted(history.hosts.items())]
+    more = f" and {len(named) - _HOSTS_SHOWN} more (see --json)" if named[_HOSTS_SHOWN:] else ""
+    return " ".join(named[:_HOSTS_SHOWN]) + more
 
 
 def dropped(event: events.NodeDropped) -> str:
@@ -262,6 +287,7 @@ class Narrator:
     def tell(self, event: Event) -> Remark | None:
         restarts, known = self.history.restarts, self.history.attempts
         out_of_touch = self.history.out_of_touch
+        failures = len(self.history.failures)
         self.history.add(event)
         if isinstance(event, events.PlatformState) and event.text:
             return Remark("info", f"waiting: {event.text}", is_a_wait=True)
@@ -273,6 +299,8 @@ class Narrator:
         if isinstance(event, events.Note):
             return Remark(event.level, event.text, is_a_wait=bool(event.awaited))
         if isinstance(event, events.Failure) and self.history.failures[-1] is event:
+            if event.is_the_platforms and len(self.history.failures) == failures:
+                return Remark("error", f"the cause of that: {event.message}")
             self._is_folding = event.repeats and len(self.history.failures) > 1
             return Remark("error", again(event) if self._is_folding else block(event))
         if isinstance(event, events.RestartDelayed):

@@ -25,7 +25,7 @@ def skip_old_samples(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     """
     held: dict[str, bytes] = {}
     has_recaps: dict[str, bool] = {}
-    for log, data, _ in chunks:
+    for log, data, *_ in chunks:
         if log not in has_recaps:
             has_recaps[log] = _HAS_RECAPS in data
         if not has_recaps[log]:

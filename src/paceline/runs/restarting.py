@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from paceline.agent.formats import events
 from paceline.agent.formats.agent_config import without_secrets
+from paceline.agent.formats.events import Failure
 from paceline.agent.formats.revision import Revision
 from paceline.agent.system import revisions
 from paceline.backends.platform_log import locked
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 _PATIENCE = 60.0
 """For the new attempt, besides --grace."""
+_SYNTAX_ERRORS = ("SyntaxError", "IndentationError", "TabError")
 
 
 def ask(run: Run, arguments: Sequence[str] | None, load_job: JobLoader) -> int:
@@ -36,13 +40,18 @@ def ask(run: Run, arguments: Sequence[str] | None, load_job: JobLoader) -> int:
 
 
 def await_the_attempt(run: Run, number: int, tell: Callable[[Remark], None]) -> History:
-    """Return once it has begun, or has failed to, or will evidently take long."""
-    narrator, is_heard = Narrator(), False
+    """Return once it has begun, or has failed to, or will evidently take long.
+
+    Code that looks as if it would not compile must first show that it does, by a step.
+    """
+    narrator, is_heard, is_doubtful = Narrator(), False, _may_not_compile(run)
     history = narrator.history
     deadline = time.monotonic() + _PATIENCE + run.job.get("grace", 0)
     for item in run.records(follow=True, events_only=True):
         if item is None:
-            has_an_outcome = is_heard and (history.running_revision >= number or history.hold)
+            has_shown_it = not is_doubtful or history.steps or _of_the_new_code(history)
+            has_begun = history.running_revision >= number and has_shown_it
+            has_an_outcome = is_heard and (has_begun or history.hold)
             if has_an_outcome or history.state == "pending" or time.monotonic() > deadline:
                 break
         elif isinstance(item, events.Event):
@@ -53,3 +62,23 @@ def await_the_attempt(run: Run, number: int, tell: Callable[[Remark], None]) -> 
                 tell(remark)
             is_heard = history.revision >= number
     return history
+
+
+def has_a_syntax_error(history: History) -> bool:
+    failure = _of_the_new_code(history)
+    return failure is not None and failure.message.startswith(_SYNTAX_ERRORS)
+
+
+def _of_the_new_code(history: History) -> Failure | None:
+    return next((x for x in history.failures if x.attempt >= history.revised_from), None)
+
+
+def _may_not_compile(run: Run) -> bool:
+    from paceline.job import detection
+
+    command = run.job.get("command")
+    if run.job.get("no_python") or not (run.workdir and command and isinstance(command, list)):
+        return False
+    with contextlib.suppress(OSError):
+        os.chdir(run.workdir)
+    return detection.may_have_a_syntax_error(command)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import shutil
 import time
 from collections import defaultdict
@@ -13,16 +14,17 @@ from typing import Any
 
 from paceline import backends
 from paceline.agent.formats.agent_config import SECRET_PLACE, with_arguments
-from paceline.agent.formats.events import FINAL_STATES, Event, JobEnded, Note, StacksTaken
+from paceline.agent.formats.events import FINAL_STATES, Event, JobEnded, StacksTaken
 from paceline.agent.formats.records import Decoder, NewerFormatError, Output
 from paceline.agent.logs.masking import MASK
 from paceline.agent.system import revisions
-from paceline.backends.base import Backend, Chunk, NoExecError
+from paceline.backends.base import Backend, Logs, NoExecError
 from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError, quote
 from paceline.job.files import write_json
 from paceline.runs import endings, outline
 from paceline.runs.history import History
+from paceline.runs.interleaving import Interleaved
 
 FORMAT = 1
 
@@ -91,8 +93,10 @@ class Run:
         """With the events that it is told from, of whose samples only the latest are left."""
         history = History()
         active = self._active()  # first: once it is over, every event has been written
-        chunks = filter(None, self._chunks(follow=False, events_only=True))
-        items = self._decode(outline.skip_old_samples(chunks), is_whole=False)
+        chunks = itertools.chain.from_iterable(iter(self.backend.logs(events_only=True).read, []))
+        decoders: defaultdict[str, Decoder] = defaultdict(Decoder)
+        fed = (decoders[x.log].feed(x.data) for x in outline.skip_old_samples(chunks))
+        items = self._as_one_story(itertools.chain.from_iterable(fed))
         events = outline.fold_samples(item for item in items if isinstance(item, Event))
         for event in events:
             history.add(event)
@@ -122,53 +126,46 @@ class Run:
         return {**names, "created": self.created}
 
     def records(
-        self, follow: bool = False, events_only: bool = False
+        self, follow: bool = False, events_only: bool = False, logs: Logs | None = None
     ) -> Iterator[Output | Event | None]:
-        """All that the agents have logged. When following, None marks each pause."""
-        return self._decode(self._chunks(follow, events_only), is_whole=True)
+        """All that the agents have logged, by time. When following, None marks each pause.
 
-    def _chunks(self, follow: bool, events_only: bool) -> Iterator[Chunk | None]:
-        logs = self.backend.logs(events_only)
+        `logs`: the back end's, if a part of them has been passed over.
+        """
+        reading = Interleaved(logs or self.backend.logs(events_only), is_whole=logs is None)
+        return self._as_one_story(self._rounds(reading, follow))
+
+    def _rounds(self, reading: Interleaved, follow: bool) -> Iterator[Output | Event | None]:
         last_round, began = not follow, time.monotonic()
         while True:
-            if chunks := logs.read():
-                yield from chunks
+            if items := reading.next_round():
+                yield from items
                 continue
             if last_round:
-                return
+                break
             yield None
             last_round = not self._active()
             if not last_round:
-                logs.wait(_pause(time.monotonic() - began))
+                reading.logs.wait(_pause(time.monotonic() - began))
+        yield from reading.warnings()
 
-    def _decode(
-        self, chunks: Iterable[Chunk | None], is_whole: bool
+    def _as_one_story(
+        self, items: Iterable[Output | Event | None]
     ) -> Iterator[Output | Event | None]:
-        """`is_whole`: no event was left out on purpose, so a gap is worth a warning."""
-        decoders: defaultdict[str, Decoder] = defaultdict(Decoder)
+        """Each event once, though every node has a copy of it, and with the run's ending."""
         keys: set[str] = set()
         has_verdict = False
-        for chunk in chunks:
-            if chunk is None:
-                yield None
-                continue
-            if chunk.dropped:
-                is_whole = False
-                size = f"{chunk.dropped / (1 << 20):.0f} MiB"
-                yield _warning(f"about {size} of output were dropped here, to cap the log's size")
-            try:
-                for item in decoders[chunk.log].feed(chunk.data):
-                    if isinstance(item, Event):
-                        has_verdict = has_verdict or isinstance(item, JobEnded)
-                        if item.key in keys:
-                            continue  # another node's copy
-                        if item.key:
-                            keys.add(item.key)
-                    yield item
-            except NewerFormatError:
-                raise self._too_new() from None
-        if is_whole and (gaps := sum(decoder.gaps for decoder in decoders.values())):
-            yield _warning(f"{gaps} events are missing from this run's log")
+        try:
+            for item in items:
+                if isinstance(item, Event):
+                    has_verdict = has_verdict or isinstance(item, JobEnded)
+                    if item.key in keys:
+                        continue
+                    if item.key:
+                        keys.add(item.key)
+                yield item
+        except NewerFormatError:
+            raise self._too_new() from None
         if not has_verdict and not self._active():
             yield from self._endings_stored_elsewhere()
 
@@ -258,10 +255,6 @@ class Run:
 
     def _too_new(self) -> UsageError:
         return UsageError(f"run {self.id} was made by a later release. Upgrade Paceline.")
-
-
-def _warning(text: str) -> Event:
-    return Note(level="warning", text=text, time=time.time())
 
 
 def _is_summary(state: dict[str, Any]) -> bool:

@@ -13,12 +13,12 @@ class Selection:
     def __init__(self, ranks: Collection[int] | None = None, attempt: int | None = None) -> None:
         self._ranks = ranks
         self._attempt = attempt
-        self._since = float("-inf")
+        self.since = float("-inf")
         self._lines_to_skip = 0
-        """Of those whose time is exactly `_since`."""
+        """Of those whose time is exactly `since`."""
 
     def keep_the_last(self, count: int, records: Iterable[object]) -> None:
-        """By their times, since the nodes' logs are read one after another."""
+        """Narrow it to the last `count` of these lines, if there are so many."""
         times: list[float] = []
         lines_at: dict[float, int] = {}
         total = 0
@@ -32,13 +32,14 @@ class Selection:
             total += lines
             while len(times) > 1 and total - lines_at[times[0]] >= count:
                 total -= lines_at.pop(heapq.heappop(times))
+        self.since, self._lines_to_skip = float("-inf"), 0
         if times and total >= count:
-            self._since, self._lines_to_skip = times[0], total - count
+            self.since, self._lines_to_skip = times[0], total - count
 
     def part_of(self, output: Output) -> Output | None:
-        if not self._is_wanted(output) or output.time < self._since:
+        if not self._is_wanted(output) or output.time < self.since:
             return None
-        if output.time > self._since or not self._lines_to_skip:
+        if output.time > self.since or not self._lines_to_skip:
             return output
         *skipped, rest = output.data.split(b"\n", self._lines_to_skip)
         self._lines_to_skip -= len(skipped)
@@ -46,7 +47,7 @@ class Selection:
 
     def includes(self, event: Event, current_attempt: int) -> bool:
         is_of_the_attempt = self._attempt in (None, getattr(event, "attempt", current_attempt))
-        return is_of_the_attempt and event.time > self._since
+        return is_of_the_attempt and event.time > self.since
 
     def _is_wanted(self, output: Output) -> bool:
         if self._attempt not in (None, output.attempt):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from paceline.agent.formats.records import STDOUT, Output
@@ -13,11 +13,11 @@ from paceline.runs.selection import Selection
 _LONGEST_BAR, _MOST_HELD = 1 << 20, 16 << 20
 
 
-def lines(run: Run, follow: bool, selection: Selection) -> Iterator[dict[str, Any] | None]:
+def lines(records: Iterable[object], selection: Selection) -> Iterator[dict[str, Any] | None]:
     """None marks a pause. A line that would take too much memory comes in parts."""
     unfinished: dict[tuple[str, str], tuple[Output, bytearray]] = {}
     held = 0
-    for item in run.records(follow):
+    for item in records:
         if item is None:
             yield None
         elif isinstance(item, Output) and (output := selection.part_of(item)):
@@ -65,6 +65,7 @@ def full_status(run: Run, history: History) -> dict[str, Any]:
         "warm": start and start.warm,
         "cold_reason": start and start.reason,
         "left_out": start.left_out if start else {},
+        "hosts": [{"node": node, "name": name} for node, name in sorted(history.hosts.items())],
         "workers": [{"rank": rank, "pid": pid} for rank, pid in running],
         "metrics": history.metrics,
         "steps": history.steps,

@@ -119,6 +119,7 @@ class WorkersStarted(Event):
     warm: bool
     node: int = 0
     name: str = ""
+    host: str = ""
     framework: Optional[str] = None
     reason: Optional[str] = None
     preloaded: int = 0
@@ -133,7 +134,8 @@ class Failure(Event):
 
     A `provisional` one is from a node that lost the coordinator, and gives way to the
     coordinator's. `quoted` marks a message that the script gave to `sys.exit`. `repeats` marks one
-    that is like the last, with no progress between them.
+    that is like the last, with no progress between them. One that `is_the_platforms` takes the
+    place of a kill that the agents saw.
     """
 
     kind: str
@@ -148,9 +150,11 @@ class Failure(Event):
     quoted: bool = False
     provisional: bool = False
     repeats: bool = False
+    is_the_platforms: bool = False
 
     def fill_in(self) -> None:
         vars(self).setdefault("quoted", not self.message.startswith("exited with"))
+        vars(self).setdefault("is_the_platforms", self.key == "end")
 
     def to_json(self) -> dict[str, Any]:
         """As `paceline why --json` shows it."""

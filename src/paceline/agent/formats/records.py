@@ -15,13 +15,17 @@ All output is behind a `[`, so none can pass for an event.
 from __future__ import annotations
 
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import events
 from .events import Event
+
+if TYPE_CHECKING:
+    from mmap import mmap
 
 FORMAT = 1
 STDOUT, STDERR, FOLDED = "", "!", "#"
@@ -65,6 +69,13 @@ def encode_mark(time: float, attempt: int | None) -> bytes:
     return f"@at {time:.3f} {'-' if attempt is None else attempt}\n".encode()
 
 
+def first_mark(data: mmap, start: int) -> tuple[int, float]:
+    """The place and the time of the first after `start`. If there is none, the end and infinity."""
+    at = data.find(b"\n@at ", start) + 1
+    found = _MARK.match(data[at : at + 64]) if at else None
+    return (at, float(found[1])) if found else (len(data), math.inf)
+
+
 def is_record(line: bytes) -> bool:
     return bool(_OUTPUT.match(line) or _EVENT.match(line) or _MARK.match(line))
 
@@ -92,7 +103,7 @@ class Decoder:
         self._next = 0
         self._missing: list[range] = []
         """The numbers below `_next` that have not come. To list those that have would grow."""
-        self._time = 0.0
+        self.time = 0.0
         self._attempt: int | None = None
 
     @property
@@ -109,12 +120,12 @@ class Decoder:
                 text = match[0][len(label) :].replace(b"\n" + label, b"\n")
                 if unfinished:
                     text = text.replace(b"\n", b"")
-                yield Output(source.decode(), stream.decode(), text, self._time, self._attempt)
+                yield Output(source.decode(), stream.decode(), text, self.time, self._attempt)
             elif match := _MARK.match(data, position, end):
-                self._time = max(self._time, float(match[1]))
+                self.time = max(self.time, float(match[1]))
                 self._attempt = None if match[2] == b"-" else int(match[2])
             elif (match := _EVENT.match(data, position, end)) and (event := self._event(match)):
-                self._time = max(self._time, event.time)  # the first release wrote no marks
+                self.time = max(self.time, event.time)  # the first release wrote no marks
                 if isinstance(event, events.AttemptBegan):
                     self._attempt = event.attempt
                 yield event

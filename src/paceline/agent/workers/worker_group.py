@@ -199,6 +199,7 @@ class WorkerGroup:
                     attempt=self._membership.attempt,
                     node=self._membership.node_rank,
                     name=self._context.config.name,
+                    host=self._context.host,
                     ranks=ranks,
                     pids=pids,
                     framework=self._context.config.framework,

@@ -16,7 +16,7 @@ from paceline.agent.platforms.oci import FIRST_NODE
 from paceline.backends.base import Finding, Plan, PlanContext, Request
 from paceline.backends.cloud import Cloud
 from paceline.backends.mirror import Mirror
-from paceline.backends.oci.client import OciClient
+from paceline.backends.oci.client import OciClient, OciRefusedError
 from paceline.backends.platform_log import events_in
 from paceline.backends.remote import Observation, UnreachableError
 from paceline.job.errors import UsageError

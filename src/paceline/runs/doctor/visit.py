@@ -153,7 +153,7 @@ def _all_reduce(
 def _nodes(run: Run, framework: str, hardware: str) -> Iterator[Finding]:
     """What is well is told once, and what is not of each node."""
     told: set[str] = set()
-    for line in filter(None, lines(run, False, Selection())):
+    for line in filter(None, lines(run.records(), Selection())):
         if line["text"].startswith(examination.MARK):
             facts = json.loads(line["text"].removeprefix(examination.MARK))
             for finding in machine.findings(facts, framework, hardware):
