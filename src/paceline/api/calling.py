@@ -159,7 +159,7 @@ def _follow(
     """Through `sys.stdout`, which in a notebook is no file."""
     narrator = narration.Narrator()
     parts: dict[tuple[str, int, int | None], list[str]] = {}
-    whole = {}
+    whole: dict[tuple[str, int, int | None], bytes] = {}
     open_lines: set[tuple[str, str]] = set()
     for item in run.records(follow=True):
         if isinstance(item, Output):

@@ -9,8 +9,6 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 
-from ..formats.events import fits
-
 _NAME = "all_results.json"
 _SIZE_LIMIT = 1 << 20
 _MOST_VALUES = 100
@@ -61,5 +59,7 @@ def _numbers(path: str) -> dict[str, float]:
             found = dict(json.loads(file.read(_SIZE_LIMIT)))
     except (OSError, ValueError, TypeError, RecursionError):
         return {}
-    numbers = ((str(name), value) for name, value in found.items() if fits(value, float))
+    numbers = (
+        (str(name), x) for name, x in found.items() if type(x) in (int, float) and abs(x) < 2**53
+    )
     return {name: float(value) for name, value in itertools.islice(numbers, _MOST_VALUES)}

@@ -120,7 +120,7 @@ class Kubernetes(Remote):
                 return Observation("running")  # the pods would take them along
             self._logs.finish()
             self.cancel()  # the Job waits for that pod, which would begin the training anew
-            return Observation(verdict["state"])
+            return Observation(verdict.state)
         if ended and not running:
             seen = self._close(ended, has_all_logs)
             if main and seen.state != "running":
@@ -279,7 +279,7 @@ class Kubernetes(Remote):
             # A TrainJob's pods would only say so again, and operator 1.7 never fails a job.
             failed = is_remade and any(diagnosis.has_failed_for_good(x, container) for x in pods)
             if failed or self.handle["kind"] == "trainjob":
-                return Observation(verdict["state"])
+                return Observation(verdict.state)
         if is_remade and not verdict and (ended := self._reason_to_give_up(pods, running)):
             self.update_handle(given_up=ended._asdict())
             self.cancel()
