@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 import pytest
-from paceline.backends.ssh.standing import Standing
 
 from paceline.agent.formats import codec
 from paceline.agent.formats.memory import Hold, RestartHistory
 from paceline.agent.formats.protocol import Verdict
 from paceline.agent.formats.revision import File, Revision
 from paceline.agent.saved_files.folder import Copy, CopyRecord, Stamp
+from paceline.backends.ssh.hosts_state import HostsState
 from paceline.backends.ssh.site import SshSettings
 from paceline.job.hosts import Host
 
@@ -45,7 +45,7 @@ def test_every_stored_record_declares_the_tag_that_was_released():
         CopyRecord,
         Stamp,
         SshSettings,
-        Standing,
+        HostsState,
         Host,
     )
     released = "hold memory verdict file revision copy record stamp site standing host"

@@ -51,7 +51,7 @@ def test_the_demo(box):
 
 
 def test_the_agent_imports_the_standard_library_alone():
-    """import-linter keeps torch to the snapshots, which run only in a worker that has it."""
+    """import-linter keeps torch to the adapters, and only mypy imports typing_extensions."""
     files = list((ROOT / "src/paceline/agent").rglob("*.py"))
     imported = set()
     for path in files:
@@ -60,4 +60,4 @@ def test_the_agent_imports_the_standard_library_alone():
                 imported.update(alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
-    assert "os" in imported and imported - sys.stdlib_module_names == {"torch"}
+    assert "os" in imported and imported - sys.stdlib_module_names == {"torch", "typing_extensions"}

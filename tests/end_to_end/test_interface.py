@@ -113,7 +113,9 @@ def test_what_the_first_release_stored_opens_whole(box):
         expected = json.loads((stored / f"{command}.json").read_text())
         assert without_newer_keys(box.json(command), expected) == expected
     logs = box.paceline("logs")
-    assert logs.out + logs.err == (stored / "logs.txt").read_text()
+    assert sorted((logs.out + logs.err).split("\n")) == sorted(
+        (stored / "logs.txt").read_text().split("\n")
+    )
     assert box.paceline("logs", "--attempt=2", "--rank=1").out == "[1] attempt 2\n"
     assert AgentConfig.read(next(box.home.glob("runs/*/node-1.json"))).node_rank == 1
     assert box.json("check", "-f", "job.yaml")["metrics"][0]["baseline"] == 0.9

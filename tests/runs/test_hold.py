@@ -119,3 +119,4 @@ def test_an_edit_with_a_syntax_error_is_not_called_a_restart(box, broken):
     box.write(broken, "")
     assert "restarted" in box.paceline("restart").out
     box.paceline("stop", launcher.run_id)
+    launcher.process.wait()

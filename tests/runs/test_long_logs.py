@@ -138,8 +138,8 @@ def test_a_tail_reads_little_more_than_it_shows(tmp_path, monkeypatch, count, ra
 def test_why_stays_short_after_a_thousand_failures(box):
     box.script("")
     (folder,) = (box.run("train.py") and box.home / "runs").iterdir()
-    for path in folder.glob("node-0.*"):
-        path.unlink()
+    for suffix in ("log", "events", "ending"):
+        (folder / f"node-0.{suffix}").unlink()
     log = open_log(folder)
     for number in range(1000):
         message = f"KeyError: {number}" if number % 10 else "OSError: disk"

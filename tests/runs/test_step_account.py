@@ -2,6 +2,8 @@
 
 import pytest
 
+from paceline.agent.formats.events import ProgressSample, ResumedAt, TrainingTime
+from paceline.agent.formats.reports import PaceReading
 from paceline.runs.step_account import StepAccount
 
 LOOP = """
@@ -55,13 +57,13 @@ def test_a_plain_loop_that_resumes_or_not(box, seed, optimizer, loads, repeated,
 def test_goodput_is_the_share_of_the_time_that_went_to_steps_that_were_kept():
     account = StepAccount()
     for event in (
-        {"type": "trained", "attempt": 0, "seconds": 40},
-        {"type": "resumed", "attempt": 1, "repeated": 100, "seconds": 10},
-        {"type": "progress", "attempt": 1, "node": 0, "pace": {"steps": 9}, "trained": 20},
+        TrainingTime(attempt=0, seconds=40),
+        ResumedAt(attempt=1, step=5, source="", repeated=100, seconds=10),
+        ProgressSample(attempt=1, node=0, pace=PaceReading(9, 0, 1, 9, []), memory={}, trained=20),
     ):
         account.add(event)
     assert (account.steps_repeated(), account.goodput(100)) == (100, 0.5)
-    account.add({"type": "trained", "attempt": 2, "seconds": 5})
+    account.add(TrainingTime(attempt=2, seconds=5))
     assert (account.steps_repeated(), account.goodput(100)) == (None, None)
 
 

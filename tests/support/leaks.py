@@ -31,7 +31,7 @@ def places_of(text, thing, place=""):
     elif isinstance(thing, Bundle):
         yield from places_of(text, {entry.name: entry.read() for entry in thing.entries}, place)
     elif isinstance(thing, dict):
-        for key in thing.keys() - {PRIVATE}:
+        for key in (key for key in thing if os.path.basename(str(key)) != PRIVATE):
             yield from places_of(text, [key, thing[key]], f"{place}/{key}")
     elif isinstance(thing, list | tuple):
         for item in thing:

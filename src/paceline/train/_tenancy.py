@@ -20,7 +20,7 @@ class Tenancy:
     def __init__(self, loop: Any, given: Path | None) -> None:
         self.training: Any = None
         """The runner's `Training`. None without a runner."""
-        self._loop, self.ranks = loop, emit.library("torch.ranks").Ranks()
+        self._loop, self.ranks = loop, emit.library("torch.ranks").TorchRanks()
         self._identity = loop.identify()
         self._steps = 0
         self._is_anothers = False

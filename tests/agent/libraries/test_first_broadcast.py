@@ -10,7 +10,7 @@ def test_only_trained_weights_that_look_alike_on_all_ranks_are_left_out(box):
         from paceline.agent import emit
 
         dist.init_process_group("gloo")
-        ranks = emit.library("torch.ranks").Ranks()
+        ranks = emit.library("torch.ranks").TorchRanks()
         for case in ("alike", "different", "another model"):
             model = torch.nn.Linear(1000, 1)
             model.weight.data.fill_(helpers.rank if case == "different" else 0)

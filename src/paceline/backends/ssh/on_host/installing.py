@@ -55,7 +55,7 @@ def unpack_into(folder: str, archive: bytes) -> None:
 def unpack_into_its_home(
     run: str, home: list[Any], wanted: dict[str, str], workdir: str, archive: bytes
 ) -> list[list[str]]:
-    """For a run that continues another. `home`: a `revising.Home`. Return a `LeftAlone`."""
+    """For a run that continues another. `home`: a `CodeHome`. Return a `LeftAlone`."""
     staging, (id, submitted, submitted_at) = _stage(run, archive), home
     earlier = os.path.join(os.path.dirname(run), id)
     os.makedirs(earlier, 0o700, exist_ok=True)  # this host may have had no part in it
