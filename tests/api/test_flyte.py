@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from support.clouds.service import GOLDEN, golden
+from support.clouds.service import golden
+from support.clusters.base import skip_without_the_vendors_data
 from support.flyte_cluster import BUCKET, Attempt
 from support.sandbox import BIN, Sandbox, wait_for
 
@@ -62,8 +63,8 @@ def ends_or_says(pod, text):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["elastic_one_node", "elastic_two_nodes", "elastic_range"])
-def test_a_task_is_serialised_as_flytekits_own(need, templates, name):
-    need(GOLDEN.exists(), f"flytekit's recordings in {GOLDEN}")
+def test_a_task_is_serialised_as_flytekits_own(templates, name):
+    skip_without_the_vendors_data()
     ours, theirs = templates[name], golden("flytekit_tasks")[name]
     custom = {key: value for key, value in theirs.get("custom", {}).items() if key != "runPolicy"}
     assert (ours["type"], ours["taskTypeVersion"]) == (theirs["type"], 1)

@@ -16,8 +16,9 @@ from paceline.backends.run_folder import RunFolder
 from support import frameworks
 from support.clouds import oci as oci_service
 from support.clouds.sagemaker import ROLE, check
-from support.clouds.service import GOLDEN, LOST, THROTTLED, RefusalError, golden
+from support.clouds.service import LOST, THROTTLED, RefusalError, golden
 from support.clusters import AT_HOME
+from support.clusters.base import skip_without_the_vendors_data
 from support.sandbox import PACELINE, wait_for
 
 cluster = pytest.mark.cluster
@@ -33,8 +34,8 @@ def offline(box):
 
 
 @pytest.fixture
-def recordings(need):
-    need(GOLDEN.exists(), f"the vendors' recordings in {GOLDEN}")
+def recordings():
+    skip_without_the_vendors_data()
 
 
 def dry(box, *options):

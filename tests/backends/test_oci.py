@@ -7,7 +7,8 @@ import time
 import pytest
 
 from support.clouds import oci as oci_service
-from support.clouds.service import GOLDEN, THROTTLED, RefusalError, golden
+from support.clouds.service import THROTTLED, RefusalError, golden
+from support.clusters.base import skip_without_the_vendors_data
 from support.sandbox import ROOT, wait_for
 
 cluster = pytest.mark.cluster
@@ -76,8 +77,8 @@ def test_a_run_that_oci_has_forgotten_is_over_but_not_one_that_is_hidden(box, oc
 
 
 @pytest.mark.parametrize("mode", ["multi-node", "classic"])
-def test_the_manuals_patch_reaches_the_job_and_its_runs(box, need, mode):
-    need(GOLDEN.exists(), "the vendors' models")
+def test_the_manuals_patch_reaches_the_job_and_its_runs(box, mode):
+    skip_without_the_vendors_data()
     box.script("")
     box.write(
         "patch.yaml", re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/oci.md").read_text())[1]

@@ -14,8 +14,9 @@ from ruamel.yaml import YAML
 from paceline.agent.formats.numbered_lines import LineNumberer
 from support import minio
 from support.clouds.sagemaker import ROLE, USUAL_BUCKET, check
-from support.clouds.service import GOLDEN, RefusalError, golden
+from support.clouds.service import RefusalError, golden
 from support.clusters import AT_HOME
+from support.clusters.base import skip_without_the_vendors_data
 from support.sandbox import ROOT, wait_for
 
 cluster = pytest.mark.cluster
@@ -112,8 +113,8 @@ def test_a_bucket_with_versioning_keeps_no_upload_unless_it_must(box, need, sage
 
 
 @pytest.mark.parametrize("name", ["tags", "encryption", "fastfile", "fsx", "warm_pool", "efa"])
-def test_the_manuals_patches(box, need, name):
-    need(GOLDEN.exists(), f"the vendors' models in {GOLDEN}")
+def test_the_manuals_patches(box, name):
+    skip_without_the_vendors_data()
     request = patched(box, SNIPPETS[name], *TRAIN)
     assert holds(request, YAML(typ="safe").load(SNIPPETS[name]))
     check(request, golden("sagemaker_service_model_limits")["CreateTrainingJob"])

@@ -14,6 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 from support.clusters import CRDS, Cluster
+from support.clusters.base import skip_without_the_vendors_data
 
 GOLDEN = CRDS.parent / "golden"
 LOST = "the request is carried out, and its reply is lost"
@@ -64,7 +65,7 @@ class Service(Cluster):
 
     def __init__(self, box, need):
         super().__init__(box)
-        need(GOLDEN.exists(), f"the vendors' models in {GOLDEN}")
+        skip_without_the_vendors_data()
         self.requests, self.log, self.nodes, self.faults = [], [], [], {}
         """`faults`: for an operation, what to do with each of its next calls."""
         self._lock = threading.Lock()

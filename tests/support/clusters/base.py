@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import pytest
+
 from support.sandbox import ROOT, wait_for
 
 TESTBEDS = ROOT / "tests/testbeds"
@@ -15,6 +17,12 @@ os.chdir(os.environ.get("MEETING") or os.environ["PACELINE_OUTPUT_DIR"])
 
 
 CACHE = Path(os.environ.get("PACELINE_TEST_CACHE", Path.home() / ".cache/paceline-tests"))
+
+
+def skip_without_the_vendors_data():
+    """Also in CI, since that data is not ours to put into a clone."""
+    if not (CRDS.exists() and CRDS.with_name("golden").exists()):
+        pytest.skip(f"needs crds/ and golden/ in PACELINE_TEST_DATA, which is {CRDS.parent}")
 
 
 class Cluster:

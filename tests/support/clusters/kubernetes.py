@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-from support.clusters.base import CRDS, IMAGE, Cluster
+from support.clusters.base import CRDS, IMAGE, Cluster, skip_without_the_vendors_data
 from support.sandbox import ROOT, wait_for
 
 
@@ -89,7 +89,7 @@ class Kubeflow(Kubernetes):
 
     def __init__(self, box, need):
         super().__init__(box, need)
-        need(CRDS.exists(), f"Kubeflow's CRDs in {CRDS}")
+        skip_without_the_vendors_data()
 
     def living(self):
         for _ in super().living():
