@@ -31,13 +31,11 @@ def pytest_runtest_makereport(item):
 def pytest_runtest_logreport(report):
     _seconds[report.nodeid] += report.duration
     _cpu[report.nodeid] += getattr(report, "cpu", 0)
-    if path := os.environ.get("PACELINE_TEST_TIMES"):
-        if report.when == "teardown" and not os.environ.get("PYTEST_XDIST_WORKER"):
-            with open(path, "a") as file:
-                print(
-                    f"{_seconds[report.nodeid]:.1f} {_cpu[report.nodeid]:.1f} {report.nodeid}",
-                    file=file,
-                )
+    path = os.environ.get("PACELINE_TEST_TIMES")
+    if path and report.when == "teardown" and not os.environ.get("PYTEST_XDIST_WORKER"):
+        with open(path, "a") as file:
+            test = report.nodeid
+            print(f"{_seconds[test]:.1f} {_cpu[test]:.1f} {test}", file=file)
 
 
 def pytest_terminal_summary(terminalreporter):
