@@ -9,6 +9,8 @@ from typing import Any
 import click
 
 from paceline.cli.options import examples, json_option, run_argument
+from paceline.job import values
+from paceline.job.errors import UsageError, given_at
 
 _LEVELS = {"succeeded": "good", "failed": "error", "stopped": "warning", "held": "warning"}
 _RECENT = 20
@@ -44,7 +46,6 @@ def ls(everything: bool, as_json: bool) -> None:
     With --json, all runs are listed.
     """
     from paceline.cli.console import print_json
-    from paceline.job.errors import UsageError
     from paceline.runs import store
     from paceline.runs.narration import plain
 
@@ -160,15 +161,11 @@ def logs(
     """Print a run's output, with every rank's traceback."""
     from paceline.cli.console import Console
     from paceline.cli.follow import plain_label, print_json_lines, show, timed_label
-    from paceline.job import values
-    from paceline.job.errors import UsageError
     from paceline.runs import narration, store, tail
     from paceline.runs.selection import Selection
 
-    try:
+    with given_at("--rank"):
         ranks = values.ranks(rank) if rank else None
-    except ValueError as error:
-        raise UsageError(str(error), "--rank") from None
     run = store.find(reference)
     if attempt is not None and (history := run.history()).over and attempt >= history.attempts:
         had = narration.counted(history.attempts, "attempt")
@@ -231,7 +228,6 @@ def stacks(reference: str | None, as_json: bool) -> None:
     Ranks with the same stack are shown together.
     """
     from paceline.cli.console import print_json
-    from paceline.job.errors import UsageError
     from paceline.runs import narration, store
 
     run = store.find(reference)

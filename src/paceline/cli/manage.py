@@ -8,6 +8,8 @@ import click
 
 from paceline.cli.completion import complete_runs
 from paceline.cli.options import examples, json_option, run_argument
+from paceline.job import values
+from paceline.job.errors import given_at
 
 
 @click.command(epilog=examples("wait", "wait my-run --timeout 2h"))
@@ -17,15 +19,11 @@ from paceline.cli.options import examples, json_option, run_argument
 def wait(reference: str | None, timeout: str | None, as_json: bool) -> None:
     """Wait for a run to end, and exit with its status."""
     from paceline.cli.console import print_json
-    from paceline.job import values
-    from paceline.job.errors import UsageError
     from paceline.runs import narration, store
     from paceline.runs.views import full_status
 
-    try:
+    with given_at("--timeout"):
         seconds = None if timeout is None else values.duration(timeout)
-    except ValueError as error:
-        raise UsageError(str(error), "--timeout") from None
     run = store.find(reference)
     ended = run.wait(seconds)
     history = run.history()

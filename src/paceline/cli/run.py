@@ -20,7 +20,7 @@ from paceline.cli.options import (
     platform_options,
     switch,
 )
-from paceline.job.errors import UsageError
+from paceline.job.errors import UsageError, given_at
 from paceline.job.options import OUTPUT
 
 if TYPE_CHECKING:
@@ -160,10 +160,8 @@ def node(coordinator: str | None, node_rank: int | None, file: str | None, **fla
         raise UsageError("the nodes cannot find each other. Add --coordinator HOST:PORT.")
     if node_rank is not None and node_rank >= job.nodes.max:
         raise UsageError(f"with --nodes {job.nodes}, give 0 to {job.nodes.max - 1}.", "--node-rank")
-    try:
+    with given_at("--coordinator"):
         host, port = values.endpoint(coordinator or "127.0.0.1:0", platforms.PORT)
-    except ValueError as error:
-        raise UsageError(str(error), "--coordinator") from None
     if port == 0 and job.nodes.max > 1:
         raise UsageError("the other nodes cannot know port 0. Name a port.", "--coordinator")
     coordinates = None if node_rank is None else node_rank == 0

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 
 class UsageError(Exception):
@@ -13,6 +14,15 @@ class UsageError(Exception):
         self.problem = f"{where}: {problem}" if where else problem
         self.remedy = remedy
         super().__init__(f"{self.problem} {remedy}" if remedy else self.problem)
+
+
+@contextlib.contextmanager
+def given_at(where: str) -> Iterator[None]:
+    """Around a reader of values, whose ValueError holds the remedy but not the place."""
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(str(error), where) from None
 
 
 def missing_extra(name: str) -> UsageError:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from paceline.job import secrets, values
 from paceline.job.errors import UsageError, quote, suggest
 from paceline.job.options import OPTIONS
 from paceline.job.settings import Setting, Settings
 from paceline.job.spec import Job, without_interpreter
-
-T = TypeVar("T")
 
 
 def load(
@@ -50,15 +47,8 @@ def load(
 
 def _declared_secrets(layers: list[Settings]) -> dict[str, str]:
     given = [layer["secret"] for layer in layers if "secret" in layer]
-    names = [name for setting in given for name in _checked(values.secret_names, setting)]
+    names = [name for setting in given for name in setting.read(values.secret_names)]
     return {name: os.environ.get(name, "") for name in names}
-
-
-def _checked(read: Callable[[object], T], setting: Setting) -> T:
-    try:
-        return read(setting.value)
-    except ValueError as error:
-        raise UsageError(str(error), setting.where) from None
 
 
 def _merge(layers: list[Settings]) -> Settings:
@@ -67,13 +57,13 @@ def _merge(layers: list[Settings]) -> Settings:
         for name, setting in layer.items():
             kind, value = OPTIONS[name].kind, setting.value
             if kind.parts:
-                _checked(kind.read, setting)  # now, while it is known which layer is wrong
-                value = _checked(kind.parts, setting)
+                setting.read(kind.read)  # now, while it is known which layer is wrong
+                value = setting.read(kind.parts)
                 if name in merged:
                     earlier = kind.parts(merged[name].value)
                     value = earlier | value if isinstance(value, dict) else earlier + value
             elif name == "on":
-                value = _checked(kind.read, setting)
+                value = setting.read(kind.read)
             merged[name] = Setting(value, setting.where)
     return merged
 
@@ -86,7 +76,7 @@ def _target(chosen: Setting, backends: Collection[str]) -> Settings:
     if name not in known:
         hint = suggest(name, [*backends, *known], "back ends and targets")
         raise UsageError(f"{quote(name)} is not a back end or a target. {hint}", chosen.where)
-    backend = _checked(values.filled, known[name]["on"])
+    backend = known[name]["on"].read(values.filled)
     if backend not in backends:
         hint = suggest(backend, backends, "back ends")
         raise UsageError(f"{quote(backend)} is not a back end. {hint}", known[name]["on"].where)
@@ -94,7 +84,7 @@ def _target(chosen: Setting, backends: Collection[str]) -> Settings:
 
 
 def _validate(settings: Settings) -> Job:
-    job = Job(**{name: _checked(OPTIONS[name].kind.read, x) for name, x in settings.items()})
+    job = Job(**{name: x.read(OPTIONS[name].kind.read) for name, x in settings.items()})
     if job.resume_from and not job.resume_args:
         remedy = "Add --resume-args, as in: --resume-args '--resume {checkpoint}'"
         problem = "nothing tells the script which checkpoint to load."
@@ -116,7 +106,7 @@ def _validate(settings: Settings) -> Job:
 def _settle_command(job: Job, given: Setting, beside: Path | None) -> Job:
     python, command = None, job.command
     if not job.no_python:
-        python, command = _checked(lambda _: without_interpreter(job.command), given)
+        python, command = given.read(lambda _: without_interpreter(job.command))
     # A job file may be run from anywhere, so its script is first looked for beside it.
     if beside and os.path.abspath(beside) != os.getcwd() and os.path.isfile(beside / command[0]):
         command = (os.path.join(beside, command[0]), *command[1:])

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from paceline.job.errors import UsageError, not_utf8, quote, suggest
+from paceline.job.errors import UsageError, given_at, not_utf8, quote, suggest
 from paceline.job.options import OPTIONS
+
+T = TypeVar("T")
 
 SIZE_LIMIT = 128 << 10
 
@@ -19,6 +22,10 @@ class Setting(NamedTuple):
     where: str
     is_stored: bool = False
     """It comes from a run's record, and not from the user."""
+
+    def read(self, reader: Callable[[object], T]) -> T:
+        with given_at(self.where):
+            return reader(self.value)
 
 
 Settings = dict[str, Setting]

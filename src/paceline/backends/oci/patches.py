@@ -9,7 +9,7 @@ from typing import Any
 
 from paceline.backends import patching
 from paceline.backends.base import Request
-from paceline.job.errors import UsageError, missing_extra, suggest
+from paceline.job.errors import UsageError, given_at, missing_extra, suggest
 
 _REMEDY = "Write the keys of CreateJobDetails, as in 'freeformTags: {team: vision}'."
 _OURS = {
@@ -39,10 +39,8 @@ def applied(body: Request, file: str, is_dry: bool) -> Request:
         if is_dry:
             return patched
         raise missing_extra("oci") from None
-    try:
+    with given_at(file):
         _check(patched, "CreateJobDetails", (), models)
-    except ValueError as error:
-        raise UsageError(str(error), file) from None
     return patched
 
 

@@ -17,7 +17,7 @@ from paceline.backends.known_settings import SETTINGS
 from paceline.backends.oci import patches
 from paceline.backends.oci.client import SIGN_IN, supports_multi_node
 from paceline.job import values
-from paceline.job.errors import UsageError, quote, suggest
+from paceline.job.errors import UsageError, given_at, quote, suggest
 
 if TYPE_CHECKING:
     from paceline.job.spec import Job
@@ -146,10 +146,8 @@ def _blocks(job: Job, context: PlanContext, multi_node: bool) -> Request:
     if job.time:
         minutes = math.ceil((job.time + cloud.START_UP) / 60)
         configuration["maximumRuntimeInMinutes"] = minutes
-    try:
+    with given_at(context.origins["option"]):
         volume = values.count(option.get("volume_size", 50), 50, 10240, " (GB) for volume_size")
-    except ValueError as error:
-        raise UsageError(str(error), context.origins["option"]) from None
     kind = "MULTI_NODE" if multi_node else "STANDALONE" if "subnet" in option else "ME_STANDALONE"
     machine: Request = {"jobInfrastructureType": kind, "shapeName": option["shape"]}
     machine["blockStorageSizeInGBs"] = volume

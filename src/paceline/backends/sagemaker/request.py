@@ -16,7 +16,7 @@ from paceline.backends.base import Plan, PlanContext, Request
 from paceline.backends.known_settings import SETTINGS
 from paceline.backends.sagemaker import patch
 from paceline.job import values
-from paceline.job.errors import UsageError, quote
+from paceline.job.errors import UsageError, given_at, quote
 
 if TYPE_CHECKING:
     from paceline.job.spec import Job
@@ -182,11 +182,9 @@ def _channel(name: str, uri: str) -> Request:
 
 def _machines(job: Job, where: str) -> Request:
     option = job.option
-    try:
+    with given_at(where):
         volume = values.count(option.get("volume_size", 50), 1, 16384, " (GB) for volume_size")
         spot = values.switch(option.get("spot", False))
-    except ValueError as error:
-        raise UsageError(str(error), where) from None
     kind = _checked(option["instance_type"], r"ml\.[\w-]+\.\w+", "Write it as ml.g5.xlarge", where)
     limit = min(math.ceil(job.time + cloud.START_UP), 28 * _DAY) if job.time else 5 * _DAY
     found: Request = {

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from paceline.job import settings, values
-from paceline.job.errors import UsageError
+from paceline.job.errors import given_at
 
 _PREFIXES = ("MLFLOW", "MV2", "NCCL", "PYTHON", "UCX")
 
@@ -28,11 +28,9 @@ def _read(path: Path) -> dict[str, str]:
         name, equals, value = (part.strip() for part in line.partition("="))
         if not (name or equals) or name.startswith("#"):
             continue
-        try:
+        with given_at(f"{path}:{number}"):
             if not equals:
                 raise ValueError("this line has no value. Write NAME=VALUE.")
             is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
             found[values.variable_name(name)] = values.text(value[1:-1] if is_quoted else value)
-        except ValueError as error:
-            raise UsageError(str(error), f"{path}:{number}") from None
     return found

@@ -6,14 +6,12 @@ import difflib
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from paceline.job import settings, values, yamltree
 from paceline.job.errors import UsageError, quote
 from paceline.job.settings import Setting, Settings
 from paceline.job.yamltree import YamlValue
-
-T = TypeVar("T")
 
 _TYPES = (
     *("no", "multi_cpu", "multi_gpu", "deepspeed", "fsdp", "megatron_lm", "xla", "multi_hpu"),
@@ -78,12 +76,12 @@ def read(path: Path, flag_names: Collection[str]) -> AccelerateConfig:
     _check_keys(path, root, top)
     if "distributed_type" not in top:
         raise UsageError(f"there is no distributed_type. {_CUT_OFF} Or add the key.", end)
-    kind = _checked(top["distributed_type"], _distributed_type)
-    use_cpu = "use_cpu" in top and _checked(top["use_cpu"], values.switch)
+    kind = top["distributed_type"].read(_distributed_type)
+    use_cpu = "use_cpu" in top and top["use_cpu"].read(values.switch)
     config = AccelerateConfig(
         kind, use_cpu, {x: top[x] for x in _AS_FLAGS if x in top}, {}, end, []
     )
-    if "fp16" in top and _checked(top["fp16"], values.switch):  # from before `mixed_precision`
+    if "fp16" in top and top["fp16"].read(values.switch):  # from before `mixed_precision`
         config.flags.setdefault("mixed_precision", Setting("fp16", top["fp16"].where))
     for name in _SECTIONS:
         if name in top:
@@ -95,22 +93,15 @@ def _setting(path: Path, key: str, node: YamlValue) -> Setting:
     return Setting(node.plain(), f"{path}:{node.line}: {key}")
 
 
-def _checked(setting: Setting, reader: Callable[[object], T]) -> T:
-    try:
-        return reader(setting.value)
-    except ValueError as error:
-        raise UsageError(str(error), setting.where) from None
-
-
 def _check_keys(path: Path, root: YamlValue, top: Settings) -> None:
     if "compute_environment" in top:  # first, since SageMaker's files have keys of their own
-        _checked(top["compute_environment"], _compute_environment)
+        top["compute_environment"].read(_compute_environment)
     for key, node in root.value.items():
         if key not in _KNOWN:
             problem = f"unknown key {quote(key)}. {_remedy(key, _KNOWN)}"
             raise UsageError(problem, f"{path}:{node.line}")
         if key in _IDLE and key in top:
-            _checked(top[key], _IDLE[key])
+            top[key].read(_IDLE[key])
 
 
 def _remedy(key: str, known: Collection[str]) -> str:

@@ -62,10 +62,7 @@ class Flags:
         return Setting(option.default, option.flag)
 
     def read(self, name: str, reader: Callable[[Any], T]) -> T:
-        try:
-            return reader(self.setting(name).value)
-        except ValueError as error:
-            self.refuse(name, str(error))
+        return self.setting(name).read(reader)
 
     def text(self, name: str) -> str:
         """Empty if it has no value."""
