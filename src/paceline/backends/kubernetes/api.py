@@ -47,6 +47,10 @@ class _ExecError(UsageError):
         super().__init__(f"cannot exec in {pod} ({problem}).", remedy=remedy)
 
 
+def is_a_break(error: Exception) -> bool:
+    return isinstance(error, UnreachableError) and not isinstance(error, ApiRefusedError)
+
+
 def _with_retries(call: Callable[[], T]) -> T:
     """Each of our calls can be repeated, even if the server had carried it out."""
     return retrying.call(call, _PAUSES, lambda x: getattr(x, "status", 0) in _PASSING, _PATIENCE)
@@ -143,15 +147,9 @@ class Api:
 
     def execute(self, pod: str, container: str, command: list[str], line: str = "") -> None:
         """`line`: for its standard input. The command prints nothing unless it fails."""
+        _with_retries(lambda: self._execute_once(pod, container, command, line))
 
-        def try_once() -> None:
-            if complaint := self._execute_once(pod, container, command, line):
-                raise _ExecError(pod, complaint)
-
-        _with_retries(try_once)
-
-    def _execute_once(self, pod: str, container: str, command: list[str], line: str) -> str:
-        """Return what went wrong."""
+    def _execute_once(self, pod: str, container: str, command: list[str], line: str) -> None:
         from kubernetes.stream import stream
 
         # A client of its own, since `stream` rewires the one that it is given.
@@ -165,9 +163,11 @@ class Api:
                 for start in range(0, len(line), _MESSAGE_SIZE):
                     session.write_stdin(line[start : start + _MESSAGE_SIZE])
                 session.run_forever(timeout=_TIMEOUT[1])
-                return "no answer" if session.is_open() else str(session.read_all())
+                complaint = "no answer" if session.is_open() else str(session.read_all())
         except Exception as error:  # the websocket's errors come in many classes
-            return str(getattr(error, "reason", None) or error) or type(error).__name__
+            complaint = str(getattr(error, "reason", None) or error) or type(error).__name__
+        if complaint:
+            raise _ExecError(pod, complaint)
 
     def _json(
         self,

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 from paceline.agent.formats import codec
 from paceline.agent.formats.commands import PASSED_ON, Command
 from paceline.agent.formats.revision import FILE_NAME, Revision
-from paceline.backends import revising
+from paceline.backends import retrying, revising
 from paceline.backends.base import Finding, Plan, PlanContext
 from paceline.backends.kubernetes import diagnosis, kueue, refusals, remade_pods, rights
-from paceline.backends.kubernetes.api import Api, ApiRefusedError
+from paceline.backends.kubernetes.api import Api, ApiRefusedError, is_a_break
 from paceline.backends.kubernetes.gangs import GANGS
 from paceline.backends.kubernetes.kinds import (
     KINDS,
@@ -45,7 +45,7 @@ os.replace(file.name, "{FILE_NAME}")
 open("control", "a").write("{Command.REVISE.line}\\n")
 """
 _REVISION_LIMIT = 1000 << 10  # a Secret holds 1 MiB
-_TRIES = 3
+_PAUSES = (0.5, 1.0)
 _LOOKS_FOR_LOGS = 3
 _NO_OPERATOR = 10.0
 _TIME_TO_END = 20.0
@@ -219,19 +219,13 @@ class Kubernetes(Remote):
         return self._api.path(self._kind.api_version, self._kind.name, self.handle["name"])
 
     def _apply(self, manifest: Manifest, **query: str) -> Manifest:
-        for tries in range(1, _TRIES + 1):
-            try:
-                return self._api.apply(manifest, **query)
-            except ApiRefusedError as error:
-                if error.status in (429, 502, 503, 504):
-                    raise
-                remedy = refusals.remedy(manifest["kind"], error.status, str(error))
-                raise UsageError(str(error), remedy=remedy) from None
-            except UnreachableError:
-                if tries == _TRIES:
-                    raise
-                time.sleep(tries / 2)
-        raise AssertionError
+        try:
+            return retrying.call(lambda: self._api.apply(manifest, **query), _PAUSES, is_a_break)
+        except ApiRefusedError as error:
+            if error.status in (429, 502, 503, 504):
+                raise
+            remedy = refusals.remedy(manifest["kind"], error.status, str(error))
+            raise UsageError(str(error), remedy=remedy) from None
 
     def _pods(self) -> list[Manifest]:
         return self._pods_and_abandoned()[0]
@@ -255,10 +249,10 @@ class Kubernetes(Remote):
     def _copy_logs(self, pods: list[Manifest]) -> bool:
         """Return whether we have all that the containers that ended wrote."""
         unread = self._logs.update([x for pod in pods for x in self._sources(pod)], self.following)
-        for _, error in unread:
+        for error in unread.values():
             if isinstance(error, ApiRefusedError) and error.status == 403:
                 self.platform_log.warn(str(error), key="logs")
-        return not any(source.ended for source, _ in unread)
+        return not any(source.ended for source in unread)
 
     def _ending(
         self, main: Manifest | None, pods: list[Manifest], running: int

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from paceline.backends.kubernetes.api import Api, ApiRefusedError
+from paceline.backends import retrying
+from paceline.backends.kubernetes.api import Api, ApiRefusedError, is_a_break
 from paceline.backends.mirror import Mirror
 from paceline.backends.remote import UnreachableError
 from paceline.backends.run_folder import RunFolder
 
 _STAMPED = re.compile(rb"(\d{4}-\d\d-\d\dT[\d:]{8})\S* ")
 _GONE = (400, 404)
-_BREAKS = 3
+_PAUSES = (0, 0, 0)
 _SOON = 5.0
 
 
@@ -30,11 +32,6 @@ class LogSource(NamedTuple):
     previous: bool = False
 
 
-class Unread(NamedTuple):
-    source: LogSource
-    error: UnreachableError
-
-
 class PodLogs:
     def __init__(self, api: Api, folder: RunFolder, container: str) -> None:
         self._api = api
@@ -43,7 +40,7 @@ class PodLogs:
         self._streams: dict[str, threading.Thread] = {}
         self._whole: set[str] = set()
 
-    def update(self, sources: list[LogSource], follow: bool) -> list[Unread]:
+    def update(self, sources: list[LogSource], follow: bool) -> dict[LogSource, UnreachableError]:
         """Return those that could not be read.
 
         A stream also gets a deleted pod's last lines, for which a later request is too late.
@@ -61,7 +58,7 @@ class PodLogs:
                 stream.start()
         with ThreadPoolExecutor(8) as pool:
             errors = list(pool.map(self._copy, at_once))
-        return [Unread(x, error) for x, error in zip(at_once, errors, strict=True) if error]
+        return {x: error for x, error in zip(at_once, errors, strict=True) if error}
 
     def finish(self) -> None:
         deadline = time.monotonic() + _SOON
@@ -88,16 +85,8 @@ class PodLogs:
 
     def _transfer_across_breaks(self, source: LogSource, mirror: Mirror, follow: bool) -> None:
         """At once, since the pod may be gone by the next update."""
-        deadline = time.monotonic() + _SOON  # a dead machine makes every try slow
-        for _ in range(_BREAKS):
-            try:
-                return self._transfer(source, mirror, follow)
-            except ApiRefusedError:
-                raise
-            except UnreachableError:
-                if not follow and time.monotonic() > deadline:
-                    raise
-        return self._transfer(source, mirror, follow)
+        patience = math.inf if follow else _SOON  # a dead machine makes every try slow
+        retrying.call(lambda: self._transfer(source, mirror, follow), _PAUSES, is_a_break, patience)
 
     def _transfer(self, source: LogSource, mirror: Mirror, follow: bool) -> None:
         """The server resumes at a whole second, so the cursor counts the lines from its start."""
