@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -108,6 +109,12 @@ class LeftBehindError(UsageError):
     """A submission failed, and could not be taken back. The run is kept, for `rm`."""
 
 
+def check_the_range(nodes: int, least: int, most: int) -> None:
+    if not least <= nodes <= most:
+        problem = f"{nodes} is outside the run's --nodes {least}:{most}."
+        raise UsageError(f"{problem} Give a number in that range.")
+
+
 class Chunk(NamedTuple):
     log: str
     """Which agent's log."""
@@ -143,7 +150,9 @@ class Backend(Protocol):
 
     def resolve_defaults(self, job: Job, context: PlanContext) -> Job:
         """Fill in the settings that only the platform can tell. A dry run does without."""
+        return job
 
+    @abc.abstractmethod
     def plan(self, job: Job, context: PlanContext) -> Plan:
         """Refuse with UsageError what cannot be honoured. Creates nothing."""
 
@@ -160,11 +169,13 @@ class Backend(Protocol):
 
     def stop(self, at_once: bool = False) -> None: ...
 
+    @abc.abstractmethod
     def discard(self) -> None:
-        """Remove what the platform keeps of a run that has ended."""
+        """Remove what the platform keeps of a run that has ended, or was only begun."""
 
     def placement(self, job: Mapping[str, Any]) -> Placement | None:
         """Of a run of `paceline node` or of a front end, whose stored `job` does not say it all."""
+        return None
 
     def find_a_result(self, submitted: Mapping[str, str]) -> str:
         """A file that the job has saved, and that would go with the run. Empty if there is none.

@@ -19,8 +19,8 @@ from paceline.agent.formats.agent_config import BOOT, TOKEN_VARIABLE, AgentConfi
 from paceline.agent.formats.commands import BY_SIGNAL, ENDING_SIGNALS, Command
 from paceline.agent.formats.revision import Revision
 from paceline.agent.system import results
-from paceline.backends import local_folder
-from paceline.backends.base import Finding, JobLoader, Logs, Placement, Plan, PlanContext
+from paceline.backends import base, local_folder
+from paceline.backends.base import Backend, Finding, JobLoader, Logs, Placement, Plan, PlanContext
 from paceline.backends.local_logs import LocalLogs
 from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError, quote
@@ -45,7 +45,7 @@ def _send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-class Local:
+class Local(Backend):
     """Each agent holds a lock on its `.lock` file for as long as anything below it lives."""
 
     is_local = keeps_outputs = True
@@ -55,9 +55,6 @@ class Local:
         self._workdir: str | None = None
         self._pipes: dict[str, int] = {}
         self._started: list[subprocess.Popen[bytes]] = []
-
-    def resolve_defaults(self, job: Job, context: PlanContext) -> Job:
-        return job
 
     def plan(self, job: Job, context: PlanContext) -> Plan:
         from paceline.backends.local_plan import plan
@@ -105,11 +102,7 @@ class Local:
             raise UsageError(
                 "this run is one node of a job. Start or stop `paceline node`s instead."
             )
-        if not first.min_nodes <= nodes <= first.max_nodes:
-            span = f"{first.min_nodes}:{first.max_nodes}"
-            raise UsageError(
-                f"{nodes} is outside the run's --nodes {span}. Give a number in that range."
-            )
+        base.check_the_range(nodes, first.min_nodes, first.max_nodes)
         wanted = sorted({0, *agents})[:nodes]
         wanted += [slot for slot in range(first.max_nodes) if slot not in wanted]
         for slot in wanted[:nodes]:

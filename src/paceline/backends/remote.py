@@ -20,13 +20,14 @@ from paceline.agent.formats.revision import Revision
 from paceline.agent.system import results
 from paceline.backends import revising
 from paceline.backends.base import (
+    Backend,
     Finding,
     JobLoader,
     LeftBehindError,
     Logs,
-    Placement,
     Plan,
     PlanContext,
+    check_the_range,
 )
 from paceline.backends.local_logs import LocalLogs
 from paceline.backends.platform_log import ENDING, PlatformLog, locked
@@ -57,7 +58,7 @@ class Observation(NamedTuple):
     """Of a job that has ended. If not, each later command observes it once more."""
 
 
-class Remote(abc.ABC):
+class Remote(Backend):
     is_local = keeps_outputs = False
     shortest_pause, longest_pause, longest_back_off = 1.0, 10.0, 60.0
 
@@ -71,13 +72,6 @@ class Remote(abc.ABC):
         self._due = 0.0
         self._failures = 0
         self._had_verdict = self._submitted = self._has_seen_the_end = False
-
-    def resolve_defaults(self, job: Job, context: PlanContext) -> Job:
-        return job
-
-    @abc.abstractmethod
-    def plan(self, job: Job, context: PlanContext) -> Plan:
-        """Build the requests, and refuse with UsageError what cannot be done. Create nothing."""
 
     def preflight(self, job: Job, context: PlanContext) -> Iterator[Finding]:
         check = "settings"
@@ -114,10 +108,6 @@ class Remote(abc.ABC):
         """Have the platform end the job, if it has not ended."""
 
     @abc.abstractmethod
-    def discard(self) -> None:
-        """Remove all that `create` made, or began to."""
-
-    @abc.abstractmethod
     def resize(self, nodes: int) -> None:
         """Change the number of nodes within the job's range, or refuse with UsageError."""
 
@@ -134,9 +124,6 @@ class Remote(abc.ABC):
         with locked(self.folder.handle_lock):
             self.handle.update({**read_json(path), **facts, "format": _FORMAT})
             write_json(path, self.handle)
-
-    def placement(self, job: Mapping[str, Any]) -> Placement | None:
-        return None
 
     def find_a_result(self, submitted: Mapping[str, str]) -> str:
         return results.one_of(str(self.folder), submitted)
@@ -203,11 +190,7 @@ class Remote(abc.ABC):
 
     def scale(self, nodes: int) -> None:
         least, most = self.handle["nodes"]
-        if not least <= nodes <= most:
-            problem = (
-                f"{nodes} is outside the run's --nodes {least}:{most}. Give a number in that range."
-            )
-            raise UsageError(problem)
+        check_the_range(nodes, least, most)
         if least < most:
             self.resize(nodes)
 
