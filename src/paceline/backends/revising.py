@@ -63,22 +63,18 @@ def inherited(code: Bundle, context: PlanContext, folder: RunFolder) -> dict[str
     return {"code_in": home.id} if home else {}
 
 
-class ForSharedDisk(NamedTuple):
+def copy_to_the_shared_disk(code: Bundle, folder: RunFolder) -> None:
     """The agent and the code, for nodes that read the run's folder."""
-
-    bundle: Bundle
-
-    def copy_to(self, folder: RunFolder) -> None:
-        code, home = self.bundle, home_of(folder)
-        if home is None or home.id == folder.id:
-            code.copy_to(folder.path)
-            return
-        entries = {entry.name: entry for entry in code.entries}
-        shared = CodeFolder(str(folder.of_run(home.id)), home.submitted, home.submitted_at)
-        left = shared.replace_all(code.digests(), lambda x: (entries[x].mode, entries[x].read()))
-        code_folder.share(str(folder), home.id)
-        code._replace(entries=[]).copy_to(folder.path)
-        report(left, shared.path, folder)
+    home = home_of(folder)
+    if home is None or home.id == folder.id:
+        code.copy_to(folder.path)
+        return
+    entries = {entry.name: entry for entry in code.entries}
+    shared = CodeFolder(str(folder.of_run(home.id)), home.submitted, home.submitted_at)
+    left = shared.replace_all(code.digests(), lambda x: (entries[x].mode, entries[x].read()))
+    code_folder.share(str(folder), home.id)
+    code._replace(entries=[]).copy_to(folder.path)
+    report(left, shared.path, folder)
 
 
 def report(left: LeftAlone, path: str, folder: RunFolder) -> None:

@@ -13,6 +13,7 @@ from paceline.backends.run_folder import RunFolder
 from paceline.job import detection
 
 if TYPE_CHECKING:
+    from paceline.job.bundle import Bundle
     from paceline.job.spec import Job
 
 
@@ -20,7 +21,7 @@ class SharedDiskPlan(NamedTuple):
     config: AgentConfig
     agent: list[str]
     """The command that starts it, less the path of the config."""
-    code: revising.ForSharedDisk
+    code: Bundle
     output_dir: str
     facts: dict[str, Any]
 
@@ -57,7 +58,7 @@ def plan(
     return SharedDiskPlan(
         config,
         [python, "-I", "-S", "-X", "utf8", boot, "agent"],
-        revising.ForSharedDisk(code),
+        code,
         str(folder.path / config.output_dir),
         planning.facts(job) | revising.inherited(code, context, folder),
     )

@@ -92,7 +92,7 @@ class SageMakerLocal(Local):
         code, self._workdir, configs, sources = plan.payload
         write_json(self._folder.handle, {"format": 1, **plan.facts})
         revising.remember(self._folder, code.digests())
-        revising.ForSharedDisk(code).copy_to(self._folder)
+        revising.copy_to_the_shared_disk(code, self._folder)
         for base, config in configs.items():
             for name in ("input/config", "input/data", "model", "output/data"):
                 Path(base, name).mkdir(parents=True)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from paceline.agent.platforms.shared_disk import RANKS
-from paceline.backends import retrying
+from paceline.backends import retrying, revising
 from paceline.backends.base import Finding, Plan, PlanContext
 from paceline.backends.remote import Observation, Remote, UnreachableError
 from paceline.backends.run_folder import RunFolder
@@ -48,7 +48,7 @@ class SchedulerBackend(Remote):
 
     def create(self, plan: Plan) -> None:
         payload = plan.payload
-        payload.code.copy_to(self.folder)
+        revising.copy_to_the_shared_disk(payload.code, self.folder)
         os.makedirs(plan.output_dir, exist_ok=True)
         for path, text in payload.files.items():
             path.touch(0o600)

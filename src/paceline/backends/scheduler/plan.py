@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from paceline.agent.formats.agent_config import PlatformConfig
-from paceline.backends import planning, revising, shared_disk
+from paceline.backends import planning, shared_disk
 from paceline.backends.base import Plan, PlanContext
 from paceline.backends.run_folder import RunFolder
 from paceline.backends.scheduler import faults
@@ -16,6 +16,7 @@ from paceline.backends.scheduler.interface import Scheduler, Submission
 from paceline.job.errors import UsageError
 
 if TYPE_CHECKING:
+    from paceline.job.bundle import Bundle
     from paceline.job.spec import Job
 
 _RESOURCES = ("gpus", "cpus", "memory", "image", "mount")
@@ -24,7 +25,7 @@ _TIME_MARGIN = 120.0  # the agents' clock starts later than the scheduler's
 
 
 class Payload(NamedTuple):
-    code: revising.ForSharedDisk
+    code: Bundle
     files: dict[Path, str]
     """The agents' config, their file of commands, and their token and secrets."""
     secrets: tuple[str, ...]
@@ -54,7 +55,7 @@ def plan(scheduler: Scheduler, job: Job, context: PlanContext, folder: RunFolder
         output_dir=shared.output_dir,
         facts=shared.facts,
         payload=Payload(shared.code, files, job.secret),
-        digests=None if context.dry else shared.code.bundle.digests(),
+        digests=None if context.dry else shared.code.digests(),
     )
 
 

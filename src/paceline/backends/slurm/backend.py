@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from paceline.agent.formats.commands import Command
+from paceline.backends import revising
 from paceline.backends.base import Finding, Plan, PlanContext
 from paceline.backends.remote import Observation, Remote, UnreachableError
 from paceline.backends.slurm import commands
@@ -83,7 +84,7 @@ class Slurm(Remote):
 
     def create(self, plan: Plan) -> None:
         code, private, withheld = plan.payload
-        code.copy_to(self.folder)
+        revising.copy_to_the_shared_disk(code, self.folder)
         os.makedirs(plan.output_dir, exist_ok=True)
         self.folder.private.touch(0o600)
         self.folder.private.write_text(private)

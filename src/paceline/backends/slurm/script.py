@@ -21,7 +21,7 @@ from paceline.agent.formats.agent_config import (
 )
 from paceline.agent.formats.commands import Command
 from paceline.agent.platforms.slurm import COORDINATOR
-from paceline.backends import planning, revising, shared_disk
+from paceline.backends import planning, shared_disk
 from paceline.backends.base import Plan, PlanContext
 from paceline.backends.known_settings import SETTINGS
 from paceline.backends.run_folder import RunFolder
@@ -30,6 +30,7 @@ from paceline.job import values
 from paceline.job.errors import UsageError, quote
 
 if TYPE_CHECKING:
+    from paceline.job.bundle import Bundle
     from paceline.job.spec import Job
 
 
@@ -125,7 +126,7 @@ is_over && sleep 10 && insist scancel "$SLURM_JOB_ID"
 
 
 class SlurmPayload(NamedTuple):
-    code: revising.ForSharedDisk
+    code: Bundle
     private: str
     """The text of private.json."""
     withheld: list[str]
@@ -179,7 +180,7 @@ def plan(job: Job, context: PlanContext, folder: RunFolder) -> Plan:
     payload = SlurmPayload(shared.code, planning.private_file(job, context), withheld)
     warnings = _too_few_cpus(job, directives)
     requests = [{"script": script}]
-    digests = shared.code.bundle.digests()
+    digests = shared.code.digests()
     return Plan(requests, shared.output_dir, script, warnings, facts, payload, digests=digests)
 
 
