@@ -8,15 +8,12 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from paceline.agent.formats.agent_config import TOKEN_VARIABLE
 from paceline.agent.frameworks import catalogue
 from paceline.job.errors import UsageError, quote
-
-if TYPE_CHECKING:
-    from paceline.job.detection import Choice
-    from paceline.job.spec import Job
+from paceline.job.detection import Choice
+from paceline.job.spec import Job
 
 _TOOL_MARKERS = ("pipx_metadata.json", "uv-receipt.toml")
 _FRAMEWORKS = ("torch", "jax", "tensorflow", "mpi4py")

@@ -6,7 +6,6 @@ import hashlib
 import os
 import re
 import socket
-from typing import TYPE_CHECKING
 
 from paceline.agent.formats.agent_config import AgentConfig
 from paceline.agent.system import devices, network
@@ -15,9 +14,7 @@ from paceline.backends.base import Placement, PlanContext
 from paceline.backends.run_folder import RunFolder
 from paceline.job import detection
 from paceline.job.errors import UsageError
-
-if TYPE_CHECKING:
-    from paceline.job.spec import Job
+from paceline.job.spec import Job
 
 _MOST_LOCAL_NODES = 64
 

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from paceline.agent.formats.agent_config import BOOT, AgentConfig, PlatformConfig
 from paceline.backends import local_checks, planning, revising
 from paceline.backends.base import PlanContext
 from paceline.backends.run_folder import RunFolder
 from paceline.job import detection
-
-if TYPE_CHECKING:
-    from paceline.job.bundle import Bundle
-    from paceline.job.spec import Job
+from paceline.job.bundle import Bundle
+from paceline.job.spec import Job
 
 
 class SharedDiskPlan(NamedTuple):

@@ -6,7 +6,6 @@ import contextlib
 import signal
 import threading
 from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING
 
 from paceline import backends
 from paceline.agent.formats.commands import PASSED_ON, Command
@@ -21,12 +20,9 @@ from paceline.runs.history import History
 from paceline.runs.narration import Remark, plain
 from paceline.runs.run import Run
 from paceline.runs.submit import submit
-
-if TYPE_CHECKING:
-    from pathlib import Path
-
-    from paceline.job.settings import Settings
-    from paceline.job.spec import Job
+from pathlib import Path
+from paceline.job.settings import Settings
+from paceline.job.spec import Job
 
 _READERS_TIME = 1.0
 

@@ -6,7 +6,6 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from paceline.agent.formats import events
 from paceline.agent.formats.agent_config import without_secrets
@@ -17,9 +16,7 @@ from paceline.backends.platform_log import locked
 from paceline.runs.history import History
 from paceline.runs.narration import Narrator, Remark
 from paceline.runs.run import Run
-
-if TYPE_CHECKING:
-    from paceline.backends.base import JobLoader
+from paceline.backends.base import JobLoader
 
 _PATIENCE = 60.0
 """For the new attempt, besides --grace."""

@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from paceline import backends
 from paceline._version import __version__
@@ -20,9 +19,7 @@ from paceline.job.files import write_json
 from paceline.job.secrets import mask_for, record_of
 from paceline.runs import store, unsent
 from paceline.runs.run import FORMAT, Run
-
-if TYPE_CHECKING:
-    from paceline.job.spec import Job
+from paceline.job.spec import Job
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 

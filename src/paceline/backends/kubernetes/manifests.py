@@ -8,7 +8,6 @@ import json
 import math
 import posixpath
 import re
-from typing import TYPE_CHECKING
 
 from ruamel.yaml import YAML
 
@@ -21,10 +20,8 @@ from paceline.backends.kubernetes import gangs, host_network, kueue, patches
 from paceline.backends.kubernetes.kinds import KINDS, RUN_LABEL, JobKind, Manifest, Shape
 from paceline.job import detection
 from paceline.job.errors import UsageError, quote, suggest
-
-if TYPE_CHECKING:
-    from paceline.job.bundle import Bundle
-    from paceline.job.spec import Job
+from paceline.job.bundle import Bundle
+from paceline.job.spec import Job
 
 WORK = "/paceline/work"
 CODE_LIMIT = 8 << 20

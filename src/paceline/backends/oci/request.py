@@ -7,7 +7,6 @@ import math
 import posixpath
 import re
 import zipfile
-from typing import TYPE_CHECKING
 
 from paceline.agent.formats.agent_config import PlatformConfig
 from paceline.agent.platforms.oci import FIRST_NODE
@@ -18,9 +17,7 @@ from paceline.backends.oci import patches
 from paceline.backends.oci.client import SIGN_IN, supports_multi_node
 from paceline.job import values
 from paceline.job.errors import UsageError, given_at, quote, suggest
-
-if TYPE_CHECKING:
-    from paceline.job.spec import Job
+from paceline.job.spec import Job
 
 ARTIFACT = "paceline.zip"
 

@@ -6,7 +6,6 @@ import math
 import posixpath
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from paceline.agent.formats.agent_config import PlatformConfig
 from paceline.agent.platforms import sagemaker
@@ -17,9 +16,7 @@ from paceline.backends.known_settings import SETTINGS
 from paceline.backends.sagemaker import patch
 from paceline.job import values
 from paceline.job.errors import UsageError, given_at, quote
-
-if TYPE_CHECKING:
-    from paceline.job.spec import Job
+from paceline.job.spec import Job
 
 _ID = r"[0-9a-zA-Z-]{1,32}"
 _DAY = 86400

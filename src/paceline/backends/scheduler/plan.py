@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from paceline.agent.formats.agent_config import PlatformConfig
 from paceline.backends import planning, shared_disk
@@ -14,10 +14,8 @@ from paceline.backends.run_folder import RunFolder
 from paceline.backends.scheduler import faults
 from paceline.backends.scheduler.interface import Scheduler, Submission
 from paceline.job.errors import UsageError
-
-if TYPE_CHECKING:
-    from paceline.job.bundle import Bundle
-    from paceline.job.spec import Job
+from paceline.job.bundle import Bundle
+from paceline.job.spec import Job
 
 _RESOURCES = ("gpus", "cpus", "memory", "image", "mount")
 _GRANTABLE = ("gpus", "cpus", "memory")

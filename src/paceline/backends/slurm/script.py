@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from paceline.agent.formats.agent_config import (
     BOOT,
@@ -28,10 +28,8 @@ from paceline.backends.run_folder import RunFolder
 from paceline.backends.slurm.submission import OWNER
 from paceline.job import values
 from paceline.job.errors import UsageError, quote
-
-if TYPE_CHECKING:
-    from paceline.job.bundle import Bundle
-    from paceline.job.spec import Job
+from paceline.job.bundle import Bundle
+from paceline.job.spec import Job
 
 
 _RUNTIMES = ("pyxis", "apptainer", "singularity")

@@ -8,7 +8,7 @@ import os
 import posixpath
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from paceline.agent.formats import codec, events
 from paceline.agent.formats.agent_config import AgentConfig, PlatformConfig
@@ -22,10 +22,8 @@ from paceline.backends.ssh.on_host import installing, machine
 from paceline.job import detection, values
 from paceline.job.errors import UsageError
 from paceline.job.hosts import Host
-
-if TYPE_CHECKING:
-    from paceline.job.bundle import Bundle
-    from paceline.job.spec import Job
+from paceline.job.bundle import Bundle
+from paceline.job.spec import Job
 
 _FIRST_PORT, _PORTS = 10_000, 9_900  # below those that a node picks for its framework
 
