@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Collection, Iterable
 
@@ -11,7 +12,7 @@ from paceline import backends
 from paceline.agent.formats.commands import PASSED_ON, Command
 from paceline.backends.base import Placement, PlanContext
 from paceline.cli.console import Console, print_json, terminal_columns
-from paceline.cli.follow import Labeller, show
+from paceline.cli.follow import Labeller, by_rank, show
 from paceline.job.errors import UsageError
 from paceline.job.load import load
 from paceline.job.settings import origins
@@ -36,7 +37,9 @@ def prepare(
     )
 
 
-def detach(job: Job, context: PlanContext, as_json: bool) -> None:
+def start(job: Job, context: PlanContext, as_json: bool) -> None:
+    if not job.detach:
+        sys.exit(attend(job, context, by_rank(job.show_ranks))[0])
     console = Console(live=False)
     started = submit(job, context, lambda text: console.remark(Remark("warning", text)))
     if as_json:

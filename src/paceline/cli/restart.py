@@ -48,8 +48,7 @@ def restart(reference: str | None, arguments: list[str] | None) -> None:
 
 def _continue(run: Run, arguments: list[str] | None) -> None:
     from paceline.cli.console import Console
-    from paceline.cli.launch import prepare
-    from paceline.cli.run import start
+    from paceline.cli.launch import prepare, start
     from paceline.runs import continuing, narration
 
     continuing.check(run)

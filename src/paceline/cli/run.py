@@ -54,7 +54,7 @@ def run(file: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     as 90s, 15m, 1h30m or 12:00:00.
     """
     from paceline.cli.console import Console, print_json
-    from paceline.cli.launch import prepare
+    from paceline.cli.launch import prepare, start
     from paceline.runs.narration import Remark
     from paceline.runs.submit import plan
 
@@ -135,7 +135,7 @@ def node(coordinator: str | None, node_rank: int | None, file: str | None, **fla
     from paceline.agent.system import network
     from paceline.backends.base import Placement
     from paceline.backends.slurm.allocation import spread_over_the_nodes
-    from paceline.cli.launch import prepare
+    from paceline.cli.launch import prepare, start
     from paceline.job import secrets, values
     from paceline.job.settings import Setting
 
@@ -180,13 +180,3 @@ def _site() -> NodeLocation | None:
     except (KeyError, ValueError) as error:
         problem = f"the platform's variables cannot be read ({error}). Add --coordinator HOST:PORT."
         raise UsageError(problem) from None
-
-
-def start(job: Job, context: PlanContext, as_json: bool) -> None:
-    from paceline.cli.follow import by_rank
-    from paceline.cli.launch import attend, detach
-
-    if job.detach:
-        detach(job, context, as_json)
-    else:
-        sys.exit(attend(job, context, by_rank(job.show_ranks))[0])

@@ -15,6 +15,7 @@ _DYNAMO_BACKENDS = (
     *("ofi", "fx2trt", "onnxrt", "tensorrt", "aot_torchxla_trace_once", "torchxla_trace_once"),
     *("tvm", "hpu_backend", "neuron"),
 )
+_PREFIXED = ("dynamo_", "fp8_", "gradient_", "deepspeed_")
 _FP8_PRODUCTS = ("FPROP", "DGRAD", "WGRAD")
 
 
@@ -66,12 +67,17 @@ def _three_truths(value: object) -> list[str]:
 
 class Carried(NamedTuple):
     name: str
-    variable: str
     spell: Callable[[object], str]
     """Checks a value, and writes it as the library expects."""
-    default: str | None
+    default: str | None = None
     """None: the variable is left out."""
-    is_switch: bool
+    irregular_variable: str = ""
+    is_switch: bool = False
+
+    @property
+    def variable(self) -> str:
+        prefix = "ACCELERATE_" if self.name.startswith(_PREFIXED) else ""
+        return self.irregular_variable or prefix + self.name.upper()
 
     @property
     def option(self) -> LauncherOption:
@@ -79,111 +85,97 @@ class Carried(NamedTuple):
         return LauncherOption(f"--{self.name}", default, f"Set {self.variable}.")
 
 
-def _carried(
-    name: str,
-    spell: Callable[[object], str],
-    default: str | None = None,
-    variable: str | None = None,
-    is_switch: bool = False,
-) -> Carried:
-    if variable is None:
-        variable = name.upper()
-        if name.startswith(("dynamo_", "fp8_", "gradient_", "deepspeed_")):
-            variable = f"ACCELERATE_{variable}"
-    return Carried(name, variable, spell, default, is_switch)
-
-
 DYNAMO = (
-    _carried("dynamo_backend", _dynamo_backend, "no"),
-    _carried("dynamo_mode", values.filled, "default"),
-    _carried("dynamo_use_fullgraph", _truth, "false", is_switch=True),
-    _carried("dynamo_use_dynamic", _truth, is_switch=True),
-    _carried("dynamo_use_regional_compilation", _truth, "false", is_switch=True),
+    Carried("dynamo_backend", _dynamo_backend, "no"),
+    Carried("dynamo_mode", values.filled, "default"),
+    Carried("dynamo_use_fullgraph", _truth, "false", is_switch=True),
+    Carried("dynamo_use_dynamic", _truth, is_switch=True),
+    Carried("dynamo_use_regional_compilation", _truth, "false", is_switch=True),
 )
 _FP8 = (
-    _carried("fp8_backend", values.filled),
-    _carried("fp8_use_autocast_during_eval", _truth, "false", is_switch=True),
-    _carried("fp8_margin", _whole, "0"),
-    _carried("fp8_interval", _whole, "1"),
-    _carried("fp8_format", values.filled, "HYBRID"),
-    _carried("fp8_amax_history_len", _whole, "1024"),
-    _carried("fp8_amax_compute_algo", values.filled, "most_recent"),
-    _carried("fp8_enable_fsdp_float8_all_gather", _truth, "true"),
-    _carried("fp8_pad_inner_dim", _truth, "true"),
+    Carried("fp8_backend", values.filled),
+    Carried("fp8_use_autocast_during_eval", _truth, "false", is_switch=True),
+    Carried("fp8_margin", _whole, "0"),
+    Carried("fp8_interval", _whole, "1"),
+    Carried("fp8_format", values.filled, "HYBRID"),
+    Carried("fp8_amax_history_len", _whole, "1024"),
+    Carried("fp8_amax_compute_algo", values.filled, "most_recent"),
+    Carried("fp8_enable_fsdp_float8_all_gather", _truth, "true"),
+    Carried("fp8_pad_inner_dim", _truth, "true"),
 )
 FSDP = (
-    _carried("fsdp_version", values.one_of(("1", "2"), "version of FSDP"), "1"),
-    _carried("fsdp_sharding_strategy", values.filled, "FULL_SHARD"),
-    _carried("fsdp_reshard_after_forward", _lower, "true"),
-    _carried("fsdp_offload_params", _lower_truth, "false"),
-    _carried("fsdp_min_num_params", _whole, "100000000"),
-    _carried("fsdp_auto_wrap_policy", values.filled),
-    _carried("fsdp_transformer_layer_cls_to_wrap", _names, None, "FSDP_TRANSFORMER_CLS_TO_WRAP"),
-    _carried("fsdp_backward_prefetch", values.filled),
-    _carried("fsdp_state_dict_type", values.filled),
-    _carried("fsdp_forward_prefetch", _lower_truth, "false"),
-    _carried("fsdp_use_orig_params", _lower_truth, "true"),
-    _carried("fsdp_cpu_ram_efficient_loading", _lower_truth, "true"),
-    _carried("fsdp_sync_module_states", _lower_truth, "true"),
-    _carried("fsdp_activation_checkpointing", _lower_truth, "false"),
-    _carried("fsdp_activation_checkpointing_offload", _lower_truth, "false"),
-    _carried("fsdp_ignored_modules", values.text),
+    Carried("fsdp_version", values.one_of(("1", "2"), "version of FSDP"), "1"),
+    Carried("fsdp_sharding_strategy", values.filled, "FULL_SHARD"),
+    Carried("fsdp_reshard_after_forward", _lower, "true"),
+    Carried("fsdp_offload_params", _lower_truth, "false"),
+    Carried("fsdp_min_num_params", _whole, "100000000"),
+    Carried("fsdp_auto_wrap_policy", values.filled),
+    Carried("fsdp_transformer_layer_cls_to_wrap", _names, None, "FSDP_TRANSFORMER_CLS_TO_WRAP"),
+    Carried("fsdp_backward_prefetch", values.filled),
+    Carried("fsdp_state_dict_type", values.filled),
+    Carried("fsdp_forward_prefetch", _lower_truth, "false"),
+    Carried("fsdp_use_orig_params", _lower_truth, "true"),
+    Carried("fsdp_cpu_ram_efficient_loading", _lower_truth, "true"),
+    Carried("fsdp_sync_module_states", _lower_truth, "true"),
+    Carried("fsdp_activation_checkpointing", _lower_truth, "false"),
+    Carried("fsdp_activation_checkpointing_offload", _lower_truth, "false"),
+    Carried("fsdp_ignored_modules", values.text),
 )
 _DS = "ACCELERATE_DEEPSPEED_"
 DEEPSPEED = (
-    _carried("deepspeed_config_file", values.filled),
-    _carried("deepspeed_moe_layer_cls_names", _names),
-    _carried("gradient_accumulation_steps", _or_auto(_whole)),
-    _carried("gradient_clipping", _or_auto(_number)),
-    _carried("zero_stage", _whole, None, _DS + "ZERO_STAGE"),
-    _carried("offload_optimizer_device", _lower, None, _DS + "OFFLOAD_OPTIMIZER_DEVICE"),
-    _carried("offload_param_device", _lower, None, _DS + "OFFLOAD_PARAM_DEVICE"),
-    _carried("zero3_init_flag", _lower_truth, None, _DS + "ZERO3_INIT"),
-    _carried("zero3_save_16bit_model", _lower_truth, None, _DS + "ZERO3_SAVE_16BIT_MODEL"),
+    Carried("deepspeed_config_file", values.filled),
+    Carried("deepspeed_moe_layer_cls_names", _names),
+    Carried("gradient_accumulation_steps", _or_auto(_whole)),
+    Carried("gradient_clipping", _or_auto(_number)),
+    Carried("zero_stage", _whole, None, _DS + "ZERO_STAGE"),
+    Carried("offload_optimizer_device", _lower, None, _DS + "OFFLOAD_OPTIMIZER_DEVICE"),
+    Carried("offload_param_device", _lower, None, _DS + "OFFLOAD_PARAM_DEVICE"),
+    Carried("zero3_init_flag", _lower_truth, None, _DS + "ZERO3_INIT"),
+    Carried("zero3_save_16bit_model", _lower_truth, None, _DS + "ZERO3_SAVE_16BIT_MODEL"),
 )
 MEGATRON = (
-    _carried("megatron_lm_tp_degree", _whole, "1"),
-    _carried("megatron_lm_pp_degree", _whole, "1"),
-    _carried("megatron_lm_gradient_clipping", _number, "1.0"),
-    _carried("megatron_lm_use_custom_fsdp", _truth, "false"),
-    _carried("megatron_lm_no_load_optim", _truth, "false"),
-    _carried("megatron_lm_no_save_optim", _truth, "false"),
-    _carried("megatron_lm_eod_mask_loss", _truth, "false"),
-    _carried("megatron_lm_optimizer_cpu_offload", _truth, "false"),
-    _carried("megatron_lm_overlap_cpu_optimizer_d2h_h2d", _truth, "false"),
-    _carried("megatron_lm_use_precision_aware_optimizer", _truth, "false"),
-    _carried("megatron_lm_decoder_last_pipeline_num_layers", _whole),
-    _carried("megatron_lm_num_micro_batches", _whole),
-    _carried("megatron_lm_sequence_parallelism", _truth),
-    _carried("megatron_lm_use_distributed_optimizer", _truth),
-    _carried("megatron_lm_recompute_activations", _truth),
-    _carried("megatron_lm_recompute_granularity", values.filled),
-    _carried("megatron_lm_recompute_method", values.filled),
-    _carried("megatron_lm_recompute_num_layers", _whole),
-    _carried("megatron_lm_attention_backend", values.filled),
-    _carried("megatron_lm_attention_dropout", _number),
-    _carried("megatron_lm_attention_softmax_in_fp32", _truth),
-    _carried("megatron_lm_hidden_dropout", _number),
-    _carried("megatron_lm_context_parallel_size", _whole),
-    _carried("megatron_lm_expert_model_parallel_size", _whole),
-    _carried("megatron_lm_expert_tensor_parallel_size", _whole),
-    _carried("megatron_lm_calculate_per_token_loss", _truth),
-    _carried("megatron_lm_use_rotary_position_embeddings", _truth),
+    Carried("megatron_lm_tp_degree", _whole, "1"),
+    Carried("megatron_lm_pp_degree", _whole, "1"),
+    Carried("megatron_lm_gradient_clipping", _number, "1.0"),
+    Carried("megatron_lm_use_custom_fsdp", _truth, "false"),
+    Carried("megatron_lm_no_load_optim", _truth, "false"),
+    Carried("megatron_lm_no_save_optim", _truth, "false"),
+    Carried("megatron_lm_eod_mask_loss", _truth, "false"),
+    Carried("megatron_lm_optimizer_cpu_offload", _truth, "false"),
+    Carried("megatron_lm_overlap_cpu_optimizer_d2h_h2d", _truth, "false"),
+    Carried("megatron_lm_use_precision_aware_optimizer", _truth, "false"),
+    Carried("megatron_lm_decoder_last_pipeline_num_layers", _whole),
+    Carried("megatron_lm_num_micro_batches", _whole),
+    Carried("megatron_lm_sequence_parallelism", _truth),
+    Carried("megatron_lm_use_distributed_optimizer", _truth),
+    Carried("megatron_lm_recompute_activations", _truth),
+    Carried("megatron_lm_recompute_granularity", values.filled),
+    Carried("megatron_lm_recompute_method", values.filled),
+    Carried("megatron_lm_recompute_num_layers", _whole),
+    Carried("megatron_lm_attention_backend", values.filled),
+    Carried("megatron_lm_attention_dropout", _number),
+    Carried("megatron_lm_attention_softmax_in_fp32", _truth),
+    Carried("megatron_lm_hidden_dropout", _number),
+    Carried("megatron_lm_context_parallel_size", _whole),
+    Carried("megatron_lm_expert_model_parallel_size", _whole),
+    Carried("megatron_lm_expert_tensor_parallel_size", _whole),
+    Carried("megatron_lm_calculate_per_token_loss", _truth),
+    Carried("megatron_lm_use_rotary_position_embeddings", _truth),
 )
 _MESH = (
-    _carried("parallelism_config_dp_replicate_size", _whole, "1"),
-    _carried("parallelism_config_dp_shard_size", _whole, "1"),
-    _carried("parallelism_config_tp_size", _whole, "1"),
-    _carried("parallelism_config_cp_size", _whole, "1"),
-    _carried("parallelism_config_cp_backend", values.filled, "torch"),
-    _carried("parallelism_config_sp_size", _whole, "1"),
-    _carried("parallelism_config_sp_backend", values.filled, "deepspeed"),
+    Carried("parallelism_config_dp_replicate_size", _whole, "1"),
+    Carried("parallelism_config_dp_shard_size", _whole, "1"),
+    Carried("parallelism_config_tp_size", _whole, "1"),
+    Carried("parallelism_config_cp_size", _whole, "1"),
+    Carried("parallelism_config_cp_backend", values.filled, "torch"),
+    Carried("parallelism_config_sp_size", _whole, "1"),
+    Carried("parallelism_config_sp_backend", values.filled, "deepspeed"),
 )
-_CONTEXT = (_carried("parallelism_config_cp_comm_strategy", values.filled, "allgather"),)
+_CONTEXT = (Carried("parallelism_config_cp_comm_strategy", values.filled, "allgather"),)
 _SEQUENCE = (
-    _carried("parallelism_config_sp_seq_length", values.filled, "None"),
-    _carried("parallelism_config_sp_seq_length_is_variable", _truth, "true"),
-    _carried("parallelism_config_sp_attn_implementation", values.filled, "sdpa"),
+    Carried("parallelism_config_sp_seq_length", values.filled, "None"),
+    Carried("parallelism_config_sp_seq_length_is_variable", _truth, "true"),
+    Carried("parallelism_config_sp_attn_implementation", values.filled, "sdpa"),
 )
 
 _ALL = (*DYNAMO, *_FP8, *FSDP, *DEEPSPEED, *MEGATRON, *_MESH, *_CONTEXT, *_SEQUENCE)
