@@ -8,9 +8,9 @@ import posixpath
 import shutil
 import stat
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import platformdirs
 
@@ -18,8 +18,6 @@ from paceline.agent.system import digests
 from paceline.job import ignoring
 from paceline.job.errors import UsageError, quote
 from paceline.job.spec import Job
-
-T = TypeVar("T")
 
 MOST_FILES = 20_000
 FOLDER_MODE = stat.S_IFDIR | 0o755
@@ -44,7 +42,12 @@ class Entry(NamedTuple):
     def read(self) -> bytes:
         if self.link is not None:
             return os.fsencode(self.link)
-        return _reading(self, self.path.read_bytes)
+        return self.readable_path().read_bytes()
+
+    def readable_path(self) -> Path:
+        if not os.access(self.path, os.R_OK):
+            raise UsageError(f"you have no permission to read {self.path}.", remedy=f"{_REMEDY}.")
+        return self.path
 
 
 class Bundle(NamedTuple):
@@ -62,7 +65,7 @@ class Bundle(NamedTuple):
             target = folder / entry.name
             target.parent.mkdir(parents=True, exist_ok=True)
             if entry.link is None:
-                _reading(entry, shutil.copy2, entry.path, target)
+                shutil.copy2(entry.readable_path(), target)
             else:
                 target.symlink_to(entry.link)
         (folder / (self.workdir or "")).mkdir(exist_ok=True, parents=True)
@@ -242,12 +245,6 @@ def our_files() -> list[Entry]:
     paths = [_PACKAGE / "__init__.py", _PACKAGE / "_version.py"]
     paths += sorted(path for part in ("agent", "train") for path in (_PACKAGE / part).rglob("*.py"))
     return [Entry(path.relative_to(_PACKAGE.parent).as_posix(), path, 0) for path in paths]
-
-
-def _reading(entry: Entry, action: Callable[..., T], *arguments: object) -> T:
-    if not os.access(entry.path, os.R_OK):
-        raise UsageError(f"you have no permission to read {entry.path}.", remedy=f"{_REMEDY}.")
-    return action(*arguments)
 
 
 def _too_large(entries: list[Entry], limit: int, how: str, where: str) -> UsageError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from pathlib import Path
@@ -25,16 +26,9 @@ def files() -> list[Path]:
     """The user's config, then the nearest project file; a later one wins."""
     folder = Path.cwd()
     candidates = (parent / FILE_NAME for parent in (folder, *folder.parents))
-    project = next(filter(_exists, candidates), None)
+    project = next(filter(os.path.isfile, candidates), None)
     user = platformdirs.user_config_path("paceline") / FILE_NAME
-    return [path for path in (user, project) if path and _exists(path)]
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:
-        return False
+    return [path for path in (user, project) if path and os.path.isfile(path)]
 
 
 def read(path: Path) -> dict[str, Settings]:

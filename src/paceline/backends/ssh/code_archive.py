@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import io
 import threading
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from paceline.agent.system import digests
@@ -49,7 +48,8 @@ class CodeArchive:
 
     def install(self, session: Session, run: str) -> str:
         """Send what the host lacks. Return the path of the agent's entry point."""
-        agent = f"{run.rpartition('/')[0]}/{installing.CACHE}/agent-{_digest_of(self._agent)}"
+        version = digests.of_value(sorted(self._agent.items()))
+        agent = f"{run.rpartition('/')[0]}/{installing.CACHE}/agent-{version}"
         has_the_agent, has_the_code = session.call(installing.begin, run, agent)
         if not has_the_agent:
             session.call(installing.unpack_into, agent, self._packed(self._agent))
@@ -82,7 +82,3 @@ class CodeArchive:
                 member.external_attr = self._archive.getinfo(name).external_attr
                 packed.writestr(member, self._archive.read(name), zipfile.ZIP_DEFLATED, 1)
         return buffer.getvalue()
-
-
-def _digest_of(files: Mapping[str, str]) -> str:
-    return hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]
