@@ -63,8 +63,8 @@ def check_settings(layers: Iterable[Settings], secrets: Mapping[str, str]) -> No
 
 
 def _is_safe(option: str, setting: Setting, secret: str) -> bool:
-    if setting.is_stored or Mark.MAY_HOLD_SECRETS not in OPTIONS[option].marks:
-        return setting.is_stored
+    if Mark.MAY_HOLD_SECRETS not in OPTIONS[option].marks:
+        return False
     try:
         read = OPTIONS[option].kind.read(setting.value)
     except ValueError:

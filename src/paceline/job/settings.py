@@ -20,8 +20,6 @@ ALIASES |= {"options": "option", "mounts": "mount"}
 class Setting(NamedTuple):
     value: object
     where: str
-    is_stored: bool = False
-    """It comes from a run's record, and not from the user."""
 
     def read(self, reader: Callable[[object], T]) -> T:
         with given_at(self.where):
