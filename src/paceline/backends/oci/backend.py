@@ -127,7 +127,7 @@ class Oci(Cloud):
                 client.jobs.list_jobs, compartment, display_name=self.handle["name"]
             )
             jobs = jobs or [job.id for page in listing for job in page]
-        self._cancel([] if self.folder.over.exists() else self.handle.get("runs", []))
+        self.cancel()
         for job in jobs:
             self._delete(job)
 

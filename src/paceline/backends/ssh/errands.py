@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -39,19 +40,14 @@ def find_a_result(
     if not addresses:
         return ""
     place, found = site.parse(handle["site"]), {}
-    visits = [visit for visit in meeting.visits_to(place) if addresses[visit.node]]
 
     def look(visit: meeting.Visit) -> None:
         visit.log_in([])
         if path := visit.session.call(results.one_of, run_folder(place, visit, run_id), submitted):
             found[visit.node] = f"{visit.session.name}:{path}"
 
-    try:
+    with _visiting(place, addresses) as visits:
         meeting.on_each(visits, look)
-    finally:
-        meeting.close(visits)
-    if not all(visit.is_good for visit in visits):
-        raise meeting.failure(visits)
     return found[min(found)] if found else ""
 
 
@@ -60,17 +56,24 @@ def remove(handle: Mapping[str, Any], run_id: str, addresses: Sequence[str]) -> 
     if not addresses:
         return
     place = site.parse(handle["site"])
-    visits = [visit for visit in meeting.visits_to(place) if addresses[visit.node]]
 
     def kill(visit: meeting.Visit) -> None:
         visit.log_in([])
         visit.session.call(agents.kill, run_folder(place, visit, run_id), visit.node)
 
-    try:
+    with _visiting(place, addresses) as visits:
         meeting.on_each(visits, kill)  # on all, before a folder goes that they may share
         meeting.on_each(
             visits, lambda x: x.session.call(installing.remove, run_folder(place, x, run_id))
         )
+
+
+@contextlib.contextmanager
+def _visiting(place: site.SshSettings, addresses: Sequence[str]) -> Iterator[list[meeting.Visit]]:
+    """The hosts that the run has used. None of them may fail."""
+    visits = [visit for visit in meeting.visits_to(place) if addresses[visit.node]]
+    try:
+        yield visits
     finally:
         meeting.close(visits)
     if not all(visit.is_good for visit in visits):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -169,13 +170,7 @@ def conduct(
 
     `seed`: a flag of the script, which gets the round's number.
     """
-    warned: set[str] = set()
-
-    def warn(text: str) -> None:
-        if text not in warned:
-            warned.add(text)
-            tell(Remark("warning", text))
-
+    warn = functools.cache(lambda text: tell(Remark("warning", text)))  # each only once
     variants, seen = comparison.variants, set[str]()
     for round in comparison.rounds(repeats):
         alive = [at for at, variant in enumerate(variants) if variant.failure is None]
