@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 
 from paceline.agent.formats.agent_config import TOKEN_VARIABLE
 from paceline.agent.frameworks import catalogue
-from paceline.job.errors import UsageError, quote
 from paceline.job.detection import Choice
+from paceline.job.errors import UsageError, quote
 from paceline.job.spec import Job
 
 _TOOL_MARKERS = ("pipx_metadata.json", "uv-receipt.toml")

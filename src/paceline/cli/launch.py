@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
 from paceline import backends
 from paceline.agent.formats.commands import PASSED_ON, Command
@@ -15,15 +16,13 @@ from paceline.cli.console import Console, print_json, terminal_columns
 from paceline.cli.follow import Labeller, by_rank, show
 from paceline.job.errors import UsageError
 from paceline.job.load import load
-from paceline.job.settings import origins
+from paceline.job.settings import Settings, origins
+from paceline.job.spec import Job
 from paceline.runs import store
 from paceline.runs.history import History
 from paceline.runs.narration import Remark, plain
 from paceline.runs.run import Run
 from paceline.runs.submit import submit
-from pathlib import Path
-from paceline.job.settings import Settings
-from paceline.job.spec import Job
 
 _READERS_TIME = 1.0
 

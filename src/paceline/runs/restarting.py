@@ -12,11 +12,11 @@ from paceline.agent.formats.agent_config import without_secrets
 from paceline.agent.formats.events import Failure
 from paceline.agent.formats.revision import Revision
 from paceline.agent.system import revisions
+from paceline.backends.base import JobLoader
 from paceline.backends.platform_log import locked
 from paceline.runs.history import History
 from paceline.runs.narration import Narrator, Remark
 from paceline.runs.run import Run
-from paceline.backends.base import JobLoader
 
 _PATIENCE = 60.0
 """For the new attempt, besides --grace."""

@@ -17,9 +17,9 @@ from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError
 from paceline.job.files import write_json
 from paceline.job.secrets import mask_for, record_of
+from paceline.job.spec import Job
 from paceline.runs import store, unsent
 from paceline.runs.run import FORMAT, Run
-from paceline.job.spec import Job
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 

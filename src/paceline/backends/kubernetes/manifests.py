@@ -19,8 +19,8 @@ from paceline.backends.known_settings import SETTINGS
 from paceline.backends.kubernetes import gangs, host_network, kueue, patches
 from paceline.backends.kubernetes.kinds import KINDS, RUN_LABEL, JobKind, Manifest, Shape
 from paceline.job import detection
-from paceline.job.errors import UsageError, quote, suggest
 from paceline.job.bundle import Bundle
+from paceline.job.errors import UsageError, quote, suggest
 from paceline.job.spec import Job
 
 WORK = "/paceline/work"

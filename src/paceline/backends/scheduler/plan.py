@@ -13,8 +13,8 @@ from paceline.backends.base import Plan, PlanContext
 from paceline.backends.run_folder import RunFolder
 from paceline.backends.scheduler import faults
 from paceline.backends.scheduler.interface import Scheduler, Submission
-from paceline.job.errors import UsageError
 from paceline.job.bundle import Bundle
+from paceline.job.errors import UsageError
 from paceline.job.spec import Job
 
 _RESOURCES = ("gpus", "cpus", "memory", "image", "mount")

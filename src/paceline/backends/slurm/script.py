@@ -27,10 +27,9 @@ from paceline.backends.known_settings import SETTINGS
 from paceline.backends.run_folder import RunFolder
 from paceline.backends.slurm.submission import OWNER
 from paceline.job import values
-from paceline.job.errors import UsageError, quote
 from paceline.job.bundle import Bundle
+from paceline.job.errors import UsageError, quote
 from paceline.job.spec import Job
-
 
 _RUNTIMES = ("pyxis", "apptainer", "singularity")
 _OURS = ["nodes", "ntasks", "ntasks-per-node", "job-name", "output", "error", "open-mode", "chdir"]

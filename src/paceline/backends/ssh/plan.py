@@ -20,9 +20,9 @@ from paceline.backends.run_folder import RunFolder
 from paceline.backends.ssh import forwarding, meeting, session, site
 from paceline.backends.ssh.on_host import installing, machine
 from paceline.job import detection, values
+from paceline.job.bundle import Bundle
 from paceline.job.errors import UsageError
 from paceline.job.hosts import Host
-from paceline.job.bundle import Bundle
 from paceline.job.spec import Job
 
 _FIRST_PORT, _PORTS = 10_000, 9_900  # below those that a node picks for its framework
