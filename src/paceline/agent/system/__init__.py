@@ -1,1 +1,25 @@
-"""The operating system: the event loop, processes, sockets and devices."""
+"""The operating system: the event loop, processes, sockets and devices.
+
+Much of that is read from the kernel's files. One that cannot be read counts as empty.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+
+def read(path: str) -> str:
+    with contextlib.suppress(OSError), open(path, errors="replace") as file:
+        return file.read().strip()
+    return ""
+
+
+def fields(path: str) -> Iterator[tuple[str, str]]:
+    """Of a file whose lines are `name: value` or `name value`."""
+    with contextlib.suppress(OSError), open(path, errors="replace") as file:
+        for line in file:
+            name, _, value = line.partition(":" if ":" in line else " ")
+            yield name.strip(), value.strip()
+
+
+def field(path: str, name: str) -> str:
+    return next((value for key, value in fields(path) if key == name), "")

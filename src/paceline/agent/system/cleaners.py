@@ -5,30 +5,27 @@ They are spared our signals, since they end by themselves as soon as that is don
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 
-from . import processes
+from . import processes, read
 
 _PATIENCE = 5.0
 
 
-def _command_line(pid: int) -> list[bytes]:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
-        return file.read().split(b"\0")
-    return [b""]
+def _command_line(pid: int) -> list[str]:
+    return read(f"/proc/{pid}/cmdline").split("\0")
 
 
 def is_torchs(pid: int) -> bool:
     """It waits 2 s before it cleans up. Its files' names are unique, so no restart need wait."""
-    return _command_line(pid)[0].endswith(b"torch_shm_manager")
+    return _command_line(pid)[0].endswith("torch_shm_manager")
 
 
 def is_cleaner(pid: int) -> bool:
     """torch's, or the resource tracker of multiprocessing and its forks."""
     words = _command_line(pid)
-    return is_torchs(pid) or any(b".resource_tracker import main" in word for word in words)
+    return is_torchs(pid) or any(".resource_tracker import main" in word for word in words)
 
 
 def signal_group(leader: int, number: int) -> None:

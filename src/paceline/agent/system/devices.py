@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import itertools
 import os
@@ -10,6 +9,8 @@ import re
 import shutil
 from collections.abc import Mapping
 from typing import NamedTuple
+
+from . import field, read
 
 _CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 _HABANA = "HABANA_VISIBLE_MODULES"
@@ -74,9 +75,9 @@ def describe(found: Devices) -> str:
     """The kind of hardware: the accelerators, or else the cores."""
     if found.ids:
         cards = sorted(glob.glob("/proc/driver/nvidia/gpus/*/information"))
-        model = _field(cards[0], "Model") if cards else ""
+        model = _model(cards[0], "Model") if cards else ""
         return f"{len(found.ids)} x {model or found.maker}"
-    model = _field("/proc/cpuinfo", "model name") or os.uname().machine
+    model = _model("/proc/cpuinfo", "model name") or os.uname().machine
     return f"1 core of {model}" if cores() == 1 else f"{cores()} cores of {model}"
 
 
@@ -85,12 +86,8 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _field(path: str, name: str) -> str:
-    with contextlib.suppress(OSError), open(path, errors="replace") as file:
-        for key, _, value in (line.partition(":") for line in file):
-            if key.strip() == name:
-                return " ".join(value.split())
-    return ""
+def _model(path: str, name: str) -> str:
+    return " ".join(field(path, name).split())
 
 
 def _indices(count: int) -> list[str]:
@@ -180,20 +177,12 @@ def _amd_count(root: str) -> int:
     """A container sees all the host's cards in /sys, and only its own in /dev."""
     count = 0
     for node in glob.glob(f"{root}/sys/class/kfd/kfd/topology/nodes/*"):
-        if _read(f"{node}/gpu_id") not in ("", "0"):  # the CPUs are nodes too, with id 0
-            minor = re.search(r"drm_render_minor (\d+)", _read(f"{node}/properties"))
+        if read(f"{node}/gpu_id") not in ("", "0"):  # the CPUs are nodes too, with id 0
+            minor = re.search(r"drm_render_minor (\d+)", read(f"{node}/properties"))
             count += minor is not None and _can_open(f"{root}/dev/dri/renderD{minor[1]}")
     return count
 
 
 def _gaudi_count(root: str) -> int:
     vendors = glob.glob(f"{root}/sys/class/accel/accel[0-9]*/device/vendor")
-    return sum(_read(path) == "0x1da3" for path in vendors)
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path) as file:
-            return file.read().strip()
-    except OSError:
-        return ""
+    return sum(read(path) == "0x1da3" for path in vendors)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from ..formats import codec
 from ..formats.claim import Claim, parse
-from . import digests
+from . import digests, read
 
 TOUCH_EVERY = 1.0
 _PATIENCE_WITH_NO_LOCK = 4 * TOUCH_EVERY
@@ -33,9 +33,7 @@ class Holder(NamedTuple):
 
 def machine_id() -> str:
     """Another after each boot, and the same in all containers."""
-    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read().strip()
-    return os.uname().nodename
+    return read("/proc/sys/kernel/random/boot_id") or os.uname().nodename
 
 
 class FolderClaims:

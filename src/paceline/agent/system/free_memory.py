@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from . import field, read
 
 
 class _Files(NamedTuple):
@@ -25,12 +26,12 @@ _VERSION_2 = _Files("", "memory.max", "memory.current", "inactive_file")
 
 def available(root: str = "/") -> int:
     """In bytes."""
-    machine = _table(os.path.join(root, "proc/meminfo")).get("MemAvailable:", 0) * 1024
-    return min([machine, *_room_in_control_groups(root)])
+    machine = field(os.path.join(root, "proc/meminfo"), "MemAvailable").removesuffix("kB")
+    return min([int(machine or 0) * 1024, *_room_in_control_groups(root)])
 
 
 def _room_in_control_groups(root: str) -> Iterator[int]:
-    for line in _read(os.path.join(root, "proc/self/cgroup")).splitlines():
+    for line in read(os.path.join(root, "proc/self/cgroup")).splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
@@ -38,17 +39,7 @@ def _room_in_control_groups(root: str) -> Iterator[int]:
         names = [name for name in group.split("/") if name]
         for depth in range(len(names) + 1):  # the limit of any group above ours holds too
             folder = os.path.join(root, "sys/fs/cgroup", files.folder, *names[:depth])
-            limit, usage = _read(f"{folder}/{files.limit}"), _read(f"{folder}/{files.usage}")
+            limit, usage = read(f"{folder}/{files.limit}"), read(f"{folder}/{files.usage}")
             if limit.isdigit() and usage.isdigit():
-                cache = _table(f"{folder}/memory.stat").get(files.cache_key, 0)
+                cache = int(field(f"{folder}/memory.stat", files.cache_key) or 0)
                 yield int(limit) - int(usage) + cache
-
-
-def _read(path: str) -> str:
-    with contextlib.suppress(OSError), open(path) as file:
-        return file.read().strip()
-    return ""
-
-
-def _table(path: str) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, _read(path).splitlines())}

@@ -1,40 +1,31 @@
 """The kernel's count of out-of-memory kills: the only evidence that a SIGKILL was one."""
 
-from __future__ import annotations
-
-import contextlib
 import os
 
-
-def _count(path: str) -> int | None:
-    with contextlib.suppress(OSError), open(path) as file:
-        for line in file:
-            name, _, value = line.partition(" ")
-            if name == "oom_kill":
-                return int(value)
-    return None
+from . import field, read
 
 
 class OomCounter:
     def __init__(self, root: str = "/") -> None:
         groups = os.path.join(root, "sys/fs/cgroup")
         paths = []
-        with contextlib.suppress(OSError), open(os.path.join(root, "proc/self/cgroup")) as file:
-            for line in file:
-                _, controllers, group = line.strip().split(":", 2)
-                if "memory" in controllers.split(","):
-                    paths.append(f"{groups}/memory{group}/memory.oom_control")
-                    paths.append(f"{groups}/memory/memory.oom_control")  # as a container sees it
-                elif not controllers:
-                    paths.append(f"{groups}{group}/memory.events")
+        for line in read(os.path.join(root, "proc/self/cgroup")).splitlines():
+            _, controllers, group = line.split(":", 2)
+            if "memory" in controllers.split(","):
+                paths.append(f"{groups}/memory{group}/memory.oom_control")
+                paths.append(f"{groups}/memory/memory.oom_control")  # as a container sees it
+            elif not controllers:
+                paths.append(f"{groups}{group}/memory.events")
         paths.append(os.path.join(root, "proc/vmstat"))
-        self._path = next((path for path in paths if _count(path) is not None), "")
-        self._known = 0
+        self._path = next((path for path in paths if field(path, "oom_kill")), "")
         self.reset()
 
     def reset(self) -> None:
-        self._known = _count(self._path) or 0
+        self._known = self._count()
 
     def rose(self) -> bool:
         """Whether the kernel has killed for memory since `reset`."""
-        return (_count(self._path) or 0) > self._known
+        return self._count() > self._known
+
+    def _count(self) -> int:
+        return int(field(self._path, "oom_kill") or 0)

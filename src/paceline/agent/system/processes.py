@@ -11,13 +11,15 @@ import time
 from collections.abc import Container, Mapping, Sequence
 from typing import Callable, NamedTuple
 
-from . import spawning
+from . import field, fields, read, spawning
 from .loop import Callback, EventLoop
 
 LINUX = sys.platform == "linux"
 _PR_SET_CHILD_SUBREAPER = 36
 _CPUCLOCK_SCHED = 2
+_FLAGS, _PAGES, _STATUS = 6, 21, 49  # in /proc/PID/stat, counted from its state
 _EXITING = 4  # PF_EXITING
+_SIGNAL = 0x7F
 
 
 def adopt_orphans() -> bool:
@@ -52,17 +54,9 @@ def descendants(pid: int, spare: Container[int] = ()) -> list[int]:
     return found
 
 
-def _status_fields(pid: int) -> dict[str, str]:
-    try:
-        with open(f"/proc/{pid}/status", errors="replace") as file:
-            return {name: value.strip() for name, _, value in (x.partition(":") for x in file)}
-    except OSError:
-        return {}
-
-
-def status(pid: int, field: str) -> str:
+def status(pid: int, name: str) -> str:
     """One field of `/proc/PID/status`; empty if there is none."""
-    return _status_fields(pid).get(field, "")
+    return field(f"/proc/{pid}/status", name)
 
 
 class MemoryUse(NamedTuple):
@@ -73,10 +67,10 @@ class MemoryUse(NamedTuple):
 
 
 def memory(pid: int) -> MemoryUse | None:
-    fields = _status_fields(pid)
-    if "VmRSS" not in fields:
+    found = dict(fields(f"/proc/{pid}/status"))
+    if "VmRSS" not in found:
         return None
-    sizes = (fields["VmRSS"], fields.get("VmHWM", fields["VmRSS"]))
+    sizes = (found["VmRSS"], found.get("VmHWM", found["VmRSS"]))
     return MemoryUse(*(int(size.split()[0]) >> 10 for size in sizes))
 
 
@@ -90,27 +84,33 @@ class Thread(NamedTuple):
     """How often it has touched a new page of memory."""
 
 
-def _thread_stat(pid: int, thread: int | str) -> list[bytes]:
+def _thread_stat(pid: int, thread: int | str) -> list[str]:
     """The fields from its state on; none if it is gone."""
-    try:
-        with open(f"/proc/{pid}/task/{thread}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].split()
-    except OSError:
-        return []
+    return read(f"/proc/{pid}/task/{thread}/stat").rpartition(")")[2].split()
 
 
 def main_thread(pid: int) -> Thread | None:
-    fields = _thread_stat(pid, pid)
-    if not fields:
+    found = _thread_stat(pid, pid)
+    if not found:
         return None
-    ticks = int(fields[11]) + int(fields[12])
-    return Thread(fields[0] == b"S", ticks, status(pid, "voluntary_ctxt_switches"), int(fields[7]))
+    ticks = int(found[11]) + int(found[12])
+    return Thread(found[0] == "S", ticks, status(pid, "voluntary_ctxt_switches"), int(found[7]))
 
 
 def has_ended(pid: int) -> bool:
     """Also while the kernel is still freeing its memory."""
-    fields = _thread_stat(pid, pid)
-    return not fields or bool(int(fields[6]) & _EXITING)
+    found = _thread_stat(pid, pid)
+    return not found or bool(int(found[_FLAGS]) & _EXITING)
+
+
+def size_and_fatal_signal(pid: int) -> tuple[int, int]:
+    """Its resident bytes, and the signal that it is dying of. Each is 0 if there is none."""
+    found = _thread_stat(pid, pid)
+    if len(found) <= _STATUS:
+        return 0, 0
+    is_exiting = int(found[_FLAGS]) & _EXITING  # a stopped process has a status too
+    size = int(found[_PAGES]) * os.sysconf("SC_PAGE_SIZE")
+    return size, is_exiting and int(found[_STATUS]) & _SIGNAL
 
 
 def all_asleep(pid: int) -> bool:
@@ -119,7 +119,7 @@ def all_asleep(pid: int) -> bool:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
         return False
-    return all(_thread_stat(pid, thread)[:1] == [b"S"] for thread in threads)
+    return all(_thread_stat(pid, thread)[:1] == ["S"] for thread in threads)
 
 
 def cpu_seconds(pid: int) -> float:
@@ -153,14 +153,8 @@ def files_being_written(pid: int) -> list[OpenFile]:
     return found
 
 
-def _fact(path: str, name: str) -> str:
-    with contextlib.suppress(OSError), open(path) as facts:
-        return next((line.split()[1] for line in facts if line.startswith(f"{name}:")), "0")
-    return "0"
-
-
 def appends(file: OpenFile) -> bool:
-    return bool(int(_fact(f"/proc/{file.pid}/fdinfo/{file.fd}", "flags"), 8) & os.O_APPEND)
+    return bool(int(field(f"/proc/{file.pid}/fdinfo/{file.fd}", "flags") or "0", 8) & os.O_APPEND)
 
 
 def bytes_moved(pid: int) -> dict[int, int]:
@@ -168,13 +162,13 @@ def bytes_moved(pid: int) -> dict[int, int]:
 
     The kernel does not count what is sent to a socket, and counts a monitor's reading of /proc.
     """
-    found = {0: int(_fact(f"/proc/{pid}/io", "wchar"))}
+    found = {0: int(field(f"/proc/{pid}/io", "wchar") or 0)}
     with contextlib.suppress(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(OSError):
                 file = os.stat(f"/proc/{pid}/fd/{fd}")
                 if stat.S_ISREG(file.st_mode) and file.st_size:
-                    found[file.st_ino] = int(_fact(f"/proc/{pid}/fdinfo/{fd}", "pos"))
+                    found[file.st_ino] = int(field(f"/proc/{pid}/fdinfo/{fd}", "pos") or 0)
     return found
 
 
@@ -191,8 +185,8 @@ def catches(pid: int, number: int) -> bool:
 
 def is_handling(pid: int, number: int) -> bool:
     """The signal is still to arrive, or its handler runs in the main thread."""
-    fields = _status_fields(pid)
-    return any(int(fields.get(x, "0"), 16) >> (number - 1) & 1 for x in ("ShdPnd", "SigBlk"))
+    found = dict(fields(f"/proc/{pid}/status"))
+    return any(int(found.get(x, "0"), 16) >> (number - 1) & 1 for x in ("ShdPnd", "SigBlk"))
 
 
 def send(pid: int, number: int) -> None:

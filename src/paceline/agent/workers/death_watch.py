@@ -6,19 +6,16 @@ to end, and can do so meanwhile.
 
 from __future__ import annotations
 
-import contextlib
-import mmap
 from collections.abc import Sequence
 from typing import Callable
 
+from ..system import processes
 from ..system.loop import EventLoop
 from .worker import Worker
 
 _LARGE = 1 << 30
 """In bytes. A smaller worker is gone before a look would show it."""
 _OFTEN, _SELDOM = 0.05, 1.0
-_FLAGS, _PAGES, _STATUS = 6, 21, 49  # in /proc/PID/stat, counted from its state
-_EXITING, _SIGNAL = 4, 0x7F
 
 
 class DeathWatch:
@@ -33,21 +30,9 @@ class DeathWatch:
         self._timer.cancel()
 
     def _look(self) -> None:
-        found = {worker: _read(worker.pid) for worker in self._workers if worker.alive}
+        found = {x: processes.size_and_fatal_signal(x.pid) for x in self._workers if x.alive}
         is_large = any(size >= _LARGE for size, _ in found.values())
         self._timer = self._loop.after(_OFTEN if is_large else _SELDOM, self._look)
         for worker, (_, number) in found.items():
             if number:
                 self._on_death(worker, -number)
-
-
-def _read(pid: int) -> tuple[int, int]:
-    """Its resident bytes, and the signal that it is dying of. Each is 0 if there is none."""
-    with (
-        contextlib.suppress(OSError, IndexError),
-        open(f"/proc/{pid}/task/{pid}/stat", "rb") as file,
-    ):
-        fields = file.read().rpartition(b")")[2].split()
-        is_exiting = int(fields[_FLAGS]) & _EXITING  # a stopped process has a status too
-        return int(fields[_PAGES]) * mmap.PAGESIZE, is_exiting and int(fields[_STATUS]) & _SIGNAL
-    return 0, 0
