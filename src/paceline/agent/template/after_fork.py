@@ -32,15 +32,9 @@ def take_descriptors(fds: Sequence[int]) -> None:
 
 
 def reseed(generators: Iterable[Random]) -> None:
-    """`random`'s own generator sees to this by itself."""
+    """Those of `random`, numpy and torch get their seeds from the runner, as in a cold worker."""
     for generator in generators:
         generator.seed()
-    numpy: Any = sys.modules.get("numpy.random.mtrand")
-    if numpy:
-        numpy._rand.seed(memoryview(os.urandom(32)).cast("I").tolist())
-    torch: Any = sys.modules.get("torch")
-    if hasattr(torch, "default_generator"):
-        torch.default_generator.seed()
     for multiprocessing in filter(None, map(sys.modules.get, MULTIPROCESSING)):
         multiprocessing.current_process().authkey = os.urandom(32)
     vars(threading.main_thread())["_native_id"] = threading.get_native_id()
