@@ -162,7 +162,7 @@ class Node:
         """End the whole job."""
         self._stopping = StopJob(reason, at_once)
         self._tell(self._stopping)
-        if not (self.link.connected or self.link.leads):
+        if not (self.link.client.connected or self.link.leads):
             mode = StopMode.KILL if at_once else StopMode.SHORT_GRACE
             self._end(Left("stopped", TERMINATED, reason), mode)
 
@@ -173,7 +173,7 @@ class Node:
         if self._group:
             self._group.has_a_deadline = True
         self._tell(protocol.Leave(preempted))
-        if not self.link.connected:
+        if not self.link.client.connected:
             self._end(self._leaving)
 
     def abandon(self, reason: str, whole_job: bool) -> None:
@@ -195,7 +195,7 @@ class Node:
 
     def alone_for(self) -> float:
         """Since a coordinator that it once had was last heard."""
-        return self.link.silence() if self._coordinator and not self.link.connected else 0.0
+        return self.link.client.silence() if self._coordinator and not self.link.client.connected else 0.0
 
     def hello(self) -> protocol.Hello:
         config = self._context.config
@@ -430,7 +430,7 @@ class Node:
 
     def _tell(self, news: protocol.NodeNews) -> None:
         # Masked here, since other nodes log it and may not know our secrets.
-        self.link.send(protocol.InRound(self._round, _masked(news, self._context.log.mask)))
+        self.link.client.send(protocol.InRound(self._round, _masked(news, self._context.log.mask)))
 
     def _start(self, start: protocol.Start) -> None:
         membership = start.membership
@@ -453,7 +453,7 @@ class Node:
         self._last_work = AttemptProgress()
         if self._ring:
             self._ring.begin(start.round, membership)
-        own = self.link.own_address
+        own = self.link.client.own_address
         interface = network.interface_of(membership.address if network.is_loopback(own) else own)
         if self._service:
             self._service.close()
@@ -516,7 +516,7 @@ class Node:
         else:
             self.link.close()
             if self._is_abandoned:  # the others must not wait while it writes its snapshots
-                self.link.hang_up()
+                self.link.client.close()
             self._context.loop.stop()
 
 

@@ -94,19 +94,20 @@ class Attempt:
         self.unfit_nodes.setdefault(member.id, report)
         self.settle(report)
 
-    def memberships(self, members: list[Member], restarts: int) -> Iterator[Membership]:
+    def memberships(self, restarts: int) -> Iterator[Membership]:
+        members = self.members
         # A node that reached us over loopback must still use an address that the others can reach.
         public = next((member.via for member in members if member.remote), members[0].via)
-        seed = max((member.first_seed for member in members), key=lambda x: x.has_state)
-        digest = digests.of_value([member.id for member in members])
+        seed = max((member.offer.first_seed for member in members), key=lambda x: x.has_state)
+        digest = digests.of_value(self.nodes)
         for node_rank, member in enumerate(members):
             address = member.via if member.remote else public
             after = members[(node_rank + 1) % len(members)]
-            next_node = Address(after.address if after.remote else address, after.shards_port)
+            next_node = Address(after.address if after.remote else address, after.offer.shards_port)
             peers = []
-            if member.ports:
+            if member.offer.ports:
                 peers = [
-                    Peer(m.address if m.remote else address, m.procs, m.ports) for m in members
+                    Peer(m.address if m.remote else address, m.procs, m.offer.ports) for m in members
                 ]
             yield Membership(
                 attempt=self.number,
@@ -116,9 +117,9 @@ class Attempt:
                 first_rank=self.ranks[member.id].start,
                 world_size=self.world_size,
                 address=address,
-                port=members[0].port,
+                port=members[0].offer.port,
                 peers=peers,
-                files_port=members[0].files_port,
+                files_port=members[0].offer.files_port,
                 first_seed=seed.value,
                 next_node=None if after is member else next_node,
                 members=digest,

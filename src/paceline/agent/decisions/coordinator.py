@@ -339,7 +339,7 @@ class Coordinator:
             )
         )
         self._have_all_remember(is_decided=False)
-        for member, membership in zip(members, attempt.memberships(members, self._ledger.restarts)):
+        for member, membership in zip(members, attempt.memberships(self._ledger.restarts)):
             self.outbox.send(member.id, protocol.Start(attempt.round, membership))
 
     def _have_all_remember(self, is_decided: bool) -> None:

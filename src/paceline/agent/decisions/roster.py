@@ -6,7 +6,7 @@ import ipaddress
 from collections.abc import Iterator, Sequence
 
 from ..formats.electors import Address, Elector
-from ..formats.protocol import Dropped, FirstSeed, Ready
+from ..formats.protocol import Dropped, Ready
 from .blame import name_ranks
 from .quorum import MOST_ELECTORS
 
@@ -27,11 +27,7 @@ class Member:
         self.remote = not ipaddress.ip_address(via).is_loopback
         self.address = via
         """Its own, as the coordinator sees it."""
-        self.port = 0
-        self.ports: list[int] = []
-        """For its framework."""
-        self.files_port = self.shards_port = 0
-        self.first_seed = FirstSeed()
+        self.offer = Ready(0, [])
         self.own_port = 0
         """Where it would coordinate."""
         self.machine = name
@@ -47,6 +43,7 @@ class Roster:
         """Those that are warm and have no workers."""
         self.voters: set[str] = set()
         """Those that have told us what they know of the electors."""
+        self.present = 0
         self.out = 0
         """How many have been dropped."""
         self._fit: dict[str, Member] = {}
@@ -54,7 +51,6 @@ class Roster:
         self._newcomers: list[Member] = []
         self._public = ""
         """Our own address, as other machines reach it."""
-        self._staying = 0
         self._first: Member | None = None
         self._by_rank: dict[int, Member] = {}
         self._gone: list[str] = []
@@ -64,7 +60,7 @@ class Roster:
 
     def add(self, member: Member) -> None:
         self.members[member.id] = member
-        self._staying += 1
+        self.present += 1
         self._newcomers.append(member)
         if member.remote:
             self._public = self._public or member.via
@@ -76,8 +72,7 @@ class Roster:
             self._gone.remove(member.name)
 
     def offer(self, member: Member, ready: Ready) -> None:
-        member.port, member.ports, member.files_port = ready.port, ready.ports, ready.files_port
-        member.first_seed, member.shards_port = ready.first_seed, ready.shards_port
+        member.offer = ready
         if not member.leaving:
             self.ready.add(member.id)
             self._fit[member.id] = member
@@ -86,7 +81,7 @@ class Roster:
         """It takes part in no further attempt."""
         if not member.leaving:
             member.leaving = True
-            self._staying -= 1
+            self.present -= 1
             self.ready.discard(member.id)
             self._fit.pop(member.id, None)
             self._gone = [*self._gone[-4:], member.name]
@@ -102,10 +97,6 @@ class Roster:
         del self.members[member.id]
         if member.node_rank is not None:
             del self._by_rank[member.node_rank]
-
-    @property
-    def present(self) -> int:
-        return self._staying
 
     @property
     def fit(self) -> int:

@@ -22,7 +22,7 @@ from ..formats.agent_config import BOOT
 from ..formats.protocol import NodeBroken, RunShell
 from ..formats.records import FOLDED
 from ..logs.output import Stream
-from ..system import processes
+from ..system import processes, spawning
 from ..system.connection import Connection
 from ..system.loop import Timer
 from ..system.network import is_loopback
@@ -173,13 +173,12 @@ class _Mpi(Service):
         self._output = Stream(context.loop, context.log, "mpi", FOLDED)
         fds = [null_input(), self._output.child_end]
         try:
-            self._pid = context.children.start(command, self._env, [*fds, fds[1]])
+            self._pid = spawning.spawn(command, self._env, [*fds, fds[1]])
         finally:
             for fd in fds:
                 os.close(fd)
-        context.children.lasting.add(
-            self._pid
-        )  # other nodes need it when our own ranks are through
+        # Other nodes need it when our own ranks are through.
+        context.children.lasting.add(self._pid)
         context.children.watch(self._pid, self._exited)
 
     def _exited(self, code: int) -> None:

@@ -43,7 +43,7 @@ class Channel:
     def send(self, message: Message) -> None:
         data = encode(message)
         with contextlib.suppress(OSError), self._lock:
-            while data and self._is_ours():
+            while data and self.is_open():
                 data = data[os.write(self.fd, data) :]
         if action := self._put_off.pop(_thread.get_ident(), None):
             self.between_messages(action)
@@ -65,7 +65,7 @@ class Channel:
     def listen(self, parse: Callable[[object], Received]) -> Received | None:
         while b"\n" not in self._received:
             try:
-                data = os.read(self.fd, 1 << 16) if self._is_ours() else b""
+                data = os.read(self.fd, 1 << 16) if self.is_open() else b""
             except OSError:
                 data = b""
             if not data:
@@ -81,11 +81,8 @@ class Channel:
         return b"\n" in self._received or bool(poller.poll(seconds * 1000))
 
     def is_open(self) -> bool:
+        """A script may close every descriptor, and open a file of its own under this number."""
         try:
-            return self._is_ours()
+            return os.fstat(self.fd).st_ino == self._inode
         except OSError:
             return False
-
-    def _is_ours(self) -> bool:
-        """A script may close every descriptor, and open a file of its own under this number."""
-        return os.fstat(self.fd).st_ino == self._inode

@@ -40,7 +40,7 @@ class Connection(Generic[Received]):
         sock.setblocking(False)
         with contextlib.suppress(OSError):  # not TCP, or reset already
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        loop.on_readable(sock.fileno(), self._on_readable)
+        loop.on_readable(sock.fileno(), self._read)
 
     def send(self, message: Message) -> None:
         self.send_encoded(encode(message))
@@ -61,9 +61,6 @@ class Connection(Generic[Received]):
             self._loop.on_readable(self.socket.fileno(), None)
             self._loop.on_writable(self.socket.fileno(), None)
             self.socket.close()
-
-    def _on_readable(self) -> None:
-        self._read()
 
     def _read(self) -> bool:
         try:

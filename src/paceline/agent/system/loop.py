@@ -13,7 +13,7 @@ import time
 from typing import Callable, TypeVar
 
 T = TypeVar("T")
-Callback = Callable[[], None]
+Callback = Callable[[], object]
 
 _LONGEST_SLEEP = 3600.0  # epoll refuses timeouts of a few weeks
 _SHORTEST_FREEZE, _JUST_NOW = 0.25, 2.0

@@ -1,4 +1,4 @@
-"""Starting, finding, signalling and reaping the processes below this one."""
+"""Finding, signalling and reaping the processes below this one."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import signal
 import stat
 import sys
 import time
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container
 from typing import Callable, NamedTuple
 
-from . import field, fields, read, spawning
+from . import field, fields, read
 from .loop import Callback, EventLoop
 
 LINUX = sys.platform == "linux"
@@ -227,10 +227,6 @@ class Children:
         self._watched: dict[int, Callable[[int], None]] = {}
         self._unclaimed: dict[int, int] = {}
         loop.on_signal(signal.SIGCHLD, self._reap)
-
-    def start(self, command: Sequence[str], env: Mapping[str, str], fds: Sequence[int]) -> int:
-        """Start a program in a session of its own, with `fds` as its descriptors 0, 1, 2..."""
-        return spawning.spawn(command, env, fds)
 
     def watch(self, pid: int, on_exit: Callable[[int], None]) -> None:
         self._watched[pid] = on_exit

@@ -66,7 +66,7 @@ class Link:
         self._inquiries = Inquiries(
             loop, admission.job, admission.credentials, self._standing, self._on_answer
         )
-        self._client = Client(
+        self.client = Client(
             loop, admission.credentials, admission.node_timeout, rules.join_timeout, self
         )
         self._pulse_port = pulse.serve(config.home.host) if rules.max_nodes > 1 else 0
@@ -88,13 +88,9 @@ class Link:
         if config.is_first:
             self._lead()
         else:
-            self._client.connect_to(config.home)
+            self.client.connect_to(config.home)
         if rules.allows_takeover and rules.max_nodes > 1:
             self._look_again()
-
-    @property
-    def connected(self) -> bool:
-        return self._client.connected
 
     @property
     def leads(self) -> bool:
@@ -112,16 +108,6 @@ class Link:
     @property
     def joined(self) -> int:
         return self._server.joined if self._server else 0
-
-    @property
-    def own_address(self) -> str:
-        return self._client.own_address
-
-    def silence(self) -> float:
-        return self._client.silence()
-
-    def send(self, message: protocol.FromNode) -> None:
-        self._client.send(message)
 
     def wait_for(self, agents: dict[str, str]) -> None:
         """See `Coordinator.wait_for`."""
@@ -148,9 +134,6 @@ class Link:
         """The others can then see at once that this node is gone."""
         if self._server:
             self._server.close()
-
-    def hang_up(self) -> None:
-        self._client.close()
 
     def hello(self) -> protocol.Hello:
         return self._node.hello()._replace(port=self._own.port, pulse_port=self._pulse_port)
@@ -185,10 +168,10 @@ class Link:
         self._loop.after(0, self._look)
 
     def on_not_coordinating(self, leader: Address | None) -> None:
-        if self._id_at(self._client.target) == self._succession.coordinator:
+        if self._id_at(self.client.target) == self._succession.coordinator:
             self._succession.release(is_dead=False)
         if leader and not self.leads and not self._succession.is_bound(time.monotonic()):
-            self._client.connect_to(leader)
+            self.client.connect_to(leader)
 
     def on_frozen(self) -> None:
         self._succession.release(is_dead=False)
@@ -202,7 +185,7 @@ class Link:
 
     def _accept(self, serial: int) -> None:
         known = self._succession
-        self.send(protocol.InRound(0, protocol.Accept(serial, known.views, sorted(known.dead))))
+        self.client.send(protocol.InRound(0, protocol.Accept(serial, known.views, sorted(known.dead))))
 
     def _standing(self) -> Standing:
         core = self._server.core if self._server else None
@@ -210,8 +193,8 @@ class Link:
             agreed = core.quorum.views.agreed
             return Standing(self._id, self._own.port, Role.LEADS, agreed, core.has_quorum)
         standing = Standing(self._id, self._own.port, Role.FOLLOWS, self._succession.views.agreed)
-        if self.connected and not core:
-            return standing._replace(leader=self._client.target)
+        if self.client.connected and not core:
+            return standing._replace(leader=self.client.target)
         is_free = not (core or self._is_out or self._succession.is_bound(time.monotonic()))
         return standing._replace(role=Role.SEEKS) if is_free else standing
 
@@ -226,7 +209,7 @@ class Link:
 
     def _id_at(self, address: Address) -> str | None:
         if (
-            address == self._client.target
+            address == self.client.target
             and not self.leads
             and self._succession.is_bound(time.monotonic())
         ):
@@ -269,7 +252,7 @@ class Link:
             if own.has_quorum:
                 addresses = [x.address for x in others if x.id in self._may_have_died]
             self._inquiries.keep_asking([*addresses, *home, *([] if own.agreed else config.others)])
-        elif self.connected or self.leads or not succession.views.views:
+        elif self.client.connected or self.leads or not succession.views.views:
             move = None
             self._inquiries.keep_asking(())
         else:
@@ -282,17 +265,17 @@ class Link:
             self._node.on_new_role(f"takes over as the coordinator, on port {self._own.port}")
 
     def _while_bound(self, now: float) -> list[Address]:
-        return [self._client.target] if self._succession.is_bound(now) else []
+        return [self.client.target] if self._succession.is_bound(now) else []
 
     def _lead(self) -> None:
         assert self._server
         self._server.lead(self._succession.views, self._succession.dead)
-        self._client.connect_to(self._own, is_own=True)
+        self.client.connect_to(self._own, is_own=True)
 
     def _follow(self, address: Address) -> None:
         has_led = self.leads
         if self._server and has_led:
             self._server.step_down()
-        self._client.connect_to(address)
+        self.client.connect_to(address)
         if has_led:
             self._node.on_new_role(f"joins the coordinator at {network.endpoint(*address)}")

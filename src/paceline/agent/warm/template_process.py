@@ -12,7 +12,7 @@ from typing import Callable, NamedTuple, Union
 from ..context import AgentContext, null_input
 from ..formats.worker_messages import BecomeTemplate
 from ..logs.output import standard_streams
-from ..system import processes
+from ..system import processes, spawning
 from ..system.connection import Connection
 from ..system.loop import Timer
 from ..template import after_fork, messages
@@ -71,7 +71,7 @@ class Template:
         self._pid = 0
         try:
             command = context.command_line(context.script.command)
-            self._pid = context.children.start(command, {**context.env, **_PADDING}, fds)
+            self._pid = spawning.spawn(command, {**context.env, **_PADDING}, fds)
             context.children.lasting.add(self._pid)
             context.children.watch(self._pid, self._exited)
         except OSError:

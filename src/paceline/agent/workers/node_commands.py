@@ -9,7 +9,7 @@ from typing import Callable, NamedTuple
 from ..context import AgentContext, null_input
 from ..formats.protocol import NodeBroken
 from ..logs.output import standard_streams
-from ..system import processes
+from ..system import processes, spawning
 from ..system.loop import Timer
 
 OnEnd = Callable[["NodeBroken | None"], None]
@@ -58,7 +58,7 @@ def _run(context: AgentContext, option: str, command: str, limit: Limit, on_end:
         env["PATH"] = os.pathsep.join(folders)
     out, err = standard_streams(loop, context.log, "setup", context.config.columns)
     fds = [null_input(), out.child_end, err.child_end]
-    pid = context.children.start(["/bin/sh", "-c", command], env, fds)
+    pid = spawning.spawn(["/bin/sh", "-c", command], env, fds)
     for fd in fds:
         os.close(fd)
     timers = {"limit": Timer(), "reminder": Timer()}

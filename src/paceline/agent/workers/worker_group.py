@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import signal
 import time
-from typing import TYPE_CHECKING, Callable, Protocol
+from typing import TYPE_CHECKING, Callable
 
 from ..context import AgentContext
 from ..decisions import blame
@@ -24,7 +24,7 @@ from ..formats.reports import (
 from ..formats.traffic import Traffic
 from ..formats.worker_messages import FromWorker, Mismatch, ResumeOptions, RunScript
 from ..frameworks import RankInfo, Service, WorkerExtras, catalogue
-from ..system import digests, folder_lock, network, processes
+from ..system import digests, folder_lock, network, processes, spawning
 from ..system.loop import Timer
 from ..system.oom import OomCounter
 from ..warm.manager import WarmStartManager, WorkerStart
@@ -50,10 +50,6 @@ _CLEAN_UP_TIME = 3.0
 _MOST_REFUSALS = 100
 _OWN_FAULTS = (FailureKind.EXCEPTION, FailureKind.HARDWARE)
 _IN_A_LOADER = "in DataLoader worker process"
-
-
-class _Helper(Protocol):
-    def close(self) -> None: ...
 
 
 class WorkerGroup:
@@ -84,7 +80,7 @@ class WorkerGroup:
         self._metrics = MetricsRecorder(context, membership, self._workers, tell)
         self._saves = periodic_saves.PeriodicSaves(context)
         self._deaths = DeathWatch(context.loop, self._workers, self._on_exit)
-        self._helpers: list[_Helper] = [self._metrics, self._saves, self._deaths]
+        self._at_the_end = [self._metrics.close, self._saves.close, self._deaths.close]
         self._work = WorkLedger()
         self._starting = True
         self.has_a_deadline = False
@@ -101,7 +97,7 @@ class WorkerGroup:
         workers += [Worker(context, spec, self._on_message, self._on_timeout) for spec in specs]
         period = min(1.0, (context.config.hang_timeout or 8) / 8)
         poller = ProgressPoller(context.loop, workers, period, self._on_progress)
-        self._helpers.append(poller)
+        self._at_the_end.append(poller.close)
 
         def fork() -> None:
             self._warm_start.fork([worker.child_fds for worker in workers], self._launch)
@@ -142,7 +138,7 @@ class WorkerGroup:
                 end = start + _SNAPSHOTS_PER_MESSAGE
                 self._tell(protocol.Snapshots(request, snapshots[start:end], end >= len(snapshots)))
 
-        self._helpers.append(StackCollector(self._context.loop, self._workers, answer))
+        self._at_the_end.append(StackCollector(self._context.loop, self._workers, answer).close)
 
     def abort(self, local_rank: int, code: int) -> None:
         worker = self._workers[local_rank]
@@ -169,7 +165,7 @@ class WorkerGroup:
             else:
                 env = {**self._context.env, **worker.spec.variables}
                 try:
-                    pid = children.start(
+                    pid = spawning.spawn(
                         self._context.command_line(worker.spec.command), env, worker.child_fds
                     )
                 except OSError as error:
@@ -453,8 +449,8 @@ class WorkerGroup:
 
     def _finish(self) -> None:
         self._context.children.on_reaped = None
-        for helper in self._helpers:
-            helper.close()
+        for close in self._at_the_end:
+            close()
         for tail in self._workers[0].last_output():
             self._work.note_output(tail)
         while self._workers:
