@@ -27,8 +27,7 @@ from ..system.connection import Connection
 from ..system.loop import Timer
 from ..system.network import is_loopback
 from . import Framework, RankInfo, Service, ServiceCallbacks, WorkerExtras, mpi_launchers
-from .mpi_messages import Exit, ProxyCall, RankStarted, parse_call
-from .mpi_proxy import PMI_FD
+from .mpi_proxy import PMI_FD, Exit, ProxyCall, RankStarted, parse_call
 from .mpi_relay import Relay
 
 _PROXY = "PACELINE_MPI_PROXY"

@@ -1,15 +1,30 @@
 """What mpirun runs in place of ssh, and in place of each rank: `boot.py mpi SOCKET ROLE...`."""
 
-from __future__ import annotations
-
 import os
 import socket
 import sys
+from typing import Callable, NamedTuple, Union
 
-from ..formats.codec import encode
-from .mpi_messages import RankStarted, ShellWanted
+from ..formats.codec import encode, parser
 
 PMI_FD = "PMI_FD"
+
+
+class RankStarted(NamedTuple):
+    env: dict[str, str]
+
+
+class ShellWanted(NamedTuple):
+    words: list[str]
+    """What mpirun would have given to ssh."""
+
+
+class Exit(NamedTuple):
+    """The agent's answer, once the proxy may end with 0."""
+
+
+ProxyCall = Union[RankStarted, ShellWanted]
+parse_call: Callable[[object], ProxyCall] = parser(ProxyCall)
 
 
 def main(arguments: list[str]) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 OWN_LINE = "# paceline: of this machine"
 """Ends a line that may differ between nodes, in a script that each of them writes."""
@@ -25,6 +25,17 @@ def of_path(path: str) -> str:
         with contextlib.suppress(PermissionError, IsADirectoryError), open(path, "rb") as file:
             return of_file(stat.S_IFREG | (0o755 if status.st_mode & 0o111 else 0o644), file.read())
     return ""
+
+
+def of_modules(paths: Mapping[str, str], since: float) -> dict[str, str]:
+    """Without those edited `since` the workers began, which may have read an earlier version."""
+    digests = {}
+    for name, path in paths.items():
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            contents = file.read().replace(b"\r\n", b"\n")
+            if os.fstat(file.fileno()).st_ctime < since:
+                digests[name] = hashlib.sha256(contents).hexdigest()[:16]
+    return digests
 
 
 def without_mode(digest: str) -> str:

@@ -28,7 +28,7 @@ from ..system import digests, folder_lock, network, processes, spawning
 from ..system.loop import Timer
 from ..system.oom import OomCounter
 from ..warm.manager import WarmStartManager, WorkerStart
-from . import code_digests, last_state, periodic_saves
+from . import last_state, periodic_saves
 from .death_watch import DeathWatch
 from .leftovers import Leftovers, Lingering
 from .metrics import MetricsRecorder
@@ -268,7 +268,7 @@ class WorkerGroup:
         elif isinstance(message, RankSnapshot):
             self._last_seen(worker, message._replace(rank=worker.rank))
         elif isinstance(message, worker_messages.OwnFiles):
-            own = code_digests.of(message.paths, self._began)
+            own = digests.of_modules(message.paths, self._began)
             self._tell(protocol.CodeDigests(own, may_differ=self._has_a_token))
         elif isinstance(message, worker_messages.Metrics):
             if worker.rank == 0:
