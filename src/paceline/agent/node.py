@@ -292,14 +292,15 @@ class Node:
 
     def _mind_the_folder(self) -> None:
         """A first node that has only just started knows of the job's other nodes by this alone."""
-        if self.ending or not self.link.leads:
+        server = self.link.server
+        if self.ending or not (server and self.link.leads):
             return
         outlook = self._folder.look(self._credentials.job_id, takes=True)
         if outlook.refusal:
             self._is_refused = True
-            self.link.refuse_the_job(outlook.refusal)
+            server.refuse_the_job(outlook.refusal)
             return
-        self.link.wait_for(outlook.awaited)
+        server.wait_for(outlook.awaited)
         if outlook.awaited and not self._round:
             self._context.loop.after(random.uniform(*_LOOK_AT_THE_FOLDER), self._mind_the_folder)
 
@@ -507,14 +508,17 @@ class Node:
 
     def _exit_after_the_others(self, deadline: float) -> None:
         """Closing on unread data resets a connection, which could cost others the verdict."""
-        config = self._context.config
+        config, server = self._context.config, self.link.server
         # Nodes that were started with this one, and are only slower, must hear it too.
-        is_early = not (config.independent or self._round) and self.link.joined < config.max_nodes
-        others_listen = self.link.others_connected or (is_early and self.link.leads)
+        is_early = self.link.leads and not (config.independent or self._round)
+        others_listen = server and (
+            server.others_connected or (is_early and server.joined < config.max_nodes)
+        )
         if isinstance(self.ending, Verdict) and others_listen and time.monotonic() < deadline:
             self._context.loop.after(0.01, lambda: self._exit_after_the_others(deadline))
         else:
-            self.link.close()
+            if server:  # the others can then see at once that this node is gone
+                server.close()
             if self._is_abandoned:  # the others must not wait while it writes its snapshots
                 self.link.client.close()
             self._context.loop.stop()

@@ -70,7 +70,7 @@ class Link:
             loop, admission.credentials, admission.node_timeout, rules.join_timeout, self
         )
         self._pulse_port = pulse.serve(config.home.host) if rules.max_nodes > 1 else 0
-        self._server, self._own = None, Address("", 0)
+        self.server, self._own = None, Address("", 0)
         if config.listener:
             host, port = config.listener.getsockname()[:2]
             self._own = Address(host if network.is_loopback(host) else "127.0.0.1", port)
@@ -82,7 +82,7 @@ class Link:
                 self._on_closed,
                 config.claimants,
             )
-            self._server = Server(
+            self.server = Server(
                 loop, config.listener, rules, admission, callbacks, self._pulse_port
             )
         if config.is_first:
@@ -94,46 +94,24 @@ class Link:
 
     @property
     def leads(self) -> bool:
-        return self._server is not None and self._server.core is not None
+        return self.server is not None and self.server.core is not None
 
     @property
     def speaks_for_the_job(self) -> bool:
         """A coordinator that is cut off may have a successor."""
-        return bool(self._server and self._server.core and self._server.core.has_quorum)
-
-    @property
-    def others_connected(self) -> bool:
-        return self._server is not None and self._server.others_connected
-
-    @property
-    def joined(self) -> int:
-        return self._server.joined if self._server else 0
-
-    def wait_for(self, agents: dict[str, str]) -> None:
-        """See `Coordinator.wait_for`."""
-        if self._server:
-            self._server.wait_for(agents)
-
-    def refuse_the_job(self, reason: str) -> None:
-        if self._server:
-            self._server.refuse_the_job(reason)
+        return bool(self.server and self.server.core and self.server.core.has_quorum)
 
     def stay_out(self) -> None:
         """This node has been dropped, and only waits to hear how the job ends."""
         self._is_out = True
         self._succession.dead.add(self._id)
-        if self._server and self.leads:
-            self._server.step_down()
+        if self.server and self.leads:
+            self.server.step_down()
 
     def stop_seeking(self) -> None:
         """This node is on its way out, so it neither takes over nor supports one that would."""
         self._is_closed = self._is_out = True
         self._inquiries.keep_asking(())
-
-    def close(self) -> None:
-        """The others can then see at once that this node is gone."""
-        if self._server:
-            self._server.close()
 
     def hello(self) -> protocol.Hello:
         return self._node.hello()._replace(port=self._own.port, pulse_port=self._pulse_port)
@@ -188,7 +166,7 @@ class Link:
         self.client.send(protocol.InRound(0, protocol.Accept(serial, known.views, sorted(known.dead))))
 
     def _standing(self) -> Standing:
-        core = self._server.core if self._server else None
+        core = self.server.core if self.server else None
         if core and not core.has_resigned:
             agreed = core.quorum.views.agreed
             return Standing(self._id, self._own.port, Role.LEADS, agreed, core.has_quorum)
@@ -228,8 +206,8 @@ class Link:
         if id in self._succession.dead or id == self._id:
             return
         self._succession.dead.add(id)
-        if self._server and self.leads:
-            self._server.is_dead(id)
+        if self.server and self.leads:
+            self.server.is_dead(id)
         elif id == self._succession.coordinator:
             self._on_the_coordinators_end(is_dead=True)
 
@@ -260,7 +238,7 @@ class Link:
             self._inquiries.keep_asking([*addresses, *home, *self._while_bound(now)])
         if isinstance(move, Join):
             self._follow(move.address)
-        elif isinstance(move, Lead) and self._server:
+        elif isinstance(move, Lead) and self.server:
             self._lead()
             self._node.on_new_role(f"takes over as the coordinator, on port {self._own.port}")
 
@@ -268,14 +246,14 @@ class Link:
         return [self.client.target] if self._succession.is_bound(now) else []
 
     def _lead(self) -> None:
-        assert self._server
-        self._server.lead(self._succession.views, self._succession.dead)
+        assert self.server
+        self.server.lead(self._succession.views, self._succession.dead)
         self.client.connect_to(self._own, is_own=True)
 
     def _follow(self, address: Address) -> None:
         has_led = self.leads
-        if self._server and has_led:
-            self._server.step_down()
+        if self.server and has_led:
+            self.server.step_down()
         self.client.connect_to(address)
         if has_led:
             self._node.on_new_role(f"joins the coordinator at {network.endpoint(*address)}")
