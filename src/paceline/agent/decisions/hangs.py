@@ -132,11 +132,9 @@ def grouped(snapshots: Sequence[RankSnapshot], brief: bool = False) -> list[Stac
     """Equal stacks together, the rarest first. `brief`: with the frames of libraries folded."""
     groups: dict[tuple[str, str], list[int]] = {}
     for snapshot in sorted(snapshots, key=lambda s: s.rank):
-        stack, awaited = snapshot.position.stack, snapshot.position.awaited
-        if brief and snapshot.position.brief:
-            stack = snapshot.position.brief
-        if awaited and awaited.brief:
-            stack = with_awaited(stack, awaited)
+        position = snapshot.position
+        own = position.brief if brief and position.brief else position.stack
+        stack = with_awaited(own, position.awaited)
         groups.setdefault((stack, TROUBLES.get(snapshot.state, "")), []).append(snapshot.rank)
     ordered = sorted(groups.items(), key=lambda item: len(item[1]))
     if len(ordered) > 32:  # a message has a size limit

@@ -50,13 +50,12 @@ def doing(snapshot: RankSnapshot | None) -> str:
 
 
 def stack(snapshot: RankSnapshot | None) -> str:
-    if snapshot is None:
-        return ""
-    own, awaited = snapshot.position.brief, snapshot.position.awaited
-    return with_awaited(own, awaited) if awaited and awaited.brief else own
+    return with_awaited(snapshot.position.brief, snapshot.position.awaited) if snapshot else ""
 
 
-def with_awaited(own: str, awaited: Awaited) -> str:
+def with_awaited(own: str, awaited: Awaited | None) -> str:
+    if not (awaited and awaited.brief):
+        return own
     frames = awaited.brief.partition("\n")[2]
     return f"{own}\nStack of {awaited.what}:\n{frames}".lstrip("\n")
 

@@ -20,7 +20,7 @@ from ..context import AgentContext
 from ..formats.agent_config import AgentConfig
 from ..state import whole_files
 from ..system import code_folder
-from .folder import BACKUPS, Folder, Stamp
+from .folder import BACKUPS, Folder, Stamp, prune
 
 _INDEX, _STAGING = ".paceline-index.json", ".paceline-incoming"
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -108,9 +108,7 @@ class Backup:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(os.path.join(self.path, name))
         del self._kept[name]
-        with contextlib.suppress(OSError):
-            while name := os.path.dirname(name):
-                os.rmdir(os.path.join(self.path, name))
+        prune(self.path, name)
 
     def _write_the_index(self) -> None:
         """A bucket keeps no links, no modes and no order of writing."""

@@ -97,17 +97,11 @@ class Folder:
         kept = os.path.join(self.path, SET_ASIDE, batch, name)
         os.makedirs(os.path.dirname(kept), exist_ok=True)
         os.rename(os.path.join(self.path, name), kept)
-        self._prune(name)
+        prune(self.path, name)
 
     def remove(self, name: str) -> None:
         os.unlink(os.path.join(self.path, name))
-        self._prune(name)
-
-    def _prune(self, name: str) -> None:
-        """A script would take an empty folder for a checkpoint."""
-        with contextlib.suppress(OSError):
-            while name := os.path.dirname(name):
-                os.rmdir(os.path.join(self.path, name))
+        prune(self.path, name)
 
     def _walk(self) -> Iterator["os.DirEntry[str]"]:
         pending = [self.path]
@@ -122,6 +116,13 @@ class Folder:
                             yield entry
                     elif not any(os.path.exists(f"{entry.path}/{sign}") for sign in self._signs):
                         pending.append(entry.path)
+
+
+def prune(root: str, name: str) -> None:
+    """The folders of a file that is gone. A script would take an empty one for a checkpoint."""
+    with contextlib.suppress(OSError):
+        while name := os.path.dirname(name):
+            os.rmdir(os.path.join(root, name))
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
