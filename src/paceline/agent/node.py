@@ -195,7 +195,8 @@ class Node:
 
     def alone_for(self) -> float:
         """Since a coordinator that it once had was last heard."""
-        return self.link.client.silence() if self._coordinator and not self.link.client.connected else 0.0
+        client = self.link.client
+        return client.silence() if self._coordinator and not client.connected else 0.0
 
     def hello(self) -> protocol.Hello:
         config = self._context.config

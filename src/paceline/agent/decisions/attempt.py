@@ -107,7 +107,8 @@ class Attempt:
             peers = []
             if member.offer.ports:
                 peers = [
-                    Peer(m.address if m.remote else address, m.procs, m.offer.ports) for m in members
+                    Peer(m.address if m.remote else address, m.procs, m.offer.ports)
+                    for m in members
                 ]
             yield Membership(
                 attempt=self.number,

@@ -54,7 +54,7 @@ class Preloaded:
             for name, imported in journal.imports.items()
         }
         self._position = {name: at for at, name in enumerate(journal.imports)}
-        self._path, self._cwd = list(sys.path), os.getcwd()
+        self._path = list(sys.path)
         tops = [name for name in journal.imports if top_level(name) == name]
         self.missing = {name for name in tops if name not in sys.modules}
         self.packages = [

@@ -163,7 +163,9 @@ class Link:
 
     def _accept(self, serial: int) -> None:
         known = self._succession
-        self.client.send(protocol.InRound(0, protocol.Accept(serial, known.views, sorted(known.dead))))
+        self.client.send(
+            protocol.InRound(0, protocol.Accept(serial, known.views, sorted(known.dead)))
+        )
 
     def _standing(self) -> Standing:
         core = self.server.core if self.server else None
