@@ -79,7 +79,7 @@ class Checkpoint:
         self._tenancy = Tenancy(self._loop, None if folder is None else Path(folder).absolute())
         home = _sagemaker.folder_for(self._tenancy.folder, keep)
         self._storage = Storage(home, model, optimizer, self._loop.shards)
-        self._agreement = Agreement(self._tenancy.ranks.group)
+        self._agreement = Agreement(self._tenancy.ranks)
         self._training = self._tenancy.training
         timing = self._training.worker.timing_the_restore() if self._training else nullcontext()
         with timing, self._loop.loading_in_place():
