@@ -35,7 +35,8 @@ class Tenancy:
             self.folder = self._recognise(homes, given)
         else:
             self.folder = given or self._choose_alone(homes)
-        self._take(self.folder)
+        if self.folder != next(iter(homes)):
+            self._take(self.folder)
 
     def begin(self, has_resumed: bool) -> None:
         earlier = Tenancy._holders.get(self.folder)
