@@ -5,7 +5,6 @@ Only changes since the `Checkpoint` was made are stored, so an edit to the scrip
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import torch
@@ -14,16 +13,9 @@ from torch import Tensor
 from paceline.agent.libraries.torch import models
 from paceline.train import _tensors
 
-_WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\.")
-
 
 class MisfitError(Exception):
     """A checkpoint does not suit the script. Its text says how, and what to do."""
-
-
-def plain(name: str) -> str:
-    """As torch names it in a checkpoint."""
-    return _WRAPPERS.sub("", name)
 
 
 class Changes:
@@ -41,8 +33,9 @@ class Changes:
         """The parameters that the script itself fills with infinities, to rule choices out."""
 
     def parameters(self) -> dict[str, Tensor]:
+        """By the names that torch gives them in a checkpoint."""
         named = self._model.named_parameters(remove_duplicate=False)
-        return {plain(name): parameter for name, parameter in named}
+        return {models.plain_name(name): parameter for name, parameter in named}
 
     def are_finite(self) -> bool:
         return all(
@@ -137,7 +130,8 @@ class Changes:
 
     def _modules(self) -> dict[str, torch.nn.Module]:
         """A wrapper has the plain name of what it wraps, which comes later and replaces it."""
-        return {plain(f"{name}.").lstrip("."): x for name, x in self._model.named_modules()}
+        named = self._model.named_modules()
+        return {models.plain_name(f"{name}.").lstrip("."): x for name, x in named}
 
     def _owner(self, name: str) -> tuple[torch.nn.Module, str]:
         path, dot, leaf = name.rpartition(".")

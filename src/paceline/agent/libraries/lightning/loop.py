@@ -57,16 +57,13 @@ def train(
     worker: WorkerHandle, real: Callable[..., Any], trainer: Any, *args: Any, **kw: Any
 ) -> Any:
     """In place of the trainer's `_fit_impl`, which `real` is."""
-    if tuners := _TUNERS & _kinds(*trainer.callbacks):  # they train, and then go back
+    tuners = [name for name in _TUNERS for x in trainer.callbacks if models.is_a(x, name)]
+    if tuners:  # they train, and then go back
         worker.note(f"--resume leaves a fit with {min(tuners)} alone")
         return real(trainer, *args, **kw)
     with contextlib.ExitStack() as stack:
         _Fit(worker, trainer, stack)
         return real(trainer, *args, **kw)
-
-
-def _kinds(*objects: object) -> set[str]:
-    return {kind.__name__ for x in objects for kind in type(x).__mro__}
 
 
 def _fetches_by_itself(trainer: Any) -> bool:
@@ -75,7 +72,7 @@ def _fetches_by_itself(trainer: Any) -> bool:
 
 def _unsupported_reason(trainer: Any, arrays: TorchArrays) -> str:
     """Why snapshots cannot cover this trainer. Empty if they can."""
-    if not _kinds(trainer.strategy) & _STRATEGIES:
+    if not any(models.is_a(trainer.strategy, name) for name in _STRATEGIES):
         return f"they do not cover {type(trainer.strategy).__name__}"
     if _fetches_by_itself(trainer):
         return "training_step fetches its own batches"
@@ -85,7 +82,7 @@ def _unsupported_reason(trainer: Any, arrays: TorchArrays) -> str:
 def _loops(loop: Any) -> Iterator[Any]:
     yield loop
     for value in vars(loop).values():
-        if "_Loop" in _kinds(value):
+        if models.is_a(value, "_Loop"):
             yield from _loops(value)
 
 
@@ -262,7 +259,7 @@ class _Fit:
     def _scope(self) -> Scope:
         trainer = self._trainer
         callbacks = [x for x in trainer.callbacks if not kinds.is_a_service(type(x))]
-        theirs = [x for x in callbacks if _kinds(x) & _KEEP_THEIR_OWN]
+        theirs = [x for x in callbacks if any(models.is_a(x, name) for name in _KEEP_THEIR_OWN)]
         roots = trainer_loop.by_class(x for x in callbacks if x not in theirs)
         foreign = {"trainer": trainer, **trainer_loop.by_class(theirs), **self._cursor.roots()}
         foreign.update({f"loader {number}": x for number, x in enumerate(self._loaders())})
@@ -278,7 +275,7 @@ class _Fit:
         )
         load(connector, path, **choice)
         for callback in trainer.callbacks:
-            if "BaseFinetuning" in _kinds(callback):  # it gives the optimiser its later groups
+            if models.is_a(callback, "BaseFinetuning"):  # it gives the optimiser its later groups
                 callback.on_fit_start(trainer, trainer.lightning_module)
         connector.restore_training_state()
         connector.resume_end()

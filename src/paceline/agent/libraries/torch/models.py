@@ -20,17 +20,17 @@ def _class_names(kind: type) -> frozenset[str]:
     return frozenset(base.__name__ for base in kind.__mro__)
 
 
-def _is_a(value: object, name: str) -> bool:
+def is_a(value: object, name: str) -> bool:
     """By name, since the script may not have imported the class."""
     return name in _class_names(type(value))  # type: ignore[arg-type]
 
 
 def is_an_engine(model: object) -> bool:
-    return _is_a(model, "DeepSpeedEngine")
+    return is_a(model, "DeepSpeedEngine")
 
 
 def is_fsdp_1(module: object) -> bool:
-    return _is_a(module, "FullyShardedDataParallel")
+    return is_a(module, "FullyShardedDataParallel")
 
 
 def with_its_shards(model: Any, wrapped: Any) -> Any:
@@ -49,13 +49,17 @@ def unwrap_optimizer(optimizer: Any) -> Any:
     while type(optimizer).__name__ in ("AcceleratedOptimizer", "DeepSpeedOptimizerWrapper"):
         optimizer = optimizer.optimizer
     optimizer = getattr(optimizer, "_optimizer", optimizer)  # Fabric's
-    return optimizer.optimizer if _is_a(optimizer, "DeepSpeedOptimizer") else optimizer
+    return optimizer.optimizer if is_a(optimizer, "DeepSpeedOptimizer") else optimizer
 
 
 def local_optimizer(optimizer: Any) -> Any:
     """The one that holds this rank's moments."""
-    is_divided = _is_a(optimizer, "ZeroRedundancyOptimizer")
+    is_divided = is_a(optimizer, "ZeroRedundancyOptimizer")
     return getattr(optimizer, "optim", None) if is_divided else optimizer
+
+
+def optimized_by(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def plain_name(name: str) -> str:

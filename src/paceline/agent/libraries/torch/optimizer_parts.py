@@ -11,6 +11,7 @@ import torch
 from ...state.interface import Captured, Restoring
 from . import cpu_adam, loading, models
 from .arrays import TorchArrays
+from .models import optimized_by
 from .schedule import Schedule, without_parameters
 
 
@@ -37,7 +38,7 @@ class Moments:
         own = [
             {
                 "groups": [[names.get(id(x)) for x in g["params"]] for g in optimizer.param_groups],
-                "gradients": [x.grad for x in _parameters(optimizer)]
+                "gradients": [x.grad for x in optimized_by(optimizer)]
                 if optimizer in carriers
                 else [],
             }
@@ -55,7 +56,7 @@ class Moments:
             if own["groups"] is not None:
                 _regroup(optimizer, own["groups"], found)
             _load(models.local_optimizer(optimizer), stored, has_strides=own["groups"] is not None)
-            for parameter, gradient in zip(_parameters(optimizer), own["gradients"]):
+            for parameter, gradient in zip(optimized_by(optimizer), own["gradients"]):
                 parameter.grad = gradient
                 self._arrays.steps.carry(optimizer)
 
@@ -113,14 +114,10 @@ def upgraded(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> dict[str, 
     return {Moments.name: Captured(None, optimizers, own), Schedule.name: Captured(own=schedule)}
 
 
-def _parameters(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _regroup(optimizer: Any, groups: list[list[str | None]], found: dict[str, Any]) -> None:
     """The script may have added groups or parameters as it trained."""
     known = {id(parameter) for parameter in found.values()}
-    outside = [x for x in _parameters(optimizer) if id(x) not in known]
+    outside = [x for x in optimized_by(optimizer) if id(x) not in known]
     if len(outside) != sum(name is None for group in groups for name in group):
         raise ValueError("the optimiser has other parameters outside the model")
     wanted = [[outside.pop(0) if name is None else found[name] for name in x] for x in groups]
@@ -132,7 +129,7 @@ def _regroup(optimizer: Any, groups: list[list[str | None]], found: dict[str, An
 
 
 def _by_number(optimizer: Any, state_dict: dict[str, Any]) -> dict[Any, Any]:
-    parameters = _parameters(optimizer)
+    parameters = optimized_by(optimizer)
     numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
     if len(numbers) != len(parameters):
         raise ValueError(f"the optimiser had {len(numbers)} parameters")

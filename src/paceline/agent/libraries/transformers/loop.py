@@ -258,7 +258,7 @@ class _TrainerLoop:
             for callback in trainer.callback_handler.callbacks
             if not type(callback).__module__.startswith(_REPORTERS)
             and not kinds.is_a_service(type(callback))
-            and "ProgressCallback" not in {kind.__name__ for kind in type(callback).__mro__}
+            and not models.is_a(callback, "ProgressCallback")
         ]
         roots = {"trainer": trainer, "args": trainer.args, **trainer_loop.by_class(callbacks)}
         foreign = {

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ....state.interface import Captured, Restoring
-from ..models import Inventory
+from ..models import Inventory, optimized_by
 from .base import Sharding, laid_out
 
 
@@ -28,12 +28,12 @@ class ZeroRedundancy(Sharding):
     @property
     def layout(self) -> str:  # type: ignore[override]
         """It changes if the script adds a group."""
-        owners = [[x._param_to_rank[y] for y in _parameters(x)] for x in self._optimizers]
+        owners = [[x._param_to_rank[y] for y in optimized_by(x)] for x in self._optimizers]
         return laid_out("ZeroRedundancyOptimizer", owners)
 
     def derived(self) -> Collection[int]:
-        own = {id(x) for optimizer in self._optimizers for x in _parameters(optimizer.optim)}
-        return {id(x) for optimizer in self._optimizers for x in _parameters(optimizer)} - own
+        own = {id(x) for optimizer in self._optimizers for x in optimized_by(optimizer.optim)}
+        return {id(x) for optimizer in self._optimizers for x in optimized_by(optimizer)} - own
 
     def spread(self) -> None:
         for optimizer in self._optimizers:
@@ -54,7 +54,3 @@ class ZeroRedundancy(Sharding):
                 if self._parameters.keys() >= set(names):
                     optimizer.add_param_group({"params": [self._parameters[x] for x in names]})
         super().restore(saved, how)
-
-
-def _parameters(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
