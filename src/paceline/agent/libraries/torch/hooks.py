@@ -15,7 +15,6 @@ from ...formats.traffic import Endpoint
 from ..interface import Runner
 from ..wrapping import wrap
 from . import flight_recorder
-from .store import StoreKeeper
 
 _LONGEST_WAIT = 20.0
 
@@ -23,9 +22,7 @@ _LONGEST_WAIT = 20.0
 def attach(runner: Runner, torch: Any) -> None:
     on_optimizer_step(runner.before_step, "pre")
     on_optimizer_step(runner.after_step)
-    _watch_rendezvous(
-        runner.size, runner.meeting, runner.traffic.note_endpoint, runner.store_keeper
-    )
+    _watch_rendezvous(runner)
     on_graph_replay(runner.replayed_a_graph)
     runner.traffic.transfers.watch()
     flight_recorder.turn_on(str(getattr(torch, "__version__", "")))
@@ -58,16 +55,18 @@ def on_graph_replay(callback: Callable[[], None]) -> None:
     wrap(getattr(sys.modules.get("torch.cuda.graphs"), "CUDAGraph", None), replay)
 
 
+def _world() -> Any:
+    return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+
+
 def has_process_group() -> bool:
-    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
-    return getattr(world, "default_pg", None) is not None
+    return getattr(_world(), "default_pg", None) is not None
 
 
 def collectives() -> dict[str, int]:
     """How many this rank has begun in each of its process groups."""
-    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
     counts = {}
-    for group, name in list(getattr(world, "pg_names", {}).items()):
+    for group, name in list(getattr(_world(), "pg_names", {}).items()):
         with contextlib.suppress(AttributeError, RuntimeError):
             counts[str(name)] = int(group._get_sequence_number_for_group())
     return counts
@@ -75,9 +74,8 @@ def collectives() -> dict[str, int]:
 
 def world_collectives() -> int | None:
     """How many it has begun in the group of all ranks."""
-    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
     try:
-        return int(world.default_pg._get_sequence_number_for_group())  # type: ignore[union-attr]
+        return int(_world().default_pg._get_sequence_number_for_group())
     except (AttributeError, RuntimeError):
         return None
 
@@ -91,49 +89,38 @@ def leave_operators_registered() -> None:
             entry.atexit = False
 
 
-def _watch_rendezvous(
-    world_size: int,
-    tell: Callable[[bool], None],
-    note: Callable[[Endpoint], None],
-    keeper: StoreKeeper,
-) -> None:
-    """Call `tell(False)` when the rank begins to wait for the others, `tell(True)` once all met.
+def _watch_rendezvous(runner: Runner) -> None:
+    """Tell the runner when the rank begins to wait for the others, and once all have met.
 
     Also connect as soon as rank 0 listens. torch's client sleeps for about half a second after a
     refusal, which is several times all the rest of a warm restart.
     """
-    module: Any = sys.modules.get("torch.distributed.rendezvous")
-    real = getattr(module, "_create_c10d_store", None)
-    if real is None:
-        return
-    ours = (os.environ.get("MASTER_PORT"), str(world_size))
-
-    def create(hostname: str, port: int, rank: int, size: int, *args: Any, **kwargs: Any) -> Any:
-        # A group that is larger than the job has members elsewhere.
-        serves_us_alone = rank == 0 and size <= world_size
-        private = keeper.kept_private(module, hostname, port)
-        with private if serves_us_alone else contextlib.nullcontext():
-            return real(hostname, port, rank, size, *args, **kwargs)
+    module, keeper = sys.modules.get("torch.distributed.rendezvous"), runner.store_keeper
+    ours = (os.environ.get("MASTER_PORT"), str(runner.size))
 
     def _create_c10d_store(
-        hostname: str, port: int, rank: int, size: int, *args: Any, **kwargs: Any
+        real: Callable[..., Any], hostname: str, port: int, rank: int, size: int, *args: Any, **kw: Any
     ) -> Any:
-        note(Endpoint(str(hostname), int(port), int(rank), int(size)))
-        if size < world_size:
-            return create(hostname, port, rank, size, *args, **kwargs)
-        tell(False)
-        is_ours = (str(port), str(size)) == ours
-        keeper.store = None  # a second group must not meet the keys of the first
+        runner.traffic.note_endpoint(Endpoint(str(hostname), int(port), int(rank), int(size)))
+        is_for_all, is_ours = size >= runner.size, (str(port), str(size)) == ours
+        if is_for_all:
+            runner.meeting(False)
+            keeper.store = None  # a second group must not meet the keys of the first
         if is_ours and rank != 0:
             timeout = args[0].total_seconds() if args else _LONGEST_WAIT
             await_listener(hostname, port, min(timeout, _LONGEST_WAIT))
-        store = create(hostname, port, rank, size, *args, **kwargs)
+        # A group that is larger than the job has members elsewhere.
+        serves_us_alone = rank == 0 and size <= runner.size
+        private = keeper.kept_private(module, hostname, port)
+        with private if serves_us_alone else contextlib.nullcontext():
+            store = real(hostname, port, rank, size, *args, **kw)
         if is_ours and rank == 0 and size > 1:
             keeper.store = store
-        tell(True)
+        if is_for_all:
+            runner.meeting(True)
         return store
 
-    module._create_c10d_store = _create_c10d_store
+    wrap(module, _create_c10d_store)
 
 
 def await_listener(hostname: str, port: int, timeout: float) -> None:
