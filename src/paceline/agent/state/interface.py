@@ -100,9 +100,6 @@ class Copied(NamedTuple):
 
 
 class Copy(Protocol):
-    is_instant: bool
-    """It has ended by the time that the script goes on."""
-
     def wait(self) -> Copied: ...
 
 
@@ -122,6 +119,7 @@ class Packed(Protocol):
     shares: int
     layout: int
     is_on_the_host: bool
+    """Its copy then has ended by the time that the script goes on."""
 
     def reserve(self, slot: Slot, may_allocate: Callable[[], bool]) -> Room: ...
 

@@ -243,7 +243,8 @@ class Series:
             self.cadence.note_search(self._clock() - began)
             packed = self._loop.arrays.pack(state, self._shapes, worker.local_rank, shares)
             self._ranks_differ = self._ranks_differ or not packed.shares
-            header = self.header(step, packed)
+            # A CPU's step ends only if all ranks took part. A GPU applies garbage if NCCL aborts.
+            header = self.header(step, packed)._replace(is_trusted=packed.is_on_the_host)
             if self._is_on_disk:
                 self._write_a_file(packed, header, began)
                 return
@@ -264,11 +265,11 @@ class Series:
             self._vote(self.header(step), _Trouble.BROKEN)
             return
         self._copying = _Copying(copy, header, self._clock() - began)
-        if copy.is_instant:
+        if packed.is_on_the_host:
             self._end_the_copy(self._copying)
 
     def _explain(self, error: Exception) -> str:
-        if type(error).__name__ == UnkeepableError.__name__:  # `paceline.train` has its own copy
+        if isinstance(error, UnkeepableError):
             return str(error)
         return f"one failed with {headline(error)}, on rank {self._loop.ranks.rank}"
 
@@ -286,7 +287,7 @@ class Series:
 
     def _write_a_file(self, packed: Packed, header: SnapshotHeader, began: float) -> None:
         examined = packed.examine()
-        header = _examined(header, examined, is_trusted=packed.is_on_the_host)
+        header = header._replace(layout=header.layout ^ examined.digest)
         if examined.is_finite:
             os.makedirs(self._folder, exist_ok=True)
             self._file = files.write(self._folder, header, packed.index, packed.as_bytes())
@@ -295,8 +296,7 @@ class Series:
     def _end_the_copy(self, under_way: _Copying) -> None:
         self._copying = None
         copied, began = under_way.copy.wait(), self._clock()
-        # On a CPU a step ends only if all ranks took part. A GPU applies garbage if NCCL aborts.
-        header = _examined(under_way.header, copied, is_trusted=under_way.copy.is_instant)
+        header = under_way.header._replace(layout=under_way.header.layout ^ copied.digest)
         if _trouble(copied) is _Trouble.NONE:
             self._set_header(self._slots[0], header)
         cost = under_way.seconds + copied.delay + self._clock() - began
@@ -397,10 +397,6 @@ class Series:
 
 def headline(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0][:300]
-
-
-def _examined(header: SnapshotHeader, copied: Copied, is_trusted: bool) -> SnapshotHeader:
-    return header._replace(layout=header.layout ^ copied.digest, is_trusted=is_trusted)
 
 
 def _trouble(copied: Copied) -> _Trouble:

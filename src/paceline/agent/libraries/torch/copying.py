@@ -136,8 +136,6 @@ def are_finite(weights: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 class _HostCopy:
-    is_instant = True
-
     def __init__(
         self, copier: TensorCopier, buffer: Buffer, pickled: Pickled, layout: Layout
     ) -> None:
@@ -150,8 +148,6 @@ class _HostCopy:
 
 class _OverlappedCopy:
     """Once one has been torn, the training's stream waits for each at once."""
-
-    is_instant = False
 
     def __init__(
         self, copier: TensorCopier, buffer: Buffer, pickled: Pickled, layout: Layout
