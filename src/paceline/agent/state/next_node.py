@@ -14,7 +14,7 @@ from ..formats.snapshot_header import SnapshotHeader
 from ..formats.worker_messages import CopySnapshot
 from .interface import Ranks, WorkerHandle
 from .store import copies
-from .store.shared_memory import Saving
+from .store.shared_memory import SENDS, Saving, save_due_at, saving
 
 _READY, _RESTING, _ALONE = range(3)
 """Of all agents, the highest counts."""
@@ -37,7 +37,7 @@ class NextNode:
         """Have the resumed snapshot copied. Return whether a new one is urgent instead."""
         if resumed is None or resumed.shares:
             return False
-        is_alone = copies.due_at(self._worker.memory) is None
+        is_alone = save_due_at(self._worker.memory, SENDS) is None
         alone, in_their_slots = zip(*ranks.gather((is_alone, is_in_its_slot)))
         if not any(alone) and all(in_their_slots):
             self._send(resumed)
@@ -46,8 +46,8 @@ class NextNode:
     def ballot(self, counted_in: float) -> list[int]:
         """`counted_in`: how many seconds from now."""
         memory = self._worker.memory
-        sending = copies.sending(memory, self._sent.id) if self._sent else Saving.DONE
-        if (due_at := copies.due_at(memory)) is None:
+        sending = saving(memory, self._sent.id, SENDS) if self._sent else Saving.DONE
+        if (due_at := save_due_at(memory, SENDS)) is None:
             return [sending, _ALONE]
         return [sending, _RESTING if time.monotonic() + counted_in < due_at else _READY]
 

@@ -11,13 +11,12 @@ import time
 
 from ...formats.snapshot_header import SnapshotId
 from . import shared_memory
-from .shared_memory import FilledSlot, Saving, Slot
+from .shared_memory import SENDS, FilledSlot, Slot
 
 MOST = 512
 """Ranks of a node, and so the local rank that stands for the first rank of the other node."""
 
-_COUNT, _DUE, _OUTCOME = struct.Struct("<I"), struct.Struct("<d"), struct.Struct("<qI?")
-_COUNT_AT, _DUE_AT, _OUTCOME_AT = 4032, 4040, 4048  # in the first page
+_COUNT, _COUNT_AT = struct.Struct("<I"), 4032  # in the first page
 
 
 def pairs(fd: int, local_rank: int) -> list[list[Slot]]:
@@ -42,30 +41,14 @@ def free(fd: int, training: str, but: int = 0) -> None:
 def reset(fd: int, has_a_next_node: bool) -> None:
     """Before an attempt."""
     if shared_memory.is_usable(fd):
-        os.pwrite(fd, _OUTCOME.pack(-1, 0, False), _OUTCOME_AT)
-        os.pwrite(fd, _DUE.pack(time.monotonic() if has_a_next_node else 0.0), _DUE_AT)
-
-
-def due_at(fd: int) -> float | None:
-    """When the agent will send another, by the monotonic clock. None if there is no next node."""
-    return _DUE.unpack(_read(fd, _DUE, _DUE_AT))[0] or None
-
-
-def sending(fd: int, snapshot: SnapshotId) -> Saving:
-    step, writer, is_done = _OUTCOME.unpack(_read(fd, _OUTCOME, _OUTCOME_AT))
-    if (step, writer) != (snapshot.step, int(snapshot.writer, 16)):
-        return Saving.UNDER_WAY
-    return Saving.DONE if is_done else Saving.FAILED
+        shared_memory.end_saving(fd, SnapshotId(-1, "0"), False, SENDS)
+        shared_memory.set_save_due_at(fd, time.monotonic() if has_a_next_node else 0.0, SENDS)
 
 
 def end_sending(fd: int, snapshot: SnapshotId, is_done: bool, rest: float) -> None:
-    os.pwrite(fd, _DUE.pack(time.monotonic() + rest), _DUE_AT)
-    os.pwrite(fd, _OUTCOME.pack(snapshot.step, int(snapshot.writer, 16), is_done), _OUTCOME_AT)
+    shared_memory.set_save_due_at(fd, time.monotonic() + rest, SENDS)
+    shared_memory.end_saving(fd, snapshot, is_done, SENDS)
 
 
 def _count(fd: int) -> int:
-    return int(_COUNT.unpack(_read(fd, _COUNT, _COUNT_AT))[0])
-
-
-def _read(fd: int, field: struct.Struct, at: int) -> bytes:
-    return os.pread(fd, field.size, at).ljust(field.size, b"\0")
+    return int(shared_memory.read(fd, _COUNT, _COUNT_AT)[0])

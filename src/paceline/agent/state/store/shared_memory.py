@@ -13,7 +13,7 @@ import os
 import struct
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...formats import snapshot_header
 from ...formats.snapshot_header import SnapshotHeader, SnapshotId
@@ -28,11 +28,14 @@ _INDEX_ROOM = 1 << 36
 _BOOKMARKS = (1 + KEPT_TRAININGS * 2 * _MOST_PROCS) * _SLOT_SIZE
 _SIZE = _BOOKMARKS + _SLOT_SIZE
 _DUE, _OUTCOME = struct.Struct("<d"), struct.Struct("<qI?")
-_DUE_AT, _OUTCOME_AT = 4072, 4080  # at the end of the first page
+SENDS, SAVES = 4040, 4072
+"""Where the first page says how the agent's copies to the next node stand, and its saves to disk.
+
+Each place holds when the next one is due, and then the outcome of the last."""
 
 
 class Saving(IntEnum):
-    """How the agent's write for `--save-every` stands. Of all nodes, the highest counts."""
+    """How the agent's save or copy stands. Of all nodes, the highest counts."""
 
     DONE = 0
     FAILED = 1
@@ -74,25 +77,30 @@ def first_page(fd: int) -> mmap.mmap:
     return mmap.mmap(fd, mmap.PAGESIZE)
 
 
-def save_due_at(fd: int) -> float | None:
-    """By the monotonic clock. None until a training has begun."""
-    return _DUE.unpack(os.pread(fd, _DUE.size, _DUE_AT).ljust(_DUE.size, b"\0"))[0] or None
+def read(fd: int, field: struct.Struct, at: int) -> tuple[Any, ...]:
+    return field.unpack(os.pread(fd, field.size, at).ljust(field.size, b"\0"))
 
 
-def set_save_due_at(fd: int, at: float) -> None:
+def save_due_at(fd: int, place: int = SAVES) -> float | None:
+    """By the monotonic clock. None until a training has begun, or if there is no next node."""
+    return read(fd, _DUE, place)[0] or None
+
+
+def set_save_due_at(fd: int, at: float, place: int = SAVES) -> None:
     if is_usable(fd):
-        os.pwrite(fd, _DUE.pack(at), _DUE_AT)
+        os.pwrite(fd, _DUE.pack(at), place)
 
 
-def saving(fd: int, snapshot: SnapshotId) -> Saving:
-    step, writer, is_done = _OUTCOME.unpack(os.pread(fd, _OUTCOME.size, _OUTCOME_AT))
+def saving(fd: int, snapshot: SnapshotId, place: int = SAVES) -> Saving:
+    step, writer, is_done = read(fd, _OUTCOME, place + _DUE.size)
     if (step, writer) != (snapshot.step, int(snapshot.writer, 16)):
         return Saving.UNDER_WAY
     return Saving.DONE if is_done else Saving.FAILED
 
 
-def end_saving(fd: int, snapshot: SnapshotId, is_done: bool) -> None:
-    os.pwrite(fd, _OUTCOME.pack(snapshot.step, int(snapshot.writer, 16), is_done), _OUTCOME_AT)
+def end_saving(fd: int, snapshot: SnapshotId, is_done: bool, place: int = SAVES) -> None:
+    outcome = _OUTCOME.pack(snapshot.step, int(snapshot.writer, 16), is_done)
+    os.pwrite(fd, outcome, place + _DUE.size)
 
 
 def bookmark_at(local_rank: int) -> int:
@@ -122,33 +130,29 @@ class Slot:
 
     def __init__(self, fd: int, start: int) -> None:
         self._fd = fd
-        self._start = start
-
-    @property
-    def start(self) -> int:
-        return self._start
+        self.start = start
 
     def header(self) -> SnapshotHeader | None:
-        return snapshot_header.decode(os.pread(self._fd, snapshot_header.SIZE, self._start))
+        return snapshot_header.decode(os.pread(self._fd, snapshot_header.SIZE, self.start))
 
     def set_header(self, header: SnapshotHeader) -> None:
-        os.pwrite(self._fd, snapshot_header.encode(header), self._start)
+        os.pwrite(self._fd, snapshot_header.encode(header), self.start)
 
     def clear(self) -> None:
-        os.pwrite(self._fd, bytes(8), self._start)
+        os.pwrite(self._fd, bytes(8), self.start)
 
     def free(self) -> None:
         """Give its memory back."""
         self.clear()
-        with contextlib.suppress(OSError), mmap.mmap(self._fd, _SLOT_SIZE, offset=self._start) as x:
+        with contextlib.suppress(OSError), mmap.mmap(self._fd, _SLOT_SIZE, offset=self.start) as x:
             x.madvise(mmap.MADV_REMOVE)
 
     def write_index(self, index: bytes) -> None:
-        write_all(self._fd, index, self._start + snapshot_header.SIZE)
+        write_all(self._fd, index, self.start + snapshot_header.SIZE)
 
     def allocate(self, size: int) -> mmap.mmap:
         """A lack of memory is an OSError here, and so no SIGBUS in the middle of a copy."""
-        start = self._start + _INDEX_ROOM
+        start = self.start + _INDEX_ROOM
         os.posix_fallocate(self._fd, start, max(size, 1))
         return mmap.mmap(self._fd, max(size, 1), offset=start)
 
@@ -159,7 +163,7 @@ class Slot:
         return self._view(_INDEX_ROOM, size)
 
     def _view(self, offset: int, size: int) -> memoryview:
-        start = self._start + offset
+        start = self.start + offset
         mapping = mmap.mmap(self._fd, max(size, 1), access=mmap.ACCESS_COPY, offset=start)
         return memoryview(mapping)[:size]
 
