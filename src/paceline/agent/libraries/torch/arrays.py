@@ -30,7 +30,8 @@ class TorchArrays:
         self._copier = TensorCopier()
         self._bookmarker = Bookmarker(self._copier)
         self._standstill: TorchStandstill | None = None
-        self._trained: list[Any] | None = None
+        self.trained: list[Any] | None = None
+        """The weights that were trained when the parts last looked."""
         self._versions: list[int] = []
         self._inventory: models.Inventory | None = None
         self._checked, self._witness = Sampler(_CHECKED), Sampler(_WITNESSED)
@@ -69,9 +70,6 @@ class TorchArrays:
 
     def first_weights(self) -> list[float]:
         return sampling.numbers(sampling.of(list(models.parameters(self.model).values()), _CHECKED))
-
-    def note_trained(self, trained: list[Any]) -> None:
-        self._trained = trained
 
     def pack(self, state: State, shapes: Shapes, share: int, shares: int) -> TorchPacked:
         return self._copier.pack(state, shapes, share, shares)
@@ -167,10 +165,9 @@ class TorchArrays:
         return self._witness.of(weights, count)
 
     def _weights(self) -> list[Any]:
-        """Those that were trained when the parts last looked."""
-        if self._trained is None:
+        if self.trained is None:
             return [x for x in models.parameters(self.model).values() if x.requires_grad]
-        return self._trained
+        return self.trained
 
     def _have_weights_moved(self) -> bool:
         before = self._versions

@@ -36,12 +36,13 @@ class Weights:
         self._trained.update(earlier, (name for name, x in found.items() if x.requires_grad))
         trained = [name for name in found if name in self._trained]
         masters = self._arrays.sharding.masters().values()
-        self._arrays.note_trained([*(found[name] for name in trained), *masters])
+        self._arrays.trained = [*(found[name] for name in trained), *masters]
         return trained
 
     def capture(self) -> Captured:
         found = self._arrays.inventory().parameters
-        trained, own = {*self.note_trained(found), *self._masters()}, self._own(found)
+        trained = {*self.note_trained(found), *self._arrays.sharding.masters()}
+        own = self._own(found)
         weights = {k: x for k, x in own.items() if k in trained}
         # A frozen one need not be finite: it may be a mask.
         frozen = {k: x for k, x in own.items() if k in self._frozen and k not in weights}
@@ -66,14 +67,11 @@ class Weights:
         loading.copy_all((own[name], value) for name, value in stored.items())
         self.note_trained(found, saved.weights)
 
-    def _masters(self) -> dict[str, Any]:
-        return self._arrays.sharding.masters()
-
     def _own(self, found: dict[str, Any]) -> dict[str, Any]:
         """The tensors that this rank can store and restore."""
         derived = self._arrays.sharding.derived()
         own = {k: models.lasting(x) for k, x in found.items() if id(x) not in derived}
-        return {**own, **self._masters()}
+        return {**own, **self._arrays.sharding.masters()}
 
 
 class Buffers:

@@ -23,42 +23,31 @@ class Moments:
         self._arrays = arrays
 
     def capture(self) -> Captured:
-        with self._arrays.sharding.with_its_parameters():
-            return self._capture()
-
-    def restore(self, saved: Captured, how: Restoring) -> None:
-        with self._arrays.sharding.with_its_parameters():
-            self._restore(saved)
-
-    def _capture(self) -> Captured:
         names = {id(x): name for name, x in self._arrays.inventory().parameters.items()}
-        optimizers, carriers = self._arrays.optimizers, self._arrays.steps.carriers()
-        if self._arrays.sharding.keeps_its_own_gradients:
-            carriers = []
-        own = [
-            {
-                "groups": [[names.get(id(x)) for x in g["params"]] for g in optimizer.param_groups],
-                "gradients": [x.grad for x in optimized_by(optimizer)]
-                if optimizer in carriers
-                else [],
-            }
-            for optimizer in optimizers
-        ]
-        states = [_state_of(models.local_optimizer(optimizer)) for optimizer in optimizers]
+        sharding, states, own = self._arrays.sharding, [], []
+        carriers = [] if sharding.keeps_its_own_gradients else self._arrays.steps.carriers()
+        with sharding.with_its_parameters():
+            for optimizer in self._arrays.optimizers:
+                groups = [[names.get(id(x)) for x in g["params"]] for g in optimizer.param_groups]
+                carrying = optimized_by(optimizer) if optimizer in carriers else []
+                own.append({"groups": groups, "gradients": [x.grad for x in carrying]})
+                states.append(_state_of(models.local_optimizer(optimizer)))
         return Captured(replicated=states, own=own)
 
-    def _restore(self, saved: Captured) -> None:
+    def restore(self, saved: Captured, how: Restoring) -> None:
         found, optimizers = self._arrays.inventory().parameters, self._arrays.optimizers
         if len(optimizers) != len(saved.replicated):
             raise ValueError(f"there were {len(saved.replicated)} optimisers")
         self._arrays.steps.follow(optimizers)
-        for optimizer, stored, own in zip(optimizers, saved.replicated, saved.own):
-            if own["groups"] is not None:
-                _regroup(optimizer, own["groups"], found)
-            _load(models.local_optimizer(optimizer), stored, has_strides=own["groups"] is not None)
-            for parameter, gradient in zip(optimized_by(optimizer), own["gradients"]):
-                parameter.grad = gradient
-                self._arrays.steps.carry(optimizer)
+        with self._arrays.sharding.with_its_parameters():
+            for optimizer, stored, own in zip(optimizers, saved.replicated, saved.own):
+                has_groups = own["groups"] is not None
+                if has_groups:
+                    _regroup(optimizer, own["groups"], found)
+                _load(models.local_optimizer(optimizer), stored, has_strides=has_groups)
+                for parameter, gradient in zip(optimized_by(optimizer), own["gradients"]):
+                    parameter.grad = gradient
+                    self._arrays.steps.carry(optimizer)
 
 
 class Others:

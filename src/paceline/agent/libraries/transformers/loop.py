@@ -447,7 +447,6 @@ class _Dispatched:
     def __init__(self, loader: Any) -> None:
         self.dataset, self.collate_fn = loader.dataset, loader.collate_fn
         self.sampler, self.batch_size = loader.sampler, loader.batch_size
-        self.persistent_workers = False
 
 
 def _do_nothing(*_: object, **__: object) -> None:

@@ -95,10 +95,6 @@ class Watch(Protocol):
     def mark(self, number: int) -> None: ...
 
 
-def packages(kind: type) -> set[str]:
-    return {str(base.__module__).partition(".")[0] for base in kind.__mro__}
-
-
 @functools.cache
 def is_own(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None)
@@ -111,7 +107,8 @@ def _is_a_service(kind: type) -> bool:
         return False
     is_a_display = not names.isdisjoint(("Logger", "ProgressBar", "SummaryWriter", "Profiler"))
     is_a_display = is_a_display and not is_own(kind.__mro__[-2].__module__)
-    return is_a_display or issubclass(kind, io.IOBase) or not _SERVICES.isdisjoint(packages(kind))
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    return is_a_display or issubclass(kind, io.IOBase) or not _SERVICES.isdisjoint(packages)
 
 
 is_a_service: Callable[[type], bool] = functools.cache(_is_a_service)

@@ -293,11 +293,9 @@ class ValueDecoder:
             self._made[number] = made = kind._make(items) if is_named else kind(items)
             return made
         attributes = dict(attributes)
+        made = present if is_there else kind.__new__(kind)
         if issubclass(kind, deque):
-            made = present if is_there else kind.__new__(kind)
             deque.__init__(made, (), attributes.pop("maxlen"))
-        else:
-            made = present if is_there else kind.__new__(kind)
         self._made[number] = made
         self._used.add(id(made))
         for attribute, node in attributes.items():

@@ -139,7 +139,7 @@ def has_all_of(folder: str, snapshot: SnapshotHeader) -> bool:
     return snapshot_header.is_whole(x.header for x in parts if x.header.id == snapshot.id)
 
 
-def remove(folder: str, training: str, before_step: float = float("inf")) -> None:
+def remove(folder: str, training: str, before_step: int) -> None:
     for path, step in steps_by_path(folder, training).items():
         if step < before_step:
             discard(path)

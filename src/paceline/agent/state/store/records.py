@@ -10,6 +10,7 @@ import re
 from ...formats import codec
 from ...formats.origin import NotedCheckpoint, Origin, TrainingRecord
 from ...formats.snapshot_header import NewerFormatError
+from . import files
 
 _NAME = re.compile(r"([0-9a-f]+)-checkpoints\.json")
 _parse = codec.parser(TrainingRecord)
@@ -55,5 +56,4 @@ def write(folder: str, record: TrainingRecord) -> None:
             file.write(codec.encode(record))
         os.replace(partial, whole)
     except OSError:
-        with contextlib.suppress(OSError):
-            os.remove(partial)
+        files.discard(partial)
