@@ -126,7 +126,7 @@ class Position:
 
     def start_for(self, data: Data, site: _callers.Site = ()) -> Place:
         place, earlier = self.place, self._earlier(data, site)
-        if not self._is_the_trainings(data) or self._is_an_evaluation(data, site):
+        if not self._is_the_trainings(data) or self._is_an_evaluation(site):
             place = self._beside.get(data, Place(place.epoch, 0))
         if earlier is None:
             return place
@@ -196,7 +196,7 @@ class Position:
     def _is_the_trainings(self, data: Data) -> bool:
         return data == self._data if self._data else self._place.samples < data.size
 
-    def _is_an_evaluation(self, data: Data, site: _callers.Site) -> bool:
+    def _is_an_evaluation(self, site: _callers.Site) -> bool:
         """Over the training's own data, which it needs whole."""
         if torch.is_grad_enabled() or site in self._training_sites:
             return False

@@ -99,7 +99,13 @@ def _watch_rendezvous(runner: Runner) -> None:
     ours = (os.environ.get("MASTER_PORT"), str(runner.size))
 
     def _create_c10d_store(
-        real: Callable[..., Any], hostname: str, port: int, rank: int, size: int, *args: Any, **kw: Any
+        real: Callable[..., Any],
+        hostname: str,
+        port: int,
+        rank: int,
+        size: int,
+        *args: Any,
+        **kw: Any,
     ) -> Any:
         runner.traffic.note_endpoint(Endpoint(str(hostname), int(port), int(rank), int(size)))
         is_for_all, is_ours = size >= runner.size, (str(port), str(size)) == ours
