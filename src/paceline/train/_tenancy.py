@@ -29,8 +29,8 @@ class Tenancy:
         self._take(folders[0])  # the first default folder stands for them all
         homes = {path: _homes.read(path) for path in folders} if self.ranks.rank == 0 else {}
         homes = self.ranks.gather(homes)[0]
-        if given:  # the ranks may have been given different ones
-            homes = {given: next(iter(homes.values()))}
+        # Rank 0's contents count, but each node has its own paths.
+        homes = {given or folders[0].with_name(path.name): x for path, x in homes.items()}
         if self._runner and self._runner.world_size == self.ranks.size:
             self.folder = self._recognise(homes, given)
         else:

@@ -103,22 +103,22 @@ class Copier:
         """With no callbacks, the workers are running."""
         loop, began = self._context.loop, time.monotonic()
         results: dict[str, FetchOutcome] = {}
-        errors: list[OSError] = []
 
-        def work() -> None:
+        def work() -> list[OSError]:
             try:
                 with self._turn:
                     self._fetch_all(attempt, results, is_running=then is None)
             except OSError as error:
-                errors.append(error)
+                return [error]
+            return []
 
-        def done(_: None) -> None:
+        def done(errors: list[OSError] | None) -> None:
             if self._attempt is not attempt:
                 return
             if then:
                 self._tell_of(results)
-            if errors and otherwise:
-                otherwise(errors[0])
+            if errors != [] and otherwise:
+                otherwise(errors[0] if errors else OSError("the copying broke off"))
                 return
             if then:
                 then()
