@@ -33,11 +33,8 @@ nav:
   - Overview: README.md
   - docs/tutorial.md
   - Move a job over:
-      - docs/torchrun.md
-      - docs/accelerate.md
-      - docs/deepspeed.md
-      - docs/trainer.md
-      - docs/lightning.md
+      - docs/launchers.md
+      - docs/trainers.md
       - docs/frameworks.md
   - Run jobs:
       - docs/running.md
@@ -47,6 +44,7 @@ nav:
   - Survive failures:
       - docs/restarts.md
       - docs/resuming.md
+      - docs/snapshots.md
       - docs/failures.md
       - docs/hangs.md
       - docs/warm-start.md
