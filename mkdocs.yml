@@ -1,4 +1,5 @@
-# `make docs` copies the pages to build/manual, in the layout that their links assume.
+# Zensical reads this file. `make docs` copies the pages to build/manual, in the layout that their
+# links assume.
 site_name: Paceline
 docs_dir: build/manual
 site_dir: build/site
@@ -6,7 +7,6 @@ use_directory_urls: false
 strict: true
 
 theme:
-  name: material
   font: false # the pages load nothing from other hosts
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
   palette:
@@ -24,10 +24,8 @@ markdown_extensions:
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
 
 validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
-not_in_nav: /examples/*/README.md
+  invalid_links: true
+  invalid_link_anchors: true
 
 nav:
   - Overview: README.md

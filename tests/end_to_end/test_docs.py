@@ -102,6 +102,12 @@ def test_the_readme_names_every_page_and_the_architecture_every_package():
     assert packages == set(re.findall(r"`([a-z_/]+/)`", layout.partition("## Processes")[0]))
 
 
+def test_the_sites_navigation_has_every_page_and_no_other():
+    """Zensical checks neither."""
+    listed = re.findall(r"(?m)^ +- (?:.*: )?(\S+\.md)$", (ROOT / "mkdocs.yml").read_text())
+    assert sorted(listed) == sorted(name(x) for x in PAGES if not x.match("examples/*/*.md"))
+
+
 def test_the_reference_is_what_the_code_gives():
     assert (ROOT / "docs/reference.md").read_text() == reference.page(), "run: make reference"
 
