@@ -35,7 +35,7 @@ docs: .venv/docs.done
 	rm -rf build/manual
 	mkdir -p build/manual
 	cp -R README.md CONTRIBUTING.md CHANGELOG.md LICENSE docs examples build/manual
-	$(BIN)/mkdocs build
+	$(BIN)/zensical build --clean --strict
 	@echo "To read it, run: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
 
 reference: .venv/docs.done

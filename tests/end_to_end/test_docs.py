@@ -131,7 +131,7 @@ def test_the_protocol_page_has_the_states_of_a_node_and_names_real_files():
     from paceline.agent import node
 
     page = (ROOT / "docs/protocol.md").read_text()
-    rows = re.findall(r"(?m)^\| `([A-Z]+)` \|.*\|(.*)\|$", page)
+    rows = re.findall(r"(?m)^\| `([A-Z_]+)` \|.*\|(.*)\|$", page)
     assert {state: set(re.findall(r"\w+", next_ones)) for state, next_ones in rows} == {
         state.name: {x.name for x in next_ones} for state, next_ones in node._TRANSITIONS.items()
     }

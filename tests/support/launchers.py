@@ -10,7 +10,7 @@ RECORD = """
     with open(f"seen/{os.environ.get('RANK', 'alone')}", "w") as file:
         json.dump({"argv": sys.argv[1:], "module": bool(__spec__), **os.environ}, file)
 """
-# The deliberate differences: see docs/torchrun.md.
+# The deliberate differences: see docs/launchers.md.
 OUR_OWN = re.compile(
     r"PACELINE_|GLOO_SOCKET_IFNAME|TORCH_FR_BUFFER_SIZE|TORCHELASTIC_USE_AGENT_STORE"
     r"|TORCHINDUCTOR_CACHE_DIR"

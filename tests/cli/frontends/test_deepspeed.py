@@ -22,7 +22,7 @@ OURS = [PACELINE, "deepspeed"]
 THEIRS = [BIN / "deepspeed"]
 HOSTS = "# two names of this machine\nlocalhost slots=4\n\n127.0.0.1 slots=4\n"
 BY_HAND = "-H hosts --no_ssh --master_addr 127.0.0.1 --master_port {port} --node_rank"
-# All that we add is what torchrun gives: see docs/deepspeed.md.
+# All that we add is what torchrun gives: see docs/launchers.md.
 TORCHRUNS = re.compile(r"TORCHELASTIC_|ROLE_|GROUP_|LOCAL_WORLD_SIZE")
 
 CASES = {
