@@ -15,7 +15,7 @@ test-slow: .venv/engines.done compiled
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "slow and not (cluster or soak)"
 
 test-clusters: .venv/engines.done compiled
-	tests/testbeds/with-kubernetes.sh $(BIN)/pytest --numprocesses 4 --dist worksteal -m cluster
+	tests/testbeds/with-kubernetes.sh $(BIN)/pytest --numprocesses 3 --dist worksteal -m cluster
 
 test-gpu: .venv/dev.done
 	OMP_NUM_THREADS=2 $(BIN)/pytest --numprocesses auto --maxprocesses 15 --dist worksteal --gpu \

@@ -33,6 +33,12 @@ def pytest_configure(config):
     Sandbox.gpus = "0" if config.getoption("gpu") else ""
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _shared_folder(tmp_path_factory, worker_id):
+    own = tmp_path_factory.getbasetemp()
+    Sandbox.shared = own if worker_id == "master" else own.parent
+
+
 @pytest.fixture
 def box(tmp_path):
     sandbox = Sandbox(tmp_path)

@@ -12,10 +12,13 @@ import pytest
 from support.clusters import AT_HOME
 from support.sandbox import DIGITS, ROOT, accuracy, wait_for, weights
 
-REMOTE = ("slurm", "kubernetes", "sagemaker", "oci", "old_oci", "kubeflow")
+REMOTE = ("slurm", "kubernetes", "sagemaker", "oci", "kubeflow")
 REMOTE = [pytest.param(name, marks=pytest.mark.cluster) for name in REMOTE]
-SSH = [pytest.param(name, marks=pytest.mark.cluster) for name in ("ssh", "ssh_by_a_jump_host")]
+SSH = pytest.param("ssh", marks=pytest.mark.cluster)
+# These differ from the others only in how a job is reached and started.
+VARIANTS = [pytest.param(x, marks=pytest.mark.cluster) for x in ("ssh_by_a_jump_host", "old_oci")]
 PLUGIN = pytest.param("plugin", marks=pytest.mark.cluster)
+ALL = ["local", "sagemaker_local", SSH, PLUGIN, *REMOTE]
 WORDS = [
     "a b",
     "'\"",
@@ -30,20 +33,21 @@ WORDS = [
 ]
 
 
-@pytest.fixture(params=["local", "sagemaker_local", *SSH, PLUGIN, *REMOTE])
+@pytest.fixture(params=ALL)
 def cluster(request):
     made = request.getfixturevalue(request.param)
     made.misbehave()
     return made
 
 
-@pytest.mark.parametrize("cluster", [*SSH, PLUGIN, *REMOTE[:5]], indirect=True)
+@pytest.mark.parametrize("cluster", [SSH, PLUGIN, *REMOTE[:4]], indirect=True)
 def test_the_digits_example_on_two_nodes(box, cluster):
     result = cluster.run("--nodes", 2, "--code", ROOT / "examples", DIGITS)
     assert accuracy(result) >= 0.97 and weights(result, 2) and "warm start" in result.err
     assert list(box.root.rglob("model.pt"))
 
 
+@pytest.mark.parametrize("cluster", [*ALL, *VARIANTS], indirect=True)
 def test_a_job_gets_what_was_typed_and_rm_leaves_nothing(box, cluster):
     box.script(f"""{AT_HOME}
 import json, shutil
@@ -76,7 +80,7 @@ shutil.copy(os.path.join(sys.path[0], "made"), f"made{{helpers.rank}}")
     wait_for(lambda: not cluster.leftovers(), "the platform to collect the rest", pause=0.2)
 
 
-@pytest.mark.parametrize("cluster", [SSH[0], PLUGIN, *REMOTE[:4]], indirect=True)
+@pytest.mark.parametrize("cluster", [SSH, PLUGIN, *REMOTE[:4]], indirect=True)
 def test_setup_installs_the_requirements(box, cluster):
     with zipfile.ZipFile(box.work / "tiny-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("tiny.py", "NAME = 'installed'")
@@ -110,7 +114,7 @@ helpers.forever()
     assert (box.json("status")["state"], box.json("status")["attempts"]) == ("failed", 2)
 
 
-@pytest.mark.parametrize("cluster", ["local", *SSH, PLUGIN, *REMOTE[:2]], indirect=True)
+@pytest.mark.parametrize("cluster", ["local", SSH, PLUGIN, *REMOTE[:2]], indirect=True)
 def test_a_held_job_runs_the_edited_code_on_the_same_nodes(box, cluster):
     script = """import helpers, importlib.util, os, sys
 import {}
@@ -182,14 +186,14 @@ helpers.forever()
     wait_for(lambda: not cluster.leftovers(), pause=0.2)
 
 
-@pytest.mark.parametrize("cluster", [*SSH, PLUGIN, *REMOTE[:4]], indirect=True)
+@pytest.mark.parametrize("cluster", [SSH, PLUGIN, *REMOTE[:4]], indirect=True)
 def test_the_time_limit_and_a_program(box, cluster):
     program = ("--no-python", sys.executable, "-c", "import time; time.sleep(300)")
     result = cluster.run("--time", 2, "--code", "none", *program, code=143)
     assert "the time limit (--time) was reached" in result.err
 
 
-@pytest.mark.parametrize("cluster", [*SSH, *REMOTE[:2]], indirect=True)
+@pytest.mark.parametrize("cluster", [SSH, *REMOTE[:2]], indirect=True)
 def test_mpi_across_nodes(box, cluster):
     box.script("from mpi4py import MPI; print(MPI.COMM_WORLD.allreduce(MPI.COMM_WORLD.rank))")
     mca = ("--env", "OMPI_MCA_pml=ob1", "--env", "OMPI_MCA_btl=self,vader,tcp")

@@ -36,7 +36,12 @@ def test_runs_and_a_comparison_are_shown_as_they_were(box, release):
     expected = lay_out(box, release, "plain")
     for command, shown in expected["json"].items():
         assert without_newer_keys(box.json(*command.split()), shown) == shown, command
-    assert box.paceline("logs", "stored").out == expected["logs"]
+    logs = box.paceline("logs", "stored")
+    for rank in ("[0]", "[1]"):  # those releases showed one node after the other
+        then, now = (
+            [x for x in text.split("\n") if rank in x] for text in (expected["logs"], logs.out)
+        )
+        assert now == then != []
     assert "bad batch" in box.paceline("report", "stored", "--output=-").out
 
 

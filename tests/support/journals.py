@@ -1,7 +1,10 @@
 """Runs the scripts that use `fixtures/resume/journal.py`, and reads what they wrote down."""
 
-import functools
+import fcntl
+import hashlib
 import json
+import os
+import pickle
 import shutil
 import tempfile
 from pathlib import Path
@@ -67,14 +70,26 @@ def follow(box, *command, faults="", pause=0.05, code=0, env=None):
     return journal
 
 
-@functools.cache
 def unbroken(*arguments):
-    """The results of a run with no fault and no `--resume`."""
+    """The results of a run with no fault and no `--resume`. All test processes share them."""
+    name = hashlib.sha256(repr(arguments).encode()).hexdigest()
+    with open(Sandbox.shared / name, "a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if not file.seek(0, os.SEEK_END):
+            pickle.dump(_run_unbroken(*arguments), file)
+        file.seek(0)
+        return pickle.load(file)
+
+
+def _run_unbroken(*arguments):
     with tempfile.TemporaryDirectory() as folder:
         box = Sandbox(Path(folder))
         copy_scripts(box.work)
+        # One worker imports once, while a first warm start also builds a better template.
+        is_alone = "--procs" not in arguments or arguments[:2] == ("--procs", 1)
+        start = ("--cold",) if is_alone else ()
         try:
-            results = follow(box, "run", *arguments, pause=0).results()
+            results = follow(box, "run", *start, *arguments, pause=0).results()
         finally:
             box.clean_up()
     assert results

@@ -139,6 +139,8 @@ class Background:
 class Sandbox:
     gpus = ""
     """Those that its commands see."""
+    shared = None
+    """A folder for all the processes of one pytest run."""
 
     def __init__(self, root):
         self.root = root

@@ -178,7 +178,6 @@ def test_what_is_refused(translate, line, hosts, said):
 
 
 @pytest.mark.slow
-@pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_zero_2_is_killed_and_goes_on_from_its_own_checkpoint(box, need):
     # On CPUs, DeepSpeed builds its shared-memory collectives at first use, with g++ and ninja.
