@@ -107,16 +107,16 @@ def test_a_hold_outlives_the_coordinator(box):
     assert all("mended 2" in node.finish().out for node in nodes[1:])
 
 
-@pytest.mark.parametrize("broken", ["train.py", "model.py"])
-def test_an_edit_with_a_syntax_error_is_not_called_a_restart(box, broken):
-    box.write("model.py", "")
+@pytest.mark.parametrize(("broken", "text"), [("train.py", "return 1"), ("lib/model.py", "def (")])
+def test_an_edit_with_a_syntax_error_is_not_called_a_restart(box, broken, text):
+    box.write("lib/model.py", "")
     box.script("import helpers, model\nhelpers.mark('up')\nhelpers.forever()")
-    launcher = box.start(*HOLD, "train.py")
+    launcher = box.start(*HOLD, "--env", "PYTHONPATH=lib", "train.py")
     box.marked("up")
-    box.write(broken, "def (")
+    box.write(broken, text)
     done = box.paceline("restart", code=1)
     assert "restarted" not in done.out and "SyntaxError" in done.err
-    box.write(broken, "")
+    box.write(broken, "import helpers\nhelpers.forever()")
     assert "restarted" in box.paceline("restart").out
     box.paceline("stop", launcher.run_id)
     launcher.process.wait()

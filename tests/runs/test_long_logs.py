@@ -159,9 +159,25 @@ def test_why_stays_short_after_a_thousand_failures(box):
 def test_a_job_that_the_scheduler_kills_has_one_cause(order, kind, message, causes):
     seen = events.Failure(kind=kind, rank=None, node=0, attempt=0, message=message)
     told = events.Failure(
-        kind="platform", rank=None, node=None, attempt=0, message="TIMEOUT", is_the_platforms=True
+        kind="platform", rank=None, node=None, attempt=0, message="TIMEOUT", key="end"
     )
     narrator = Narrator()
     remarks = [remark.text for remark in map(narrator.tell, [seen, told][::order]) if remark]
     assert told in narrator.history.failures and len(narrator.history.failures) == causes
     assert sum("attempt 0 failed" in text for text in remarks) == causes
+
+
+def test_a_kill_before_a_hold_is_not_put_down_to_the_scheduler():
+    place, history = {"rank": None, "node": None, "attempt": 0}, History()
+    history.add(events.Failure(kind="signal", message="SIGKILL", **place))
+    history.add(events.JobHeld(attempt=0, seconds=600, reason=""))
+    history.add(events.Failure(kind="platform", message="TIMEOUT", key="end", **place))
+    assert [x.message for x in history.failures] == ["SIGKILL", "TIMEOUT"]
+
+
+def test_a_tail_has_the_start_of_a_line_that_came_in_pieces():
+    pieces = [("0", b"old\nloss: "), ("1", b"other\n"), ("0", b"0.2"), ("0", b"5\n")]
+    items = [records.Output(rank, "", data, time) for time, (rank, data) in enumerate(pieces)]
+    selection = Selection()
+    selection.keep_the_last(1, items)
+    assert [x["text"] for x in views.lines(items, selection)] == ["loss: 0.25"]

@@ -12,9 +12,6 @@ from paceline.agent.formats import codec, events, records
 from paceline.agent.formats.events import Event
 from paceline.backends.run_folder import RunFolder
 
-ENDING = "end"
-"""The key of the failure that stands in for the agents' own."""
-
 
 def events_in(path: Path) -> list[Event]:
     with contextlib.suppress(OSError):
@@ -23,7 +20,7 @@ def events_in(path: Path) -> list[Event]:
 
 
 def _stands_in(event: Event) -> bool:
-    return isinstance(event, events.JobEnded) or event.key == ENDING
+    return isinstance(event, events.JobEnded) or event.key == events.PLATFORMS_ENDING
 
 
 @contextlib.contextmanager

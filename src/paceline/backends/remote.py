@@ -30,7 +30,7 @@ from paceline.backends.base import (
     check_the_range,
 )
 from paceline.backends.local_logs import LocalLogs
-from paceline.backends.platform_log import ENDING, PlatformLog, locked
+from paceline.backends.platform_log import PlatformLog, locked
 from paceline.backends.run_folder import RunFolder
 from paceline.job.errors import UsageError
 from paceline.job.files import read_json, write_json
@@ -294,7 +294,7 @@ class Remote(Backend):
         if self.handle.get("stopped") and state != "succeeded":
             state, reason = "stopped", "asked by the user"
         if state == "failed":
-            self.report(seen.kind, reason, ENDING, seen.output)
+            self.report(seen.kind, reason, events.PLATFORMS_ENDING, seen.output)
             reason = ""
         code = {"succeeded": 0, "stopped": TERMINATED}.get(state, 1)
         self.platform_log.add(events.JobEnded(state=state, exit_code=code, reason=reason))
@@ -322,7 +322,6 @@ class Remote(Backend):
                 attempt=self.platform_log.attempt,
                 message=message,
                 traceback=output,
-                is_the_platforms=True,
             )
         )
 

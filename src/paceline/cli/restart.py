@@ -73,10 +73,14 @@ def _restart_in_place(run: Run, arguments: list[str] | None) -> None:
     if not run.backend.is_local and run.job.get("code") == "none":
         text = "no code was sent with this run, so each node runs the files that it has"
         console.remark(narration.Remark("notable", text))
-    history = restarting.await_the_attempt(run, number, console.remark)
+    doubt = narration.plain(restarting.syntax_error_here(run), one_line=True)
+    history = restarting.await_the_attempt(run, number, bool(doubt), console.remark)
     has_failed = history.revision >= number and restarting.has_a_syntax_error(history)
     if history.running_revision >= number and not has_failed:
-        print(f"run {run.id} restarted. See: paceline logs --follow {run.id}")
+        news = "restarted"
+        if doubt and not history.steps:
+            news = f"has the new code, which may not compile ({doubt})"
+        print(f"run {run.id} {news}. See: paceline logs --follow {run.id}")
     elif has_failed or history.over or (history.hold and history.revision >= number):
         console.remark(narration.Remark("error", f"run {run.id} could not restart"))
         sys.exit(1)

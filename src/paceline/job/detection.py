@@ -87,9 +87,18 @@ def settle(job: Job, env: Mapping[str, str]) -> Choice:
     return choice
 
 
-def may_have_a_syntax_error(command: Sequence[str]) -> bool:
-    """In the script, or in an own module that it always imports. Its Python may be a newer one."""
-    return _read_all(command, True, os.environ).has_bad_syntax
+def syntax_error(command: Sequence[str], env: Mapping[str, str]) -> str:
+    """The first in the script and its own modules, as our Python sees them. Empty if none."""
+    for path in _read_all(command, True, env).files:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                compile(path.read_bytes(), path, "exec", dont_inherit=True)
+        except SyntaxError as error:
+            return f"line {error.lineno} of {path.name}: {error.msg}"
+        except (OSError, ValueError, RecursionError, MemoryError):
+            continue
+    return ""
 
 
 def _read_all(command: Sequence[str], is_python: bool, env: Mapping[str, str]) -> _Reader:
@@ -138,9 +147,13 @@ class _Reader:
     def __init__(self, roots: list[Path]) -> None:
         self.roots = roots
         self.signs: list[_Sign] = []
-        self.moves_path = self.handles_preemption = self.has_bad_syntax = False
+        self.moves_path = self.handles_preemption = False
         self._queue: list[tuple[Path, bool]] = []
         self._seen: set[tuple[str, bool]] = set()
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for path, _ in self._queue[:_MOST_FILES] if path.is_file()]
 
     def script(self, path: Path, firm: bool) -> None:
         self.roots.insert(0, Path(os.path.realpath(path)).parent)
@@ -179,7 +192,6 @@ class _Reader:
             imports = list(_imports(tree.body, firm))
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             imports, tree = list(_imports_by_pattern(source)), ast.Module([], [])
-            self.has_bad_syntax = self.has_bad_syntax or firm
         text = source.decode(errors="replace")
         self.moves_path |= "sys.path" in text
         self.handles_preemption |= bool(_WANTS_SIGTERM_SWALLOWED.search(text))

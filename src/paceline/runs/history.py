@@ -24,6 +24,13 @@ def _explains(platforms: Failure, seen: Failure) -> bool:
     return seen.kind in ("node-lost", "preempted", platforms.kind)
 
 
+def _is_a_wait(event: Event) -> bool:
+    if isinstance(event, events.PlatformState):
+        return event.state == "pending"
+    is_awaited = isinstance(event, events.Note) and bool(event.awaited)
+    return is_awaited or isinstance(event, events.JobHeld | events.RestartDelayed)
+
+
 def _as_a_consequence(kill: Failure) -> str:
     return kill.message if kill.rank is None else f"rank {kill.rank} was killed by {kill.message}"
 
@@ -93,6 +100,8 @@ class History:
     _lost: str = ""
     _lost_files: str = ""
     _is_saved: bool = False
+    _outlived: int = -1
+    """The last attempt after whose failure the job was seen to wait."""
     _next_attempt: int = 0
     """A hold after an earlier attempt than this is over."""
     _pace: PaceReading | None = None
@@ -113,6 +122,8 @@ class History:
         self.last_heard = max(event.time, self.last_heard or 0)
         self.account.add(event)
         self.phases.add(event)
+        if self.failures and _is_a_wait(event):
+            self._outlived = self.failures[-1].attempt
         if isinstance(event, events.EndingEvent):
             self._lost = event.lost or self._lost
             self._lost_files = event.lost_files or self._lost_files
@@ -205,7 +216,7 @@ class History:
             elif _explains(other, failure):
                 other.others = other.others or _as_a_consequence(failure)
                 return
-            elif _explains(failure, other):
+            elif _explains(failure, other) and other.attempt > self._outlived:
                 failure.others = _as_a_consequence(other)
                 self.failures.remove(other)
         self.failures.append(failure)

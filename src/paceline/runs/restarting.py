@@ -20,6 +20,7 @@ from paceline.runs.run import Run
 
 _PATIENCE = 60.0
 """For the new attempt, besides --grace."""
+_TIME_TO_FAIL = 10.0
 _SYNTAX_ERRORS = ("SyntaxError", "IndentationError", "TabError")
 
 
@@ -36,12 +37,14 @@ def ask(run: Run, arguments: Sequence[str] | None, load_job: JobLoader) -> int:
     return new.number
 
 
-def await_the_attempt(run: Run, number: int, tell: Callable[[Remark], None]) -> History:
+def await_the_attempt(
+    run: Run, number: int, is_doubtful: bool, tell: Callable[[Remark], None]
+) -> History:
     """Return once it has begun, or has failed to, or will evidently take long.
 
-    Code that looks as if it would not compile must first show that it does, by a step.
+    `is_doubtful`: the code may not compile, so it gets a while to fail or to make a step.
     """
-    narrator, is_heard, is_doubtful = Narrator(), False, _may_not_compile(run)
+    narrator, is_heard = Narrator(), False
     history = narrator.history
     deadline = time.monotonic() + _PATIENCE + run.job.get("grace", 0)
     for item in run.records(follow=True, events_only=True):
@@ -58,6 +61,8 @@ def await_the_attempt(run: Run, number: int, tell: Callable[[Remark], None]) -> 
             if remark and (is_news or is_its_note):
                 tell(remark)
             is_heard = history.revision >= number
+            if isinstance(item, events.WorkersStarted) and history.running_revision >= number:
+                deadline = min(deadline, time.monotonic() + _TIME_TO_FAIL)
     return history
 
 
@@ -70,12 +75,13 @@ def _of_the_new_code(history: History) -> Failure | None:
     return next((x for x in history.failures if x.attempt >= history.revised_from), None)
 
 
-def _may_not_compile(run: Run) -> bool:
+def syntax_error_here(run: Run) -> str:
+    """The workers' Python may be a newer one, which takes it."""
     from paceline.job import detection
 
     command = run.job.get("command")
     if run.job.get("no_python") or not (run.workdir and command and isinstance(command, list)):
-        return False
+        return ""
     with contextlib.suppress(OSError):
         os.chdir(run.workdir)
-    return detection.may_have_a_syntax_error(command)
+    return detection.syntax_error(command, {**os.environ, **run.job.get("env", {})})

@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable
 from paceline.agent.formats.events import Event
 from paceline.agent.formats.records import Output
 
+_LONGEST_START = 1 << 16
+
 
 class Selection:
     def __init__(self, ranks: Collection[int] | None = None, attempt: int | None = None) -> None:
@@ -16,6 +18,8 @@ class Selection:
         self.since = float("-inf")
         self._lines_to_skip = 0
         """Of those whose time is exactly `since`."""
+        self._begun: dict[tuple[str, str], bytes] = {}
+        """The starts of lines, from before `since`, whose ends may yet be shown."""
 
     def keep_the_last(self, count: int, records: Iterable[object]) -> None:
         """Narrow it to the last `count` of these lines, if there are so many."""
@@ -37,13 +41,19 @@ class Selection:
             self.since, self._lines_to_skip = times[0], total - count
 
     def part_of(self, output: Output) -> Output | None:
-        if not self._is_wanted(output) or output.time < self.since:
+        if not self._is_wanted(output):
             return None
-        if output.time > self.since or not self._lines_to_skip:
-            return output
-        *skipped, rest = output.data.split(b"\n", self._lines_to_skip)
-        self._lines_to_skip -= len(skipped)
-        return output._replace(data=rest) if rest and not self._lines_to_skip else None
+        key, data = output[:2], output.data
+        data = self._begun.pop(key, b"") + data
+        if output.time < self.since:
+            self._begun[key] = data.rpartition(b"\n")[2][-_LONGEST_START:]
+            return None
+        if output.time == self.since and self._lines_to_skip:
+            *skipped, data = data.split(b"\n", self._lines_to_skip)
+            self._lines_to_skip -= len(skipped)
+            if self._lines_to_skip:
+                self._begun[key], data = data, b""
+        return output._replace(data=data) if data else None
 
     def includes(self, event: Event, current_attempt: int) -> bool:
         is_of_the_attempt = self._attempt in (None, getattr(event, "attempt", current_attempt))

@@ -12,6 +12,8 @@ from .codec import Amount, stored_as
 from .reports import PaceReading, Suspect
 
 FINAL_STATES = ("succeeded", "failed", "stopped")
+PLATFORMS_ENDING = "end"
+"""The key of the failure that a platform gives for a job that no agent has ended."""
 
 _LATEST = 1e11  # the year 5138, which every calendar function still takes
 _RANK = re.compile("[0-9]{1,9}")
@@ -134,8 +136,7 @@ class Failure(Event):
 
     A `provisional` one is from a node that lost the coordinator, and gives way to the
     coordinator's. `quoted` marks a message that the script gave to `sys.exit`. `repeats` marks one
-    that is like the last, with no progress between them. One that `is_the_platforms` takes the
-    place of a kill that the agents saw.
+    that is like the last, with no progress between them.
     """
 
     kind: str
@@ -150,11 +151,13 @@ class Failure(Event):
     quoted: bool = False
     provisional: bool = False
     repeats: bool = False
-    is_the_platforms: bool = False
+
+    @property
+    def is_the_platforms(self) -> bool:
+        return self.key == PLATFORMS_ENDING
 
     def fill_in(self) -> None:
         vars(self).setdefault("quoted", not self.message.startswith("exited with"))
-        vars(self).setdefault("is_the_platforms", self.key == "end")
 
     def to_json(self) -> dict[str, Any]:
         """As `paceline why --json` shows it."""
