@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -250,7 +251,9 @@ def test_a_compiled_program_and_another_mpis_launcher(box, need, engine, other):
     assert (why["rank"], why["message"]) == (2, "exited with 7")
     assert not list(box.site.iterdir())
 
-    box.script(frameworks.PRELUDES["mpi"])
+    # Two lone processes of Open MPI 4 would race to make one session folder.
+    apart = "import os, tempfile\nos.environ['TMPDIR'] = tempfile.mkdtemp()\n"
+    box.script(apart + textwrap.dedent(frameworks.PRELUDES["mpi"]))
     library = {"MPI4PY_LIBMPI": box.env["MPI4PY_LIBMPI"]}
     frameworks.use(box, need, other)
     assert "was built with" in box.run(*call, code=2).err
