@@ -104,9 +104,8 @@ def test_a_damaged_log_gives_true_events_only_and_loses_few(data, size):
 def test_events_that_make_no_sense_break_no_reader(events):
     with tempfile.TemporaryDirectory() as name:
         shutil.copy(LOG.with_name("run.json"), name)
-        encoded = b"".join(
-            records.encode_event(at, x) for at, x in enumerate(events) if type(x) is dict
-        )
+        texts = (json.dumps(x, separators=(",", ":")).encode() for x in events)
+        encoded = b"".join(records.encode_text(*pair) for pair in enumerate(texts))
         Path(name, "node-0.events").write_bytes(encoded)
         run, narrator = Run(Path(name)), narration.Narrator()
         history, read = run.story()

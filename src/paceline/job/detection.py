@@ -89,14 +89,14 @@ def settle(job: Job, env: Mapping[str, str]) -> Choice:
 
 def syntax_error(command: Sequence[str], env: Mapping[str, str]) -> str:
     """The first in the script and its own modules, as our Python sees them. Empty if none."""
-    for path in _read_all(command, True, env).files:
+    for path, source in _read_all(command, True, env).sources.items():
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                compile(path.read_bytes(), path, "exec", dont_inherit=True)
+                compile(source, path, "exec", dont_inherit=True)
         except SyntaxError as error:
             return f"line {error.lineno} of {path.name}: {error.msg}"
-        except (OSError, ValueError, RecursionError, MemoryError):
+        except (ValueError, RecursionError, MemoryError):
             continue
     return ""
 
@@ -148,12 +148,10 @@ class _Reader:
         self.roots = roots
         self.signs: list[_Sign] = []
         self.moves_path = self.handles_preemption = False
+        self.sources: dict[Path, bytes] = {}
+        """Of the files that were read whole."""
         self._queue: list[tuple[Path, bool]] = []
         self._seen: set[tuple[str, bool]] = set()
-
-    @property
-    def files(self) -> list[Path]:
-        return [path for path, _ in self._queue[:_MOST_FILES] if path.is_file()]
 
     def script(self, path: Path, firm: bool) -> None:
         self.roots.insert(0, Path(os.path.realpath(path)).parent)
@@ -185,6 +183,8 @@ class _Reader:
 
     def _read(self, path: Path, firm: bool) -> None:
         source = _read(path)
+        if len(source) < _SIZE_LIMIT:
+            self.sources[path] = source
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")

@@ -14,6 +14,7 @@ from paceline.agent.formats.revision import Revision
 from paceline.agent.system import revisions
 from paceline.backends.base import JobLoader
 from paceline.backends.platform_log import locked
+from paceline.job.errors import UsageError
 from paceline.runs.history import History
 from paceline.runs.narration import Narrator, Remark
 from paceline.runs.run import Run
@@ -78,10 +79,11 @@ def _of_the_new_code(history: History) -> Failure | None:
 def syntax_error_here(run: Run) -> str:
     """The workers' Python may be a newer one, which takes it."""
     from paceline.job import detection
+    from paceline.runs import continuing
 
     command = run.job.get("command")
     if run.job.get("no_python") or not (run.workdir and command and isinstance(command, list)):
         return ""
-    with contextlib.suppress(OSError):
-        os.chdir(run.workdir)
+    with contextlib.suppress(UsageError):
+        continuing.enter_its_folder(run)
     return detection.syntax_error(command, {**os.environ, **run.job.get("env", {})})

@@ -43,8 +43,10 @@ class Selection:
     def part_of(self, output: Output) -> Output | None:
         if not self._is_wanted(output):
             return None
-        key, data = output[:2], output.data
-        data = self._begun.pop(key, b"") + data
+        if output.time > self.since and not self._begun:
+            return output
+        key = output[:2]
+        data = self._begun.pop(key, b"") + output.data
         if output.time < self.since:
             self._begun[key] = data.rpartition(b"\n")[2][-_LONGEST_START:]
             return None

@@ -121,3 +121,19 @@ def test_a_data_loaders_own_fork_error_is_not_blamed_on_the_warm_start(box):
     result = box.run("train.py", code=1)
     assert box.json("status")["warm"] and "redoing" not in result.err
     assert "Cannot re-initialize CUDA" in box.json("why")["message"]
+
+
+def test_what_a_sigchld_handler_raises_in_a_finaliser_shows_no_frame_of_ours(box):
+    """As torch's does, if a loader's process dies just then."""
+    box.script("""
+        import signal
+        def handler(*_):
+            raise RuntimeError("a loader has died")
+        class Temporary:
+            def __del__(self):
+                signal.raise_signal(signal.SIGCHLD)
+        signal.signal(signal.SIGCHLD, handler)
+        Temporary()
+    """)
+    said = box.run("train.py").err
+    assert "in handler" in said and "a loader has died" in said and "sigterm.py" not in said

@@ -82,7 +82,10 @@ def is_record(line: bytes) -> bool:
 
 def encode_event(sequence: int, fields: dict[str, Any]) -> bytes:
     stored = {name: value for name, value in fields.items() if name != "key" or value}
-    text = json.dumps(stored, separators=(",", ":")).encode()
+    return encode_text(sequence, json.dumps(stored, separators=(",", ":")).encode())
+
+
+def encode_text(sequence: int, text: bytes) -> bytes:
     parts = [text[start : start + _PART_SIZE] for start in range(0, len(text), _PART_SIZE)]
     return b"".join(
         b"@paceline %d %d %d/%d %08x %s\n"

@@ -5,7 +5,6 @@ The same place keeps a SIGCHLD handler from raising once the script is over.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from signal import SIGCHLD
@@ -48,11 +47,13 @@ class _WhileTheScriptRuns:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if any(file == script.__file__ for file, _, _ in stacks.of_thread(frame)):
+        try:
             self.handler(number, frame)
-        else:
-            with contextlib.suppress(RuntimeError):
-                self.handler(number, frame)
+        except RuntimeError as error:
+            if any(file == script.__file__ for file, _, _ in stacks.of_thread(frame)):
+                # Without our frame, since Python itself prints what is raised in a `__del__`.
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                raise
 
 
 def _plain(handler: Any) -> Any:

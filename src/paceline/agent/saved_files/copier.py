@@ -64,12 +64,12 @@ class Copier:
         """Call `then` once its workers may start, or `fail`, unless it is cancelled first."""
         self._attempt = attempt
 
-        def try_again(_: OSError) -> None:
+        def try_again(_: Exception) -> None:
             self._timer = self._context.loop.after(
                 _SECOND_TRY, lambda: self._copy(attempt, then, give_up)
             )
 
-        def give_up(error: OSError) -> None:
+        def give_up(error: Exception) -> None:
             fail(f"could not copy the files that the first node saved: {error}")
 
         if self._problem and attempt.nodes > 1:
@@ -98,27 +98,27 @@ class Copier:
         self,
         attempt: Membership,
         then: Callback | None = None,
-        otherwise: Callable[[OSError], None] | None = None,
+        otherwise: Callable[[Exception], None] | None = None,
     ) -> None:
         """With no callbacks, the workers are running."""
         loop, began = self._context.loop, time.monotonic()
         results: dict[str, FetchOutcome] = {}
 
-        def work() -> list[OSError]:
+        def work() -> Exception | None:
             try:
                 with self._turn:
                     self._fetch_all(attempt, results, is_running=then is None)
-            except OSError as error:
-                return [error]
-            return []
+            except Exception as error:  # whatever it was, no worker may start on half a copy
+                return error
+            return None
 
-        def done(errors: list[OSError] | None) -> None:
+        def done(error: Exception | None) -> None:
             if self._attempt is not attempt:
                 return
             if then:
                 self._tell_of(results)
-            if errors != [] and otherwise:
-                otherwise(errors[0] if errors else OSError("the copying broke off"))
+            if error and otherwise:
+                otherwise(error)
                 return
             if then:
                 then()

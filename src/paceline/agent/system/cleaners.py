@@ -8,7 +8,8 @@ from __future__ import annotations
 import os
 import time
 
-from . import processes, read
+from . import processes
+from .kernel_files import read
 
 _PATIENCE = 5.0
 

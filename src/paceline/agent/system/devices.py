@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from . import field, read
+from .kernel_files import field, read
 
 _CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 _HABANA = "HABANA_VISIBLE_MODULES"

@@ -19,7 +19,8 @@ from typing import NamedTuple
 
 from ..formats import codec
 from ..formats.claim import Claim, parse
-from . import digests, read
+from . import digests
+from .kernel_files import read
 
 TOUCH_EVERY = 1.0
 _PATIENCE_WITH_NO_LOCK = 4 * TOUCH_EVERY

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import field, read
+from .kernel_files import field, read
 
 
 class _Files(NamedTuple):

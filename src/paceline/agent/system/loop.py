@@ -40,7 +40,7 @@ class EventLoop:
         self._tiebreak = itertools.count()
         self._signals: dict[int, Callback] = {}
         self._wakeup = -1
-        self._running = False
+        self._is_to_stop = False
         self._woke_at = time.monotonic()
         self._frozen_for = self._thawed_at = 0.0
 
@@ -87,8 +87,7 @@ class EventLoop:
         signal.signal(number, lambda *_: None)
 
     def run(self) -> None:
-        self._running = True
-        while self._running:
+        while not self._is_to_stop:
             timeout = _LONGEST_SLEEP
             if self._timers:
                 timeout = min(timeout, max(0.0, self._timers[0][0] - time.monotonic()))
@@ -107,9 +106,11 @@ class EventLoop:
                 callback, timer.callback = timer.callback, None
                 if callback:
                     callback()
+        self._is_to_stop = False
 
     def stop(self) -> None:
-        self._running = False
+        """Also before `run`, as when an agent starts and finds that it has been told to stop."""
+        self._is_to_stop = True
 
     def recent_freeze(self) -> float:
         """For how long this process did not run, if that has only just ended. Otherwise 0."""

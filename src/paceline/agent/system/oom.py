@@ -2,7 +2,7 @@
 
 import os
 
-from . import field, read
+from .kernel_files import field, read
 
 
 class OomCounter:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Container
 from typing import Callable, NamedTuple
 
-from . import field, fields, read
+from .kernel_files import field, fields, read
 from .loop import Callback, EventLoop
 
 LINUX = sys.platform == "linux"
