@@ -8,16 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from paceline.cli.help import JobCommand
 from paceline.cli.interruption import end_as_on_ctrl_c
-from paceline.cli.options import (
-    as_settings,
-    examples,
-    job_options,
-    json_option,
-    platform_options,
-    without,
-)
+from paceline.cli.options import as_settings, examples, job_command, json_option
 from paceline.job.errors import UsageError, quote
 
 if TYPE_CHECKING:
@@ -25,9 +17,8 @@ if TYPE_CHECKING:
     from paceline.runs.measuring.trials import Subject
 
 
-@without("detach", "hold", "show_ranks", "command", "module", "no_python")
-@click.command(
-    cls=JobCommand,
+@job_command(
+    without=("detach", "hold", "show_ranks", "command", "module", "no_python"),
     epilog=examples(
         "check -f job.yaml --record",
         "check -f job.yaml --limit throughput=0.9 --junit check.xml",
@@ -59,15 +50,13 @@ if TYPE_CHECKING:
 )
 @click.option("--junit", metavar="FILE", help="Also write the result as JUnit XML.")
 @json_option
-@job_options
-@platform_options
 def check(
     record: bool,
     hardware: str | None,
     repeats: int | None,
     junit: str | None,
     as_json: bool,
-    file: str | None,
+    file: Path | None,
     **flags: Any,
 ) -> None:
     """Run a job, and fail if it is worse than its recorded baseline.
@@ -85,17 +74,17 @@ def check(
         raise UsageError(
             "this option works only with --record. Add --record, or leave this out.", "--repeats"
         )
-    if not Path(file).name:
-        raise UsageError(f"{quote(file)} is not a file. Name a job file.", "--file")
-    path = baseline.path_for(Path(file))
+    if not file.name:
+        raise UsageError(f"{quote(str(file))} is not a file. Name a job file.", "--file")
+    path = baseline.path_for(file)
     if junit and Path(junit).resolve() == path.resolve():
         raise UsageError("that is the baseline's file. Name another.", "--junit")
     results = None if junit is None else Destination(junit, "--junit")
     # Until there is an outcome, so that the last check's cannot pass for this one's.
     outcome = checking.CheckOutcome([], None, [], "the check was refused or interrupted")
-    name = Path(file).stem
+    name = file.stem
     try:
-        subject = _subject(Path(file), flags, hardware)
+        subject = _subject(file, flags, hardware)
         name = subject.job.title
         outcome = _conduct(subject, path, (repeats or 3) * record)
     finally:

@@ -9,26 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from paceline.cli.help import JobCommand
 from paceline.cli.interruption import end_as_on_ctrl_c
-from paceline.cli.options import (
-    SCRIPT_LAST,
-    as_settings,
-    examples,
-    job_options,
-    json_option,
-    platform_options,
-    without,
-)
+from paceline.cli.options import as_settings, examples, job_command, json_option
 
 if TYPE_CHECKING:
     from paceline.runs.measuring.comparison import Comparison
 
 
-@without("detach", "hold", "show_ranks")
-@click.command(
-    cls=JobCommand,
-    context_settings=SCRIPT_LAST,
+@job_command(
+    without=("detach", "hold", "show_ranks"),
     epilog=examples(
         "compare --vary strategy=ddp,fast_ddp --vary compile=false,true --procs 2 train.py",
         "compare --vary lr=0.1,0.01 --metric accuracy -f job.yaml",
@@ -69,8 +58,6 @@ if TYPE_CHECKING:
     help="Give each repeat another seed, by passing --NAME and its number to the script.",
 )
 @json_option
-@job_options
-@platform_options
 def compare(
     vary: tuple[str, ...],
     metric: str,
@@ -78,7 +65,7 @@ def compare(
     repeats: int | None,
     seed_flag: str | None,
     as_json: bool,
-    file: str | None,
+    file: Path | None,
     **flags: Any,
 ) -> None:
     """Measure variants of a job, and say which is best.
@@ -94,8 +81,7 @@ def compare(
     from paceline.runs.narration import Remark
 
     choices, given = grid.choices(vary), as_settings(flags)
-    path = None if file is None else Path(file)
-    subjects = [grid.subject(given, path, choice) for choice in choices]
+    subjects = [grid.subject(given, file, choice) for choice in choices]
     for subject in subjects:
         subject.refuse_if_wrong()
     job = subjects[0].job

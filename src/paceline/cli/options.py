@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from paceline.cli.completion import complete_files, complete_runs, complete_value
-from paceline.cli.help import GroupedOption
+from paceline.cli.help import GroupedOption, JobCommand
 from paceline.job import kinds
 from paceline.job.options import COMMON, OPTIONS, REMOTE, SCRIPT, flag_of
 
@@ -38,23 +39,42 @@ def _flag(name: str) -> Callable[[F], F]:
     )
 
 
-_OF_A_PLATFORM = [name for name, x in OPTIONS.items() if x.heading == REMOTE or name == "on"]
-_PLATFORM_FLAGS: list[Callable[[Any], Any]] = [*map(_flag, _OF_A_PLATFORM)]
-_JOB_FLAGS: list[Callable[[Any], Any]] = [
+OF_A_PLATFORM = [name for name, x in OPTIONS.items() if x.heading == REMOTE or name == "on"]
+_FLAGS: list[Callable[[click.Command], click.Command]] = [
     switch(SCRIPT, "-m", "--module", help="Run a module in place of a script, as python -m does."),
-    *(_flag(name) for name, x in OPTIONS.items() if x.heading and name not in _OF_A_PLATFORM),
+    *(_flag(name) for name, option in OPTIONS.items() if option.heading),
     click.option(
         *("-f", "--file"),
         cls=GroupedOption,
         heading=COMMON,
         metavar="FILE",
+        type=Path,
         help="Read the job from a YAML file. Options on the command line override the file.",
+        shell_complete=complete_files,
+    ),
+    click.argument(
+        "command",
+        nargs=-1,
+        type=click.UNPROCESSED,
+        metavar="SCRIPT [ARGS]...",
         shell_complete=complete_files,
     ),
 ]
 
-# Everything after the script is the script's.
-SCRIPT_LAST = {"allow_interspersed_args": False}
+
+def job_command(epilog: str, without: Collection[str] = ()) -> Callable[[Any], click.Command]:
+    """Makes a command that takes a job's options. Everything after the script is the script's."""
+
+    def make(function: Callable[..., None]) -> click.Command:
+        settings = {"allow_interspersed_args": False}
+        command = click.command(cls=JobCommand, context_settings=settings, epilog=epilog)(function)
+        own, command.params = command.params, []
+        for add in _FLAGS:
+            add(command)
+        command.params = [x for x in command.params if x.name not in without] + own
+        return command
+
+    return make
 
 
 def examples(*calls: str) -> str:
@@ -68,35 +88,6 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 run_argument = click.argument(
     "reference", metavar="[RUN]", required=False, shell_complete=complete_runs
 )
-
-
-def without(*names: str) -> Callable[[click.Command], click.Command]:
-    """For a command that takes a job's options, but not these."""
-
-    def drop(command: click.Command) -> click.Command:
-        command.params = [parameter for parameter in command.params if parameter.name not in names]
-        return command
-
-    return drop
-
-
-def platform_options(command: F) -> F:
-    for option in reversed(_PLATFORM_FLAGS):
-        command = option(command)
-    return command
-
-
-def job_options(command: F) -> F:
-    for option in reversed(_JOB_FLAGS):
-        command = option(command)
-    script = click.argument(
-        "command",
-        nargs=-1,
-        type=click.UNPROCESSED,
-        metavar="SCRIPT [ARGS]...",
-        shell_complete=complete_files,
-    )
-    return script(command)
 
 
 def as_settings(flags: dict[str, Any]) -> Settings:

@@ -11,15 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from paceline.cli.help import JobCommand
-from paceline.cli.options import (
-    SCRIPT_LAST,
-    as_settings,
-    examples,
-    job_options,
-    platform_options,
-    switch,
-)
+from paceline.cli.options import OF_A_PLATFORM, as_settings, examples, job_command, switch
 from paceline.job.errors import UsageError, given_at
 from paceline.job.options import OUTPUT
 
@@ -40,14 +32,12 @@ Example, on each machine:
 """
 
 
-@click.command(cls=JobCommand, context_settings=SCRIPT_LAST, epilog=_RUN_EXAMPLES)
-@job_options
-@platform_options
+@job_command(_RUN_EXAMPLES)
 @switch(
     OUTPUT, "--dry-run", help="Check the job and print what would be started, but start nothing."
 )
 @switch(OUTPUT, "--json", "as_json", help="With --dry-run or --detach, print the result as JSON.")
-def run(file: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
+def run(file: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Run a training script, on this machine or on a cluster.
 
     Options go before the script, since every word after it is passed to the script. Write a time T
@@ -58,7 +48,7 @@ def run(file: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     from paceline.runs.narration import Remark
     from paceline.runs.submit import plan
 
-    job, context = prepare(as_settings(flags), None if file is None else Path(file))
+    job, context = prepare(as_settings(flags), file)
     if as_json and not (dry_run or job.detach):
         raise UsageError("--json goes with --dry-run or --detach. Add one, or drop it.")
     if dry_run:
@@ -108,7 +98,7 @@ def _after_a_kill(job: Job, context: PlanContext) -> tuple[Job, PlanContext]:
     return replace(job, output_dir=twin.output_dir), context._replace(origins=origins)
 
 
-@click.command(cls=JobCommand, context_settings=SCRIPT_LAST, epilog=_NODE_EXAMPLES)
+@job_command(_NODE_EXAMPLES, without=OF_A_PLATFORM)
 @click.option(
     "--coordinator",
     metavar="HOST:PORT",
@@ -125,8 +115,7 @@ def _after_a_kill(job: Job, context: PlanContext) -> tuple[Job, PlanContext]:
         "the nodes call in."
     ),
 )
-@job_options
-def node(coordinator: str | None, node_rank: int | None, file: str | None, **flags: Any) -> None:
+def node(coordinator: str | None, node_rank: int | None, file: Path | None, **flags: Any) -> None:
     """Run one node of a job that you start on each machine yourself.
 
     Inside a Slurm allocation or a Kubeflow pod, the nodes find each other with no options.
@@ -143,7 +132,7 @@ def node(coordinator: str | None, node_rank: int | None, file: str | None, **fla
     defaults = {}
     if site and site.nodes:
         defaults["nodes"] = Setting(site.nodes, "the platform's number of nodes")
-    job, context = prepare(as_settings(flags), None if file is None else Path(file), defaults)
+    job, context = prepare(as_settings(flags), file, defaults)
     secrets.refuse_in(coordinator, job.secret_values, "--coordinator")
     if job.on != "local":
         raise UsageError(

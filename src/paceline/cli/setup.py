@@ -9,25 +9,16 @@ from typing import Any
 import click
 
 from paceline.cli.completion import SHELLS, completion_script
-from paceline.cli.help import JobCommand
 from paceline.cli.interruption import end_as_on_ctrl_c
-from paceline.cli.options import (
-    as_settings,
-    examples,
-    job_options,
-    json_option,
-    platform_options,
-    without,
-)
+from paceline.cli.options import as_settings, examples, job_command, json_option
 
 _LEVELS = {"ok": "good", "note": "info", "warning": "warning", "problem": "error"}
 _OF_A_SCRIPT = "command module no_python detach show_ranks strategy compile name code"
 _OF_A_SCRIPT += " max_restarts restart_delay hold"
 
 
-@without(*_OF_A_SCRIPT.split())
-@click.command(
-    cls=JobCommand,
+@job_command(
+    without=_OF_A_SCRIPT.split(),
     epilog=examples("doctor", "doctor --on slurm -o partition=gpu --nodes 2 --gpus 8 --all-reduce"),
 )
 @click.option(
@@ -36,9 +27,7 @@ _OF_A_SCRIPT += " max_restarts restart_delay hold"
     help="Also run a tiny job, to see that all ranks can reach each other.",
 )
 @json_option
-@job_options
-@platform_options
-def doctor(all_reduce: bool, as_json: bool, file: str | None, **flags: Any) -> None:
+def doctor(all_reduce: bool, as_json: bool, file: Path | None, **flags: Any) -> None:
     """Check a machine or a cluster before you start a job on it.
 
     The exit status is 1 if there is a problem, and 0 if there are only warnings.
@@ -51,9 +40,9 @@ def doctor(all_reduce: bool, as_json: bool, file: str | None, **flags: Any) -> N
     from paceline.runs.narration import plain
 
     end_as_on_ctrl_c()
-    findings, path = [], None if file is None else Path(file)
+    findings = []
     width = max(shutil.get_terminal_size((1000, 0)).columns - 24, 30)
-    for finding in visit(as_settings(flags), path, all_reduce, Console(live=False).remark):
+    for finding in visit(as_settings(flags), file, all_reduce, Console(live=False).remark):
         findings.append(finding)
         if not as_json:
             texts = (plain(text, one_line=True) for text in (finding.detail, finding.remedy))
