@@ -10,11 +10,12 @@ from types import SimpleNamespace
 import pytest
 
 from paceline.agent.formats import protocol
-from paceline.agent.saved_files import fetching
+from paceline.agent.saved_files import copier, fetching
 from paceline.agent.saved_files.folder import Folder
 from paceline.agent.saved_files.serving import FileServer
 from paceline.agent.saved_files.wire import SERVICE, Inquiry, Listing
 from paceline.agent.system.line import Greeting, Line
+from paceline.agent.system.loop import EventLoop
 
 
 def saved(folder):
@@ -130,3 +131,21 @@ def test_a_caller_without_the_token_gets_nothing(a):
         line.send(Greeting("", protocol.proof("guess", f"caller of {SERVICE}", challenge)))
         line.send(Inquiry(0, "", None))
         line.receive(Greeting), line.receive(Listing)
+
+
+def test_no_worker_starts_after_a_copy_has_broken_off_in_an_unforeseen_way(tmp_path, monkeypatch):
+    def fail(text):
+        told.append(text)
+        loop.stop()
+
+    monkeypatch.setattr(copier, "_SECOND_TRY", 0)
+    monkeypatch.setattr(copier.Copier, "_fetch_all", lambda *_, **__: int("half"))
+    told, loop, path = [], EventLoop(), str(tmp_path)
+    config = SimpleNamespace(log=path, output_dir=path, host="127.0.0.1", platform_config=None)
+    config.name = "second"
+    context = SimpleNamespace(loop=loop, config=config, log=None)
+    attempt = SimpleNamespace(nodes=2, node_rank=1, files_port=1)
+    copier.Copier(context, "token").before(attempt, lambda: fail("started"), fail)
+    loop.run()
+    (said,) = told
+    assert said.startswith("could not copy") and "half" in said
