@@ -17,7 +17,7 @@ import psutil
 
 from harness import BIN, WORKLOADS, Steps, family, kill_tree, launched
 from paceline.agent.system.network import free_port
-from throughput import WARM_UP, pin, share_the_cores, steps_at
+from throughput import SETTLING, WARM_UP, pin, share_the_cores, steps_at
 
 CASES = {"zero2": "ZeRO 2", "zero3": "ZeRO 3", "fsdp": "FSDP 2"}
 _GAP = (8, 16)
@@ -70,6 +70,7 @@ def costs(alone: Job, copying: Job, seconds: float) -> str:
     jobs = (alone, copying)
     for job in jobs:
         job.steps.wait_for(WARM_UP)
+    share_the_cores([job.nodes for job in jobs], SETTLING)
     began = time.monotonic()
     share_the_cores([job.nodes for job in jobs], seconds)
     ended, rates = time.monotonic(), []

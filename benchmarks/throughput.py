@@ -36,7 +36,7 @@ TURN = 0.2
 """Seconds."""
 WARM_UP = 12
 """Steps, in which the snapshots' memory is prepared."""
-SETTLING = 20
+SETTLING = 45
 """Seconds after those. By then Paceline has learnt the imports, and looks at the job less often."""
 
 

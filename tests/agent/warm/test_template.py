@@ -1,17 +1,19 @@
 """A forked worker is an ordinary process, and the template may fail."""
 
 import contextlib
+import glob
 import json
 import os
 import shutil
 import signal
 import sys
 import textwrap
+import time
 
 import psutil
 import pytest
 
-from support.sandbox import wait_for
+from support.sandbox import is_alive, wait_for
 from support.warm import (
     BY_RANK,
     PRELOADED,
@@ -171,15 +173,35 @@ def test_a_damaged_cache_means_a_first_launch(box, content):
 @pytest.mark.slow
 @pytest.mark.parametrize("version", ["3.9", "3.13"])
 def test_the_oldest_and_a_new_python_as_the_workers(box, version):
-    roots = os.path.dirname(sys.base_prefix)
-    beside = [f"{roots}/{name}/bin" for name in os.listdir(roots) if name.startswith(version)]
-    python = shutil.which(f"python{version}", path=os.pathsep.join([*beside, "/usr/bin"]))
+    of_pyenv = glob.glob(os.path.expanduser(f"~/.pyenv/versions/{version}.*/bin"))
+    python = shutil.which(f"python{version}", path=os.pathsep.join([*of_pyenv, "/usr/bin"]))
     if not python:
         pytest.skip(f"no Python {version}")
     box.install("lib", "import os; V = os.getenv('RANK')")
     script(box, "import lib, helpers\nassert helpers.attempt\nprint(lib.V)")
     for _ in range(2):
         assert launch(box, "--python", python, "--max-restarts", 1, "train.py")[1] == BY_RANK
+
+
+@pytest.mark.slow
+def test_a_template_that_would_save_little_is_built_only_after_a_while(box):
+    box.install("large", "import time; time.sleep(2)")
+    box.install("late", PRELOADED + "import time; time.sleep(0.4)")
+    box.script("""
+        import large, helpers
+        print("early", __import__("late").EARLY())
+        helpers.mark("up")
+        helpers.forever()
+    """)
+    launcher = box.start("train.py")
+    box.marked("up")
+    first, began = find(box, "template"), time.monotonic()
+    wait_for(lambda: not is_alive(first.pid), "a better template to take its place")
+    assert time.monotonic() - began > 6  # one that is begun at once is ready after 4 s
+    box.paceline("restart")
+    launcher.wait_for("early True")
+    box.paceline("stop", launcher.run_id)
+    launcher.finish(143)
 
 
 def find(box, title):

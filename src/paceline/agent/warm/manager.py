@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shutil
 import sys
+import time
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any, Callable, NamedTuple
@@ -24,6 +25,7 @@ from .template_process import Answer, Died, Template, WorkersForked
 _MOST_BUILDS = 6
 _MOST_REDOS = 3
 _WORTH_A_REBUILD = 0.03  # seconds of importing that a restart would save
+_LATEST_REBUILD = 30.0
 _QUIET = 1.5
 _KILLED = "the template was killed"
 _RENEW_SPARES_AFTER = 0.5  # after the new workers are through their own start
@@ -89,7 +91,8 @@ class WarmStartManager:
         self._observed = ObservedImports(context.procs)
         self._compare_with: list[Step] = []
         self._unlearned = False
-        self._quiet = Timer()
+        self._quiet, self._rebuild = Timer(), Timer()
+        self._build_began = self._build_took = 0.0
         self._mismatches: list[str] = []
         self._has_started = self._told_of_delay = False
         self._folders: list[str] = []
@@ -204,10 +207,17 @@ class WarmStartManager:
             cache.passed_over, cache.seconds = found.passed_over, found.lost
             self._tell_of_delay(cache)
         cache.save()
-        have_one = self._ready or self._building
-        if steps != self._built_for and (gain > _WORTH_A_REBUILD or not have_one):
-            self._builds = 0
+        if steps != self._built_for:
+            self._improve(gain)
+
+    def _improve(self, gain: float) -> None:
+        """The less a restart would gain, the later: a short job must not pay for two templates."""
+        self._builds, took = 0, self._build_took
+        if not (self._ready or self._building) or gain > max(took, _WORTH_A_REBUILD):
             self._build()
+        elif gain > _WORTH_A_REBUILD and not self._rebuild.pending:
+            delay = min(took * took / gain, _LATEST_REBUILD)
+            self._rebuild = self._context.loop.after(delay, self._build)
 
     def _tell_of_delay(self, cache: ImportCache) -> None:
         """Of one that was not known when the attempt started."""
@@ -217,7 +227,9 @@ class WarmStartManager:
 
     def _build(self) -> None:
         cache = self._cache
-        assert cache
+        self._rebuild.cancel()
+        if cache is None:
+            return
         if self._building:
             self._building.close()
             self._building = None
@@ -237,6 +249,7 @@ class WarmStartManager:
             varying=self._varying,
         )
         self._builds += 1
+        self._build_began = time.monotonic()
         self._building = Template(self._context, build, self._on_answer)
 
     def _on_answer(self, template: Template, answer: Answer) -> None:
@@ -266,6 +279,7 @@ class WarmStartManager:
 
     def _on_built(self, cache: ImportCache, template: Template, built: messages.Built) -> None:
         self._building, self._builds = None, 0
+        self._build_took = time.monotonic() - self._build_began
         if not built.packages:
             self._why_cold = explanation.nothing_to_preload(cache, built.own_module)
             template.close()
@@ -336,6 +350,7 @@ class WarmStartManager:
             self._ready = None
 
     def _discard(self) -> None:
+        self._rebuild.cancel()
         for template in (self._ready, self._building):
             if template:
                 template.close()
