@@ -84,7 +84,9 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/dev.done: pyproject.toml $(LOCK) | $(BIN)/pip
-	$(INSTALL) '.[dev]'
+	$(INSTALL) '.[dev]' --no-compile
+	@# On all cores, unlike pip. Some packages hold files for other versions of Python.
+	@$(BIN)/python -m compileall -qq -j 0 .venv/lib 2> /dev/null || true
 	@touch $@
 
 .venv/engines.done: .venv/dev.done

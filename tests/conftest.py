@@ -40,8 +40,10 @@ def _shared_folder(tmp_path_factory, worker_id):
 
 
 @pytest.fixture
-def box(tmp_path):
+def box(tmp_path, request):
     sandbox = Sandbox(tmp_path)
+    if request.node.get_closest_marker("quick_exit"):
+        sandbox.exit_quickly()
     yield sandbox
     assert sandbox.clean_up() == [], "processes outlived their run"
 

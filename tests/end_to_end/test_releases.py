@@ -31,6 +31,7 @@ def lay_out(box, release, name):
 
 
 @pytest.mark.slow
+@pytest.mark.quick_exit
 @pytest.mark.parametrize("release", RELEASES)
 def test_runs_and_a_comparison_are_shown_as_they_were(box, release):
     expected = lay_out(box, release, "plain")
@@ -46,6 +47,7 @@ def test_runs_and_a_comparison_are_shown_as_they_were(box, release):
 
 
 @pytest.mark.slow
+@pytest.mark.quick_exit
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_baseline_holds(box, release):
     lay_out(box, release, "plain")
@@ -55,6 +57,7 @@ def test_a_baseline_holds(box, release):
 
 
 @pytest.mark.slow
+@pytest.mark.quick_exit
 @pytest.mark.parametrize(
     ("release", "name", "step"),
     [

@@ -30,6 +30,7 @@ SEED, SGD, ADAM = "torch.manual_seed(0)", "SGD(model.parameters())", "Adam(model
 
 
 @pytest.mark.slow
+@pytest.mark.quick_exit
 @pytest.mark.parametrize(
     "seed, optimizer, loads, repeated, is_warned_of",
     [

@@ -85,11 +85,9 @@ def _run_unbroken(*arguments):
     with tempfile.TemporaryDirectory() as folder:
         box = Sandbox(Path(folder))
         copy_scripts(box.work)
-        # One worker imports once, while a first warm start also builds a better template.
-        is_alone = "--procs" not in arguments or arguments[:2] == ("--procs", 1)
-        start = ("--cold",) if is_alone else ()
+        box.exit_quickly()
         try:
-            results = follow(box, "run", *start, *arguments, pause=0).results()
+            results = follow(box, "run", *arguments, pause=0).results()
         finally:
             box.clean_up()
     assert results

@@ -54,6 +54,10 @@ def forever():
 '''
 
 
+# Registered before any other exit handler, so it runs after them all.
+_QUICK_EXIT = "import atexit, gc; atexit.register(gc.freeze)"
+
+
 def wait_for(condition, what="the condition", timeout=180, pause=0.01):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
@@ -176,6 +180,10 @@ class Sandbox:
 
     def install(self, name, text=""):
         return self.write(name if name.endswith(".py") else f"{name}.py", text, self.site)
+
+    def exit_quickly(self):
+        """Python skips its last collections, which take 2 s with transformers loaded."""
+        self.install("sitecustomize", _QUICK_EXIT)
 
     def execute(self, *command, code=0, env=None, input=b"", cwd=None, timeout=240):
         done = subprocess.run(

@@ -145,6 +145,7 @@ COUNTER = """
 
 
 @pytest.mark.slow
+@pytest.mark.quick_exit
 def test_regroups_neither_skip_nor_repeat_a_sample(box):
     box.script(COUNTER)
     launcher = box.start("--nodes", "1:3", "--name", "job", "train.py", "{}")
@@ -167,6 +168,7 @@ def test_regroups_neither_skip_nor_repeat_a_sample(box):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("background", [False, True])
+@pytest.mark.quick_exit
 def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(box, background):
     box.script(COUNTER)
     options = json.dumps({"every": 1, "keep": 1, "background": background})
@@ -202,6 +204,7 @@ def test_under_torchrun_a_sigterm_saves_at_one_step_and_plain_python_resumes(box
 
 
 @pytest.mark.slow
+@pytest.mark.quick_exit
 def test_ranks_that_do_not_share_the_folder_keep_whole_checkpoints_in_rank_0s(box):
     box.script(COUNTER.replace("**json", "folder=f'disk{min(dist.get_rank(), 1)}', **json"))
     box.mark("done")
@@ -213,6 +216,20 @@ def test_ranks_that_do_not_share_the_folder_keep_whole_checkpoints_in_rank_0s(bo
     box.script(endless + (box.work / "train.py").read_text())
     assert box.run("--procs", 3, "train.py", options).out.count("from 34 at 3") == 3
     assert not [path for path in box.work.glob("disk1/**/*") if path.is_file()]
+
+
+@pytest.mark.slow
+@pytest.mark.quick_exit
+def test_each_node_uses_its_own_path_to_the_default_folder(box):
+    apart = """
+    import os
+    from paceline.train import _nodes
+    os.environ["PACELINE_OUTPUT_DIR"], _nodes._LAG = "disk" + os.environ["RANK"], 0"""
+    box.script(apart + COUNTER)
+    box.mark("done")
+    assert "rank 1 does not share" in box.run("--procs", 2, "train.py", "{}").err
+    assert (box.work / "disk1/checkpoints").is_dir()
+    assert list(box.work.glob("disk0/checkpoints/checkpoint-*"))
 
 
 def test_on_sagemaker_the_checkpoint_in_s3_stays_until_a_newer_one_is_there(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from support.sandbox import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.quick_exit]
 
 SCRIPT = """
     import os, subprocess, sys, time, torch

@@ -74,6 +74,7 @@ def differences(box, trials, *options):
 
 
 @pytest.mark.slow
+@pytest.mark.quick_exit
 def test_each_strategy_matches_one_process_and_resumes_anothers_checkpoint(box):
     trials = """
     for steps, strategy in enumerate(["ddp", "fsdp", "fast_ddp", "fsdp"], 1):
@@ -104,6 +105,7 @@ def test_compiled_too_and_the_cache_outlives_the_attempt(box):
 
 
 @pytest.mark.slow
+@pytest.mark.quick_exit
 def test_fast_ddps_buffers_and_thawed_layers_and_each_refusal(box):
     box.script("""
         import os, pytest, torch

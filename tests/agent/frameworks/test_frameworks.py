@@ -112,6 +112,7 @@ def test_each_fault_is_blamed_rightly_and_the_job_restarts(box, need, engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.quick_exit
 def test_on_hosts_with_troubled_names_and_unlike_interfaces(box, need, network, engine):
     box.script(frameworks.use(box, need, engine) + frameworks.SUM + "total(0)")
     hosts = [network.add("one", "198.51.100.1", "127.0.1.1 one")]
@@ -178,12 +179,14 @@ def horovod_expects(sizes):
 
 
 @pytest.mark.parametrize(("nodes", "procs"), [(1, 2), (2, 1), (2, 2), (5, 2)])
+@pytest.mark.quick_exit
 def test_horovods_layout(box, need, nodes, procs):
     box.script(frameworks.use(box, need, "horovod") + "device = 'cpu'" + LAYOUT)
     result = box.run("--nodes", nodes, "--procs", procs, "train.py", env=IN_A_STEP_OF_ONE_TASK)
     assert frameworks.sums(result) == horovod_expects([procs] * nodes)
 
 
+@pytest.mark.quick_exit
 def test_horovods_layout_on_uneven_nodes(box, need):
     box.script(frameworks.use(box, need, "horovod") + "device = 'cpu'" + LAYOUT)
     nodes = [box.node("--nodes", 2, "--node-rank", n, "--procs", 2 - n, "train.py") for n in (0, 1)]
@@ -198,6 +201,7 @@ def test_horovod_with_two_processes_on_local_gpus(box, need):
     assert frameworks.sums(box.run("--procs", 2, "train.py")) == horovod_expects([2])
 
 
+@pytest.mark.quick_exit
 def test_horovod_never_trains_alone(box, need):
     prelude = frameworks.use(box, need, "horovod")
     box.script(prelude + frameworks.SUM)
@@ -312,6 +316,7 @@ LIBRARIES = {
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.quick_exit
 def test_a_librarys_script_on_two_nodes_of_two_inside_a_slurm_step(box, library):
     box.script(f"""
         import hashlib, torch

@@ -10,7 +10,7 @@ from support.journals import ADAPTERS, Journal, edit, follow, samples_learned, u
 from support.resuming import resumed_steps
 from support.sandbox import PACELINE
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.quick_exit]
 
 RESUME = ("run", "--resume", "--grace", 1)
 IN_ONE_FOLDER = (*RESUME, "--output-dir", "out")

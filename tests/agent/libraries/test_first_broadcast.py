@@ -4,6 +4,7 @@ import pytest
 
 
 @pytest.mark.slow
+@pytest.mark.quick_exit
 def test_only_trained_weights_that_look_alike_on_all_ranks_are_left_out(box):
     box.script("""
         import helpers, torch, torch.distributed as dist

@@ -7,7 +7,7 @@ from support.journals import Journal, edit, follow, kill_each, unbroken
 from support.resuming import resumed_steps
 from support.sandbox import PACELINE
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.quick_exit]
 
 
 @pytest.fixture(autouse=True)

@@ -88,6 +88,7 @@ LIGHTNING = """
 
 
 @pytest.mark.slow
+@pytest.mark.quick_exit
 @pytest.mark.parametrize("case", ["plain", "fsdp", "lightning"])
 def test_a_restore_takes_memory_for_the_moments_alone_and_keeps_no_view(box, case):
     box.script(SCRIPT + (LIGHTNING if case == "lightning" else OWN_LOOP))

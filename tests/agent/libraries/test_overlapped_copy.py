@@ -7,7 +7,7 @@ import pytest
 from support.resuming import resumed_steps
 from support.sandbox import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.quick_exit]
 
 SCRIPT = """
     import helpers, inspect, late_cuda, os, sys, time, torch

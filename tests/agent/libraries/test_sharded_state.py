@@ -7,7 +7,7 @@ from support.journals import Journal, edit, follow, unbroken
 from support.resuming import resumed_steps
 from support.sandbox import BIN
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.quick_exit]
 soak = pytest.mark.soak
 
 TRAINER, LIGHTNING, CHECKPOINT = (f"sharded_{x}.py" for x in ("trainer", "lightning", "checkpoint"))

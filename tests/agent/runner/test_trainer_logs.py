@@ -59,6 +59,7 @@ LIGHTNING = """
 
 
 @pytest.mark.slow
+@pytest.mark.quick_exit
 @pytest.mark.parametrize(
     ("source", "procs"),
     [

@@ -63,6 +63,7 @@ def test_after_kills_a_raise_a_torn_snapshot_and_a_stop(box, script):
     ],
 )
 @pytest.mark.parametrize("procs", [pytest.param(1, marks=pytest.mark.soak), 3])
+@pytest.mark.quick_exit
 def test_at_other_sizes_and_after_a_hang(box, script, procs):
     # DDP rebuilds its buckets after a first step, so three terms can be summed in another order.
     # Adam magnifies float32's rounding by chance, up to where a small loss of state could hide.
@@ -84,6 +85,7 @@ def test_at_other_sizes_and_after_a_hang(box, script, procs):
     ],
     ids=["trainer", "lightning"],
 )
+@pytest.mark.quick_exit
 def test_loader_processes_draw_the_same_numbers_early_in_an_epoch(box, script, variables):
     resuming.undisturbed(box, script, "--procs", 2, **variables)
     env = settings("found", "kill:0:11 kill:1:24", PAUSE=PAUSE, **variables)
@@ -93,6 +95,7 @@ def test_loader_processes_draw_the_same_numbers_early_in_an_epoch(box, script, v
 
 
 @pytest.mark.slow
+@pytest.mark.quick_exit
 def test_sharded_state(box):
     resuming.undisturbed(box, CHECKPOINT, "--procs", 2, "--strategy", "fsdp")
     env = settings("found", "kill:1:11 tear:0:20 raise:0:45", PAUSE=PAUSE)
@@ -104,6 +107,7 @@ def test_sharded_state(box):
 
 
 @pytest.mark.slow
+@pytest.mark.quick_exit
 def test_a_snapshot_belongs_to_one_call_of_train(box):
     variables = {
         "TRAININGS": "first second",

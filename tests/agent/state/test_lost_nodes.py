@@ -7,7 +7,7 @@ import pytest
 from support import resuming
 from support.resuming import CHECKPOINT, LIGHTNING, TRAINER, settings
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.quick_exit]
 
 
 def steps_so_far(launcher):

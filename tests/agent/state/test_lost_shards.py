@@ -9,7 +9,7 @@ from support import journals, resuming
 from support.resuming import settings
 from support.sandbox import ROOT, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.quick_exit]
 
 SCRIPT = str(ROOT / "tests/fixtures/resume/with_shards.py")
 PAUSE = "0.1"

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.quick_exit]
 
 
 def test_a_jax_loop_is_told_that_resume_does_nothing_and_that_it_started_over(box):

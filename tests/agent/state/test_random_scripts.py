@@ -16,6 +16,7 @@ def try_case(root, case):
     box = Sandbox(root)
     journals.copy_scripts(box.work)
     box.script(case.source)
+    box.exit_quickly()
     arguments, kills = ("--procs", case.procs, "train.py"), len(case.faults.split())
     line = ("run", "--resume", "--grace", 1, "--max-restarts", kills, *arguments)
     try:

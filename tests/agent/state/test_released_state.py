@@ -12,7 +12,11 @@ from support import journals
 from support.journals import FIXTURES, follow, unbroken
 from support.resuming import resumed_steps
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("library", ["trainer", "lightning"])]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.quick_exit,
+    pytest.mark.parametrize("library", ["trainer", "lightning"]),
+]
 
 SAMPLES = FIXTURES / "trainers-format-1"
 RESUME = ("run", "--resume", "--output-dir", "out")

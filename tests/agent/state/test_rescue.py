@@ -7,7 +7,7 @@ import pytest
 from support import journals
 from support.journals import FIXTURES, Journal, follow, unbroken
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.quick_exit]
 
 SNAPSHOT, SURVIVED = 1, 7
 

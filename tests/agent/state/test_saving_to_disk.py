@@ -13,7 +13,7 @@ from support.mounts import with_a_tmpfs
 from support.resuming import CHECKPOINT, LIGHTNING, TRAINER, flags, settings
 from support.sandbox import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.quick_exit]
 
 COUNTING = """
     import os, sys, time, torch
