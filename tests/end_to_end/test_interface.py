@@ -141,7 +141,7 @@ def test_each_help_has_examples_that_parse(box, name):
 def test_the_help_puts_first_what_a_beginner_needs(box):
     first_group = box.paceline("run", "--help").out.split("\n\n")[3]
     flags = re.findall(r"(?m)^  (?:-\w, )?(--[\w-]+)", first_group)
-    assert flags == ["--procs", "--nodes", "--max-restarts", "--resume", "--file", "--on"]
+    assert flags == ["--procs", "--nodes", "--max-restarts", "--resume", "--on", "--file"]
     listed = re.findall(r"(?m)^  ([a-z]+)  +[A-Z]", box.paceline("--help").out)
     assert listed[0] == "run" and sorted(listed) == sorted(cli.commands)
     for name, command in cli.commands.items():
