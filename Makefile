@@ -52,6 +52,7 @@ bench: .venv/engines.done .venv/peers.done compiled
 	$(BIN)/python benchmarks/first_launch.py
 	$(BIN)/python benchmarks/saves.py
 	$(BIN)/python benchmarks/resume_cost.py
+	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/elastic.py
 	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/many_nodes.py
@@ -89,7 +90,7 @@ $(BIN)/pip:
 	@$(BIN)/python -m compileall -qq -j 0 .venv/lib 2> /dev/null || true
 	@touch $@
 
-.venv/engines.done: .venv/dev.done
+.venv/engines.done: .venv/dev.done .venv/trackers.done
 	tests/testbeds/horovod.sh .venv
 	tests/testbeds/openmpi5.sh
 	tests/testbeds/old-torch.sh
@@ -98,6 +99,11 @@ $(BIN)/pip:
 	tests/testbeds/slurm/install-current.sh
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/old-oci oci==2.157.1
 	@touch $@
+
+# Apart, since the trainers log to any tracker that they find. `notf` keeps TensorFlow out.
+.venv/trackers.done: tests/testbeds/trackers.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/trackers --requirement $<
+	@touch .venv/trackers/tensorboard/compat/notf.py $@
 
 # NVIDIA's wheels begin at Python 3.12, but the part that we use is pure Python. 0.7.1 lacks it.
 .venv/peers.done: .venv/dev.done

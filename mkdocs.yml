@@ -38,6 +38,8 @@ nav:
       - docs/running.md
       - docs/job-files.md
       - docs/watching.md
+      - docs/trackers.md
+      - docs/notices.md
       - docs/nodes.md
   - Survive failures:
       - docs/restarts.md
@@ -45,6 +47,7 @@ nav:
       - docs/snapshots.md
       - docs/failures.md
       - docs/hangs.md
+      - docs/divergence.md
       - docs/warm-start.md
   - Use a cluster:
       - docs/remote.md

@@ -51,7 +51,7 @@ def test_the_demo(box):
 
 
 def test_the_agent_imports_the_standard_library_alone():
-    """import-linter keeps torch to the adapters, and only mypy imports typing_extensions."""
+    """import-linter keeps the libraries to the adapters, and typing_extensions is mypy's."""
     files = list((ROOT / "src/paceline/agent").rglob("*.py"))
     imported = set()
     for path in files:
@@ -60,4 +60,5 @@ def test_the_agent_imports_the_standard_library_alone():
                 imported.update(alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
-    assert "os" in imported and imported - sys.stdlib_module_names == {"torch", "typing_extensions"}
+    others = {"mlflow", "torch", "typing_extensions", "wandb"}
+    assert "os" in imported and imported - sys.stdlib_module_names == others

@@ -24,6 +24,7 @@ REFUSAL = "holds the value of the secret KEY"
 CLUSTER = pytest.mark.cluster
 
 CARRIED = {
+    "on_event": f"echo told {WORD}; exit 3",
     "command": ["train.py", f"--token={WORD}"],
     "env": [f"URL=https://me:{WORD}@host/"],
     "setup": f"echo {WORD}",
@@ -115,6 +116,8 @@ def test_no_option_brings_it_into_a_request(box, monkeypatch, place):
     base = {"secret": ["KEY"], **CARRIED, **PLANNED[place]}
     for dry in (False, True):
         assert not list(places_of(WORD, all_that_is_sent(base, dry)))
+        address = {"notify": f"http://127.0.0.1:1/{WORD}", "secret": [], "command": "train.py"}
+        assert not list(places_of(WORD, all_that_is_sent(address | PLANNED[place], dry)))
     for option in OPTIONS:
         bare = [] if option in CARRIED.keys() - {"command", "env"} or option == "secret" else [WORD]
         for value in (*bare, *SHAPES.get(option, ())):
@@ -136,6 +139,7 @@ def test_the_script_gets_it_and_no_file_or_log_does(box, request, place):
     job = box.write("job.yaml", json.dumps(CARRIED), box.root)
     options = ("--nodes=1", "--secret=KEY", "--max-restarts=1", "--restart-delay=0", "-f", job)
     result = box.run(*cluster.on, *options)
+    assert "--on-event exited with 3: told ***" in result.err
     assert "resuming from" in result.err and "me:***@host" in result.out
     job.unlink()
     for mark in box.root.rglob(f"{WORD}.sagemaker-upload*"):  # named after the script's own file

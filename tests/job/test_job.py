@@ -248,7 +248,10 @@ def test_every_key_has_a_flag_and_every_flag_a_key():
 
 def test_the_table_agrees_with_the_agent_which_cannot_import_it():
     assert (options.FRAMEWORKS, options.STRATEGIES) == (catalogue.NAMES, emit.STRATEGIES)
-    assert {*options.marked(options.Mark.MAY_HOLD_SECRETS)} == {*agent_config.WITH_PLACEHOLDERS}
+    assert {*options.marked(options.Mark.MAY_HOLD_SECRETS)} == {
+        *agent_config.WITH_PLACEHOLDERS,
+        "notify",
+    }
     assert OPTIONS["max_restarts"].kind.read(agent_config.UNLIMITED)
 
 

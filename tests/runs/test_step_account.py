@@ -75,7 +75,8 @@ def test_a_loss_that_is_no_longer_finite_is_warned_of_once_with_its_step(box):
         for step in range(1, 30):
             metric(train_loss=float("nan") if step > 15 and helpers.rank else 1, best=float("inf"))
     """)
-    warnings = [x for x in box.run("--procs", 2, "train.py").err.splitlines() if "finite at" in x]
-    assert (
-        len(warnings) == 1 and "train_loss is no longer finite at step 16, on rank 1" in warnings[0]
-    )
+    lines = box.run("--procs", 2, "train.py").err.splitlines()
+    words = "has not been finite since step 16"
+    assert len([x for x in lines[:-1] if words in x]) == 1 and words in lines[-1]
+    assert words in box.paceline("status").out and box.json("status")["not_finite_since"] == 16
+    assert words in (why := box.paceline("why").out) and "Nothing has failed" not in why

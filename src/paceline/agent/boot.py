@@ -1,4 +1,4 @@
-"""Entry point of our processes: `python boot.py agent|python|mpi ARGS...`.
+"""Entry point of our processes: `python boot.py ENTRY ARGS...`.
 
 The package is loaded as `_paceline`, with nothing added to `sys.path`. A script thus sees its own
 environment's packages alone, even if they include another version of Paceline.
@@ -9,6 +9,8 @@ import sys
 _ENTRIES = {
     "agent": "_paceline.main",
     "python": "_paceline.runner.main",
+    "notices": "_paceline.notices.courier",
+    "trackers": "_paceline.libraries.trackers.ending",
     "mpi": "_paceline.frameworks.mpi_proxy",
 }
 

@@ -13,6 +13,7 @@ from .state.store.keeper import SnapshotKeeper
 from .system.checkpoint_locks import CheckpointLocks
 from .system.loop import EventLoop
 from .system.processes import Children
+from .tracker_runs import OpenTrackerRuns
 
 
 class AgentContext(NamedTuple):
@@ -30,6 +31,7 @@ class AgentContext(NamedTuple):
     snapshots: SnapshotKeeper
     checkpoint_locks: CheckpointLocks
     script: Script
+    tracker_runs: OpenTrackerRuns
 
     @property
     def host(self) -> str:

@@ -19,10 +19,11 @@ from .decisions.hangs import Timeouts
 from .decisions.policy import RestartLimits
 from .decisions.rules import Rules
 from .formats import events
-from .formats.agent_config import AGENT_KILLED, FAILED, TOKEN_VARIABLE, AgentConfig
+from .formats.agent_config import AGENT_KILLED, FAILED, NOTIFY_VARIABLE, TOKEN_VARIABLE, AgentConfig
 from .formats.commands import BY_SIGNAL
 from .formats.electors import Address
 from .formats.numbered_lines import LineNumberer
+from .formats.protocol import Verdict
 from .formats.reports import LAUNCHER_KILLED
 from .frameworks import Framework, catalogue, foreign, torch
 from .logs.masking import SecretMask
@@ -36,6 +37,7 @@ from .system import cleaners, devices, folder_lock, guard, network, processes
 from .system.checkpoint_locks import CheckpointLocks
 from .system.folder_lock import FolderLock
 from .system.loop import EventLoop
+from .tracker_runs import OpenTrackerRuns
 from .transport.credentials import Credentials
 from .transport.link import LinkConfig
 from .transport.server import AdmissionPolicy
@@ -44,9 +46,11 @@ from .workers.resume_from import CheckpointFinder
 from .workers.worker_spec import WorkerSpecs
 
 if TYPE_CHECKING:
+    from .notices.outlet import Notices
     from .saved_files.backup import Backups
 
 _FDS_PER_WORKER = 15
+_TIME_FOR_NOTICES, _TIME_IN_A_HURRY = 10.0, 2.0
 
 
 def main(arguments: list[str]) -> None:
@@ -88,12 +92,15 @@ def main(arguments: list[str]) -> None:
         snapshots=SnapshotKeeper(procs, config.output_dir, spares.folders(config)),
         checkpoint_locks=CheckpointLocks(folder_lock.job_id(config), config.run_id),
         script=Script(config),
+        tracker_runs=OpenTrackerRuns(),
     )
+    notices = _notices_for(context)
     _settle_variables(context, framework)
     _make_room_for(_descriptors_needed(context))
     backups = _restore_or_exit(context)
 
     control, kept = None, last_state.Kept()
+    tells_of_the_ending, has_time = bool(config.coordinates), True
     folder = FolderLock(config, agent=os.urandom(6).hex())
     try:
         listener = _claim_the_address(config)
@@ -102,24 +109,43 @@ def main(arguments: list[str]) -> None:
         reason = f"cannot listen on {where}: {os.strerror(error.errno or 0)}. Choose another port"
         ending: Ending = Left("failed", 2, reason)
     else:
-        node = _make_node(context, framework, listener, token, folder)
+        node = _make_node(context, framework, listener, token, folder, notices)
         _listen(loop, node, guard_pipe, launcher)
         if platform_config:
             control = remote_control.RemoteControl(context, node, platform_config)
             loop.on_signal(signal.SIGTERM, control.on_sigterm)
         if backups:
             node.on_start = backups.follow
-        ending = _run(context, node)
-        kept = last_state.keep(context, ending.state, node.has_time_to_save)
+        ending = _run(context, node, notices.courier if notices else [])
+        tells_of_the_ending, has_time = node.tells_of_the_ending, node.has_time_to_save
+        kept = last_state.keep(context, ending.state, has_time)
+        if isinstance(ending, Verdict) or not config.allows_takeover:
+            for problem in context.tracker_runs.end(ending.state, config.python, env):
+                log.warn(problem)
     if config.epilogue:
         _run_the_epilogue([*config.epilogue, ending.state], log)
     lost_files = backups.close() if backups else ""
     folder.release()
-    log.close(as_event(ending, **kept._asdict(), lost_files=lost_files))
+    last_event = as_event(ending, **kept._asdict(), lost_files=lost_files)
+    if notices:
+        patience = _TIME_FOR_NOTICES if has_time else _TIME_IN_A_HURRY
+        notices.close(last_event if tells_of_the_ending else None, patience)
+    log.close(last_event)
     sys.exit(control.close(ending) if control else remote_control.exit_status(ending))
 
 
-def _run(context: AgentContext, node: Node) -> Ending:
+def _notices_for(context: AgentContext) -> Notices | None:
+    """The address is none of the workers' business."""
+    config, url = context.config, context.env.pop(NOTIFY_VARIABLE, None)
+    url = url if NOTIFY_VARIABLE in config.secrets else None
+    if not (url or config.on_event):
+        return None
+    from .notices.outlet import Notices
+
+    return Notices(context, url)
+
+
+def _run(context: AgentContext, node: Node, spared: list[int]) -> Ending:
     reserve = [null_input() for _ in range(8)]  # it takes descriptors to find our descendants
     try:
         try:
@@ -139,7 +165,7 @@ def _run(context: AgentContext, node: Node) -> Ending:
         )
         return Left("failed", 1, reason)
     finally:
-        processes.kill_descendants()
+        processes.kill_descendants(spare=spared)
     assert node.ending
     return node.ending
 
@@ -240,6 +266,7 @@ def _make_node(
     listener: socket.socket | None,
     token: str | None,
     folder: FolderLock,
+    notices: Notices | None,
 ) -> Node:
     config, is_first = context.config, listener is not None
     if is_first and token is None and not network.is_loopback(config.host):
@@ -269,7 +296,7 @@ def _make_node(
         find_checkpoint=CheckpointFinder(context).newest,
         claimants=folder.claimants,
     )
-    return Node(context, framework, link, folder)
+    return Node(context, framework, link, folder, notices)
 
 
 def _listen_as_a_successor(config: AgentConfig, on_the_jobs_port: bool) -> socket.socket:
@@ -286,7 +313,7 @@ def _rules(config: AgentConfig) -> Rules:
     return Rules(
         config.min_nodes,
         config.max_nodes,
-        RestartLimits(max_restarts, config.restart_delay, config.hold),
+        RestartLimits(max_restarts, config.restart_delay, config.hold, config.on_divergence),
         Timeouts(config.hang_timeout, config.start_timeout, config.learns_hang_timeout),
         time_limit=config.time_limit,
         join_timeout=config.join_timeout,

@@ -31,10 +31,11 @@ from .workers.worker_group import WorkerGroup
 from .workers.worker_spec import WorkerSpecs
 
 if TYPE_CHECKING:
+    from .notices.outlet import Notices
     from .saved_files.copier import Copier
     from .shard_copies.ring import Ring
 
-_SHOWN = ("message", "traceback", "stack", "brief", "place", "what")
+_SHOWN = ("message", "traceback", "stack", "brief", "place", "what", "samples")
 _SHUTDOWN_TIME, _LONGEST_FAREWELL = 2.0, 5.0
 _LOOK_AT_THE_FOLDER = (0.1, 0.3)
 
@@ -90,7 +91,12 @@ _TRANSITIONS = {
 
 class Node:
     def __init__(
-        self, context: AgentContext, framework: Framework, link: LinkConfig, folder: FolderLock
+        self,
+        context: AgentContext,
+        framework: Framework,
+        link: LinkConfig,
+        folder: FolderLock,
+        notices: Notices | None,
     ) -> None:
         self.ending: Ending | None = None
         self.ended_as_the_coordinator = False
@@ -132,10 +138,23 @@ class Node:
         self._copier = _copier_for(context, self._credentials.token)
         self._ring = _ring_for(context, self._credentials.secret)
         self.link = Link(context.loop, link, self)
+        self._notices, self._node_rank = notices, context.config.node_rank
+        self._has_given_up_on_the_coordinator = self._has_led_to_the_end = False
+        if notices:
+            notices.leads = lambda: self.link.leads or self._has_led_to_the_end
+            notices.pass_on = lambda text: self._tell(protocol.NodeWarning(text))
         self._is_refused = False
         self._mind_the_folder()
         if not self._is_refused:
             self._preparation.begin()
+
+    @property
+    def tells_of_the_ending(self) -> bool:
+        """If the first node is lost for good, the second is left to."""
+        if self._has_given_up_on_the_coordinator:
+            return self._node_rank == 1
+        is_the_jobs = isinstance(self.ending, Verdict) or not self._context.config.allows_takeover
+        return self._has_led_to_the_end and is_the_jobs
 
     def obey(self, command: Command) -> None:
         if command.is_a_stop:
@@ -246,9 +265,8 @@ class Node:
             self._group.halt(command.mode, command.is_the_last)
         elif isinstance(command, protocol.AllDone) and self._group:
             self._group.release_the_store()
-        elif isinstance(command, protocol.InRound) and command.round == self._round:
-            if isinstance(command.news, protocol.RunShell) and self._trusted and self._service:
-                self._service.run_shell(command.news.command)
+        elif isinstance(command, protocol.InRound):
+            self._on_passed_on(command)
         elif isinstance(command, protocol.CollectStacks) and self._group:
             self._group.collect_stacks(command.request)
         elif isinstance(command, Verdict):
@@ -288,8 +306,16 @@ class Node:
             return
         timeout = self._context.config.join_timeout
         message = f"after --join-timeout ({timeout:g}s), there is still no sign of {problem}"
+        self._has_given_up_on_the_coordinator = True
         self._report_the_first_node(message, provisional=False)
         self._end(Left("failed", 1, ""), StopMode.KILL)
+
+    def _on_passed_on(self, message: protocol.InRound) -> None:
+        news, is_current = message.news, message.round == self._round
+        if isinstance(news, protocol.NodeWarning) and self._notices:
+            self._notices.hear(news.text)
+        elif isinstance(news, protocol.RunShell) and is_current and self._trusted and self._service:
+            self._service.run_shell(news.command)
 
     def _mind_the_folder(self) -> None:
         """A first node that has only just started knows of the job's other nodes by this alone."""
@@ -421,7 +447,7 @@ class Node:
         files_port = self._copier.port if self._copier else 0
         config = self._context.config
         seed = self._context.snapshots.first_seed(
-            digests.of_command(script.command), [config.run_id, *config.continues], config.fresh
+            digests.of_command(script.command), [*config.continues, config.run_id], config.fresh
         )
         port, shards_port = network.free_port(ports), self._ring.port if self._ring else 0
         self._tell(protocol.Ready(port, ports, script.revision, files_port, seed, shards_port))
@@ -449,9 +475,10 @@ class Node:
                 return
             self._folder.hold(self._credentials.job_id)
         self._state.go_to(NodeState.RUNNING)
-        self._round = start.round
+        self._round, self._node_rank = start.round, membership.node_rank
         self.on_start(membership.node_rank)
-        self._context.snapshots.last_seed = membership.first_seed
+        seed = protocol.FirstSeed(membership.first_seed, training_id=membership.training_id)
+        self._context.snapshots.last_seed = seed
         self._last_work = AttemptProgress()
         if self._ring:
             self._ring.begin(start.round, membership)
@@ -476,6 +503,8 @@ class Node:
 
     def _on_gone(self, work: AttemptProgress) -> None:
         self._group, self._last_work = None, work
+        if self._notices and "step" in work.marks:
+            self._notices.writer.step = int(work.marks["step"])
         if self._copier:
             self._copier.cancel()
         if self._ring:
@@ -491,6 +520,7 @@ class Node:
     def _end(self, ending: Ending, mode: StopMode = StopMode.SHORT_GRACE) -> None:
         if self.ending is None:
             self.ending, self.ended_as_the_coordinator = ending, self.link.speaks_for_the_job
+            self._has_led_to_the_end = self.link.leads
         self.link.stop_seeking()
         if self._state.is_in(NodeState.RUNNING):
             self._state.go_to(NodeState.ENDING)

@@ -6,6 +6,7 @@ import os
 
 from .formats import revision
 from .formats.agent_config import AgentConfig, with_arguments
+from .formats.divergence import Course
 from .formats.revision import Revision
 from .system import revisions
 from .system.code_folder import CodeFolder
@@ -16,6 +17,7 @@ class Script:
         self.command = config.command
         """As in `AgentConfig`."""
         self.revision = 0
+        self.course = Course(config.back_to, config.skip)
         self.revised_files: dict[str, os.stat_result] = {}
         """Those that `paceline restart` has written, and that the job had not changed since."""
         self._config = config
@@ -46,4 +48,6 @@ class Script:
             changed = self._config._replace(command=with_arguments(self.command, new.arguments))
             self.command = changed.with_secrets(os.environ).command
         self.revision = new.number
+        if new.number:
+            self.course = Course(new.back_to, new.skip)
         return left_alone.warnings(folder.path)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from paceline.agent.formats.agent_config import AgentConfig, LauncherBehaviour, TorchrunOptions
+from paceline.agent.formats.divergence import Course
 from paceline.agent.formats.revision import Revision
 from paceline.job.errors import UsageError
 from paceline.job.hosts import Host
@@ -60,6 +61,7 @@ class PlanContext(NamedTuple):
     """See `agent.formats.agent_config.AgentConfig`. Only for a local run."""
     continues: Sequence[str] = ()
     """The runs that `paceline restart` continues with this one."""
+    course: Course = Course()
 
 
 JobLoader = Callable[[], tuple["Job", PlanContext]]

@@ -14,7 +14,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline.agent.formats import codec
 from paceline.agent.formats.agent_config import BOOT, TOKEN_VARIABLE, AgentConfig
 from paceline.agent.formats.commands import BY_SIGNAL, ENDING_SIGNALS, Command
 from paceline.agent.formats.revision import Revision
@@ -117,7 +116,7 @@ class Local(Backend):
         if first.independent and first.max_nodes > 1 and revision.arguments is not None:
             problem = "this run is one node of a job, and the others would keep their arguments."
             raise UsageError(problem, remedy="Restart with no arguments, or stop the job first.")
-        write_whole(self._folder.revision, codec.encode(revision))
+        write_whole(self._folder.revision, revision.encode())
         self.signal(Command.REVISE.signal)
 
     def ask_for_stacks(self) -> None:

@@ -85,6 +85,8 @@ def config_for(job: Job, context: PlanContext, choice: Choice, python: str | Non
         learns_hang_timeout=job.hang_timeout == "auto",
         must_join_in_time="join_timeout" in context.origins and job.nodes.max > 1,
         continues=list(context.continues),
+        title=job.title,
+        **context.course._asdict(),
         **{name: getattr(job, name) for name in marked(Mark.AGENT)},
     )
 

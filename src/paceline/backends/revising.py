@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from paceline.agent.formats import codec
 from paceline.agent.formats.revision import File, Revision
 from paceline.agent.system import code_folder, digests, revisions
 from paceline.agent.system.code_folder import CodeFolder, LeftAlone
@@ -111,7 +110,7 @@ def with_the_changes(
 
 def keep(revision: Revision, folder: RunFolder) -> None:
     _send_from_now_on(revision.names, folder)  # a node may miss this revision
-    write_whole(folder.revision, codec.encode(revision))
+    write_whole(folder.revision, revision.encode())
 
 
 def _send_from_now_on(names: Iterable[str], folder: RunFolder) -> None:

@@ -113,6 +113,8 @@ def status(reference: str | None, as_json: bool) -> None:
         "workers": facts["world_size"],
         "steps": pace,
         "repeated": narration.counted(repeated, "step") if repeated else None,
+        "loss": narration.not_finite(history),
+        "left out": history.skipped and narration.steps(history.skipped),
         "verified": facts["verified"],
         "goodput": None if facts["goodput"] is None else f"{facts['goodput']:.1%}",
         "slow rank": history.slow and narration.slow_rank(history.slow),
@@ -120,7 +122,7 @@ def status(reference: str | None, as_json: bool) -> None:
         "metrics": narration.metrics(history),
         "rank:pid": pids,
         "start": history.start and narration.start(history.start),
-        "last failure": history.failures and narration.headline(history.failures[-1]),
+        "last failure": history.failures and history.failures[-1].headline,
         "last restart": restart and narration.restart(restart),
         "outputs": facts["output_dir"],
     }
@@ -213,7 +215,9 @@ def why(reference: str | None, as_json: bool) -> None:
         when = time.strftime("%H:%M:%S", time.localtime(history.stall.time))
         print(narration.plain(f"Warning at {when}: {narration.stall(history.stall)}\n"))
     ending = narration.outcome(history, run.created).text if history.over else f"is {history.state}"
-    nothing = "" if history.failures else " Nothing has failed."
+    if history.not_finite_since and not history.over:
+        ending += f". Its loss {narration.not_finite(history)}"
+    nothing = "" if history.failures or history.not_finite_since else " Nothing has failed."
     print(f"Run {run.id} {narration.plain(ending)}.{nothing}")
     if narration.is_idle(history) and not history.hold:
         print(f"It is making no steps. To see where each rank is, run: paceline stacks {run.id}")

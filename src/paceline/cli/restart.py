@@ -10,11 +10,13 @@ import click
 from paceline.cli.options import examples, run_argument
 
 if TYPE_CHECKING:
+    from paceline.agent.formats.divergence import Course
     from paceline.backends.base import PlanContext
     from paceline.job.spec import Job
     from paceline.runs.run import Run
 
 _LONGEST_LINEAGE = 50
+_MOST_STEPS = 10**12
 
 
 class _WithScriptArguments(click.Command):
@@ -29,24 +31,43 @@ class _WithScriptArguments(click.Command):
         return [*super().collect_usage_pieces(ctx), "[-- ARGS...]"]
 
 
-@click.command(cls=_WithScriptArguments, epilog=examples("restart", "restart my-run -- --lr 0.01"))
+@click.command(
+    cls=_WithScriptArguments,
+    epilog=examples("restart", "restart my-run -- --lr 0.01", "restart --step 4000 --skip 200"),
+)
 @run_argument
-def restart(reference: str | None, arguments: list[str] | None) -> None:
+@click.option(
+    "--step",
+    metavar="N",
+    type=click.IntRange(1, _MOST_STEPS),
+    help="Go back to the newest state that is kept at or before this step.",
+)
+@click.option(
+    "--skip",
+    metavar="K",
+    type=click.IntRange(1, _MOST_STEPS),
+    help="Leave out the batches of the next K steps.",
+)
+def restart(
+    reference: str | None, step: int | None, skip: int | None, arguments: list[str] | None
+) -> None:
     """Start the script again, with the code as it is now.
 
     A live or held run gets a new attempt on the same nodes. An ended run is continued by a new one,
     with the same job and output folder. ARGS take the place of the script's arguments.
     """
-    from paceline.runs import store
+    from paceline.agent.formats.divergence import Course
+    from paceline.runs import restarting, store
 
-    run = store.find(reference)
+    run, course = store.find(reference), Course(step, skip or 0)
+    restarting.check(run, course)
     if run.wait(0):
-        _continue(run, arguments)
+        _continue(run, arguments, course)
     else:
-        _restart_in_place(run, arguments)
+        _restart_in_place(run, arguments, course)
 
 
-def _continue(run: Run, arguments: list[str] | None) -> None:
+def _continue(run: Run, arguments: list[str] | None, course: Course) -> None:
     from paceline.cli.console import Console
     from paceline.cli.launch import prepare, start
     from paceline.runs import continuing, narration
@@ -55,17 +76,17 @@ def _continue(run: Run, arguments: list[str] | None) -> None:
     settings, placement = continuing.settings_of(run, arguments), continuing.placement_of(run)
     continuing.enter_its_folder(run)
     job, context = prepare(settings, None)
-    if text := continuing.warning_for(run):
+    for text in continuing.warnings_for(run, job):
         Console(live=False).remark(narration.Remark("warning", text))
     runs = [*run.continues, run.id]
     del runs[1:-_LONGEST_LINEAGE]  # the first names the backup of the files beside the code
-    start(job, context._replace(placement=placement, continues=runs), as_json=False)
+    start(job, context._replace(placement=placement, continues=runs, course=course), as_json=False)
 
 
-def _restart_in_place(run: Run, arguments: list[str] | None) -> None:
+def _restart_in_place(run: Run, arguments: list[str] | None, course: Course) -> None:
     from paceline.runs import narration, restarting
 
-    number = restarting.ask(run, arguments, lambda: _load_its_job(run))
+    number = restarting.ask(run, arguments, course, lambda: _load_its_job(run))
 
     from paceline.cli.console import Console
 
@@ -74,12 +95,18 @@ def _restart_in_place(run: Run, arguments: list[str] | None) -> None:
         text = "no code was sent with this run, so each node runs the files that it has"
         console.remark(narration.Remark("notable", text))
     doubt = narration.plain(restarting.syntax_error_here(run), one_line=True)
-    history = restarting.await_the_attempt(run, number, bool(doubt), console.remark)
+    history = restarting.await_the_attempt(run, number, bool(doubt), course, console.remark)
     has_failed = history.revision >= number and restarting.has_a_syntax_error(history)
+    taken = restarting.course_taken(history) if history.revision >= number else None
+    if taken and taken.step is None:
+        console.remark(narration.went_back(taken)._replace(level="error"))
+        sys.exit(1)
     if history.running_revision >= number and not has_failed:
         news = "restarted"
         if doubt and not history.steps:
             news = f"has the new code, which may not compile ({doubt})"
+        if any(course):
+            news += f": {narration.went_back(taken).text}" if taken else ", and has yet to resume"
         print(f"run {run.id} {news}. See: paceline logs --follow {run.id}")
     elif has_failed or history.over or (history.hold and history.revision >= number):
         console.remark(narration.Remark("error", f"run {run.id} could not restart"))

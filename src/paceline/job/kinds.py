@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -86,6 +87,18 @@ def _image(value: object) -> str:
     return name
 
 
+def _url(value: object) -> str:
+    """The error must not quote it, since it is a secret."""
+    from urllib.parse import urlsplit
+
+    url = value.strip() if isinstance(value, str) else ""
+    with contextlib.suppress(ValueError):
+        parts, is_plain = urlsplit(url), url.isascii() and url.isprintable() and " " not in url
+        if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    raise ValueError("this is no address to post to. Write https://HOST/PATH, in ASCII.")
+
+
 def _command(value: object) -> tuple[str, ...]:
     words = values.words(value)
     if not words or not words[0]:
@@ -99,6 +112,7 @@ SWITCH = ValueKind(
 COMMAND = ValueKind(_command, "", {"type": ["string", "array"], "items": _SCALAR, "minItems": 1})
 ARGUMENTS = ValueKind(values.words, "ARGS", _LIST)
 NAME = ValueKind(_name, "NAME")
+URL = ValueKind(_url, "URL")
 NODES = ValueKind(values.node_range, "N|MIN:MAX", _number_or(r"\d+(:\d+)?", least=1))
 RANKS = ValueKind(values.ranks, "0,3", _LIST)
 VARIABLES = ValueKind(values.variables, "K=V", _MAPPING, parts=values.variables)

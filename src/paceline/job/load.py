@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from paceline.agent.formats.agent_config import NOTIFY_VARIABLE
 from paceline.job import secrets, values
 from paceline.job.errors import UsageError, quote, suggest
 from paceline.job.options import OPTIONS
@@ -31,12 +32,14 @@ def load(
         target = _target(chosen, backends)
         layers = [target, *layers, {"on": target["on"]}]
         secrets.check_settings(layers, _declared_secrets(layers))
-    settings = _merge([defaults or {}, *layers])
+    address = os.environ.get(NOTIFY_VARIABLE)
+    inherited = {"notify": Setting(address, f"${NOTIFY_VARIABLE}")} if address else {}
+    settings = _merge([inherited, defaults or {}, *layers])
     if "command" not in settings:
         if file:
             raise UsageError("there is no command. Add one, as in 'command: train.py'.", str(file))
         raise UsageError("no script was named. Try: paceline run train.py")
-    job = secrets.with_the_undeclared(_validate(settings))
+    job = secrets.with_the_undeclared(secrets.with_the_address(_validate(settings)))
     secrets.check_settings(layers, job.secret_values)
     beside = file.parent if file and "command" not in flags else None
     job = _settle_command(job, settings["command"], beside)

@@ -128,6 +128,15 @@ class Options:
         "Start at step 0, and set aside the snapshots that an earlier run left.",
         Mark.FRONT_ENDS | Mark.FLYTE | Mark.AGENT,
     )
+    on_divergence: str = _row(
+        kinds.one_of(("retry", "skip", "ignore"), "response"),
+        "retry",
+        FAILURES,
+        "What to do when the weights stop being finite, where snapshots are taken. With retry, the "
+        "job goes back, and fails if the same step diverges again. With skip, it then leaves that "
+        "step out. With ignore, it trains on. Default: retry.",
+        Mark.FRONT_ENDS | Mark.FLYTE | Mark.AGENT,
+    )
     save_every: float = _row(
         kinds.duration(),
         "10m",
@@ -172,6 +181,21 @@ class Options:
         FAILURES,
         "A shell command that each node must pass before it joins, and again after a failure on "
         "it.",
+        Mark.FRONT_ENDS | Mark.FLYTE | Mark.AGENT | Mark.MAY_HOLD_SECRETS,
+    )
+    notify: str | None = _row(
+        kinds.URL,
+        None,
+        FAILURES,
+        "Post a short message to this address when the job fails, restarts or ends. Slack, Discord "
+        "and ntfy get their own form. It is treated as a secret. Default: $PACELINE_NOTIFY.",
+        Mark.FRONT_ENDS | Mark.FLYTE | Mark.MAY_HOLD_SECRETS,
+    )
+    on_event: str | None = _row(
+        kinds.text("COMMAND"),
+        None,
+        FAILURES,
+        "A shell command that runs for the same events, and gets each as a line of JSON.",
         Mark.FRONT_ENDS | Mark.FLYTE | Mark.AGENT | Mark.MAY_HOLD_SECRETS,
     )
     cold: bool = _row(

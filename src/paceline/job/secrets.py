@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from paceline.agent.formats.agent_config import NOTIFY_VARIABLE
 from paceline.agent.logs.masking import SecretMask
 from paceline.job.errors import UsageError
 from paceline.job.options import OPTIONS, Mark
@@ -33,6 +34,23 @@ def with_the_undeclared(job: Job) -> Job:
         if mask.text(value) == value  # otherwise a placeholder already stands for it
     ]
     return replace(job, secret=(*job.secret, *found))
+
+
+def with_the_address(job: Job) -> Job:
+    """That of `--notify` travels as a secret, since whoever has it can post to it."""
+    if not job.notify:
+        return job
+    env = {**job.env, NOTIFY_VARIABLE: job.notify}
+    return replace(
+        job, notify=None, env=env, secret=(*dict.fromkeys((*job.secret, NOTIFY_VARIABLE)),)
+    )
+
+
+def without_notices(job: Job) -> Job:
+    """For trials, of which nobody wants to be told."""
+    env = {name: value for name, value in job.env.items() if name != NOTIFY_VARIABLE}
+    secret = tuple(name for name in job.secret if name != NOTIFY_VARIABLE)
+    return replace(job, env=env, secret=secret, on_event=None)
 
 
 def mask_for(job: Job) -> SecretMask:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from paceline.agent.formats.agent_config import with_arguments
+from paceline.agent.formats.agent_config import NOTIFY_VARIABLE, with_arguments
 from paceline.agent.formats.reports import LAUNCHER_KILLED
 from paceline.agent.logs.masking import MASK
 from paceline.backends import revising
@@ -39,16 +39,18 @@ def check(run: Run) -> None:
             raise UsageError(problem, remedy=f"First: paceline stop {other.id}")
 
 
-def warning_for(run: Run) -> str | None:
-    """If a new run cannot work in the folder in which this one has saved beside its code."""
-    if run.backend.is_local or run.job.get("code") == "none":
-        return None
-    if run.backend.keeps_outputs and not revising.home_of(run.folder):
-        return (
+def warnings_for(run: Run, job: Job) -> Iterator[str]:
+    if NOTIFY_VARIABLE in run.job.get("secret", ()) and NOTIFY_VARIABLE not in job.secret:
+        yield (
+            f"the address of --notify is never stored, so the new run sends no messages. To have "
+            f"them, set {NOTIFY_VARIABLE}"
+        )
+    has_sent_code = not run.backend.is_local and run.job.get("code") != "none"
+    if has_sent_code and run.backend.keeps_outputs and not revising.home_of(run.folder):
+        yield (
             f"the list of the files that were sent to run {run.id} is gone, so the new run finds "
             f"only what was saved in {run.output_dir}"
         )
-    return None
 
 
 def _check_the_record(run: Run) -> None:
@@ -94,6 +96,8 @@ def settings_of(run: Run, arguments: Sequence[str] | None) -> Settings:
     """`arguments` stand in for the script's own, if they are given."""
     job = _job_of(run)
     job.pop("fresh", None)
+    if "secret" in job:
+        job["secret"] = [name for name in job["secret"] if name != NOTIFY_VARIABLE]
     job["command"] = run.command()
     if arguments is not None:
         job["command"] = with_arguments(values.words(job["command"]), arguments)

@@ -97,6 +97,13 @@ class History:
     """The first attempt that has that revision."""
     running_revision: int = 0
     """That of the last attempt."""
+    keeps_state: bool = False
+    """The script has begun a training that takes snapshots or notes its checkpoints."""
+    went_back: events.WentBack | None = None
+    skipped: set[int] = field(default_factory=set)
+    """The steps that have changed no weight."""
+    _not_finite: dict[int, int | None] = field(default_factory=dict)
+    """For each node of the last attempt, the step since which a loss has not been finite."""
     _lost: str = ""
     _lost_files: str = ""
     _is_saved: bool = False
@@ -117,6 +124,10 @@ class History:
         """The state that could not be kept as the run ended. One node's whole copy is enough."""
         return ("" if self._is_saved else self._lost) or self._lost_files
 
+    @property
+    def not_finite_since(self) -> int | None:
+        return min(filter(None, self._not_finite.values()), default=None)
+
     def add(self, event: Event) -> None:
         """Events of different nodes may come in any order."""
         self.last_heard = max(event.time, self.last_heard or 0)
@@ -133,7 +144,7 @@ class History:
             self._go_on_with(event.attempt)
             self.attempts = event.attempt + 1
             self.steps = self.steps_per_second = self.slow = self.stall = self._pace = None
-            self.awaited, self.idle = "", 0.0
+            self.awaited, self.idle, self._not_finite = "", 0.0, {}
             self.restarts = event.restarts
             self.nodes, self.world_size = event.nodes, event.world_size
         elif isinstance(event, events.WorkersStarted):
@@ -172,6 +183,16 @@ class History:
             self.stall = event
         elif isinstance(event, events.MetricValues):
             self.metrics.update(event.values)
+        elif isinstance(event, events.LossState) and event.attempt + 1 == self.attempts:
+            self._not_finite[event.node] = event.since
+        elif isinstance(event, events.StepLeftOut):
+            self.skipped.add(event.step)
+        elif isinstance(event, events.TrainingBegan):
+            self.keeps_state = True
+        elif isinstance(event, events.WentBack):
+            self.went_back = event
+            if event.back_to and event.step is not None:
+                self.skipped = {step for step in self.skipped if step <= event.step}
         elif isinstance(event, events.PlatformState) and not self.over:
             self.waiting = event.text
             if not self.hold and (event.state == "pending" or self.attempts):

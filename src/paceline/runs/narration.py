@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from paceline.agent.decisions.blame import name_ranks
@@ -26,6 +26,7 @@ _SUSPECTS_SHOWN = 4
 _LONGEST_REPEAT = 200
 _CAUSES_TALLIED = 6
 _HOSTS_SHOWN = 32
+_SPANS_SHOWN = 12
 _LONG_IDLE = 5.0
 
 
@@ -70,21 +71,6 @@ def restart(restart: RestartTimes) -> str:
     return f"{short_duration(sum(restart.seconds.values()))}: {', '.join(phases)}"
 
 
-def headline(failure: Failure) -> str:
-    who = f"rank {failure.rank}"
-    if failure.node and failure.rank is not None:
-        who += f" (node {failure.node})"
-    if failure.kind == "exception":
-        return f"{who} raised {failure.message}"
-    if failure.kind == "signal":
-        return f"{who} was killed by {failure.message}"
-    if failure.kind == "out-of-memory":
-        return f"{who} ran out of memory, and the kernel killed it with {failure.message}"
-    if failure.rank is None or failure.kind == "hang":
-        return failure.message
-    return f"{who} exited: {failure.message}" if failure.quoted else f"{who} {failure.message}"
-
-
 def evidence(failure: Failure, whole: bool) -> list[str]:
     """What follows the headline."""
     lines = failure.traceback.rstrip("\n").split("\n") if failure.traceback else []
@@ -109,7 +95,7 @@ def evidence(failure: Failure, whole: bool) -> list[str]:
 
 def block(failure: Failure, whole: bool = False) -> str:
     """The cause, the script's own traceback, and the other ranks in a line."""
-    title, lines = headline(failure).partition("\n")[0], evidence(failure, whole)
+    title, lines = failure.first_line, evidence(failure, whole)
     if not whole and len(lines) > _TRACEBACK_LINES:
         left = f"... {len(lines) - _TRACEBACK_LINES} more lines: paceline why"
         lines = [*lines[: _TRACEBACK_LINES // 4], left, *lines[-_TRACEBACK_LINES * 3 // 4 :]]
@@ -120,7 +106,7 @@ def block(failure: Failure, whole: bool = False) -> str:
 
 def again(failure: Failure) -> str:
     """For a failure that is like the one before."""
-    title = headline(failure).partition("\n")[0]
+    title = failure.first_line
     return f"attempt {failure.attempt} failed in the same way: {title[:_LONGEST_REPEAT]}"
 
 
@@ -133,7 +119,7 @@ def tally(failures: Sequence[Failure], run_id: str) -> str:
     groups = sorted(alike.values(), key=len, reverse=True)
     lines = [f"{len(failures)} earlier failures (see: paceline logs --attempt N {run_id})"]
     for group in groups[:_CAUSES_TALLIED]:
-        title = headline(group[-1]).partition("\n")[0][:_LONGEST_REPEAT]
+        title = group[-1].first_line[:_LONGEST_REPEAT]
         lines.append(f"{len(group):6} like attempt {group[-1].attempt}: {title}")
     if others := sum(map(len, groups[_CAUSES_TALLIED:])):
         lines.append(f"{others:6} of other kinds")
@@ -187,6 +173,35 @@ def resumed(event: events.ResumedAt) -> str:
     return f"{text}; {counted(event.repeated, 'step')} to take again"
 
 
+def went_back(event: events.WentBack) -> Remark:
+    if event.step is None:
+        text = f"no state of step {event.back_to} or earlier is kept, so training does not go back"
+        return Remark("warning", text + ", and leaves out no step" * bool(event.skip))
+    parts = [f"training goes {'back to' if event.back_to else 'on from'} step {event.step}"]
+    if event.back_to:
+        parts.append("later states are set aside")
+    if event.skip:
+        parts.append(f"it leaves out {steps(range(event.step + 1, event.step + event.skip + 1))}")
+    return Remark("notable", "; ".join(parts))
+
+
+def steps(numbers: Collection[int]) -> str:
+    spans: list[list[int]] = []
+    for number in sorted(numbers):
+        if spans and spans[-1][-1] == number - 1:
+            spans[-1][1:] = [number]
+        else:
+            spans.append([number])
+    words = ", ".join(" to ".join(map(str, span)) for span in spans[:_SPANS_SHOWN])
+    more = " and more (see: paceline status --json)" if spans[_SPANS_SHOWN:] else ""
+    return f"step{'s' * (len(numbers) != 1)} {words}{more}"
+
+
+def not_finite(history: History) -> str:
+    since = history.not_finite_since
+    return f"has not been finite since step {since}" if since else ""
+
+
 def stacks(event: events.StacksTaken, most: int | None = None) -> str:
     lines = []
     for group in event.groups[:most]:
@@ -236,7 +251,7 @@ def held(history: History) -> str:
     if history.hold is None:
         return ""
     left = duration(int(history.hold.until - time.time())).replace(".0s", "s")
-    why = headline(history.failures[-1]).partition("\n")[0] if history.failures else "it failed"
+    why = history.failures[-1].first_line if history.failures else "it failed"
     return f"{left} left for `paceline restart`, since {why}"
 
 
@@ -265,16 +280,29 @@ def outcome(history: History, created: float) -> Remark:
         text += f" and {counted(history.restarts, 'restart')}"
     if history.reason:
         text += f": {history.reason}"
+    if history.skipped:
+        text += f". It left out {steps(history.skipped)}"
+    if history.not_finite_since:
+        text += f". Its loss {not_finite(history)}"
     if history.lost:
         return Remark("error", f"{text}. It has lost {history.lost}")
+    if history.not_finite_since and history.state != "failed":
+        return Remark("warning", text)
     return Remark({"succeeded": "good", "failed": "error"}.get(history.state, "notable"), text)
 
 
 def what_went_wrong(history: History, created: float) -> str:
     """In one line, of a run that has ended with no success."""
     if history.state == "failed" and history.failures:
-        return headline(history.failures[-1]).partition("\n")[0]
+        return history.failures[-1].first_line
     return outcome(history, created).text
+
+
+def _has_diverged(history: History) -> bool:
+    """In the attempt before the last, which the user has not ended."""
+    last = history.failures[-1] if history.failures else None
+    is_fresh = last and history.revised_from <= last.attempt == history.attempts - 2
+    return bool(last and is_fresh and last.kind == "diverged")
 
 
 class Narrator:
@@ -288,7 +316,16 @@ class Narrator:
         restarts, known = self.history.restarts, self.history.attempts
         out_of_touch = self.history.out_of_touch
         failures = len(self.history.failures)
+        was_finite = not self.history.not_finite_since
         self.history.add(event)
+        if isinstance(event, events.LossState) and was_finite == bool(not_finite(self.history)):
+            if was_finite:
+                return Remark("warning", f"the loss {not_finite(self.history)}")
+            return Remark("info", "the loss is finite again")
+        if isinstance(event, events.StepLeftOut) and event.step - 1 not in self.history.skipped:
+            return Remark("notable", f"step {event.step} is left out. {event.samples}".rstrip(". "))
+        if isinstance(event, events.WentBack):
+            return went_back(event)
         if isinstance(event, events.PlatformState) and event.text:
             return Remark("info", f"waiting: {event.text}", is_a_wait=True)
         if isinstance(event, events.PlatformContact) and bool(event.problem) != bool(out_of_touch):
@@ -322,6 +359,8 @@ class Narrator:
         ):
             limit = "" if event.auto else f" of {event.max_restarts}"
             return Remark("notable", f"restart {event.restarts}{limit}")
+        if isinstance(event, events.AttemptBegan) and event.reason and _has_diverged(self.history):
+            return Remark("notable", f"going back: {event.reason}")
         if isinstance(event, events.WorkersStarted) and event.attempt + 1 >= known:
             return None if self._is_folding and event.warm else self._tell_start(event)
         if isinstance(event, events.ResumedAt) and event.step and not event.verified:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from paceline.agent.formats import events
 from paceline.agent.formats.agent_config import without_secrets
+from paceline.agent.formats.divergence import Course
 from paceline.agent.formats.events import Failure
 from paceline.agent.formats.revision import Revision
 from paceline.agent.system import revisions
@@ -25,12 +26,12 @@ _TIME_TO_FAIL = 10.0
 _SYNTAX_ERRORS = ("SyntaxError", "IndentationError", "TabError")
 
 
-def ask(run: Run, arguments: Sequence[str] | None, load_job: JobLoader) -> int:
+def ask(run: Run, arguments: Sequence[str] | None, course: Course, load_job: JobLoader) -> int:
     """Return the number of the revision. `arguments` stay as they were if they are None."""
     history = run.history()
     with locked(run.folder.revision_lock):
         last = revisions.read(str(run.folder.revision))
-        new = Revision(max(last.number, history.revision) + 1, last.arguments)
+        new = Revision(max(last.number, history.revision) + 1, last.arguments, **course._asdict())
         if arguments is not None:
             secrets = run.job.get("secret", [])
             new = new._replace(arguments=[without_secrets(word, secrets) for word in arguments])
@@ -39,11 +40,12 @@ def ask(run: Run, arguments: Sequence[str] | None, load_job: JobLoader) -> int:
 
 
 def await_the_attempt(
-    run: Run, number: int, is_doubtful: bool, tell: Callable[[Remark], None]
+    run: Run, number: int, is_doubtful: bool, course: Course, tell: Callable[[Remark], None]
 ) -> History:
     """Return once it has begun, or has failed to, or will evidently take long.
 
-    `is_doubtful`: the code may not compile, so it gets a while to fail or to make a step.
+    `is_doubtful`: the code may not compile, so it gets a while to fail or to make a step. With a
+    `course`, it has begun once it has taken that.
     """
     narrator, is_heard = Narrator(), False
     history = narrator.history
@@ -51,6 +53,8 @@ def await_the_attempt(
     for item in run.records(follow=True, events_only=True):
         if item is None:
             has_shown_it = not is_doubtful or history.steps or _of_the_new_code(history)
+            if any(course):
+                has_shown_it = bool(course_taken(history) or _of_the_new_code(history))
             has_begun = history.running_revision >= number and has_shown_it
             has_an_outcome = is_heard and (has_begun or history.hold)
             if has_an_outcome or history.state == "pending" or time.monotonic() > deadline:
@@ -62,9 +66,23 @@ def await_the_attempt(
             if remark and (is_news or is_its_note):
                 tell(remark)
             is_heard = history.revision >= number
-            if isinstance(item, events.WorkersStarted) and history.running_revision >= number:
+            has_workers = isinstance(item, events.WorkersStarted)
+            if has_workers and history.running_revision >= number and not any(course):
                 deadline = min(deadline, time.monotonic() + _TIME_TO_FAIL)
     return history
+
+
+def check(run: Run, course: Course) -> None:
+    """A script whose state nobody keeps would only start over."""
+    if any(course) and not (run.job.get("resume") or run.history().keeps_state):
+        problem = f"run {run.id} keeps no state: that needs --resume, or paceline.train.Checkpoint."
+        flag = "--step" if course.back_to else "--skip"
+        raise UsageError(problem, flag, remedy="Name a checkpoint in the script's own arguments.")
+
+
+def course_taken(history: History) -> events.WentBack | None:
+    event = history.went_back
+    return event if event and event.attempt >= history.revised_from else None
 
 
 def has_a_syntax_error(history: History) -> bool:

@@ -43,6 +43,13 @@ class Span(NamedTuple):
     end: float
 
 
+class Mark(NamedTuple):
+    kind: str
+    """`restart`, `return` or `skip`."""
+    time: float
+    text: str
+
+
 @dataclass
 class AttemptSpan:
     number: int
@@ -74,6 +81,8 @@ class Timeline:
         self.rates: list[Point] = []
         self.memory: dict[int, list[Point]] = defaultdict(list)
         self.spans: list[Span] = []
+        self.marks: list[Mark] = []
+        self._last_skipped = -1
         self._by_number: dict[int, AttemptSpan] = {}
         self._waits: list[Span] = []
         """In the platform's queue, and for `paceline restart`."""
@@ -105,6 +114,8 @@ class Timeline:
         elif isinstance(event, events.CodeRevised) and self._held_since is not None:
             self._waits.append(Span("held", self._held_since, time))
             self._held_since = None
+        if mark := self._mark(event):
+            self.marks.append(mark)
         if isinstance(event, events.AttemptBegan):
             if self.attempts and self.attempts[-1].ended is None:
                 self.attempts[-1].ended = time
@@ -112,6 +123,19 @@ class Timeline:
             self._by_number[event.attempt] = self.attempts[-1]
         elif attempt := self._by_number.get(getattr(event, "attempt", -1)):
             self._add_to(attempt, event)
+
+    def _mark(self, event: Event) -> Mark | None:
+        if isinstance(event, events.AttemptBegan) and self.attempts:
+            failure = self.attempts[-1].failure
+            if failure and failure.kind == "diverged":
+                return Mark("return", event.time, failure.first_line)
+            return Mark("restart", event.time, f"attempt {event.attempt}")
+        if isinstance(event, events.WentBack) and event.back_to and event.step is not None:
+            return Mark("return", event.time, f"back to step {event.step}")
+        if isinstance(event, events.StepLeftOut):
+            follows, self._last_skipped = event.step == self._last_skipped + 1, event.step
+            return None if follows else Mark("skip", event.time, f"from step {event.step}")
+        return None
 
     def _add_to(self, attempt: AttemptSpan, event: Event) -> None:
         time = event.time

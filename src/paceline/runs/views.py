@@ -71,6 +71,8 @@ def full_status(run: Run, history: History) -> dict[str, Any]:
         "steps": history.steps,
         "steps_per_second": history.steps_per_second,
         **kept_steps(run, history),
+        "not_finite_since": history.not_finite_since,
+        "skipped_steps": sorted(history.skipped),
         "verified": history.account.verified,
         "last_restart": restart and restart.to_json(),
         "lost": history.lost or None,

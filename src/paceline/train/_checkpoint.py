@@ -116,7 +116,7 @@ class Checkpoint:
         """
         position = self._position
         samples = position.steps, *position.place
-        position.step(batches)
+        indices = position.step(batches)
         # A run that resumed from an epoch's end would miss what the script does between epochs.
         is_at_the_end = position.has_batches and not position.samples
         self._ends_an_epoch = is_at_the_end and not self._ends_an_epoch
@@ -124,6 +124,7 @@ class Checkpoint:
             self._loop.has_stepped_once()
         self._note(self._storage.poll())
         if self._training:
+            self._training.divergence.note_batch(indices)
             self._offer_a_snapshot(samples)
         overdue = self._every is None and time.monotonic() - self._saved_at > _DEFAULT_INTERVAL
         wish = SAVE_AND_STOP if self._stop.received else SAVE if overdue else NOTHING
@@ -148,6 +149,7 @@ class Checkpoint:
     def _save_and_stop(self) -> None:
         if self._training:
             self._training.await_a_save(True)
+        self._storage.keep_one_more()  # the stop may be for going back to the oldest
         self.save()
         if self._training:
             self._training.await_a_save(False)
@@ -155,6 +157,8 @@ class Checkpoint:
 
     def _save(self, background: bool, is_premature: bool) -> None:
         self._tenancy.check_before_a_save(asked_for_batches=bool(self._position.handed_out))
+        if self._training:
+            self._training.divergence.examine()
         buffers = {
             name: buffer
             for name, buffer in models.unwrap(self._model).named_buffers()
@@ -183,17 +187,19 @@ class Checkpoint:
             path = self._storage.newest_sound(0)
         else:
             serial = max(self._storage.serials, default=0)
-            start = self._loop.resume(str(self._tenancy.folder), serial, snapshots, self._newest)
+            home, set_aside = str(self._tenancy.folder), self._storage.set_aside_after
+            start = self._loop.resume(home, serial, snapshots, self._newest, set_aside)
             path = Path(start.checkpoint) if start.checkpoint else None
         if path:
             self._load(path)
         if training:
             training.begin(self.steps)
             training.check()
+            emit.check_at_the_end(training.divergence.examine_alone)
         return bool(path or (training and start.source))
 
-    def _newest(self, least_steps: int) -> tuple[int, str, bool] | None:
-        path = self._storage.newest_sound(least_steps)
+    def _newest(self, least_steps: int, most_steps: float) -> tuple[int, str, bool] | None:
+        path = self._storage.newest_sound(least_steps, most_steps)
         if path is None:
             return None
         facts = self._storage.facts(path)

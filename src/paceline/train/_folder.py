@@ -29,7 +29,7 @@ class Folder:
 
     def __init__(self, path: Path, keep: int) -> None:
         self.path = path
-        self._keep = keep
+        self.keep = keep
         self._damaged: set[int] = set()
         self._not_finite: set[int] = set()
         self._verified: dict[int, object] = {}
@@ -59,6 +59,13 @@ class Folder:
         names = (_WHOLE.fullmatch(entry.name) for entry in self.path.iterdir())
         return sorted(int(name[1]) for name in names if name)
 
+    def set_aside(self, serials: list[int], name: str) -> Path:
+        aside = self.path / "unused" / name
+        aside.mkdir(parents=True, exist_ok=True)
+        for serial in reversed(serials):
+            self.whole(serial).rename(aside / self.whole(serial).name)
+        return aside
+
     def tidy(self) -> None:
         """Remove what a killed attempt left."""
         self.path.mkdir(parents=True, exist_ok=True)
@@ -73,12 +80,12 @@ class Folder:
         _sync(self.path)
         self._verified[serial] = self._files(serial)
         serials = self.serials()
-        if len(serials) <= self._keep:
+        if len(serials) <= self.keep:
             return
         usable = (x for x in reversed(serials) if self._is_finite(x) and self._is_sound(x))
-        kept = list(itertools.islice(usable, self._keep))
+        kept = list(itertools.islice(usable, self.keep))
         # A damaged one stays for mending until enough newer ones are sound.
-        oldest = kept[-1] if len(kept) == self._keep else 0
+        oldest = kept[-1] if len(kept) == self.keep else 0
         for old in serials:
             if old != serial and (old < oldest or not self._is_finite(old)):
                 self.whole(old).rename(self.partial(old))

@@ -79,8 +79,5 @@ def unused(homes: dict[Path, Contents], taken: Collection[Path]) -> Path:
 
 def set_aside(path: Path, name: str) -> Path:
     """For `--fresh`."""
-    folder, aside = Folder(path, keep=1), path / "unused" / name
-    aside.mkdir(parents=True, exist_ok=True)
-    for serial in folder.serials():
-        folder.whole(serial).rename(aside / folder.whole(serial).name)
-    return aside
+    folder = Folder(path, keep=1)
+    return folder.set_aside(folder.serials(), name)

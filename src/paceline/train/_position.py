@@ -7,6 +7,7 @@ no step follows, such as a validation or a look at one batch, leaves the place a
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import threading
 import weakref
@@ -105,13 +106,17 @@ class Position:
                 self._finished = current
             return self.place.epoch
 
-    def step(self, batches: int) -> None:
+    def step(self, batches: int) -> Callable[[], list[int]]:
+        """Return what gives this rank's samples of the step."""
+        samples: Callable[[], list[int]] = list
         with self._lock:
             self.steps += 1
             self.random_state, self._idle_passes = None, 0
             if current := self._trained_on():
                 self._adopt(current)
                 current.step(batches)
+                taken = current.starts[max(current.done - batches, 0) : max(current.done, 0)]
+                samples = functools.partial(self._samples_of, current, taken)
                 self._leads[current.site[:1]] = current.lead
                 place = current.place(current.done)
                 is_late = current is self._finished and current.lead == 0
@@ -123,6 +128,22 @@ class Position:
                 for key, x in self._passes.items()
                 if x is self._training or not (x.ended or x.closed)
             }
+        return samples
+
+    def shares(self, current: Pass, starts: range) -> Iterator[list[int]]:
+        """This rank's, of the batches that begin at these places of the pass's order."""
+        size, seed = current.data
+        order = torch.arange(size)
+        if seed is not None:
+            shuffle = torch.Generator().manual_seed(seed * 1_000_003 + current.start.epoch)
+            order = torch.randperm(size, generator=shuffle)
+        for start in starts:
+            batch = order[start : start + current.batch_size].tolist()
+            # Every rank must take part in the step. A sample that only fills in has no weight.
+            yield batch[self.rank :: self.world] or [batch[self.rank % len(batch)]]
+
+    def _samples_of(self, current: Pass, starts: range) -> list[int]:
+        return [index for share in self.shares(current, starts) for index in share]
 
     def start_for(self, data: Data, site: _callers.Site = ()) -> Place:
         place, earlier = self.place, self._earlier(data, site)
@@ -312,7 +333,7 @@ class Batches:
 
     def _directly(self, current: Pass) -> Iterator[list[int]]:
         try:
-            for count, share in enumerate(self._shares(current), 1):
+            for count, share in enumerate(self._position.shares(current, current.starts), 1):
                 current.receive(count)
                 yield share
             self._position.end(current)
@@ -333,21 +354,10 @@ class Batches:
             position.end(current)
 
         def shares() -> Iterator[list[int]]:
-            for share in self._shares(current):
+            for share in position.shares(current, current.starts):
                 tasks.append(reference._send_idx)
                 yield share
 
         _callers.follow(loader, deliver, end)
         weakref.finalize(loader, setattr, current, "closed", True)
         return shares()
-
-    def _shares(self, current: Pass) -> Iterator[list[int]]:
-        (size, seed), rank = self.data, self._position.rank
-        order = torch.arange(size)
-        if seed is not None:
-            shuffle = torch.Generator().manual_seed(seed * 1_000_003 + current.start.epoch)
-            order = torch.randperm(size, generator=shuffle)
-        for start in current.starts:
-            batch = order[start : start + self._batch_size].tolist()
-            # Every rank must take part in the step. A sample that only fills in has no weight.
-            yield batch[rank :: self._position.world] or [batch[rank % len(batch)]]

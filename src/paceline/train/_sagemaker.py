@@ -53,7 +53,7 @@ class UploadedFolder(Folder):
         self._verified[serial] = self._files(serial)
         sound = [x for x in self.serials() if self._is_finite(x) and self._is_sound(x)]
         safe = next((x for x in reversed(sound) if self._is_in_s3(x)), 0)
-        kept = {serial, *sound[-self._keep :], safe, *[x for x in sound if x > safe][:1]}
+        kept = {serial, *sound[-self.keep :], safe, *[x for x in sound if x > safe][:1]}
         # Until a newer one is in S3, a damaged one may be all that there is to mend.
         kept |= {x for x in self._damaged if x > safe}
         for old in set(self.serials()) - kept:

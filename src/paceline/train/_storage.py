@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import json
+import math
 import os
 import shutil
 import sys
@@ -88,13 +90,14 @@ class Storage:
         if not emit.check_at_the_end(self.wait):
             atexit.register(self._wait_at_exit)
 
-    def newest_sound(self, least_steps: int) -> Path | None:
+    def newest_sound(self, least_steps: int, most_steps: float = math.inf) -> Path | None:
         """The newest that is whole and finite. None also if it has fewer steps.
 
         Raises if only damaged ones could have served, and no snapshot is there.
         """
         last_damaged = ""
-        for serial in reversed(self.serials):
+        later = self._later_than(most_steps) if most_steps < math.inf else []
+        for serial in (x for x in reversed(self.serials) if x not in later):
             path = self._folder.whole(serial)
             verdicts = self._nodes.gather(self._examine(path, least_steps))
             if damaged := next(filter(None, (verdict.damaged for verdict in verdicts)), ""):
@@ -119,6 +122,29 @@ class Storage:
             if self.rank == 0:
                 emit.warn(f"{problem}, so that checkpoint is skipped")
         return None
+
+    def keep_one_more(self) -> None:
+        self._folder.keep += 1
+
+    def set_aside_after(self, steps: int) -> int:
+        """Return the serial of the newest that is left."""
+        later = self._later_than(steps)
+        if self.rank == 0 and later:
+            self._folder.set_aside(later, f"after-step-{steps}-{os.urandom(2).hex()}")
+        self._nodes.gather(None)
+        self.serials = [x for x in self.serials if x not in later]
+        self._serial = max(self.serials, default=0)
+        return self._serial
+
+    def _later_than(self, steps: float) -> list[int]:
+        """With the damaged ones that follow, whose steps are not known."""
+        later: list[int] = []
+        for serial in self.serials if self.rank == 0 else ():
+            with contextlib.suppress(DamagedError):
+                if _checksums.read_facts(self._folder.whole(serial))["steps"] > steps:
+                    later = [x for x in self.serials if x >= serial]
+                    break
+        return list(self._nodes.gather(later)[0])
 
     def facts(self, path: Path) -> dict[str, Any]:
         return self._nodes.gather(_checksums.read_facts(path) if self.rank == 0 else {})[0]

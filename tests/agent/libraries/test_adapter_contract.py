@@ -1,6 +1,7 @@
 """What a resume does under every library. An adapter joins with `fixtures/adapters/by_NAME.py`."""
 
 import math
+import re
 import shutil
 
 import pytest
@@ -8,12 +9,13 @@ import pytest
 from support import journals
 from support.journals import ADAPTERS, Journal, edit, follow, samples_learned, unbroken
 from support.resuming import resumed_steps
-from support.sandbox import PACELINE
+from support.sandbox import PACELINE, Sandbox
 
 pytestmark = [pytest.mark.slow, pytest.mark.quick_exit]
 
 RESUME = ("run", "--resume", "--grace", 1)
 IN_ONE_FOLDER = (*RESUME, "--output-dir", "out")
+IGNORING_NANS = (*RESUME, "--on-divergence", "ignore")
 
 
 def scripts(in_ci):
@@ -240,7 +242,7 @@ def test_the_default_folder_of_such_nodes_is_private_and_goes_with_their_runs(bo
 @EVERY_ADAPTER
 def test_no_restart_goes_back_to_nans(box, script):
     """By the time of the failure, every checkpoint that the script would keep is spoilt."""
-    line = (*RESUME, "--max-restarts", 2, script, "--save-every", 2)
+    line = (*IGNORING_NANS, "--max-restarts", 2, script, "--save-every", 2)
     found = follow(box, *line, faults="nan:7 raise:15")
     assert all(x["is_finite"] for x in found.entries("begin"))
     assert 0 < found.beginnings()[1] < 7 and found.results() == unbroken(script)
@@ -249,7 +251,7 @@ def test_no_restart_goes_back_to_nans(box, script):
 @ONE_IN_CI
 def test_a_restart_that_the_user_asks_for_does_not_go_back_to_nans(box, script):
     journal = Journal(box, "nan:7")
-    launcher = box.background(PACELINE, *RESUME, script, "--steps", 9999, env=journal.env)
+    launcher = box.background(PACELINE, *IGNORING_NANS, script, "--steps", 9999, env=journal.env)
     journal.wait_for(lambda: journal.entries("step", step=12), launcher)
     box.paceline("restart")
     journal.wait_for(lambda: len(journal.beginnings()) > 1, launcher)
@@ -257,6 +259,70 @@ def test_a_restart_that_the_user_asks_for_does_not_go_back_to_nans(box, script):
     launcher.finish(143)
     second = journal.entries("begin")[1]
     assert second["is_finite"] and 0 < second["step"] < 7
+
+
+@pytest.mark.any_device
+@EVERY_ADAPTER
+def test_a_passing_nan_changes_nothing_and_its_rank_is_named(box, script):
+    arguments = ("--procs", 1 if Sandbox.gpus else 2, script)
+    found = follow(box, *RESUME, *arguments, faults="nan:7")
+    assert found.results() == unbroken(*arguments) and 0 < found.beginnings()[1] < 7
+    assert "step 7 was finite when it was taken again" in found.result.err, found.result
+    assert Sandbox.gpus or "The numbers of rank 1 went wrong first" in found.result.err
+    status = box.json("status")
+    assert (status["restarts"], status["not_finite_since"]) == (0, None)
+    assert status["cause"]["kind"] == "diverged"
+
+
+@ONE_IN_CI
+def test_a_poisoned_batch_fails_the_job_with_its_step_rank_and_samples(box, script):
+    found = follow(
+        box, *RESUME, "--max-restarts", 5, "--procs", 2, script, faults="poison:7", code=1
+    )
+    cause = box.json("why")
+    assert (cause["kind"], cause["rank"], cause["attempt"]) == ("diverged", 1, 1)
+    assert "at step 7" in cause["message"] and "the data or the training" in cause["message"]
+    samples = ", ".join(map(str, found.entries("step", step=7, rank=1)[0]["samples"]))
+    assert cause["message"].endswith(f"Rank 1 had the samples {samples}")
+
+
+@EVERY_ADAPTER
+def test_a_poisoned_batch_is_left_out_if_the_user_wants_that(box, script):
+    line = (*RESUME, "--on-divergence", "skip", "--procs", 2, script)
+    found, status = follow(box, *line, faults="poison:7"), box.json("status")
+    assert (status["skipped_steps"], status["not_finite_since"], status["attempts"]) == (
+        [7],
+        None,
+        3,
+    )
+    samples = ", ".join(map(str, found.entries("step", step=7, rank=1)[0]["samples"]))
+    assert f"Rank 1 had the samples {samples}" in found.result.err
+    assert found.result.err.rstrip().endswith("It left out step 7"), found.result
+    assert b'line class="event skip"' in box.paceline("report", "--output", "-").stdout
+
+
+@EVERY_ADAPTER
+def test_the_user_can_go_back_and_leave_out_steps(box, script):
+    journal = Journal(box)
+    text = re.sub(r"(keep|save_total_limit)=2", r"\1=99", (box.work / script).read_text())
+    box.write(script, text.replace("every_n_train_steps", "save_top_k=-1, every_n_train_steps"))
+    line = (*IN_ONE_FOLDER, script, "--steps", 9999, "--save-every", 20)
+    launcher = box.background(PACELINE, *line, env=journal.env)
+    journal.wait_for(lambda: journal.entries("step", step=45), launcher)
+    told = box.paceline("restart", "--step", 39, "--skip", 3).out
+    journal.wait_for(lambda: len(journal.beginnings()) > 1, launcher)
+    step = journal.beginnings()[1]
+    assert 0 < step <= 39 and f"training goes back to step {step};" in told
+    journal.wait_for(lambda: journal.entries("step", step=step + 6, attempt=1), launcher)
+    assert box.json("status")["skipped_steps"] == [step + 1, step + 2, step + 3]
+    assert list(box.work.rglob("unused/after-step-*/*")), "the later checkpoints are kept"
+
+    refused = box.paceline("restart", "--step", 1, "--skip", 3, code=1)
+    assert "no state of step 1 or earlier is kept" in refused.err
+    journal.wait_for(lambda: len(journal.beginnings()) > 2, launcher)
+    box.paceline("stop", launcher.run_id)
+    launcher.finish(143)
+    assert journal.beginnings()[2] > step + 3 and len(box.json("status")["skipped_steps"]) == 3
 
 
 @scripts(in_ci=["checkpoint", "lightning"])

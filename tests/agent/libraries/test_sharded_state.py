@@ -140,7 +140,7 @@ def test_the_proof_sees_an_update_that_differs_only_in_the_shards(box, case):
 def test_shards_that_are_not_finite_get_no_snapshot(box):
     arguments = ("--procs", 2, CHECKPOINT)
     found = follow(box, *LAUNCH, "--max-restarts", 1, *arguments, "zero3-nan", faults="kill")
-    assert "no longer finite" in found.result.err and 0 < resumed_steps(found.result)[0] <= 6
+    assert "stopped being finite" in found.result.err and 0 < resumed_steps(found.result)[0] <= 6
     assert found.results()["zero3-nan", 0] == unbroken(*arguments, "zero3")["zero3", 0]
 
 

@@ -25,7 +25,7 @@ def snapshot_files(box):
 def test_weights_that_are_not_finite_are_no_snapshot(box):
     resuming.undisturbed(box, CHECKPOINT, "--procs", 2)
     env = settings("found", "kill:0:40", PAUSE=PAUSE, POISON="12")
-    result = box.run(*flags(CHECKPOINT), CHECKPOINT, env=env)
+    result = box.run(*flags(CHECKPOINT), "--on-divergence", "ignore", CHECKPOINT, env=env)
     assert result.err.count("the weights are no longer finite at step") == 1
     assert 0 < resuming.resumed_steps(result)[0] < 12 and resuming.largest_difference(box) == 0
 

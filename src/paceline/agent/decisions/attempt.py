@@ -5,14 +5,16 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterable, Iterator
 
+from ..formats.divergence import Divergence
 from ..formats.electors import Address
-from ..formats.memory import AttemptProgress
+from ..formats.memory import AttemptProgress, RestartHistory
 from ..formats.protocol import Membership, Peer, Redo
 from ..formats.reports import TERMINATED, Clue, FailureKind, FailureReport, RankSnapshot, StopMode
 from ..system import digests
-from . import blame, diagnosis
+from . import blame, diagnosis, divergence
 from .code_versions import CodeVersions
 from .diagnosis import Evidence
+from .drift import DriftCheck
 from .policy import FREE_KINDS, signature
 from .roster import Member
 from .slow_ranks import Lateness, SlowRank
@@ -44,6 +46,8 @@ class Attempt:
         self.stop_mode: StopMode | None = None
         """How its workers are being ended, once they are."""
         self.redo: Redo | None = None
+        self.divergence: Divergence | None = None
+        self.drift = DriftCheck()
         self.is_revised = False
         """The user has asked for a restart since it began."""
         self.explain_by: float | None = None
@@ -90,11 +94,23 @@ class Attempt:
         failed = (x for x in self.reports.values() if x.kind is cause.kind and x.node != cause.node)
         return any(signature(report) == same for report in failed)
 
+    def diverged(self, found: Divergence, memory: RestartHistory) -> None:
+        """Every rank says so. Their deaths then say nothing."""
+        nodes = {id for id, ranks in self.ranks.items() if any(x in ranks for x in found.ranks)}
+        found = found._replace(node=min(nodes) if len(nodes) == 1 else "")
+        message = divergence.describe(found, memory)
+        cause = FailureReport(
+            FailureKind.DIVERGED, found.rank, self.node_ranks.get(found.node), message
+        )
+        self.settle(cause)
+        if self.cause is cause:
+            self.divergence = found
+
     def is_unfit(self, member: Member, report: FailureReport) -> None:
         self.unfit_nodes.setdefault(member.id, report)
         self.settle(report)
 
-    def memberships(self, restarts: int) -> Iterator[Membership]:
+    def memberships(self, restarts: int, memory: RestartHistory) -> Iterator[Membership]:
         members = self.members
         # A node that reached us over loopback must still use an address that the others can reach.
         public = next((member.via for member in members if member.remote), members[0].via)
@@ -122,8 +138,11 @@ class Attempt:
                 peers=peers,
                 files_port=members[0].offer.files_port,
                 first_seed=seed.value,
+                training_id=seed.training_id,
                 next_node=None if after is member else next_node,
                 members=digest,
+                divergence=memory.divergence,
+                skips=memory.skips,
             )
 
     @property

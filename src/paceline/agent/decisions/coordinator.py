@@ -8,10 +8,11 @@ from __future__ import annotations
 import math
 
 from ..formats import events, protocol
+from ..formats.divergence import CourseTaken, Divergence, FaultPassed
 from ..formats.memory import AttemptProgress, Hold
 from ..formats.protocol import InRound, JobCounters, NodeNews, Verdict
-from ..formats.reports import TERMINATED, FailureKind, FailureReport, StopMode
-from . import blame, policy, progress
+from ..formats.reports import TERMINATED, FailureKind, FailureReport, StopMode, WeightSample
+from . import blame, divergence, policy, progress
 from .attempt import Attempt
 from .departures import Departures
 from .hangs import Purpose
@@ -150,6 +151,8 @@ class Coordinator:
             self._leave(member, news.preempted)
         elif isinstance(news, protocol.NodeBroken):
             self._broken(member, news)
+        elif isinstance(news, protocol.NodeWarning):
+            self.outbox.send(self._id, InRound(0, news))
         elif isinstance(news, protocol.Accept):
             self.roster.voters.add(sender)
             self.quorum.answered(now, sender, news)
@@ -339,7 +342,8 @@ class Coordinator:
             )
         )
         self._have_all_remember(is_decided=False)
-        for member, membership in zip(members, attempt.memberships(self._ledger.restarts)):
+        memberships = attempt.memberships(self._ledger.restarts, self._ledger.memory)
+        for member, membership in zip(members, memberships):
             self.outbox.send(member.id, protocol.Start(attempt.round, membership))
 
     def _have_all_remember(self, is_decided: bool) -> None:
@@ -361,8 +365,33 @@ class Coordinator:
         elif isinstance(news, protocol.Redo) and attempt.stop_mode is None:
             attempt.redo = news
             self._halt(attempt, StopMode.SHORT_GRACE)
+        elif isinstance(news, Divergence):
+            attempt.diverged(news, self._ledger.memory)
+        elif isinstance(news, FaultPassed):
+            self._count_a_passing_fault(attempt)
+        elif isinstance(news, CourseTaken):
+            memory = self._ledger.memory
+            self._ledger.memory = memory._replace(skips=news.applied_to(memory.skips))
+        elif isinstance(news, WeightSample):
+            if not self._ledger.memory.has_drifted and (text := attempt.drift.add(news)):
+                self._ledger.memory = self._ledger.memory._replace(has_drifted=True)
+                self.outbox.warn(text)
         else:
             monitor.hear(self._now, member, news)
+
+    def _count_a_passing_fault(self, attempt: Attempt) -> None:
+        found = self._ledger.memory.divergence
+        text, self._ledger.memory = divergence.after_it_passed(self._ledger.memory)
+        if not (found and text):
+            return
+        member = self.roster.members.get(found.node)
+        self.outbox.warn(f"{text}, on {member.name}" if member else text)
+        times = self._ledger.memory.passing_faults.count(found.node)
+        is_suspect = times >= divergence.FAULTS_OF_A_NODE and found.node in attempt.node_ranks
+        if member and is_suspect and self._can_do_without(member):
+            text = f"{member.name} has {times} times computed numbers that were not finite"
+            node = attempt.node_ranks[member.id]
+            attempt.settle(FailureReport(FailureKind.HARDWARE, node=node, message=text))
 
     def _offer(self, member: Member, ready: protocol.Ready) -> bool:
         """Return whether it has the newest code."""
@@ -471,6 +500,7 @@ class Coordinator:
             progress=made,
             node=self._rules.blamed_node(self.roster, attempt, member) if member else None,
             is_revised=attempt.is_revised,
+            divergence=attempt.divergence,
         )
         if attempt.cause:
             reports = attempt.reports.values()

@@ -6,8 +6,10 @@ import re
 import zlib
 from typing import NamedTuple, Union
 
+from ..formats.divergence import RETRY, Divergence
 from ..formats.memory import RestartHistory
 from ..formats.reports import KILLED, TERMINATED, Clue, FailureKind, FailureReport
+from . import divergence
 from .progress import Progress
 
 FREE_KINDS = (FailureKind.NODE_LOST, FailureKind.PREEMPTED)
@@ -30,6 +32,7 @@ class RestartLimits(NamedTuple):
     """None: a growing wait while they make none."""
     hold: float | None = None
     """For how long a job that has failed waits for the user."""
+    on_divergence: str = RETRY
 
 
 class BlamedNode(NamedTuple):
@@ -59,6 +62,8 @@ class Outcome(NamedTuple):
     """The user has asked for a restart since it began."""
     refuses_state: bool = False
     """It could not go on from the state that it had loaded."""
+    divergence: Divergence | None = None
+    """If that is the cause."""
 
 
 class Restart(NamedTuple):
@@ -109,14 +114,14 @@ def may_give_up(
     cause: FailureReport | None, limits: RestartLimits, restarts: int, memory: RestartHistory
 ) -> bool:
     """While the workers still run, and their progress is not known."""
-    if cause is None:
+    if cause is None or cause.kind is FailureKind.DIVERGED:  # whose workers are killed at once
         return False
     return isinstance(_decide(Outcome(cause), limits, restarts, memory, None)[0], Finish)
 
 
 def after_a_revision(memory: RestartHistory, revision: int) -> RestartHistory:
     """The old code's failures and progress say nothing of the new."""
-    return RestartHistory(longest_pause=memory.longest_pause, revision=revision)
+    return RestartHistory(longest_pause=memory.longest_pause, revision=revision, skips=memory.skips)
 
 
 def _decide(
@@ -129,6 +134,13 @@ def _decide(
     cause, node = outcome.cause, outcome.node
     if cause and outcome.hopeless:
         return Finish("failed", cause.exit_code, ""), memory
+    if cause and outcome.divergence:
+        goes_back, why, memory = divergence.respond(
+            outcome.divergence, limits.on_divergence, memory
+        )
+        if not goes_back:
+            return Finish("failed", cause.exit_code, why), memory
+        return Finish("stopped", TERMINATED, stop_reason) if stop_reason else Restart(why), memory
     memory = _with_the_node(outcome, _after_its_progress(outcome, memory))
     drop = _reason_to_drop(cause, node, memory) if cause and node else ""
     if cause and node and drop:

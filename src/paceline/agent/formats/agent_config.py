@@ -11,6 +11,7 @@ from typing import Any, Callable, NamedTuple, TypedDict
 FORMAT = 1
 BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot.py")
 TOKEN_VARIABLE = "PACELINE_TOKEN"
+NOTIFY_VARIABLE = "PACELINE_NOTIFY"
 MACHINE_VARIABLE = "_PACELINE_MACHINE"
 """The platform's name for the host that a pod runs on."""
 
@@ -28,7 +29,10 @@ SHORTEST_SECRET = 4  # masking "1" would wreck the output and hide nothing
 # A secret's place in a stored config: its name, and which of its `spellings` stood there unless it
 # is the first. No argument or variable can hold a NUL of its own.
 SECRET_PLACE = re.compile("\0([^\0=]+)(?:=([0-9]+))?\0")
-WITH_PLACEHOLDERS = ("command", "env", "setup", "health_check", "resume_from", "resume_args")
+WITH_PLACEHOLDERS = (
+    *("command", "env", "setup", "health_check", "on_event"),
+    *("resume_from", "resume_args"),
+)
 """The options that only the agent reads, so that it can put a secret's value back into them."""
 
 # Exit statuses of an agent that a back end started, besides 0.
@@ -230,9 +234,15 @@ class AgentConfig(NamedTuple):
     """The job can outlive its first node."""
     hold: float | None = None
     fresh: bool = False
+    on_divergence: str = "retry"
     save_every: float = SAVE_EVERY
     continues: list[str] = []  # noqa: RUF012
     """The runs that `paceline restart` has continued with this one."""
+    back_to: int | None = None
+    skip: int = 0
+    """Both as in `Course`, for a run that continues another."""
+    title: str = ""
+    on_event: str | None = None
 
     def to_json(self) -> dict[str, object]:
         """With no secret's value: the agent takes those from its environment."""

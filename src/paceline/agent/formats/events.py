@@ -156,6 +156,26 @@ class Failure(Event):
     def is_the_platforms(self) -> bool:
         return self.key == PLATFORMS_ENDING
 
+    @property
+    def headline(self) -> str:
+        """It may have more lines."""
+        who = f"rank {self.rank}"
+        if self.node and self.rank is not None:
+            who += f" (node {self.node})"
+        if self.kind == "exception":
+            return f"{who} raised {self.message}"
+        if self.kind == "signal":
+            return f"{who} was killed by {self.message}"
+        if self.kind == "out-of-memory":
+            return f"{who} ran out of memory, and the kernel killed it with {self.message}"
+        if self.rank is None or self.kind in ("hang", "diverged"):
+            return self.message
+        return f"{who} exited: {self.message}" if self.quoted else f"{who} {self.message}"
+
+    @property
+    def first_line(self) -> str:
+        return self.headline.partition("\n")[0]
+
     def fill_in(self) -> None:
         vars(self).setdefault("quoted", not self.message.startswith("exited with"))
 
@@ -234,6 +254,44 @@ class ResumedAt(Event):
     repeated: Optional[int]
     seconds: Amount
     verified: Annotated[Optional[str], _one_of(None, "exact", "close")] = None
+
+
+@stored_as("loss")
+class LossState(Event):
+    """Since which step a loss on this node has not been finite, or `null` once all are again."""
+
+    attempt: int
+    node: int
+    since: Optional[int]
+
+
+@stored_as("skipped")
+class StepLeftOut(Event):
+    """That step has changed no weight. `samples` says in words which it had."""
+
+    attempt: int
+    step: int
+    samples: str
+
+
+@stored_as("training")
+class TrainingBegan(Event):
+    """The script has begun a training whose state is kept."""
+
+    attempt: int
+
+
+@stored_as("returned")
+class WentBack(Event):
+    """After `restart --step` or `--skip`, the training goes on from `step`.
+
+    That is `null` if no state is as old as `back_to`, so that neither request is followed.
+    """
+
+    attempt: int
+    step: Optional[int]
+    back_to: Optional[int]
+    skip: int
 
 
 @stored_as("phases")

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Optional
 
 from . import codec
+from .divergence import Divergence, Skip
 
 
 class AttemptProgress(NamedTuple):
@@ -51,3 +52,11 @@ class RestartHistory(NamedTuple):
     revision: int = 0
     """The newest that the user has asked for."""
     hold: Optional[Hold] = None
+    divergence: Optional[Divergence] = None
+    """The job has gone back for it, and has not yet got past its step."""
+    last_passed: Optional[Divergence] = None
+    skips: list[Skip] = []  # noqa: RUF012
+    passing_faults: list[str] = []  # noqa: RUF012
+    """For each divergence that did not come back, the node on which it began."""
+    has_drifted: bool = False
+    """The user has been told that the ranks' weights differ."""

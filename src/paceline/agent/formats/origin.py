@@ -3,6 +3,7 @@
 from typing import NamedTuple, Optional
 
 from . import codec
+from .divergence import Skip
 
 
 @codec.stored_as("identity")
@@ -47,6 +48,10 @@ class Origin(NamedTuple):
     """Which of the default folders of `Checkpoint` is its own."""
     time: float = 0.0
     is_finished: bool = False
+    training_id: str = ""
+    """`PACELINE_TRAINING_ID`, which all trainings of one script share."""
+    skips: list[Skip] = []  # noqa: RUF012
+    """The last that the user has asked for, which must outlive the run."""
 
 
 @codec.stored_as("witness")

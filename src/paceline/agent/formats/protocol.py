@@ -8,12 +8,13 @@ import hmac
 from typing import Callable, NamedTuple, Optional, Union
 
 from . import codec
+from .divergence import CourseTaken, Divergence, FaultPassed, Skip
 from .electors import Address, Standing, Views
 from .events import JobEvent
 from .memory import AttemptProgress, RestartHistory
-from .reports import FailureReport, RankSnapshot, StopMode
+from .reports import FailureReport, RankSnapshot, StopMode, WeightSample
 
-VERSION = 8
+VERSION = 9
 
 
 class JobCounters(NamedTuple):
@@ -43,6 +44,7 @@ class FirstSeed(NamedTuple):
     value: int = 0
     has_state: bool = False
     """The node holds a training that began with it, so it wins over other nodes' offers."""
+    training_id: str = ""
 
 
 class Membership(NamedTuple):
@@ -64,10 +66,14 @@ class Membership(NamedTuple):
     files_port: int = 0
     """Where the first node hands out the files that the job has saved, if it does."""
     first_seed: int = 0
+    training_id: str = ""
     next_node: Optional[Address] = None
     """Where this node's shards are copied to."""
     members: str = ""
     """A digest of who takes part."""
+    divergence: Optional[Divergence] = None
+    skips: list[Skip] = []  # noqa: RUF012
+    """Both as in `RestartHistory`."""
 
 
 # The handshake.
@@ -266,6 +272,12 @@ class CodeDigests(NamedTuple):
     """A token has admitted the node, whatever it runs."""
 
 
+class NodeWarning(NamedTuple):
+    """For the notices, which only the coordinator's node sends."""
+
+    text: str
+
+
 NodeNews = Union[
     Ready,
     Revise,
@@ -280,6 +292,11 @@ NodeNews = Union[
     FailureReport,
     Rendezvous,
     Redo,
+    Divergence,
+    FaultPassed,
+    CourseTaken,
+    WeightSample,
+    NodeWarning,
     Stranded,
     Snapshots,
     LastSeen,

@@ -24,6 +24,7 @@ class FailureKind(Enum):
     EARLY_EXIT = "early-exit"
     HANG = "hang"
     HARDWARE = "hardware"
+    DIVERGED = "diverged"
     NODE_LOST = "node-lost"
     PREEMPTED = "preempted"
 
@@ -150,3 +151,18 @@ class RankSnapshot(NamedTuple):
     traffic: Traffic = Traffic()
     is_computing: bool = False
     """It has lately used the CPU."""
+
+
+class WeightSample(NamedTuple):
+    """One rank's view of weights that all `ranks` of its group should have alike."""
+
+    key: str
+    """Of the group and the optimiser."""
+    step: int
+    """How many that optimiser has taken in this attempt."""
+    rank: int
+    ranks: int
+    values: list[float]
+    """One for each parameter."""
+    names: list[str]
+    """From the first rank of the group alone."""

@@ -4,6 +4,7 @@ A revision holds every change since the submission, so a node needs only the new
 """
 
 import base64
+import json
 import zlib
 from typing import Callable, NamedTuple, Optional
 
@@ -39,11 +40,21 @@ class Revision(NamedTuple):
     submitted: dict[str, str] = {}  # noqa: RUF012
     """The digests that those of `names` had when the nodes' code folder was made."""
     submitted_at: float = 0.0
+    back_to: Optional[int] = None
+    skip: int = 0
+    """Both as in `Course`."""
     format: int = 1
 
     @property
     def names(self) -> list[str]:
         return [*self.removed, *(file.name for file in self.files)]
+
+    def encode(self) -> bytes:
+        """With no course unless there is one, since a job of an earlier release knows of none."""
+        fields = codec.to_json(self)
+        if not (self.back_to or self.skip):
+            del fields["back_to"], fields["skip"]
+        return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
 
 parse: Callable[[object], Revision] = codec.parser(Revision)

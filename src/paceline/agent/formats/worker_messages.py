@@ -4,7 +4,8 @@ from enum import Enum
 from typing import Callable, NamedTuple, Optional, Union
 
 from . import codec
-from .reports import FailureReport, PaceReading, Position, RankSnapshot
+from .divergence import RETRY, Course, CourseTaken, Divergence, FaultPassed, Skip
+from .reports import FailureReport, PaceReading, Position, RankSnapshot, WeightSample
 from .traffic import Traffic
 
 # From the agent.
@@ -59,6 +60,14 @@ class ResumeOptions(NamedTuple):
     save_every: float
     spare_folders: list[str]
     """On other disks. Each may hold snapshots of any of the user's trainings."""
+    on_divergence: str = RETRY
+    divergence: Optional[Divergence] = None
+    """The one that the job has gone back for."""
+    skips: list[Skip] = []  # noqa: RUF012
+    course: Course = Course()
+    has_a_checkpoint: bool = False
+    """`--resume-from` has found one."""
+    training_id: str = ""
 
 
 class RunScript(NamedTuple):
@@ -188,9 +197,26 @@ class NoteForUser(NamedTuple):
     text: str
 
 
-class NotFinite(NamedTuple):
-    metric: str
+class LossNotFinite(NamedTuple):
+    since: Optional[int]
+    """That step. None: it is finite again."""
+
+
+class TrackerRunSeen(NamedTuple):
+    """What the agent needs to end that run. It may hold credentials, so it is never stored."""
+
+    tracker: str
+    journal: str
+    attempt_at: float
+    settings: dict[str, Optional[str]]
+    variables: dict[str, str]
+    is_over: bool = False
+    """The script has ended it in the ordinary way."""
+
+
+class StepSkipped(NamedTuple):
     step: int
+    samples: str
 
 
 class Resumed(NamedTuple):
@@ -379,7 +405,13 @@ FromWorker = Union[
     WarnUser,
     TrainsAlone,
     NoteForUser,
-    NotFinite,
+    LossNotFinite,
+    StepSkipped,
+    Divergence,
+    FaultPassed,
+    CourseTaken,
+    WeightSample,
+    TrackerRunSeen,
     Resumed,
     FirstStepTaken,
     TrainingOpened,

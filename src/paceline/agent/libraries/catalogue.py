@@ -26,6 +26,9 @@ _LISTED = {
     "horovod.common.basics": "horovod",
     "mpi4py.MPI": "mpi4py",
     "tensorflow.python.distribute.collective_all_reduce_strategy": "tensorflow",
+    "mlflow.tracking._tracking_service.client": "trackers.mlflow",
+    "tensorboard.summary.writer.event_file_writer": "trackers.tensorboard",
+    "wandb.sdk.wandb_init": "trackers.wandb",
     **TRAINERS,
 }
 _NO_ADAPTERS = {"__init__", "catalogue", "interface", "logged_values", "repeated_steps", "wrapping"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any, Callable, Protocol
 
+from ..formats.worker_messages import FromWorker
 from .logged_values import Values
 
 
@@ -17,9 +18,16 @@ class Runner(Protocol):
     """`--resume`."""
     store_keeper: Any
     traffic: Any
-    """Both are for torch alone."""
+    losses: Any
+    """These three are for torch alone."""
     after_a_failure: list[Callable[[], None]]
     """Called once the script has failed."""
+
+    @property
+    def tracker_runs(self) -> Any:
+        """A `trackers.runs.TrackerRuns`."""
+
+    def tell(self, message: FromWorker) -> None: ...
 
     def warn(self, text: str) -> None: ...
 

@@ -31,6 +31,7 @@ class Log:
         self.mask = mask
         self.number_lines: Callable[[bytes], bytes] = bytes
         """What the lines on standard output go through."""
+        self.on_event: Callable[[events.Event], None] = lambda _: None
         self._loop = loop
         self._all = LogFile(f"{path}.log", SEGMENT_SIZE) if path else None
         self._events = LogFile(f"{path}.events") if path else None
@@ -66,6 +67,7 @@ class Log:
         size = len(self._write_event(event))
         if old_values := self._recap.add(event, size):
             self._write_event(events.Recap(values=old_values))
+        self.on_event(event)
 
     def note(self, text: str, awaited: str = "") -> None:
         self.event(events.Note(level="info", text=text, awaited=awaited))

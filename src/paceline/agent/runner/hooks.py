@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from ..formats.worker_messages import HandlerSet, Meeting, RunScript, Tell
+from ..formats.worker_messages import FromWorker, HandlerSet, Meeting, RunScript, Tell
 from ..libraries.logged_values import Values
 from ..libraries.torch.lone_ranks import LoneRanks
 from ..libraries.torch.store import StoreKeeper
@@ -31,6 +32,7 @@ class Hooks:
         self.resumes = resuming.options.is_on
         self.store_keeper = StoreKeeper(greeting.is_on_one_machine)
         self.traffic = probe.whereabouts.traffic
+        self.losses = probe.losses.reader
         self.after_a_failure: list[Callable[[], None]] = []
         self._tell = tell
         self._stepped = stepped
@@ -38,12 +40,24 @@ class Hooks:
         self._probe = probe
         self._lone_ranks = LoneRanks(self.framework, tell)
         self._steps_left = math.inf
+        self._has_failed = False
+
+    @functools.cached_property
+    def tracker_runs(self) -> Any:
+        from ..libraries.trackers.runs import TrackerRuns
+
+        steps = self._probe.steps
+        return TrackerRuns(self._resuming, self.rank, lambda: steps.count, lambda: self._has_failed)
+
+    def tell(self, message: FromWorker) -> None:
+        self._tell(message)
 
     def succeeded(self) -> None:
         self._lone_ranks.decide()
         self._resuming.succeeded()
 
     def failed(self) -> None:
+        self._has_failed = True
         for callback in self.after_a_failure:
             callback()
 

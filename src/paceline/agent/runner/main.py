@@ -86,7 +86,7 @@ def _work(
     sigterm.watch(channel, tell)
     locks = LockWatch(greeting.locks)
     probe = vars(sys.modules["_paceline"])["probe"] = Probe(channel, tell)
-    resuming = probe.resuming = Resuming(greeting, move_away(MEMORY_FD), tell)
+    resuming = probe.resuming = Resuming(greeting, move_away(MEMORY_FD), tell, probe.losses)
 
     ending.secrets[:] = greeting.secrets
     earlier = EarlierAttempts(greeting.first_attempt_at, time.time())
@@ -155,6 +155,7 @@ def _work(
         hooks.failed()
     elif ours:
         has_succeeded = True
+        probe.losses.close()
         hooks.succeeded()
         tell_own_files()
         tell(probe.whereabouts.after_success(asked_to_exit=failure is not None))

@@ -16,7 +16,6 @@ from ..emit import COMPILE, STRATEGY
 from ..formats.worker_messages import (
     Ask,
     Metrics,
-    NotFinite,
     Occupied,
     Paced,
     Pulse,
@@ -32,6 +31,7 @@ from ..formats.worker_messages import (
 from ..libraries.torch import flight_recorder
 from ..libraries.torch import hooks as torch_hooks
 from . import caught, counters, stillness
+from .loss_history import LossHistory
 from .pace import Pace, PhaseSampler
 from .resuming import Resuming
 from .spawned import SpawnedProcesses
@@ -61,7 +61,7 @@ class Probe:
         """None in a process of `mp.spawn`."""
         self.last_checks: list[Callable[[], None]] = []
         """Called once the script has ended well. One that raises makes it fail."""
-        self._has_been_not_finite = False
+        self.losses = LossHistory(tell, lambda: self._step() + 1)
         self._channel = channel
         self._tell = tell
         self._main = _thread.get_ident()
@@ -103,7 +103,7 @@ class Probe:
                         f"metrics with new names are dropped, since there are {_MOST_NAMES} already"
                     )
                 )
-        self._check_the_loss(values)
+        self.losses.logged(values, self._step() or self._metric_calls.count)
         self._own_names.update(values)
         self._metrics.update(values)
         if self._metric_calls.count == 1:
@@ -113,18 +113,13 @@ class Probe:
 
     def logged(self, values: dict[str, float | None]) -> None:
         """By a library. That is no step, and gives way to the script's own `metric` of a name."""
-        self._check_the_loss(values)
+        self.losses.logged(values, max(self._step(), 1))
         self._metrics.update({name: x for name, x in values.items() if name not in self._own_names})
 
-    def _check_the_loss(self, values: dict[str, float | None]) -> None:
-        if self._has_been_not_finite or None not in values.values():
-            return
-        for name, value in values.items():
-            if value is None and "loss" in name.lower():
-                self._has_been_not_finite = True
-                step = self.resuming and self.resuming.step
-                self._tell(NotFinite(name, step or self.steps.count or self._metric_calls.count))
-                return
+    def _step(self) -> int:
+        """How many are done: over all attempts, if that is known."""
+        known = self.resuming.step if self.resuming else None
+        return self.steps.count if known is None else known
 
     def stepped(self) -> None:
         self.steps.tick()

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Callable, NoReturn
 
+from ..formats.divergence import CourseTaken, Divergence
 from ..formats.worker_messages import (
     FirstStepTaken,
     FromWorker,
@@ -29,6 +30,7 @@ from ..libraries import repeated_steps
 from ..libraries.catalogue import TRAINERS
 from ..libraries.torch.plain_loop import FirstStep, Start
 from ..state.steps import PLAIN_LOOP, StepMarks
+from .loss_history import LossHistory
 
 if TYPE_CHECKING:
     from ..state.interface import Rescuer
@@ -41,8 +43,9 @@ _REPLACED = 100
 
 
 class Resuming:
-    def __init__(self, greeting: RunScript, memory: int, tell: Tell) -> None:
+    def __init__(self, greeting: RunScript, memory: int, tell: Tell, losses: LossHistory) -> None:
         self.memory = memory
+        self.losses = losses
         self.local_rank = greeting.local_rank
         self.world_size = int(os.environ.get("WORLD_SIZE", 1))
         self.attempt = int(os.environ.get("PACELINE_ATTEMPT", 0))
@@ -54,6 +57,14 @@ class Resuming:
         """How many steps the training has behind it, over all attempts."""
         self.after_an_error: Callable[[BaseException], None] = lambda _: None
         """For a loop that the script runs itself, whose errors only the runner sees."""
+        self.training = ""
+        """The last that has begun."""
+        self.kept: set[str] = set()
+        """The trainings with which a later attempt can go on."""
+        self.first_new_steps: dict[str, int] = {}
+        """Of those that have gone back or been edited: where they leave the earlier way."""
+        self.on_a_training: Callable[[], None] = lambda: None
+        """Called when one has begun, and when it is first kept."""
         self._tell = tell
         self._pid = os.getpid()
         self._marks = StepMarks(memory) if os.environ.get("RANK", "0") == "0" else None
@@ -94,8 +105,19 @@ class Resuming:
     def warn(self, text: str, from_any_rank: bool = False) -> None:
         self._tell(WarnUser(text, from_any_rank))
 
-    def refuse(self, refusal: StateRefused) -> NoReturn:
-        self._tell(refusal)
+    def take_a_course(self, taken: CourseTaken) -> None:
+        self.options = self.options._replace(skips=taken.applied_to(self.options.skips))
+        if taken.step is not None:
+            self.first_new_steps.setdefault(taken.training, taken.step + 1)
+        self._tell(taken)
+
+    def has_state(self) -> None:
+        if self.training not in self.kept:
+            self.kept.add(self.training)
+            self.on_a_training()
+
+    def give_up(self, why: StateRefused | Divergence) -> NoReturn:
+        self._tell(why)
         while True:  # the agent kills us; exiting would look like a failure to our peers
             time.sleep(1)
 
@@ -129,6 +151,12 @@ class Resuming:
             self.warn(f"training goes on from {source}, since {why_not}")
         self._account(Start(step, seems_fresh=not (step or why_not)), source)
         self._repeating.close()
+        self.training, found = self.opened[-1], self.options.divergence
+        if found and found.training == self.training:
+            self.first_new_steps.setdefault(self.training, found.step)
+        if source:
+            self.kept.add(self.training)
+        self.on_a_training()
         if interval:
             known = self._resumed.repeated if self._resumed else 0
             # One more, since a script may delete after its step's end.

@@ -77,6 +77,18 @@ def keep_a_copy(checkpoint: NotedCheckpoint, folder: str) -> str:
     return copy
 
 
+def set_aside(later: list[NotedCheckpoint], step: int, named: str) -> None:
+    """Training goes back to that step, and would write over them. The script needs `named`."""
+    name = f"after-step-{step}-{os.urandom(2).hex()}"
+    for checkpoint in (x for x in later if os.path.exists(x.path)):
+        folder = os.path.join(os.path.dirname(checkpoint.path), files.UNUSED, name)
+        if checkpoint.path == named:
+            keep_a_copy(checkpoint, folder)
+        else:
+            os.makedirs(folder, exist_ok=True)
+            os.rename(checkpoint.path, os.path.join(folder, os.path.basename(checkpoint.path)))
+
+
 def problem_of(checkpoint: NotedCheckpoint) -> str:
     """Why it cannot be loaded. Empty if it can."""
     if not whole_files.is_whole(checkpoint.path):

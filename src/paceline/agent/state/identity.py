@@ -32,6 +32,7 @@ _PLAIN = (bool, int, float, str, type(None))
 def of(description: Description, frames: Sequence[FrameType]) -> Identity:
     """`frames`: the script's own, around the call."""
     weights = [x if math.isfinite(x) else 0.0 for x in description.weights]
+    loops, site = of_the_call(frames)
     return Identity(
         shapes=digests.of_value(sorted(description.shapes.items())),
         weights=digests.of_value(weights),
@@ -40,9 +41,15 @@ def of(description: Description, frames: Sequence[FrameType]) -> Identity:
         seed=digests.of_value(description.seed),
         settings=digests.of_value(description.settings),
         folder=digests.of_value(description.folder),
-        loops=digests.of_value([x for frame in frames for x in _loop_variables(frame)]),
-        site=digests.of_value([(frame.f_code.co_name, frame.f_lineno) for frame in frames]),
+        loops=loops,
+        site=site,
     )
+
+
+def of_the_call(frames: Sequence[FrameType]) -> tuple[str, str]:
+    """`loops` and `site`, as in `Identity`."""
+    loops = digests.of_value([x for frame in frames for x in _loop_variables(frame)])
+    return loops, digests.of_value([(frame.f_code.co_name, frame.f_lineno) for frame in frames])
 
 
 def of_all(by_rank: Sequence[Identity]) -> Identity:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from enum import Enum, IntEnum
 from typing import Any, Callable, NamedTuple, NoReturn, Protocol, TypeVar
 
+from ..formats.divergence import CourseTaken, Divergence
 from ..formats.origin import Witness
 from ..formats.worker_messages import FromWorker, ResumeOptions, StateRefused
 from .store.shared_memory import Slot
@@ -88,6 +89,9 @@ class Ranks(Protocol):
 
     def count_votes(self) -> list[int]:
         """The highest of each number."""
+
+    def another(self) -> Ranks:
+        """The same ranks, with a vote of its own."""
 
 
 class Copied(NamedTuple):
@@ -222,6 +226,15 @@ class Arrays(Protocol):
 
     def between_steps(self) -> None: ...
 
+    def leave_out_the_update(self, is_left_out: bool) -> bool:
+        """Whether the coming step is to change no weight, moment or buffer.
+
+        Return False if the last step was to be left out, and has changed weights all the same.
+        """
+
+    def have_nans(self) -> bool:
+        """Of the weights."""
+
     def has_pending_gradients(self) -> bool: ...
 
     def computes_exactly(self) -> bool:
@@ -284,6 +297,13 @@ class Rescuer(Protocol):
     def wait(self) -> None: ...
 
 
+class Losses(Protocol):
+    def since(self, waits: bool) -> int | None:
+        """The step since which they have not been finite. `waits`: for the device."""
+
+    def forget(self) -> None: ...
+
+
 class WorkerHandle(Protocol):
     """What a training needs of the runner around the script."""
 
@@ -297,8 +317,12 @@ class WorkerHandle(Protocol):
     options: ResumeOptions
     opened: list[str]
     """The trainings of this attempt so far."""
+    first_new_steps: dict[str, int]
     rescue: Rescuer | None
     """That of the training under way."""
+
+    @property
+    def losses(self) -> Losses: ...
 
     def tell(self, message: FromWorker) -> None: ...
 
@@ -306,7 +330,13 @@ class WorkerHandle(Protocol):
 
     def warn(self, text: str, from_any_rank: bool = False) -> None: ...
 
-    def refuse(self, refusal: StateRefused) -> NoReturn:
+    def take_a_course(self, taken: CourseTaken) -> None:
+        """It changes the `options`."""
+
+    def has_state(self) -> None:
+        """A later attempt can go on with the training under way."""
+
+    def give_up(self, why: StateRefused | Divergence) -> NoReturn:
         """End this attempt, at no cost in restarts."""
 
     def timing_the_restore(self) -> AbstractContextManager[None]:

@@ -209,6 +209,13 @@ def _are_close(old: Identity, new: Identity) -> bool:
     return 0 < distance <= _ROUNDING * math.hypot(*old.weight_sample)
 
 
+def is_the_latest(known: Known, trainings: Sequence[Known]) -> bool:
+    """Whether its script has got no further than this training."""
+    own = known.origin
+    others = (x.origin for x in trainings if x.step)
+    return not any(x.call > own.call and not set(x.runs).isdisjoint(own.runs) for x in others)
+
+
 def _has_a_sequel(old: Origin, trainings: Sequence[Known]) -> bool:
     """Whether its script was cut off in a later training, which needs this one's result."""
     return any(

@@ -77,6 +77,8 @@ class Series:
         """See `SnapshotHeader`."""
         self.node_size = 0
         """Of the last snapshot in this node's memory, in bytes, if its state is replicated."""
+        self.on_not_finite: Callable[[], None] = lambda: None
+        """Called on every rank, when a snapshot has shown that."""
         self.cadence = Cadence(budget, worker.options.save_every / 2)
         self._worker = worker
         self._loop = loop
@@ -334,6 +336,7 @@ class Series:
             self._move_to_disk()
         elif trouble == _Trouble.NOT_FINITE:
             self._drop(header)
+            self.on_not_finite()
             self._keep_the_last_finite(header.step)
         elif trouble == _Trouble.BAD_MOMENT or highest != -lowest:
             self._ranks_differ = self._ranks_differ or trouble == _Trouble.NONE

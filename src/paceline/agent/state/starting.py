@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Callable, NamedTuple
+from typing import Callable, NamedTuple, Optional
 
+from ..formats.divergence import Course, CourseTaken
 from ..formats.origin import NotedCheckpoint, Origin, TrainingRecord
 from ..formats.snapshot_header import NewerFormatError, SnapshotHeader
 from ..formats.worker_messages import Flaw, StateRefused
@@ -20,7 +22,10 @@ from .resume import Asker, Candidate, Known, Recognition, Relation
 from .store import copies, files, records, shared_memory, spares
 
 MOST_TRIALS = 2
-_LINEAGE = 8
+_LINEAGE, _SKIPS_KEPT = 8, 3
+
+OwnCheckpoints = Callable[[int, float], Optional[Candidate]]
+"""Gives the best of those from one step to another."""
 
 
 class NamedCheckpoint(NamedTuple):
@@ -57,6 +62,7 @@ class _Introduction(NamedTuple):
     began_at: float
     refusals: list[StateRefused]
     known: list[Known]
+    course: Course
 
 
 class Starting:
@@ -85,6 +91,9 @@ class Starting:
         """Its snapshots have failed their proof, so a `Checkpoint` has only its checkpoints."""
         self.is_all_unwanted = False
         """`--fresh`, and nothing in reach is this run's."""
+        self.course: CourseTaken | None = None
+        """What has become of `paceline restart --step` or `--skip`, if it is for this one."""
+        self._asked_course = Course()
 
     @property
     def is_asked_for(self) -> bool:
@@ -102,7 +111,14 @@ class Starting:
             raise RuntimeError(f"{problem}. Upgrade Paceline") from None
         worker, options = self._worker, self._worker.options
         everyone = self._ranks.gather(
-            _Introduction(self._new, options.continues, worker.began_at, options.refusals, known)
+            _Introduction(
+                self._new,
+                options.continues,
+                worker.began_at,
+                options.refusals,
+                known,
+                options.course,
+            )
         )
         self._runs = {run for rank in everyone for run in rank.origin.runs}
         self._began_at = min(rank.began_at for rank in everyone)
@@ -129,6 +145,8 @@ class Starting:
         if known_one := self.continued():
             self._adopt(known_one)
             self.is_disproved = self._is_disproved(known_one.origin)
+            if self.is_asked_for and resume.is_the_latest(known_one, trainings):
+                self._asked_course = max((x.course for x in everyone), key=any)
         elif self.recognition.known and not self.why_not:
             self.why_not = self._explain(self.recognition.known)
         elif continues and not (self.why_not or worker.opened or worker.attempt):
@@ -136,22 +154,36 @@ class Starting:
 
     def choose(
         self,
-        own: Callable[[int], Candidate | None] | None = None,
+        own: OwnCheckpoints | None = None,
         is_wanted: Callable[[SnapshotHeader], bool] = lambda _: True,
     ) -> TrainingStart:
-        """A `Checkpoint` finds its `own` best of at least a step. A trainer's were noted."""
+        """A `Checkpoint` finds its `own` checkpoints. A trainer's were noted."""
         training = self.origin.training
         parts = [x for x in self._parts if x.header.training == training and is_wanted(x.header)]
+        course = self._asked_course
+        if course.back_to:
+            early = [x for x in parts if x.header.step <= course.back_to]
+            start = self._choose(Finder(self._worker, self._loop, early), own, course.back_to)
+            self.why_not = ""
+            self.course = CourseTaken(training, course, start.step if start.source else None)
+            if start.source:
+                return start
         snapshots = Finder(self._worker, self._loop, parts)
-        start = self._choose(snapshots, own)
+        start = self._choose(snapshots, own, math.inf)
+        if course.skip and start.source and not self.course:
+            self.course = CourseTaken(training, course, start.step)
         if start.source and not (self.why_not or self._is_newly_named()):
             self.why_not = snapshots.loss_beyond(start.step, is_a_snapshot=not start.checkpoint)
         return start
 
-    def _choose(
-        self, snapshots: Finder, own: Callable[[int], Candidate | None] | None
-    ) -> TrainingStart:
-        training, named = self.origin.training, self._named
+    @property
+    def has_gone_back(self) -> bool:
+        return bool(self.course and self.course.course.back_to and self.course.step is not None)
+
+    def _choose(self, snapshots: Finder, own: OwnCheckpoints | None, most: float) -> TrainingStart:
+        """Among the states up to that step."""
+        training = self.origin.training
+        named = self._named if self._named and self._named.step <= most else None
         extras = Finder(self._worker, self._loop, files.listing(self.supplements, training).parts)
         goes_back = self._is_newly_named()
         passed_over = {(x.step, x.is_a_checkpoint) for x in self._unloadable()}
@@ -163,12 +195,13 @@ class Starting:
                 x
                 for x in (*reachable, *self._checkpoints(supplements))
                 if (x.step, bool(x.path)) not in passed_over and x.path not in unsound
+                if x.step <= most
             ]
             if named and goes_back:
                 candidates = [x for x in candidates if x.path == named.path and x.is_complete]
             takes_incomplete = self.is_asked_for or self._is_in_format_1()
             chosen = resume.choose(candidates, not self.edits(), takes_incomplete)
-            saved = own(chosen.step if chosen else 0) if own else None
+            saved = own(chosen.step if chosen else 0, most) if own else None
             if saved and (saved.is_complete or not resume.is_near(chosen, saved.step)):
                 return TrainingStart(saved.step, saved.path, saved.path)
             if named and self._leaves_it_to_the_script(named, chosen):
@@ -207,6 +240,11 @@ class Starting:
         if known and not start.source:  # what could not be loaded stays, in case it fits again
             self.origin, self.noted = self._new._replace(home=self.origin.home), []
             self.recognition = Recognition(None)
+        if not start.source and (diverged := self._diverged_with_no_state()):
+            self.origin = self.origin._replace(training=diverged)
+        if self.course:
+            skips = self.course.applied_to(self.origin.skips)[-_SKIPS_KEPT:]
+            self.origin = self.origin._replace(skips=skips)
         training, step = self.origin.training, start.step
         self._ranks.gather(None)  # all have seen what there is
         if not start.source:
@@ -221,9 +259,20 @@ class Starting:
             is_next = kept is not None and header.previous_step <= step and header.id != kept.id
             return header.training == training and header.step >= step and is_next
 
-        retention.discard(worker, self._folders, comes_again)
+        if not self.has_gone_back:
+            retention.discard(worker, self._folders, comes_again)
+        elif self._ranks.rank == 0:
+            later = [x for x in self.noted if x.step > step]
+            checkpoints.set_aside(later, step, self._named.path if self._named else "")
         retention.set_aside(worker, self._folders, is_ahead)
         retention.discard(worker, [self.supplements], is_ahead)
+
+    def _diverged_with_no_state(self) -> str:
+        """Its id. To start over is then the way back, and the same steps are to be watched."""
+        found = self._worker.options.divergence
+        if found is None or found.call != self._new.call or found.training in self._worker.opened:
+            return ""
+        return "" if any(x.training == found.training for x in self._refusals) else found.training
 
     def _rescue_a_checkpoint(self) -> None:
         """A trainer that begins anew writes over the checkpoints of the attempts before it."""
@@ -267,6 +316,7 @@ class Starting:
             command=options.command,
             code=identity.of_code() if self._ranks.rank == 0 else "",
             time=time.time(),
+            training_id=options.training_id,
         )
 
     def _known_here(self) -> list[Known]:
@@ -355,6 +405,7 @@ class Starting:
             training=old.training,
             runs=[*(run for run in old.runs if run not in new.runs), *new.runs][-_LINEAGE:],
             home=old.home,
+            skips=old.skips,
             time=max(new.time, old.time + 0.001),  # another machine's clock may be ahead
         )
         record = self._records.get(old.training)
@@ -374,10 +425,10 @@ class Starting:
     def _leaves_it_to_the_script(self, named: NamedCheckpoint, chosen: Candidate | None) -> bool:
         if chosen is None:
             return True
-        is_finite = all(x.is_finite for x in self.noted if x.path == named.path)
+        is_usable = all(x.is_finite and not x.is_undone for x in self.noted if x.path == named.path)
         if chosen.path:
-            return is_finite and (named.step, True) > (chosen.step, chosen.is_complete)
-        return is_finite and not resume.is_near(chosen, named.step)
+            return is_usable and (named.step, True) > (chosen.step, chosen.is_complete)
+        return is_usable and not resume.is_near(chosen, named.step)
 
     def _unloadable(self) -> list[StateRefused]:
         return [x for x in self._refusals_of(self.origin) if x.flaw is Flaw.UNLOADABLE]

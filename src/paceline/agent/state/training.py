@@ -19,6 +19,7 @@ from ..formats.worker_messages import (
 )
 from . import cadence, checkpoints, resume, verify
 from .checkpoints import TrainerCheckpoints
+from .divergence import DivergenceWatch
 from .interface import (
     Captured,
     Conduct,
@@ -93,6 +94,12 @@ class Training:
         self.start, self._folder, origin = start, folder, starting.origin
         budget = cadence.FOR_A_LOOP if is_a_loops else cadence.FOR_A_TRAINER
         self.series = Series(worker, self._loop, origin, self._description.shapes, folder, budget)
+        if self._edits and self._is_asked_for:
+            worker.first_new_steps[origin.training] = start.step
+        if starting.course:
+            worker.take_a_course(starting.course)
+        self.divergence = DivergenceWatch(worker, self._loop, origin)
+        self.series.on_not_finite = self.divergence.examine
         self._rescue = Rescue(worker, self._loop, self.series, self._description.shapes)
         self._checkpoints = TrainerCheckpoints(starting.folder, origin, starting.noted)
         self._checkpoints.undo_after(start.step)
@@ -182,6 +189,8 @@ class Training:
             if not start.is_the_scripts:
                 self._refuse(Flaw.UNLOADABLE, "its weights are not finite")
             self.worker.warn(f"the weights in {start.source} are not finite", from_any_rank=True)
+        is_known_finite = start.snapshot is not None and not start.checkpoint
+        self.divergence.begin(self.series.step, self.series.is_on, is_known_finite)
         if not start.snapshot:
             return
         if _SAMPLE in state and start.snapshot.is_own and not self.has_the_saved_weights():
@@ -196,7 +205,8 @@ class Training:
         if self._is_rescued:
             self._arrays.inspect_the_step(is_the_first=True)
         self.series.is_proven = start.snapshot.header.is_proven and not self._is_edited
-        if all(self._loop.ranks.gather(start.snapshot.is_own)):
+        is_as_before = not self.divergence.leaves_out(start.step + 1)
+        if all(self._loop.ranks.gather(start.snapshot.is_own)) and is_as_before:
             self._trial = self._arrays.weights_of_witness()
             self._watch(start.step)
         self.start, self._state = start._replace(snapshot=None), None
@@ -219,6 +229,7 @@ class Training:
             self._watch(step)
         if self.series.between_steps(step, self._capture if can_be_kept else None):
             self._watch(step)
+            self.worker.has_state()
         if is_new:
             self._rescue.mark(step, self._capture if can_be_kept else None)
         if is_the_last:
@@ -236,6 +247,7 @@ class Training:
     def reached(self, step: int) -> None:
         """As soon as the step is done, which may be long before `between_steps`."""
         self.worker.reached(step)
+        self.divergence.reached(step)
         if self._inspects_the_first_step and step > self.start.step:
             self._inspects_the_first_step = False
             if self._rescue.end_the_inspection() is Conduct.RESTLESS:  # so it has done that twice
@@ -253,6 +265,7 @@ class Training:
         """The trainer has written a checkpoint."""
         path, is_finite = os.path.abspath(path), self._arrays.are_finite()
         self.written_again.discard(path)
+        self.worker.has_state()
         for paths in self._saved.values():
             paths[:] = [x for x in paths if x != path]
         self._saved.setdefault(step, []).append(path)
@@ -266,6 +279,7 @@ class Training:
         if step < 0:
             return
         self.series.checkpoint = serial
+        self.worker.has_state()
         self.worker.tell(TrainingSaved(training, step))
         if self._loop.ranks.rank == 0:
             files.remove(self._folder, training, before_step=step + 1)
@@ -278,6 +292,7 @@ class Training:
         self.worker.tell(TrainerWillSave(self._is_awaited))
 
     def give_up_its_snapshots(self) -> None:
+        self.divergence.turn_off()
         self._rescue.close()
         self.series.close()
         self.series.free()
@@ -307,6 +322,7 @@ class Training:
             self.failed(error)
             self.close(is_finished=False)
             raise
+        self.divergence.examine()
         self.close(is_finished=True)
 
     def failed(self, error: BaseException) -> None:
@@ -322,6 +338,7 @@ class Training:
         if not self._is_open:
             return
         self._is_open = False
+        self.divergence.turn_off()
         self._rescue.close()
         if self._stop:
             self._stop[0].close()
@@ -397,7 +414,7 @@ class Training:
             self._checkpoints.stamp_again(step)
 
     def _watch(self, step: int) -> None:
-        if self._watched is None:
+        if self._watched is None and not self.divergence.leaves_out(step + 1):
             self._watched = step
             self._arrays.begin_witness()
 
@@ -451,7 +468,7 @@ class Training:
                 "and run: paceline restart"
             )
         worker.warn(text, from_any_rank=True)
-        worker.refuse(refusal)
+        worker.give_up(refusal)
 
 
 def _may_be_the_state(error: BaseException) -> bool:

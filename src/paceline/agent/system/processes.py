@@ -202,10 +202,10 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def kill_descendants(patience: float = 10.0) -> None:
+def kill_descendants(patience: float = 10.0, spare: Container[int] = ()) -> None:
     """Kill and reap all below us. One that is stuck in the kernel is left after `patience`."""
     deadline = time.monotonic() + patience
-    while (found := descendants(os.getpid())) and time.monotonic() < deadline:
+    while (found := descendants(os.getpid(), spare)) and time.monotonic() < deadline:
         for pid in found:
             send(pid, signal.SIGKILL)
         time.sleep(0.002)

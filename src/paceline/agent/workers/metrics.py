@@ -10,7 +10,7 @@ from ..context import AgentContext
 from ..formats import events
 from ..formats.protocol import Membership, NodeNews, Phases, PhaseSamples
 from ..formats.reports import PaceReading
-from ..formats.worker_messages import NotFinite, Paced
+from ..formats.worker_messages import Paced
 from ..system import processes
 from . import trainer_results
 from .worker import Worker
@@ -41,7 +41,7 @@ class MetricsRecorder:
         self._disturbed_at: float | None = None
         self._stalls: list[list[float]] = []
         self._stalled = 0.0
-        self._has_been_not_finite = False
+        self._not_finite: dict[int, int | None] = {}
         self._metrics: dict[str, float | None] = {}
         self._metrics_step = 0
         self._memory: dict[int, int] = {}
@@ -67,12 +67,13 @@ class MetricsRecorder:
         if len(self._metrics) > _MOST_METRICS:
             self._flush_metrics()
 
-    def note_not_finite(self, worker: Worker, message: NotFinite) -> None:
-        """The first node alone tells, since the next update takes a NaN to all the others."""
-        if self._node == 0 and not self._has_been_not_finite:
-            self._has_been_not_finite = True
-            where = f"at step {message.step}, on rank {worker.rank}"
-            self._context.log.warn_once(f"{message.metric} is no longer finite {where}")
+    def note_the_loss(self, worker: Worker, since: int | None) -> None:
+        """`since`: the step since which it has not been finite."""
+        before = min(filter(None, self._not_finite.values()), default=None)
+        self._not_finite[worker.rank] = since
+        if (first := min(filter(None, self._not_finite.values()), default=None)) != before:
+            event = events.LossState(attempt=self._attempt, node=self._node, since=first)
+            self._context.log.event(event)
 
     def note_success(self) -> None:
         """Of rank 0."""

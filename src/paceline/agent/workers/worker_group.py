@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Callable
 from ..context import AgentContext
 from ..decisions import blame
 from ..formats import events, protocol, worker_messages
+from ..formats.divergence import CourseTaken, Divergence, FaultPassed
 from ..formats.memory import AttemptProgress
 from ..formats.protocol import Membership, NodeBroken, NodeNews
 from ..formats.reports import (
@@ -20,6 +21,7 @@ from ..formats.reports import (
     Position,
     RankSnapshot,
     StopMode,
+    WeightSample,
 )
 from ..formats.traffic import Traffic
 from ..formats.worker_messages import FromWorker, Mismatch, ResumeOptions, RunScript
@@ -72,7 +74,7 @@ class WorkerGroup:
         self._on_gone = on_gone
         self._has_a_token = has_a_token
         self._clock = clock
-        self._began = time.time()
+        self._began = context.tracker_runs.attempt_at = time.time()
         self._oom = OomCounter()
         self._workers: list[Worker] = []
         self._leftovers = Leftovers(context.children, self._workers)
@@ -222,6 +224,12 @@ class WorkerGroup:
             refusals=context.snapshots.refusals[-_MOST_REFUSALS:],
             save_every=config.save_every,
             spare_folders=list(context.snapshots.spare_folders),
+            on_divergence=config.on_divergence,
+            divergence=self._membership.divergence,
+            skips=self._membership.skips,
+            course=context.script.course,
+            has_a_checkpoint=self._membership.checkpoint is not None,
+            training_id=self._membership.training_id,
         )
 
     def _lacks_files(self, problem: str) -> None:
@@ -295,8 +303,25 @@ class WorkerGroup:
         elif isinstance(message, worker_messages.NoteForUser):
             if worker.rank == 0:
                 log.note_once(message.text)
-        elif isinstance(message, worker_messages.NotFinite):
-            self._metrics.note_not_finite(worker, message)
+        elif isinstance(message, worker_messages.LossNotFinite):
+            self._metrics.note_the_loss(worker, message.since)
+        elif isinstance(message, worker_messages.StepSkipped):
+            log.event(events.StepLeftOut(attempt=self._membership.attempt, **message._asdict()))
+        elif isinstance(message, Divergence):
+            worker.kill()
+            self._tell(message)
+        elif isinstance(message, FaultPassed):
+            if worker.rank == 0:
+                self._tell(message)
+        elif isinstance(message, CourseTaken):
+            if worker.rank == 0:
+                asked, attempt = message.course._asdict(), self._membership.attempt
+                log.event(events.WentBack(attempt=attempt, step=message.step, **asked))
+                self._tell(message)
+        elif isinstance(message, WeightSample):
+            self._tell(message)
+        elif isinstance(message, worker_messages.TrackerRunSeen):
+            self._context.tracker_runs.hear(message)
         elif isinstance(message, worker_messages.Resumed):
             log.event(events.ResumedAt(attempt=self._membership.attempt, **message._asdict()))
         elif isinstance(message, worker_messages.FirstStepTaken):
@@ -304,6 +329,8 @@ class WorkerGroup:
         elif isinstance(message, (worker_messages.TrainingOpened, worker_messages.TrainingSaved)):
             self._context.snapshots.hear(message)
             self._saves.hear(message)
+            if worker.rank == 0 and isinstance(message, worker_messages.TrainingOpened):
+                log.event(events.TrainingBegan(attempt=self._membership.attempt))
         elif isinstance(message, (worker_messages.SaveSnapshot, worker_messages.SnapshotSaved)):
             self._saves.hear(message)
         elif isinstance(message, worker_messages.CopySnapshot):

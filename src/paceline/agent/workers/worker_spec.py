@@ -69,7 +69,10 @@ class WorkerSpecs:
         return WorkerSpec(info.rank, local_rank, variables, command, sinks)
 
     def _variables(self, info: RankInfo, error_file: str) -> dict[str, str]:
-        variables = {"PACELINE_ATTEMPT": str(info.membership.attempt)}
+        variables = {
+            "PACELINE_ATTEMPT": str(info.membership.attempt),
+            "PACELINE_TRAINING_ID": info.membership.training_id,
+        }
         if self._context.config.dialect.gives_ranks:
             variables.update(torch.worker_variables(info, error_file))
         variables.update(self._framework.variables(info))

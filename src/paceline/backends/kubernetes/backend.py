@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from paceline.agent.formats import codec
 from paceline.agent.formats.commands import PASSED_ON, Command
 from paceline.agent.formats.revision import FILE_NAME, Revision
 from paceline.backends import retrying, revising
@@ -141,7 +140,7 @@ class Kubernetes(Remote):
 
     def send_revision(self, revision: Revision) -> None:
         """A Secret is for later pods. To reach those that run, it would take a minute."""
-        text, name = codec.encode(revision).decode(), self.handle["name"]
+        text, name = revision.encode().decode(), self.handle["name"]
         if len(text) > _REVISION_LIMIT:
             biggest = max(revision.files, key=lambda file: len(file.packed), default=None)
             what = biggest.name.removeprefix("code/") if biggest else "the arguments"

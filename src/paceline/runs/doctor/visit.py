@@ -22,6 +22,7 @@ from paceline.job import settings
 from paceline.job.errors import UsageError
 from paceline.job.files import nearest_existing
 from paceline.job.load import load
+from paceline.job.secrets import without_notices
 from paceline.job.settings import Setting, Settings
 from paceline.job.spec import Job
 from paceline.runs import narration, store
@@ -45,7 +46,7 @@ def visit(
         script = shutil.copy(examination.__file__, folder)
         job, given = load({**flags, "command": Setting([script], "")}, file, backends.NAMES)
         # --setup may need the user's code, which is otherwise not worth sending.
-        job = replace(job, **_TRIAL, code=job.code if job.setup else None)
+        job = replace(without_notices(job), **_TRIAL, code=job.code if job.setup else None)
         context = PlanContext(store.new_id(), {}, settings.origins(given), attachment=Path(folder))
         backend = backends.open_backend(job.on, RunFolder(store.runs_folder() / context.run_id))
         found = [_store()]

@@ -13,6 +13,7 @@ from paceline.agent.formats.records import STDERR, Output
 from paceline.agent.system import devices
 from paceline.backends.base import PlanContext
 from paceline.job.errors import UsageError
+from paceline.job.secrets import without_notices
 from paceline.job.spec import Job
 from paceline.runs import narration, store
 from paceline.runs.metrics import measure
@@ -69,7 +70,7 @@ def run_each(subjects: Sequence[Subject], warn: Callable[[str], None]) -> Iterat
 
 def _start(subject: Subject, held: bool, warn: Callable[[str], None]) -> Run:
     # Nobody is there to mend a measurement that fails.
-    job, id = replace(subject.job, hold=None), store.new_id()
+    job, id = replace(without_notices(subject.job), hold=None), store.new_id()
     if job.output_dir:  # or it would resume from the checkpoint of the one before
         job = replace(job, output_dir=f"{job.output_dir.rstrip('/')}/{id}")
     return submit(job, PlanContext(id, {}, subject.origins, held=held), warn)

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 
 from paceline.runs.narration import figure
 from paceline.runs.report.page import Content, tag
-from paceline.runs.timeline import Point, thin
+from paceline.runs.timeline import Mark, Point, thin
 
 COLOURS = 8
 
@@ -82,6 +82,7 @@ def curves(
     remark: str,
     series: Mapping[str, Sequence[Point]],
     clock: Scale,
+    marks: Sequence[Mark],
     from_zero: bool = False,
 ) -> Element:
     heights = [y for points in series.values() for _, y in points]
@@ -90,6 +91,9 @@ def curves(
     for value, _ in ticks:
         height = f"{100 - values.at(value):.2f}"
         shapes.append(tag("line", x1="0", x2="100", y1=height, y2=height))
+    for (kind, x), text in {(x.kind, round(clock.at(x.time) * 2)): x.text for x in marks}.items():
+        place = {"x1": f"{x / 2:g}", "x2": f"{x / 2:g}", "y1": "0", "y2": "100"}
+        shapes.append(tag(f"line.event.{kind}", tag("title", text[:200]), **place))
     for index, points in enumerate(series.values()):
         drawn = [f"{clock.at(x):.2f} {100 - values.at(y):.2f}" for x, y in thin(points, *clock)]
         path = "path" if len(set(drawn)) > 1 else "path.point"

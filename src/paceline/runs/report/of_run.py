@@ -22,6 +22,7 @@ from paceline.runs.timeline import AttemptSpan, Span, Timeline
 from paceline.runs.views import kept_steps
 
 _NAMES = {"start_up": "start-up", "restarts": "restarts and regroups", "repeated": "repeated steps"}
+_MARKS = {"restart": "a restart", "return": "a return to an earlier step", "skip": "skipped steps"}
 _MOST_LANES, _MOST_SPANS, _MOST_CURVES = 32, 400, 60
 _OPEN_FAILURES, _OPEN_ROWS = 3, 12
 
@@ -72,6 +73,7 @@ class RunReport:
             "Time": duration(total),
             "Goodput": "" if kept["goodput"] is None else f"{kept['goodput']:.1%}",
             "Steps repeated": str(kept["steps_repeated"] or ""),
+            "Steps left out": str(len(history.skipped) or ""),
             "Attempts": str(history.attempts),
             "Failures": str(len(history.failures)),
             "Workers": str(history.world_size or ""),
@@ -79,7 +81,8 @@ class RunReport:
         }
         ending = narration.outcome(history, run.created).text
         state = narration.awaited(history)
-        remark = f"It {ending}." if history.state in ("failed", "stopped") else ""
+        is_notable = history.over and (history.state != "succeeded" or history.not_finite_since)
+        remark = f"It {ending}." if is_notable else ""
         return tag(
             "header",
             tag("h1", run.name, tag(f"span.state.{history.state}", history.state)),
@@ -154,7 +157,7 @@ class RunReport:
                     "\N{MULTIPLICATION SIGN}",
                     href=f"#attempt-{attempt.number}",
                     style=self._clock.place(end),
-                    title=narration.headline(attempt.failure)[:200],
+                    title=attempt.failure.headline[:200],
                 )
         return [*self._spans(own), *marks.values()]
 
@@ -209,18 +212,27 @@ class RunReport:
         timeline, last, drawn = self._timeline, self._history.metrics, []
         if len(timeline.rates) > 1:
             rates = {"": timeline.rates}
-            drawn.append(charts.curves("steps a second", "", rates, self._clock, from_zero=True))
+            drawn.append(
+                charts.curves(
+                    "steps a second", "", rates, self._clock, timeline.marks, from_zero=True
+                )
+            )
         series = {name: points for name, points in timeline.metrics.items() if len(points) > 1}
         series = dict(list(series.items())[:_MOST_CURVES])
         for name, points in series.items():
             drawn.append(
-                charts.curves(name, f"last {figure(last[name])}", {"": points}, self._clock)
+                charts.curves(
+                    name, f"last {figure(last[name])}", {"": points}, self._clock, timeline.marks
+                )
             )
         rest = [(name, figure(value)) for name, value in last.items() if name not in series]
         if not (drawn or rest):
             return None
         values = table(["metric", "last value"], rest) if rest else None
-        return section("Metrics", tag("div.charts", *drawn), values)
+        kinds = {mark.kind for mark in timeline.marks} if drawn else set()
+        names = [tag(f"li.{kind}", name) for kind, name in _MARKS.items() if kind in kinds]
+        legend = tag("ul.legend", *names) if names else None
+        return section("Metrics", tag("div.charts", *drawn), legend, values)
 
     def _peaks(self) -> dict[int, float]:
         memory = sorted(self._timeline.memory.items())
@@ -232,7 +244,14 @@ class RunReport:
         largest = sorted(sorted(peaks, key=lambda rank: -peaks[rank])[: charts.COLOURS])
         series = {f"rank {rank}": self._timeline.memory[rank] for rank in largest}
         which = f", the {len(largest)} largest" if len(peaks) > len(largest) else ""
-        chart = charts.curves("resident memory", f"MiB{which}", series, self._clock, from_zero=True)
+        chart = charts.curves(
+            "resident memory",
+            f"MiB{which}",
+            series,
+            self._clock,
+            self._timeline.marks,
+            from_zero=True,
+        )
         listing = table(["rank", "peak, MiB"], ([str(r), figure(x)] for r, x in peaks.items()))
         if len(peaks) > len(largest):
             listing = tag("details", tag("summary", f"All {len(peaks)} ranks"), listing)
@@ -280,7 +299,7 @@ def _phases(restart: RestartTimes, scale: Scale) -> list[Element]:
 
 
 def _failure(failure: Failure, unfolded: bool) -> Element:
-    title = narration.headline(failure).partition("\n")[0]
+    title = failure.first_line
     text = "\n".join(narration.evidence(failure, whole=True))
     return tag(
         "details",

@@ -350,6 +350,7 @@ class _Fit:
     def _note_the_batch(self, real: Callable[..., Any], batch: Any, *args: Any, **kw: Any) -> Any:
         if self._trainer.training:
             self.arrays.steps.note_batch(batch, self._cursor.samples_of_the_batch())
+            self.training.divergence.note_batch(self._cursor.indices.copy)
         return real(batch, *args, **kw)
 
     def _place(self) -> dict[str, Any]:

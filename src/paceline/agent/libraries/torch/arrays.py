@@ -16,6 +16,7 @@ from . import copying, gpu_copy, models, packing, resharding, sampling, sharding
 from .copying import TensorCopier, TorchPacked
 from .inspection import Inspection
 from .sampling import Sampler
+from .skipping import SkippedUpdate
 from .standstill import Bookmarker, TorchStandstill
 from .steps import StepWatch, TorchPendingWitness
 
@@ -30,6 +31,7 @@ class TorchArrays:
         self._copier = TensorCopier()
         self._bookmarker = Bookmarker(self._copier)
         self._standstill: TorchStandstill | None = None
+        self._skipped: SkippedUpdate | None = None
         self.trained: list[Any] | None = None
         """The weights that were trained when the parts last looked."""
         self._versions: list[int] = []
@@ -116,6 +118,7 @@ class TorchArrays:
         self._copier.unmap()
 
     def close(self) -> None:
+        self.leave_out_the_update(False)
         self.steps.close()
 
     def sample(self) -> list[torch.Tensor]:
@@ -126,13 +129,24 @@ class TorchArrays:
         return sampling.digest(sample) == sampling.digest(self.sample())
 
     def are_finite(self) -> bool:
+        return all(copying.are_finite(self._float_weights()))
+
+    def have_nans(self) -> bool:
+        return any(x.isnan().any() for x in self._float_weights())
+
+    def _float_weights(self) -> list[torch.Tensor]:
         plain = filter(sampling.is_plain, map(models.local, self._weights()))
         floats = (x for x in plain if x.is_floating_point() and x.itemsize > 1)
-        return all(copying.are_finite([x for x in floats if x.untyped_storage().size()]))
+        return [x for x in floats if x.untyped_storage().size()]
 
     def between_steps(self) -> None:
         self.steps.follow(self.optimizers)
         self.steps.between_steps()
+
+    def leave_out_the_update(self, is_left_out: bool) -> bool:
+        has_worked = self._skipped.end() if self._skipped else True
+        self._skipped = SkippedUpdate(self.model, self.optimizers) if is_left_out else None
+        return has_worked
 
     def has_pending_gradients(self) -> bool:
         if self.sharding.keeps_its_own_gradients:
@@ -156,7 +170,8 @@ class TorchArrays:
 
     def _before_the_update(self) -> list[Callable[[], None]]:
         copy = self._copier.under_way
-        calls = [x.before_the_update for x in (self.steps.inspection, self._standstill) if x]
+        waiting = (self.steps.inspection, self._standstill, self._skipped)
+        calls = [x.before_the_update for x in waiting if x]
         return [*calls, copy.hold_back_the_update] if copy else calls
 
     def _witnessed(self) -> list[torch.Tensor]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import time
+import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable, NamedTuple
@@ -62,8 +63,10 @@ class DataCursor:
         self._at_start: Any = None
         self._at_first_fetch: Any = None
         self._at_last_fetch: Any = None
-        self._drawn: deque[int] = deque(maxlen=4096)
-        """A digest of the indices of each batch that loader processes have yet to give."""
+        self._drawn: deque[Any] = deque(maxlen=4096)
+        """The indices of each batch that the loader has yet to give."""
+        self.indices: list[Any] = []
+        """Of the last batch, if they are known."""
 
     def use(self, loaders: Sequence[Any], ranks: int) -> None:
         """As soon as they are made, since their changes are counted from then."""
@@ -118,8 +121,12 @@ class DataCursor:
 
     def samples_of_the_batch(self) -> int | None:
         """After each fetch. None unless loader processes may draw other numbers after a resume."""
+        self.indices = []
         if self._drawn:
-            return self._drawn.popleft()
+            drawn = self._drawn.popleft()
+            self.indices = drawn if isinstance(drawn, list) else [drawn]
+            if self._loaders[0].num_workers:
+                return zlib.crc32(repr(drawn).encode())
         return 0 if any(getattr(x, "persistent_workers", False) for x in self._loaders) else None
 
     def position(self) -> Position:
@@ -245,7 +252,7 @@ class DataCursor:
 
     def _follow_indices(self) -> None:
         self._drawn.clear()
-        if is_indexed(self._loaders) and self._loaders[0].num_workers:
+        if is_indexed(self._loaders):
             loader_hooks.follow(self._loaders[0]._index_sampler, self._drawn)
 
     @contextlib.contextmanager

@@ -15,6 +15,7 @@ from ...formats.traffic import Endpoint
 from ..interface import Runner
 from ..wrapping import wrap
 from . import flight_recorder
+from .replicas import ReplicaSampler
 
 _LONGEST_WAIT = 20.0
 
@@ -25,6 +26,11 @@ def attach(runner: Runner, torch: Any) -> None:
     _watch_rendezvous(runner)
     on_graph_replay(runner.replayed_a_graph)
     runner.traffic.transfers.watch()
+    runner.losses.follow()
+    if runner.size > 1:
+        replicas = ReplicaSampler(runner)
+        replicas.follow()
+        on_optimizer_step(replicas.before_step, "pre")
     flight_recorder.turn_on(str(getattr(torch, "__version__", "")))
 
 

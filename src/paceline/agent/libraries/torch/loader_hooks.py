@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import zlib
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from typing import Any, Callable
@@ -15,15 +14,15 @@ from torch.utils.data import dataloader
 from ..wrapping import wrap
 
 _to_skip = 0
-_followed: tuple[object, deque[int]] | None = None
+_followed: tuple[object, deque[Any]] | None = None
 _started: dict[int, str] = {}
 """A name for each loader with persistent processes that has been started, by its sampler's id."""
 _owed: Counter[str] = Counter()
 """Those that the earlier attempts had started, and this one has yet to."""
 
 
-def follow(sampler: object, drawn: deque[int]) -> None:
-    """Add a digest of each batch of indices that is drawn from it."""
+def follow(sampler: object, drawn: deque[Any]) -> None:
+    """Add each batch of indices that is drawn from it."""
     global _followed
     _followed = sampler, drawn
 
@@ -61,7 +60,7 @@ def _next_index(real: Callable[[Any], Any], iterator: Any) -> Any:
         next(itertools.islice(iterator._sampler_iter, count, count), None)
     indices = real(iterator)
     if _followed and _followed[0] is iterator._index_sampler:
-        _followed[1].append(zlib.crc32(repr(indices).encode()))
+        _followed[1].append(indices)
     return indices
 
 

@@ -107,17 +107,27 @@ class OwnLoop:
         self.training.starting.recognise(None, OwnFolders(folders, known, is_given))
 
     def resume(
-        self, home: str, serial: int, with_snapshots: bool, newest: Callable[[int], Any]
+        self,
+        home: str,
+        serial: int,
+        with_snapshots: bool,
+        newest: Callable[[int, float], Any],
+        set_aside: Callable[[int], int],
     ) -> TrainingStart:
-        """`newest` gives the best checkpoint of at least a step: as step, path, completeness."""
+        """`newest` gives the best checkpoint between two steps: as step, path, completeness.
 
-        def checkpoint(least: int) -> Candidate | None:
-            found = newest(least)
+        `set_aside` takes away those after a step, and gives the serial of the newest that is left.
+        """
+
+        def checkpoint(least: int, most: float) -> Candidate | None:
+            found = newest(least, most)
             return Candidate(found[0], found[1], is_complete=found[2]) if found else None
 
         training, starting = self.training, self.training.starting
         # Whoever removes checkpoints wants to go back, and not on from a later snapshot.
         start = starting.choose(checkpoint, lambda x: with_snapshots and x.checkpoint <= serial)
+        if starting.has_gone_back:
+            serial = set_aside(start.step)
         starting.origin = starting.origin._replace(home=os.path.basename(home))
         training.open(start, os.path.join(home, SNAPSHOTS), is_a_loops=True)
         training.variables = self._parts.changes.variables()

@@ -99,6 +99,9 @@ class TorchRanks:
             work.wait()
         return self._ballot.tolist()
 
+    def another(self) -> TorchRanks:
+        return TorchRanks()
+
     def _finish(self) -> None:
         """gloo's thread aborts the process if it still holds a tensor as Python ends."""
         if self._work:

@@ -429,6 +429,7 @@ class _TrainerLoop:
             except StopIteration:
                 return
             self.arrays.steps.note_batch(batch, self._cursor.samples_of_the_batch())
+            training.divergence.note_batch(self._cursor.indices.copy)
             yield batch
 
     def _evaluate(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

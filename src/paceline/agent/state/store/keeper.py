@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Callable
 
 from ...formats.protocol import FirstSeed
@@ -16,7 +16,7 @@ from ...formats.worker_messages import (
     TrainingOpened,
     TrainingSaved,
 )
-from . import copies, files, records, shared_memory, spares
+from . import copies, files, older, records, shared_memory, spares
 from .shared_memory import FilledSlot
 
 
@@ -27,7 +27,7 @@ class SnapshotKeeper:
         self.folders: dict[str, str] = {}
         """Where each training's snapshots belong on disk."""
         self.refusals: list[StateRefused] = []
-        self.last_seed = 0
+        self.last_seed = FirstSeed()
         """Of the last attempt."""
         self.awaits_a_trainer = False
         """It takes no snapshots, and has not yet saved for a stop."""
@@ -58,10 +58,13 @@ class SnapshotKeeper:
     def spares_in_use(self) -> list[str]:
         return list(filter(spares.is_private, self.spare_folders))
 
-    def first_seed(self, command: str, runs: Collection[str], is_fresh: bool) -> FirstSeed:
-        """That of the state which the next attempt may continue, or else a new one."""
+    def first_seed(self, command: str, runs: Sequence[str], is_fresh: bool) -> FirstSeed:
+        """That of the state which the next attempt may continue, or else a new one.
+
+        `runs`: this one, after those that it continues.
+        """
         if self.folders:
-            return FirstSeed(self.last_seed, has_state=True)
+            return self.last_seed._replace(has_state=True)
         origins, elsewhere = [], []
         with contextlib.suppress(NewerFormatError):  # the worker will say so
             origins = [x.origin for x in records.read_all(self._shared_folder).values()]
@@ -69,9 +72,11 @@ class SnapshotKeeper:
             elsewhere = [part.header.origin for x in listings for part in x.parts]
         ours = [x for x in (*origins, *elsewhere) if not set(x.runs).isdisjoint(runs)]
         alike = [x for x in origins if x.command == command and not (x.is_finished or is_fresh)]
+        id = self.last_seed.training_id or runs[0]
         if ours or alike:
-            return FirstSeed(max(ours or alike, key=lambda x: x.time).first_seed, has_state=True)
-        return FirstSeed(int.from_bytes(os.urandom(6), "little"))
+            newest = max(ours or alike, key=lambda x: x.time)
+            return FirstSeed(newest.first_seed, True, newest.training_id or id)
+        return FirstSeed(int.from_bytes(os.urandom(6), "little"), False, id)
 
     def parts(self, training: str) -> list[FilledSlot]:
         filled = shared_memory.filled_slots(self.fd, range(self._procs))
@@ -103,7 +108,8 @@ class SnapshotKeeper:
         return [part for part in (*own, *held) if part.header.id in both]
 
     def prune(self, training: str, before_step: int) -> None:
-        for folder in (self.folders[training], *self.spares_in_use()):
+        older.thin_out(self.folders[training], training, before_step)
+        for folder in self.spares_in_use():
             files.remove(folder, training, before_step)
 
     def finish(self) -> None:

@@ -1,0 +1,1 @@
+"""Has one training keep one run in W&B, MLflow and TensorBoard, over all its attempts."""

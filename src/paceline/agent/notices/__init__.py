@@ -1,0 +1,1 @@
+"""`--notify` and `--on-event`: tells the user what has happened to the job."""
