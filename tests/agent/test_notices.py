@@ -81,6 +81,20 @@ def test_of_two_nodes_only_the_coordinators_tells(box, receiver):
     assert kinds(logged(box)) == kinds(receiver.posts) == ["failure", "restart", "succeeded"]
 
 
+def test_another_nodes_warning_is_told_too(box):
+    box.script("""
+        import helpers
+        from paceline.train import metric
+        metric(loss=float("nan") if helpers.rank else 1)
+        helpers.until("events")
+    """)
+    line = ("--nodes", 2, "--on-event", "cat >> events", "train.py")
+    for node in [box.node("--node-rank", n, *line) for n in (0, 1)]:
+        node.finish()
+    assert kinds(logged(box)) == ["warning", "succeeded"]
+    assert "has not been finite since step 1" in logged(box)[0]["text"]
+
+
 def test_the_second_node_tells_that_the_first_is_lost_for_good(box):
     box.script("import helpers; helpers.mark(f'up-{helpers.rank}'); helpers.forever()")
     line = ("--nodes", 2, "--join-timeout", 5, "--on-event", "cat >> events", "train.py")

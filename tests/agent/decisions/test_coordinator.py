@@ -12,6 +12,7 @@ from paceline.agent.decisions.policy import RestartLimits
 from paceline.agent.decisions.roster import Member
 from paceline.agent.decisions.rules import Rules
 from paceline.agent.formats import codec, protocol
+from paceline.agent.formats.divergence import Divergence, FaultPassed
 from paceline.agent.formats.protocol import JobCounters
 from paceline.agent.formats.reports import FailureKind, FailureReport
 
@@ -253,3 +254,30 @@ def test_with_no_timeout_a_stall_is_only_ever_told_of():
     clock.progress(0)
     due = {now: purpose for now in range(1000) if (purpose := clock.due(now))}
     assert due == dict.fromkeys([60, 120, 240, 480, 960], Purpose.STALL)
+
+
+def test_a_node_is_dropped_at_its_second_passing_divergence():
+    job = Job()
+    job.begin(least=1, more=1, budget=0, hold=None)
+    job.join(2)
+
+    def restart():
+        for _ in range(3):
+            job.now += 2
+            job.core.tick(job.now)
+            job.deliver()
+            for id in [id for id, node in job.nodes.items() if node.halted and node.start]:
+                job.offer(id)
+
+    job.offer("1")
+    restart()
+    for step in (10, 50):
+        assert [x.start.membership.nodes for x in job.nodes.values()] == [2, 2]
+        job.send("0", Divergence("a", step, step, ranks=[3]))
+        restart()
+        job.send("0", FaultPassed())
+        job.deliver()
+    restart()
+    kinds = [x["kind"] for x in job.events if x["type"] == "failure"]
+    assert kinds == ["diverged", "diverged", "hardware"]
+    assert list(job.nodes) == ["0"] and job.nodes["0"].start.membership.nodes == 1
