@@ -98,8 +98,9 @@ def test_another_nodes_warning_is_told_too(box):
 def test_the_second_node_tells_that_the_first_is_lost_for_good(box):
     box.script("import helpers; helpers.mark(f'up-{helpers.rank}'); helpers.forever()")
     line = ("--nodes", 2, "--join-timeout", 5, "--on-event", "cat >> events", "train.py")
-    second = box.node("--node-rank", 1, *line)
     first = box.node("--node-rank", 0, "--nodes", 2, "train.py")
+    first.wait_for("framework")
+    second = box.node("--node-rank", 1, *line)
     box.marked("up-0"), box.marked("up-1")
     first.signal_all(signal.SIGKILL)
     second.finish(1)

@@ -9,7 +9,7 @@ from .formats import codec
 from .formats.agent_config import BOOT
 from .formats.worker_messages import TrackerRunSeen
 
-_PATIENCE = 30.0
+_PATIENCE = 60.0
 _MOST = 50
 
 

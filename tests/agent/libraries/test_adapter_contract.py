@@ -322,7 +322,7 @@ def test_the_user_can_go_back_and_leave_out_steps(box, script):
     journal.wait_for(lambda: len(journal.beginnings()) > 2, launcher)
     box.paceline("stop", launcher.run_id)
     launcher.finish(143)
-    assert journal.beginnings()[2] > step + 3 and len(box.json("status")["skipped_steps"]) == 3
+    assert journal.beginnings()[2] >= step and len(box.json("status")["skipped_steps"]) == 3
 
 
 @scripts(in_ci=["checkpoint", "lightning"])

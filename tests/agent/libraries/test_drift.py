@@ -8,7 +8,7 @@ from paceline.agent.decisions.drift import DriftCheck
 from paceline.agent.formats.reports import WeightSample
 
 SCRIPT = """
-    import contextlib, sys, torch, helpers
+    import contextlib, os, sys, torch, helpers
     import torch.distributed as dist
     from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as local
     from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -48,8 +48,10 @@ SCRIPT = """
             for _ in range(2 + helpers.rank):
                 ddp(torch.randn(4)).sum().backward()
                 optimizer.step()
-    print(dist.group.WORLD._get_sequence_number_for_group())
-    dist.destroy_process_group()
+    print(dist.group.WORLD._get_sequence_number_for_group(), flush=True)
+    helpers.mark(f"done-{os.environ['MASTER_PORT']}-{helpers.rank}")
+    helpers.until(f"done-{os.environ['MASTER_PORT']}-{1 - helpers.rank}")
+    os._exit(0)  # gloo's teardown can deadlock just after a collective
 """
 
 

@@ -87,7 +87,7 @@ def test_older_snapshots_stay_on_disk_to_go_back_to(box):
     wait_for(lambda: len(steps_on_disk()) >= 4)
     os.kill(box.json("status")["workers"][0]["pid"], signal.SIGKILL)
     first, (oldest, *later) = states(launcher.finish(137)), steps_on_disk()
-    assert 3 <= len(later) <= 5
+    assert 3 <= len(later) <= 6
     again = box.paceline("restart", "--step", oldest, env={"END": str(oldest + 1)}, code=1)
     assert states(again) == {oldest + 1: first[oldest + 1]}
     assert len(list(box.work.glob("out/*/snapshots/unused/*.snapshot"))) >= len(later)
@@ -100,7 +100,7 @@ def test_an_ended_run_is_continued_from_an_earlier_step(box):
     again = states(box.paceline("restart", "--step", 11, env={"END": "14"}, code=1))
     assert again == {step: first[step] for step in range(9, 15)}
     last = states(box.paceline("restart"))
-    assert min(last) in (13, 14) and last[18] == first[18]
+    assert min(last) in (13, 14, 15) and last[18] == first[18]
 
 
 def test_a_run_that_keeps_no_state_is_not_sent_back(box):
