@@ -22,6 +22,8 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
+os.environ.pop("PACELINE_NOTIFY", None)  # or whoever runs the tests would hear of every job
+
 
 def pytest_addoption(parser):
     parser.addoption("--backend", help="Another package's back end, for the contract suite.")

@@ -64,6 +64,7 @@ def test_a_pages_commands_run(box, page):
         elif first == "pip":
             assert re.fullmatch(rf"pip install (\.|'\.\[({'|'.join(EXTRAS)})\]')", line)
         elif first == "export":
+            assert "://" not in second, "no test may post to a real address"
             box.env.update([second.split("=")])
         elif "first-host:29400" in line:
             here = line.replace("first-host:29400", f"127.0.0.1:{box.port}").replace(" /", " ")

@@ -53,11 +53,12 @@ def begins_consistently(result):
 
 @pytest.mark.parametrize(("script", "layout"), [(TRAINER, "--procs"), (CHECKPOINT, "--nodes")])
 def test_the_same_line_goes_on_after_every_process_was_killed(box, script, layout):
+    """The disk has the newest one or two, and up to four older ones."""
     resuming.undisturbed(box, script, layout, 2)
     line = (layout, 2, "--resume", "--save-every", "0.3", "--output-dir", "out", script)
     launcher = box.start(*line, env=settings("found", "hang:0:55", PAUSE="0.05"))
     wait_for(lambda: (box.work / "hanging").exists() and max(steps_on_disk(box), default=0) > 20)
-    wait_for(lambda: len(steps_on_disk(box)) <= 2 and not list(box.work.glob("out/**/*.partial")))
+    wait_for(lambda: len(steps_on_disk(box)) <= 6 and not list(box.work.glob("out/**/*.partial")))
     kill_everything(box, launcher)
     kept = steps_on_disk(box)
 
