@@ -181,20 +181,25 @@ def went_back(event: events.WentBack) -> Remark:
     if event.back_to:
         parts.append("later states are set aside")
     if event.skip:
-        parts.append(f"it leaves out {steps(range(event.step + 1, event.step + event.skip + 1))}")
+        first, last = event.step + 1, event.step + event.skip
+        parts.append(f"it leaves out {_in_words([(first, last)])}")
     return Remark("notable", "; ".join(parts))
 
 
 def steps(numbers: Collection[int]) -> str:
-    spans: list[list[int]] = []
+    spans: list[tuple[int, int]] = []
     for number in sorted(numbers):
-        if spans and spans[-1][-1] == number - 1:
-            spans[-1][1:] = [number]
-        else:
-            spans.append([number])
-    words = ", ".join(" to ".join(map(str, span)) for span in spans[:_SPANS_SHOWN])
+        follows = spans and spans[-1][1] == number - 1
+        spans.append((spans.pop()[0] if follows else number, number))
+    return _in_words(spans)
+
+
+def _in_words(spans: Sequence[tuple[int, int]]) -> str:
+    """Of steps, each span with its first and its last."""
+    words = ", ".join(str(a) if a == b else f"{a} to {b}" for a, b in spans[:_SPANS_SHOWN])
     more = " and more (see: paceline status --json)" if spans[_SPANS_SHOWN:] else ""
-    return f"step{'s' * (len(numbers) != 1)} {words}{more}"
+    count = sum(last - first + 1 for first, last in spans)
+    return f"step{'s' * (count != 1)} {words}{more}"
 
 
 def not_finite(history: History) -> str:

@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.agent.decisions import divergence
+from paceline.agent.formats import events
 from paceline.agent.formats.divergence import Course, CourseTaken, Divergence, Skip
 from paceline.agent.formats.memory import RestartHistory
 from paceline.agent.formats.revision import Revision
 from paceline.agent.state.store import older
+from paceline.runs import narration
 from support.sandbox import wait_for
 
 LOOP = """
@@ -143,6 +145,13 @@ def test_going_back_by_hand_forgets_the_later_skips():
     kept = CourseTaken("a", Course(12, 2), 10).applied_to(skips)
     assert kept == [Skip("a", 3, 3), Skip("b", 20, 20), Skip("a", 11, 12)]
     assert CourseTaken("a", Course(1, 2), None).applied_to(skips) == skips
+
+
+def test_the_steps_that_are_left_out_are_put_in_words_however_many_they_are():
+    assert (narration.steps({7}), narration.steps({3, 4, 5, 9})) == ("step 7", "steps 3 to 5, 9")
+    for skip, words in ((1, "step 5"), (10**12, "steps 5 to 1000000000004")):
+        event = events.WentBack(attempt=1, step=4, back_to=None, skip=skip)
+        assert narration.went_back(event).text.endswith(f"it leaves out {words}")
 
 
 def test_a_plain_restart_can_be_read_by_a_job_of_an_earlier_release():
