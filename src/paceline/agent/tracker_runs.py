@@ -28,8 +28,8 @@ class OpenTrackerRuns:
         """A run that a later attempt has not continued has failed. The latest is the job's."""
         current = [run for run, at in self._seen.values() if at == self.attempt_at]
         latest = {run.tracker: run for run in current}.values()
-        found = [(run, "failed") for run, _ in self._seen.values() if not run.is_over]
-        found = [x for x in found if x[0] not in current]
+        earlier = [run for run, at in self._seen.values() if at != self.attempt_at]
+        found = [(run, "failed") for run in earlier if not run.is_over]
         if state != "succeeded":
             found += [(run, state) for run in current if run in latest or not run.is_over]
         return found[::-1][:_MOST]

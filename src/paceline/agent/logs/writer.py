@@ -134,13 +134,7 @@ class Log:
 
     def _flush(self) -> None:
         assert self._pipe is not None
-        try:
-            del self._backlog[: os.write(self._pipe, self._backlog)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._backlog.clear()
-        self._loop.on_writable(self._pipe, self._flush if self._backlog else None)
+        self._loop.write_some(self._pipe, self._backlog, self._flush)
         self._resume_writers()
 
     def _resume_writers(self) -> None:

@@ -81,9 +81,9 @@ def _run(command: str, line: bytes) -> str:
             last = output.read().decode(errors="replace").strip().rpartition("\n")[2]
     except OSError as error:
         return f"--on-event cannot be run: {error}"
-    return f"--on-event exited with {child.returncode}: {last}".rstrip(": ") * bool(
-        child.returncode
-    )
+    if not child.returncode:
+        return ""
+    return f"--on-event exited with {child.returncode}: {last}".rstrip(": ")
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import select
-import signal
 import sys
 import time
 from typing import Any, Callable
@@ -57,7 +56,6 @@ class Notices:
         if self._from >= 0 and not self._has_complained:
             self._complain(f"the last notices were not delivered within {patience:g}s")
         if self.courier:
-            processes.send(self.courier[0], signal.SIGKILL)
             processes.kill_descendants()
 
     def _follow(self, event: events.Event) -> None:
@@ -101,15 +99,8 @@ class Notices:
         context.children.lasting.update(self.courier)
 
     def _flush(self) -> None:
-        if self._to < 0:
-            return
-        try:
-            del self._unsent[: os.write(self._to, self._unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._unsent.clear()
-        self._context.loop.on_writable(self._to, self._flush if self._unsent else None)
+        if self._to >= 0:
+            self._context.loop.write_some(self._to, self._unsent, self._flush)
 
     def _read(self) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -35,8 +35,9 @@ class LossHistory:
         self._report()
 
     def logged(self, values: dict[str, float | None], step: int) -> None:
-        losses = [value for name, value in values.items() if "loss" in name.lower()]
-        if losses and not self._has_passes:
+        if self._has_passes:
+            return
+        if losses := [value for name, value in values.items() if "loss" in name.lower()]:
             self._note(step, None not in losses)
             self._report()
 

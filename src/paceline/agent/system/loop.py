@@ -50,6 +50,16 @@ class EventLoop:
     def on_writable(self, fd: int, callback: Callback | None) -> None:
         self._watch(self._writers, fd, callback)
 
+    def write_some(self, fd: int, unsent: bytearray, again: Callback) -> None:
+        """Take from `unsent` what the pipe has room for, or all if its reader is gone."""
+        try:
+            del unsent[: os.write(fd, unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            unsent.clear()
+        self.on_writable(fd, again if unsent else None)
+
     def after(self, delay: float, callback: Callback) -> Timer:
         timer = Timer(callback)
         heapq.heappush(self._timers, (time.monotonic() + delay, next(self._tiebreak), timer))

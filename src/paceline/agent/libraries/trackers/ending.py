@@ -8,6 +8,7 @@ import sys
 
 from ...formats import codec
 from ...formats.worker_messages import TrackerRunSeen
+from ...state.series import headline
 from . import journal, mlflow, wandb
 
 _ENDERS = {mlflow.NAME: mlflow.end, wandb.NAME: wandb.end}
@@ -28,5 +29,5 @@ def main(_: list[str]) -> None:
             its_journal.load()
             _ENDERS[run.tracker](its_journal, run.settings, state)
         except Exception as error:
-            why = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+            why = headline(error)
             print(f"the run {owner.id} in {run.tracker} could not be ended: {why}", file=problems)

@@ -86,7 +86,7 @@ class _Adapter:
             self._runs.ended(run)
         return result
 
-    def _open(self, client: Any, found: Any, is_the_scripts: bool) -> TrackerRun:
+    def _open(self, client: Any, found: Any, is_the_scripts: bool) -> None:
         """Another's run, such as a sweep's, is not ended with the job."""
         info = found.info
         run = self._runs.open(NAME, info.run_id, (client.tracking_uri, str(info.experiment_id)))
@@ -96,7 +96,6 @@ class _Adapter:
             self._params[info.run_id] = dict(found.data.params)
             with contextlib.suppress(Exception):  # no figure is worth the training
                 _send_again(client.store, run.journal, found)
-        return run
 
     def _run(self, client: Any, id: str) -> TrackerRun | None:
         """One whose id the user has given is first seen when the script writes to it."""

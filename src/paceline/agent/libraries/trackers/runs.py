@@ -115,12 +115,11 @@ class TrackerRuns:
 
     def was_open(self, tracker: str, id: str) -> bool:
         """Whether an attempt that this one continues had the run of that id."""
-        old = journal.owner_of(self._path(tracker, id))
-        return old is not None and self._is_continued(old)
+        return self._continued_owner(self._path(tracker, id)) is not None
 
     def open(self, tracker: str, id: str, place: object) -> TrackerRun:
         path, owner = self._path(tracker, id), self._owner(tracker, id, place)
-        old = journal.owner_of(path) if self.was_open(tracker, id) else None
+        old = self._continued_owner(path)
         if old:
             owner = owner._replace(trainings=old.trainings, has_state=old.has_state)
         run = self._open[tracker, id] = TrackerRun(self, Journal(path, owner), old is not None)
@@ -161,6 +160,10 @@ class TrackerRuns:
         return (
             None if progress.step is None else (progress.training or _A_PLAIN_LOOP, progress.step)
         )
+
+    def _continued_owner(self, path: str) -> Owner | None:
+        old = journal.owner_of(path)
+        return old if old and self._is_continued(old) else None
 
     def _is_continued(self, old: Owner) -> bool:
         options, within = self._progress.options, self._within()

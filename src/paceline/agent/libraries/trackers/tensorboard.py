@@ -31,13 +31,14 @@ class _File:
     def __init__(self, run: TrackerRun) -> None:
         self.run, self.size = run, 0
         """Once all that it has been given is written."""
+        self.is_catching_up = False
+        """It is being given what an earlier attempt logged, and did not get to write."""
 
 
 def attach(runner: Runner, module: Any) -> None:
     runs: TrackerRuns = runner.tracker_runs
     files: weakref.WeakKeyDictionary[Any, _File] = weakref.WeakKeyDictionary()
     folders: dict[str, str] = {}
-    lost: list[Any] = []
 
     def __init__(
         real: Callable[..., None], writer: Any, logdir: Any, *args: Any, **kw: Any
@@ -51,12 +52,12 @@ def attach(runner: Runner, module: Any) -> None:
         if run is None:
             run = runs.open(NAME, folder, place)
             entries = _unwritten(run)
-        files[writer] = _File(run)
+        file = files[writer] = _File(run)
         real(writer, logdir if folder == asked else folder, *args, **kw)
+        file.is_catching_up = True
         for data in entries:
-            lost.append(module.event_pb2.Event.FromString(base64.b64decode(data)))
-            writer.add_event(lost[0])
-            lost.clear()
+            writer.add_event(module.event_pb2.Event.FromString(base64.b64decode(data)))
+        file.is_catching_up = False
         return None
 
     def add_event(real: Callable[..., None], writer: Any, event: Any) -> None:
@@ -64,7 +65,7 @@ def attach(runner: Runner, module: Any) -> None:
         if file is None or not isinstance(event, module.event_pb2.Event):
             return real(writer, event)
         tags = [value.tag for value in event.summary.value] if runs.is_the_script else []
-        position = file.run.position(tags) if tags and not lost else None
+        position = file.run.position(tags) if tags and not file.is_catching_up else None
         if file.run.is_repeated(position):
             return None
         real(writer, event)
